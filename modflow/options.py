@@ -1,0 +1,70 @@
+"""Options that are checked before any work starts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+
+from modflow.errors import LimitError, ModflowError, check_choice
+
+FOLDS = ("exact", "joins", "merge", "none")
+RUNS = ("auto", "real", "shapes", "symbolic")
+MODES = ("eval", "train", None)
+LAYER_POLICIES = ("stateful", "leaf")
+STYLES = ("flow", "tree", "modules")
+
+
+def is_count(value: object, least: int = 0) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= least
+
+
+def check_flag(option: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise ModflowError(f"{option} must be True or False, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class ViewOptions:
+    depth: int | None = None
+    fold: str = "exact"
+    reduce: bool = True
+    roll: bool = False
+
+    def __post_init__(self) -> None:
+        if self.depth is not None and not is_count(self.depth):
+            raise ModflowError(
+                f"depth must be a whole number from 0, or None for no limit, not {self.depth!r}."
+            )
+        check_choice("fold", self.fold, FOLDS)
+        check_flag("reduce", self.reduce)
+        check_flag("roll", self.roll)
+
+
+@dataclass(frozen=True)
+class Limits:
+    ops: int | None = None
+    input_bytes: int = 2**31
+    edges: int = 2_000_000
+
+    @classmethod
+    def parse(cls, limits: Mapping[str, int] | None, base: Limits | None = None) -> Limits:
+        if not isinstance(limits, Mapping | None):
+            raise ModflowError(f"limits must be a mapping such as {{'ops': 10**7}}: {limits!r}.")
+        values = dict(vars(base or cls()))
+        for name, value in (limits or {}).items():
+            check_choice("A key of limits", name, [field.name for field in fields(cls)])
+            values[name] = int(value) if isinstance(value, float) and value.is_integer() else value
+            if not is_count(values[name], 1):
+                raise ModflowError(f"limits[{name!r}] must be a whole number from 1: {value!r}.")
+        return cls(**values)
+
+    def ops_for(self, modules: int) -> int:
+        """The default grows with the model, so that it stops endless loops and not deep stacks."""
+        return self.ops or 250_000 + 20 * modules
+
+
+def over_limit(name: str, cause: str, enough: int) -> LimitError:
+    return LimitError(
+        f"{cause} To raise the limit, pass limits={{{name!r}: {enough:_}}} "
+        f"(in the shell, --limit {name}={enough})."
+    )

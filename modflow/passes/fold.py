@@ -1,0 +1,54 @@
+"""Folding: which ops stay nodes, and which node hosts each of the others."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Generic
+
+import networkx as nx
+
+from modflow.passes.reduce import N
+
+
+@dataclass
+class Folding(Generic[N]):
+    wiring: nx.DiGraph[N]  # edges are the paths here that pass through no kept node
+    hosted: dict[N, list[N]]  # the kept nodes in order, each with the ops folded into it
+
+
+def fold(graph: nx.DiGraph[N], mode: str) -> Folding[N]:
+    """Fold the nodes whose `kind` is "op"."""
+    position: dict[N, int] = {}
+    host: dict[N, N] = {}
+    constants: list[N] = []
+    for (node, kind), producers in zip(graph.nodes(data="kind"), graph.pred.values(), strict=True):
+        hosts = {host[producer] for producer in producers if producer in host}
+        if kind != "op" or mode == "none" or (mode == "joins" and len(hosts) > 1):
+            host[node] = node
+            position[node] = len(position)
+        elif hosts:
+            host[node] = max(hosts, key=position.__getitem__)
+        else:
+            constants.append(node)
+    wiring = _contract(graph, host) if mode == "merge" else graph
+
+    for node in reversed(constants):
+        first = next((consumer for consumer in graph.succ[node] if consumer in host), None)
+        if first is not None:
+            host[node] = host[first]
+    hosted: dict[N, list[N]] = {node: [] for node in position}
+    for node in graph:
+        if node in host and node not in position:
+            hosted[host[node]].append(node)
+    return Folding(wiring, hosted)
+
+
+def _contract(graph: nx.DiGraph[N], host: dict[N, N]) -> nx.DiGraph[N]:
+    merged: nx.DiGraph[N] = nx.DiGraph()
+    merged.add_nodes_from(node for node, owner in host.items() if node == owner)
+    merged.add_edges_from(
+        (host[source], host[target])
+        for source, target in graph.edges
+        if source in host and host[source] != host[target]
+    )
+    return merged

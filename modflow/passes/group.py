@@ -1,0 +1,34 @@
+"""Grouping: everything inside one module call becomes one layer."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import TypeVar
+
+import networkx as nx
+
+from modflow.passes.reduce import N
+
+G = TypeVar("G", bound=Hashable)
+
+
+def group(graph: nx.DiGraph[N], group_of: Mapping[N, G]) -> tuple[nx.DiGraph[N], dict[N, G]]:
+    """Contract each group into its last member, and say which member stands for which group.
+
+    A call is one stretch of time, so its last member comes after all that feeds it and before
+    all that it feeds: the order stays topological.
+    """
+    last = {group_of[node]: node for node in graph if node in group_of}
+
+    def stand_in(node: N) -> N:
+        return last[group_of[node]] if node in group_of else node
+
+    grouped: nx.DiGraph[N] = nx.DiGraph()
+    for node, attributes in graph.nodes(data=True):
+        if node not in group_of:
+            grouped.add_node(node, **attributes)
+        elif node == stand_in(node):
+            grouped.add_node(node, kind="layer")
+    pairs = ((stand_in(source), stand_in(node)) for node in graph for source in graph.pred[node])
+    grouped.add_edges_from(pair for pair in pairs if pair[0] != pair[1])
+    return grouped, {member: key for key, member in last.items()}

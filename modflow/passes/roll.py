@@ -1,0 +1,28 @@
+"""Rolling: one node per path instead of one per call."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import networkx as nx
+
+from modflow.passes.reduce import N
+
+
+def roll(graph: nx.DiGraph[N]) -> nx.DiGraph[N]:
+    """Merge the layers that share a `path` into their first call, which gains a `calls` count."""
+    first_call: dict[Hashable, N] = {}
+    stand_in: dict[N, N] = {}
+    rolled: nx.DiGraph[N] = nx.DiGraph()
+    for node, attributes in graph.nodes(data=True):
+        path = attributes.get("path") if attributes["kind"] == "layer" else None
+        first = stand_in[node] = node if path is None else first_call.setdefault(path, node)
+        if first == node:
+            rolled.add_node(node, **attributes, calls=1)
+        else:
+            rolled.nodes[first]["calls"] += 1
+    for source, target, skip in graph.edges(data="skip", default=False):
+        pair = stand_in[source], stand_in[target]
+        earlier = rolled.get_edge_data(*pair, {"skip": True})
+        rolled.add_edge(*pair, skip=skip and earlier["skip"])
+    return rolled

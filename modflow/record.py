@@ -1,0 +1,180 @@
+"""A whole trace as plain data: no tensors and no modules. Every view and answer comes from it.
+
+The tables refer to each other by index, and a parent always comes before its children.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import networkx as nx
+
+Shape = tuple[int, ...]
+
+
+@dataclass(slots=True)
+class Module:
+    """A module under one path. A module with two names has two entries."""
+
+    path: str | None  # None when it is not registered in the model
+    classes: tuple[str, ...]  # qualified names: its own class, then its bases
+    config: str
+    role: str  # "layer", "leaf" (folded like an op), "container" or "part" (inside a layer)
+    parent: int | None
+    same: int  # the first entry for this very object
+    weights: tuple[int, ...]  # the parameters it holds itself
+
+    @property
+    def type(self) -> str:
+        return class_name(self.classes[0])
+
+
+@dataclass(slots=True)
+class Weight:
+    path: str | None
+    size: int
+    trainable: bool
+
+
+@dataclass(slots=True)
+class Call:
+    """One call of a module. The first is the model's own."""
+
+    id: str
+    module: int
+    number: int
+    parent: int | None
+    in_shapes: tuple[Shape, ...]
+    out_shapes: tuple[Shape, ...]
+    functional: bool = False
+
+
+@dataclass(slots=True)
+class Step:
+    """A node of the op graph."""
+
+    kind: str  # "input", "output", "layer", "parameter" or "op"
+    name: str  # the node's id; for an op, its function
+    call: int  # a layer's own call; for anything else, the call it happened in
+    inputs: tuple[tuple[int, int], ...] = ()  # (step, which of its results)
+    in_shapes: tuple[Shape, ...] = ()
+    out_shapes: tuple[Shape, ...] = ()
+    weights: tuple[int, ...] = ()  # parameters used other than through a module's call
+    floating: bool = True
+
+
+@dataclass(eq=False, repr=False)
+class Record:
+    modules: list[Module]
+    weights: list[Weight]
+    calls: list[Call]
+    steps: list[Step]
+    run: str
+    mode: str | None
+    notes: list[str] = field(default_factory=list)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Record:
+        return self  # never edited, so graphs share it
+
+    @property
+    def name(self) -> str:
+        return self.modules[0].type
+
+    @cached_property
+    def op_graph(self) -> nx.DiGraph[int]:
+        """The steps by index, in execution order, each with its `kind`."""
+        graph: nx.DiGraph[int] = nx.DiGraph()
+        for index, step in enumerate(self.steps):
+            graph.add_node(index, kind=step.kind)
+            for source, _ in step.inputs:
+                graph.add_edge(source, index)
+        return graph
+
+    @cached_property
+    def children(self) -> dict[int | None, list[int]]:
+        children = defaultdict(list)
+        for index, module in enumerate(self.modules):
+            children[module.parent].append(index)
+        return dict(children)
+
+    @cached_property
+    def _paths_of_shared(self) -> dict[int, list[int]]:
+        shared: dict[int, list[int]] = {}
+        for index, module in enumerate(self.modules):
+            if module.same != index:
+                shared.setdefault(module.same, [module.same]).append(index)
+        return shared
+
+    def aliases(self, module: int) -> list[str]:
+        entries = self._paths_of_shared.get(self.modules[module].same, ())
+        return [self.modules[other].path or "" for other in entries if other != module]
+
+    def subtree(self, module: int) -> Iterator[int]:
+        pending = [module]
+        while pending:
+            yield (index := pending.pop())
+            pending += reversed(self.children.get(index, ()))
+
+    def weights_under(self, module: int) -> set[int]:
+        return {weight for index in self.subtree(module) for weight in self.modules[index].weights}
+
+    def weights_of(self, step: Step) -> set[int]:
+        if step.kind == "layer":
+            return self.weights_under(self.calls[step.call].module)
+        return set(step.weights)
+
+    def count(self, weights: Iterable[int]) -> tuple[int, int]:
+        """How many parameters these weights hold: all, and the trainable ones."""
+        total = trainable = 0
+        for index in weights:
+            weight = self.weights[index]
+            total += weight.size
+            trainable += weight.size * weight.trainable
+        return total, trainable
+
+    def module_of(self, call: int) -> Module:
+        return self.modules[self.calls[call].module]
+
+    def enclosing(self, call: int | None) -> Iterator[int]:
+        """This call and those around it, from the inside out."""
+        while call is not None:
+            yield call
+            call = self.calls[call].parent
+
+    def scope(self, call: int | None) -> str:
+        """The path of the innermost registered module at this call; the root goes by its class."""
+        for index in self.enclosing(call):
+            if path := self.module_of(index).path:
+                return path
+        return self.name
+
+
+def class_name(qualified: str) -> str:
+    return qualified.rpartition(".")[2]
+
+
+def qualified_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__name__}"
+
+
+class Ids:
+    """Hands out node ids that stay unique whatever the modules are called."""
+
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
+        self._reserved = set(reserved)
+        self._taken: set[str] = set()
+        self._counts: dict[tuple[str, bool], int] = {}
+
+    def next(self, name: str, *, is_path: bool = False) -> tuple[str, int]:
+        """The id of this name's next occurrence, and its number. Real paths win a clash."""
+        number = self._counts[name, is_path] = self._counts.get((name, is_path), 0) + 1
+        node = name if number == 1 else f"{name}:{number}"
+        if number > 1 or not is_path:
+            while node in self._reserved or node in self._taken:
+                node += "'"
+            self._taken.add(node)
+        return node, number

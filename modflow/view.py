@@ -1,0 +1,182 @@
+"""From a record to the nodes and edges of one view: group, fold, reduce, roll."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import networkx as nx
+
+from modflow.errors import ModflowError
+from modflow.options import Limits, ViewOptions
+from modflow.passes.fold import fold
+from modflow.passes.group import group
+from modflow.passes.reduce import edges
+from modflow.passes.roll import roll
+from modflow.record import Ids, Record, Shape, Step, class_name
+
+
+@dataclass(frozen=True)
+class View:
+    """Where a graph came from: the trace, the options, and the steps behind each node."""
+
+    record: Record
+    options: ViewOptions
+    limits: Limits
+    step: dict[str, int] = field(default_factory=dict)
+    call: dict[str, int] = field(default_factory=dict)  # for a layer
+    hosted: dict[str, list[int]] = field(default_factory=dict)  # the ops folded into it
+    inside: dict[str, list[int]] = field(default_factory=dict)  # for a call closed by `depth`
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> View:
+        return self
+
+    @staticmethod
+    def required(view: View | None) -> View:
+        if view is None:
+            raise ModflowError(
+                "This graph has no trace behind it. Use the one from layer_graph or load, or its "
+                "copy() or subgraph(); other networkx functions do not pass the trace on."
+            )
+        return view
+
+
+def build(into: nx.DiGraph[str], record: Record, options: ViewOptions, limits: Limits) -> View:
+    """Fill an empty graph with one view of the record."""
+    graph = record.op_graph
+    view = View(record, options, limits)
+    grouped: dict[int, int] = {}
+    if options.depth is not None:
+        graph, closed_in = _close_calls(record, options.depth)
+        graph, grouped = group(graph, closed_in)
+        for index, call in closed_in.items():
+            view.inside.setdefault(record.calls[call].id, []).append(index)
+    folding = fold(graph, options.fold)
+    found = edges(folding.wiring, folding.hosted, reduce=options.reduce, limit=limits.edges)
+
+    result: nx.DiGraph[str] = nx.DiGraph() if options.roll else into
+    op_ids = Ids(module.path for module in record.modules if module.path)
+    ids = {}
+    for index, hosted in folding.hosted.items():
+        step = record.steps[index]
+        if index in grouped or step.kind == "layer":
+            call = grouped.get(index, step.call)
+            node, attributes = record.calls[call].id, _call_attributes(record, call)
+            view.call[node] = call
+        else:
+            node = op_ids.next(f"<op:{step.name}>")[0] if step.kind == "op" else step.name
+            attributes = _step_attributes(record, step)
+        result.add_node(node, **attributes, ops=op_names(record, hosted))
+        ids[index], view.step[node], view.hosted[node] = node, index, hosted
+    for source, target, skip in found:
+        result.add_edge(ids[source], ids[target], skip=skip)
+    if options.roll:
+        into.update(roll(result))
+
+    params, trainable = record.count(record.weights_under(0))
+    into.graph.update(name=record.name, params=params, trainable=trainable, **vars(options))
+    into.graph.update(run=record.run, mode=record.mode, notes=list(record.notes))
+    return view
+
+
+def op_names(record: Record, steps: Iterable[int]) -> list[str]:
+    """The ops of a stateless module go under that module's name, once per call."""
+    names, named_calls = [], set()
+    for index in steps:
+        step = record.steps[index]
+        module = record.module_of(step.call)
+        if module.role != "leaf" or step.call == 0:
+            names.append(step.name)
+        elif step.call not in named_calls:
+            named_calls.add(step.call)
+            names.append(module.type.lower())
+    return names
+
+
+def _call_attributes(record: Record, index: int) -> dict[str, Any]:
+    call = record.calls[index]
+    module = record.modules[call.module]
+    attributes = _attributes(
+        "layer", module.type, record.scope(call.parent), call.in_shapes, call.out_shapes
+    )
+    attributes["params"], attributes["trainable"] = record.count(record.weights_under(call.module))
+    attributes.update(
+        path=module.path,
+        call=call.number,
+        bases=[class_name(base) for base in module.classes[1:]],
+        config=module.config,
+        aliases=record.aliases(call.module),
+        functional=call.functional,
+    )
+    return attributes
+
+
+def _step_attributes(record: Record, step: Step) -> dict[str, Any]:
+    kind_of = {"op": step.name, "parameter": "Parameter"}.get(step.kind, step.kind)
+    attributes = _attributes(
+        step.kind, kind_of, record.scope(step.call), step.in_shapes, step.out_shapes
+    )
+    if step.kind == "parameter":
+        attributes["params"], attributes["trainable"] = record.count(step.weights)
+        attributes["path"] = step.name if record.weights[step.weights[0]].path else None
+    return attributes
+
+
+def _attributes(
+    kind: str, type_: str, scope: str, in_shapes: Iterable[Shape], out_shapes: Iterable[Shape]
+) -> dict[str, Any]:
+    return {
+        "kind": kind,
+        "path": None,
+        "call": 1,
+        "type": type_,
+        "bases": [],
+        "config": "",
+        "scope": scope,
+        "in_shapes": list(in_shapes),
+        "out_shapes": list(out_shapes),
+        "params": 0,
+        "trainable": 0,
+        "aliases": [],
+        "functional": False,
+    }
+
+
+def _close_calls(record: Record, depth: int) -> tuple[nx.DiGraph[int], dict[int, int]]:
+    """Close each call at this depth that holds a layer or a parameter; the others stay ops."""
+    levels: list[int] = []
+    closed_in: list[int | None] = []
+    for index, call in enumerate(record.calls):
+        if call.parent is None:
+            level, outer = 0, None
+        else:
+            # A module made on the spot, like the slice of a Sequential, is no level.
+            level = levels[call.parent] + (record.module_of(index).path is not None)
+            outer = closed_in[call.parent]
+        levels.append(level)
+        closed_in.append(index if outer is None and level == depth else outer)
+
+    group_of = {
+        index: closed
+        for index, step in enumerate(record.steps)
+        if step.kind in ("layer", "op") and (closed := closed_in[step.call]) is not None
+    }
+    worth_a_node = {call for index, call in group_of.items() if record.steps[index].kind == "layer"}
+    graph = record.op_graph
+    absorbed = set()
+    for index, step in enumerate(record.steps):
+        if step.kind == "parameter":
+            users = {group_of.get(consumer) for consumer in graph.succ[index]}
+            holders = {call for call in users if call is not None and _holds(record, call, step)}
+            worth_a_node |= holders
+            if holders == users:
+                absorbed.add(index)
+    if absorbed:
+        graph = graph.copy()
+        graph.remove_nodes_from(absorbed)
+    return graph, {index: call for index, call in group_of.items() if call in worth_a_node}
+
+
+def _holds(record: Record, call: int, parameter: Step) -> bool:
+    return parameter.weights[0] in record.weights_under(record.calls[call].module)
