@@ -1,0 +1,101 @@
+"""Changes to a model for the length of one run: its mode, and what torch's wrappers need."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from modflow.tracing import nested, ops, private
+from modflow.tracing.state import Snapshot
+from modflow.tracing.tracer import Tracer
+
+
+def sharded(modules: list[nn.Module]) -> list[Any]:
+    """The modules under `fully_shard`, outermost first."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [module for module in modules if isinstance(module, fsdp.FSDPModule)] if fsdp else []
+
+
+def set_mode(modules: list[nn.Module], mode: str | None, snapshot: Snapshot) -> None:
+    if mode is None:
+        return
+    training = mode == "train"
+    if all(module.training == training for module in modules):
+        return
+    overriding = []
+    for module in modules:
+        if isinstance(module, torch.jit.ScriptModule):  # its flag lives in C++
+            snapshot.on_restore(partial(setattr, module, "training", module.training))
+            module.training = training
+        else:
+            vars(module)["training"] = training
+            if type(module).train is not nn.Module.train:
+                overriding.append(module)
+    # An override may keep a norm frozen or merge weights. Outermost last, as it has the last word.
+    with _WriteGuard(snapshot), torch.no_grad():
+        for module in reversed(overriding):
+            try:
+                type(module).train(module, training)
+            except RecursionError:
+                continue  # a module refers to its parent; the flags are set all the same
+
+
+def make_lazy_weights_disposable(modules: list[nn.Module]) -> None:
+    """A lazy weight is filled in place, so the run gets others in their stead."""
+    for module in modules:
+        if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+            for table in (vars(module)[private.PARAMETERS], vars(module)[private.BUFFERS]):
+                for name, held in table.items():
+                    if is_lazy(held):
+                        table[name] = type(held)(held.requires_grad, held.device, held.dtype)
+
+
+def calm_wrappers(modules: list[nn.Module], tracer: Tracer) -> None:
+    for module in sharded(modules):
+        tracer.snapshot.on_restore(module.reshard)
+    for module in modules:
+        state = vars(module)
+        if isinstance(module, nn.DataParallel):
+            state["device_ids"] = []  # replicas would run in other threads
+        elif isinstance(module, nn.parallel.DistributedDataParallel):
+            state["require_forward_param_sync"] = False  # so that one rank can trace alone
+        for name in private.FORWARD_HOOKS:
+            if hooks := state.get(name):
+                for key, hook in hooks.items():
+                    if _is_bookkeeping(hook):
+                        hooks[key] = partial(_run_unwatched, tracer, hook)
+
+
+def _is_bookkeeping(hook: Any) -> bool:
+    """Hooks that make weights available: a lazy module's and FSDP's."""
+    origin = getattr(hook, "__module__", None) or ""
+    return origin.startswith(("torch.nn.modules.lazy", "torch.distributed.fsdp"))
+
+
+def _run_unwatched(tracer: Tracer, hook: Callable[..., Any], module: nn.Module, *given: Any) -> Any:
+    with private.unwatched():
+        result = hook(module, *given)
+        tracer.sites.note_weights(tracer.sites.named(module))
+        returned = nested.tensors_in(result)
+        # It may have cast the tensors that it hands on.
+        for before, after in zip(nested.tensors_in(given)[::-1], returned[::-1], strict=False):
+            value = tracer.flow.known(before)
+            if value and tracer.flow.known(after) is None:
+                tracer.flow.bind(after, tracer.source(before), value.depends)
+        return result
+
+
+class _WriteGuard(torch.overrides.TorchFunctionMode):
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in ops.describe(func).written(args, kwargs or {}):
+            self._snapshot.keep_tensor(tensor)
+        return func(*args, **(kwargs or {}))
