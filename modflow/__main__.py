@@ -1,0 +1,3 @@
+from modflow.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,163 @@
+"""Neighbours, reach, search and dead layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+from modflow.errors import ModflowError, suggestion
+from modflow.record import Module, Record, class_name, qualified_name
+
+Pattern = str | type | tuple[str | type, ...]
+
+NEVER_RAN = "never ran"
+DEAD_END = "does not reach an output"
+
+
+def is_of_class(module: Module, pattern: Pattern) -> bool:
+    if isinstance(pattern, tuple):
+        return any(is_of_class(module, each) for each in pattern)
+    if isinstance(pattern, str):
+        name = pattern.removeprefix("torch.").removeprefix("nn.")
+        return name in map(class_name, module.classes)
+    if not isinstance(pattern, type):
+        raise ModflowError(f"Give a class such as nn.Conv2d, or a name, not {pattern!r}.")
+    # torch has several classes of one name. A user's class may have been imported another way.
+    if pattern.__module__.startswith("torch."):
+        return qualified_name(pattern) in module.classes
+    return is_of_class(module, pattern.__name__)
+
+
+class Queries:
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self.steps = record.steps
+
+    def neighbours(self, name: str, *, forward: bool) -> list[str]:
+        starts, is_container = self._resolve(name)
+        found = self._walk(starts, forward, lambda index: self.steps[index].kind == "op")
+        return self._ids(found - starts if is_container else found)
+
+    def reach(self, name: str, *, forward: bool) -> list[str]:
+        starts, is_container = self._resolve(name)
+        found = self._walk(starts, forward)
+        return self._ids(found - starts if is_container else found)
+
+    def between(self, a: str, b: str) -> list[str]:
+        first, last = self._resolve(a)[0], self._resolve(b)[0]
+        return self._ids((self._walk(first, True) & self._walk(last, False)) - first - last)
+
+    def find(self, patterns: tuple[Pattern, ...]) -> list[str]:
+        if not patterns:
+            raise ModflowError("find needs a glob, a class or a class name: find('layer1.*').")
+        flat = [one for each in patterns for one in (each if isinstance(each, tuple) else (each,))]
+        globs = [pattern for pattern in flat if isinstance(pattern, str)]
+        found = []
+        for step in self.steps:
+            module = self.record.module_of(step.call) if step.kind == "layer" else None
+            names = [step.name, module.path or step.name] if module else [step.name]
+            if step.kind != "op" and (
+                any(name == glob or fnmatchcase(name, glob) for name in names for glob in globs)
+                or (module and is_of_class(module, tuple(flat)))
+            ):
+                found.append(step.name)
+        return found
+
+    def unused(self) -> dict[str, str]:
+        record = self.record
+        outputs = {index for index, step in enumerate(self.steps) if step.kind == "output"}
+        useful = self._walk(outputs, False)
+        # By module (its first entry) and by weight: whether any use reaches an output.
+        ran: dict[int, bool] = {}
+        used: dict[int, bool] = {}
+        for index, step in enumerate(self.steps):
+            same = record.module_of(step.call).same
+            ran[same] = ran.get(same, False) or index in useful
+            for weight in record.weights_of(step):
+                used[weight] = used.get(weight, False) or index in useful
+
+        verdicts: dict[str, str] = {}
+        for index, module in enumerate(record.modules):
+            if module.path is None or module.same != index or module.role == "part":
+                continue
+            if module.role == "layer":
+                entries = [(module.path or "<model>", ran.get(index))]
+            elif module.role == "leaf" and index and (held := record.weights_under(index)):
+                known = [used[weight] for weight in held if weight in used]
+                entries = [(module.path, any(known) if known else None)]
+            else:
+                entries = [(record.weights[w].path or "", used.get(w)) for w in module.weights]
+            for path, reaches in entries:
+                if not reaches:
+                    verdicts[path] = NEVER_RAN if reaches is None else DEAD_END
+        # What ran comes first, in execution order; what never ran has none but the model's own.
+        order = {path: steps[0] for path, steps in self._calls_of.items()}
+        return dict(sorted(verdicts.items(), key=lambda item: order.get(item[0], len(self.steps))))
+
+    def _walk(
+        self, starts: Iterable[int], forward: bool, passable: Callable[[int], bool] | None = None
+    ) -> set[int]:
+        graph = self.record.op_graph
+        neighbours = graph.succ if forward else graph.pred
+        seen: set[int] = set()
+        pending = list(starts)
+        while pending:
+            for index in neighbours[pending.pop()]:
+                if index not in seen:
+                    seen.add(index)
+                    if passable is None or passable(index):
+                        pending.append(index)
+        return seen
+
+    def _ids(self, indices: Iterable[int]) -> list[str]:
+        steps = (self.steps[index] for index in sorted(indices))
+        return [step.name for step in steps if step.kind != "op"]
+
+    @cached_property
+    def _calls_of(self) -> dict[str, list[int]]:
+        """The steps that each id means. A bare path means all its calls."""
+        meaning: dict[str, list[int]] = {}
+        for index, step in enumerate(self.steps):
+            if step.kind != "op":
+                meaning.setdefault(step.name, []).append(index)
+            if step.kind == "layer":
+                path = self.record.module_of(step.call).path
+                if path and path != step.name:
+                    meaning.setdefault(path, []).append(index)
+        return meaning
+
+    def _resolve(self, name: str) -> tuple[set[int], bool]:
+        """The steps that a name means, and whether it names a container."""
+        if not isinstance(name, str):
+            raise ModflowError(f"A node is named by a string, such as 'layer1.0', not {name!r}.")
+        if name in self._calls_of:
+            return set(self._calls_of[name]), False
+        first = name.removesuffix(":1")
+        if first in self._calls_of:
+            return set(self._calls_of[first][:1]), False
+        if members := self._members(name):
+            return members, True
+
+        for index, module in enumerate(self.record.modules):
+            if module.path == name:
+                why = "is inside a layer" if module.role == "part" else "ran no op in this trace"
+                aliases = self.record.aliases(index)
+                also = f" Its other names: {', '.join(aliases)}." if aliases else ""
+                raise ModflowError(f"{name!r} {why}, so it has no edges.{also}")
+        known = [*self._calls_of, *(module.path for module in self.record.modules if module.path)]
+        hint = suggestion(name, known) or " find('*') lists all that there are."
+        raise ModflowError(f"There is no node or module {name!r}.{hint}")
+
+    def _members(self, name: str) -> set[int]:
+        record, prefix = self.record, name + "."
+        inside: list[bool] = []
+        for call in record.calls:
+            path = record.modules[call.module].path or ""
+            is_meant = name in (path, call.id, call.id + ":1") or path.startswith(prefix)
+            inside.append(is_meant or (call.parent is not None and inside[call.parent]))
+        return {
+            index
+            for index, step in enumerate(self.steps)
+            if (step.name.startswith(prefix) if step.kind == "parameter" else inside[step.call])
+        }

@@ -1,0 +1,189 @@
+"""Where a model can be cut, and the best cuts for a pipeline."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise, takewhile
+
+from ubelt import group_items
+
+from modflow.errors import ModflowError
+from modflow.options import is_count
+from modflow.record import Record, Shape
+
+Tensor = tuple[int, int]  # a step, and which of its results
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A place where one activation, of this `shape`, carries everything onward.
+
+    `after` and `before` are the layers on either side. `split_point` is the module at whose
+    beginning the cut lies, or None when that is not a module with a single call.
+    """
+
+    after: str
+    before: str
+    split_point: str | None
+    shape: Shape | None
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The layers and parameters between two cuts. The first stage has no `split_point`."""
+
+    nodes: list[str]
+    params: int
+    split_point: str | None
+
+
+def cuts(record: Record) -> list[Cut]:
+    return list(_cuts_by_position(record).values())
+
+
+def stages(record: Record, n: int) -> list[Stage]:
+    if not is_count(n, 1):
+        raise ModflowError(f"The number of stages must be a whole number from 1, not {n!r}.")
+    found = _cuts_by_position(record)
+    if n > len(found) + 1:
+        raise ModflowError(
+            f"The model has {len(found)} cuts, so at most {len(found) + 1} stages, not {n}. "
+            "cuts() lists them."
+        )
+    bounds = [0, *found, len(record.steps)]
+    pieces = [record.steps[start:end] for start, end in pairwise(bounds)]
+    weights = [set().union(*map(record.weights_of, piece)) for piece in pieces]
+    total = record.count(set().union(*weights))[0]
+
+    def fits(most: int) -> bool:
+        return _pack(record, weights, most, n) is not None
+
+    starts = _pack(record, weights, bisect_left(range(total + 1), True, key=fits), n) or []
+    return [
+        Stage(
+            [s.name for p in pieces[start:end] for s in p if s.kind in ("layer", "parameter")],
+            record.count(set().union(*weights[start:end]))[0],
+            found[bounds[start]].split_point if start else None,
+        )
+        for start, end in pairwise([*starts, len(pieces)])
+    ]
+
+
+def _pack(record: Record, pieces: list[set[int]], most: int, n: int) -> list[int] | None:
+    """The first piece of each of exactly `n` stages of at most `most` parameters, if there are such."""
+    starts: list[int] = []
+    held: set[int] = set()
+    size = 0
+    for index, piece in enumerate(pieces):
+        more = record.count(piece - held)[0]
+        is_needed_alone = len(pieces) - index <= n - len(starts)
+        if not starts or size + more > most or is_needed_alone:
+            starts.append(index)
+            held, size, more = set(), 0, record.count(piece)[0]
+        held |= piece
+        size += more
+        if size > most or len(starts) > n:
+            return None
+    return starts
+
+
+def _cuts_by_position(record: Record) -> dict[int, Cut]:
+    """The cuts, by the index of the first step behind each. Two layers have at most one."""
+    steps = record.steps
+    carriers = _sole_carriers(record)
+    first_step: dict[int, int] = {}
+    for index, step in enumerate(steps):
+        for call in takewhile(lambda call: call not in first_step, record.enclosing(step.call)):
+            first_step[call] = index
+    calls_of = Counter(record.modules[call.module].same for call in record.calls)
+
+    def split_point(call: int) -> str | None:
+        module = record.module_of(call)
+        is_single = calls_of[module.same] == 1 and not record.calls[call].functional
+        return module.path if is_single else None
+
+    found = {}
+    layers = [index for index, step in enumerate(steps) if step.kind == "layer"]
+    for previous, index in pairwise(layers):
+        beginning = [
+            call
+            for call in record.enclosing(steps[index].call)
+            if first_step[call] > previous and first_step[call] in carriers
+        ]
+        if beginning:
+            call = next(filter(split_point, reversed(beginning)), beginning[-1])  # the outermost
+            source, slot = carriers[first_step[call]]
+            shape = next(iter(steps[source].out_shapes[slot:]), None)
+            cut = Cut(steps[previous].name, steps[index].name, split_point(call), shape)
+            found[first_step[call]] = cut
+    return found
+
+
+def _sole_carriers(record: Record) -> dict[int, Tensor]:
+    """For each step before which exactly one activation is still needed: that activation."""
+    steps, activations, needed = record.steps, _activations(record), _needed(record)
+    last_use = {
+        tensor: index
+        for index, step in enumerate(steps)
+        if index in needed
+        for tensor in step.inputs
+        if tensor[0] in activations
+    }
+    born, dying = group_items(last_use, lambda t: t[0]), group_items(last_use, last_use.get)
+    carriers = {}
+    alive: set[Tensor] = set()
+    for index in range(len(steps)):
+        if len(alive) == 1:
+            (carriers[index],) = alive
+        alive.difference_update(dying.get(index, ()))
+        alive.update(born.get(index, ()))
+    return carriers
+
+
+def _needed(record: Record) -> set[int]:
+    """Layers, ops where flows meet, and what feeds these. The rest is only on its way out."""
+    varying: set[int] = set()
+    needed: set[int] = set()
+    for index, step in enumerate(record.steps):
+        sources = [tensor for tensor in step.inputs if tensor[0] in varying]
+        if sources or step.kind != "op":
+            varying.add(index)
+        if step.kind == "layer" or (step.kind == "op" and len(sources) > 1):
+            needed.add(index)
+    for index in reversed(range(len(record.steps))):
+        if index in needed:
+            needed.update(source for source, _ in record.steps[index].inputs)
+    return needed
+
+
+def _activations(record: Record) -> set[int]:
+    """Steps that carry the data itself, unlike masks and positions.
+
+    That is whatever an input has brought through a weight, and before that, the float values on
+    the way from an input to the first argument of a layer with weights.
+    """
+    steps = record.steps
+    from_input: set[int] = set()
+    weighted: set[int] = set()
+    entries: set[int] = set()
+    for index, step in enumerate(steps):
+        sources = [source for source, _ in step.inputs]
+        if step.kind == "input" or not from_input.isdisjoint(sources):
+            from_input.add(index)
+            if not weighted.isdisjoint(sources):
+                weighted.add(index)
+            elif record.weights_of(step) or any(steps[s].kind == "parameter" for s in sources):
+                weighted.add(index)
+                entries.add(next(source for source in sources if source in from_input))
+    for index in reversed(range(len(steps))):
+        if index in entries:
+            entries.update(source for source, _ in steps[index].inputs)
+
+    raw: set[int] = set()
+    for index, step in enumerate(steps):
+        is_data = step.kind == "input" and (index in entries or not weighted)
+        if step.floating and (is_data or any(source in raw for source, _ in step.inputs)):
+            raw.add(index)
+    return weighted | raw

@@ -1,0 +1,140 @@
+"""The public functions."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from modflow.analysis.diff import Diff, compare
+from modflow.errors import ModflowError
+from modflow.formats import json_format
+from modflow.graph import Fold, LayerGraph, from_record, view_of
+from modflow.options import Limits, ViewOptions
+
+if TYPE_CHECKING:
+    import torch
+
+    from modflow.tracing.layers import LayerChoice
+    from modflow.tracing.replay import Trace
+
+    DType = torch.dtype | str | None
+    DTypes = DType | Sequence[DType] | Mapping[str, DType]
+
+InputSize = Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Sequence[int]]
+Mode = Literal["eval", "train"] | None
+Run = Literal["auto", "real", "shapes", "symbolic"]
+
+
+def layer_graph(
+    model: torch.nn.Module,
+    input_size: InputSize | None = None,
+    *,
+    input_data: Any = None,
+    input_kwargs: Mapping[str, Any] | None = None,
+    dtypes: DTypes = None,
+    mode: Mode = "eval",
+    run: Run = "auto",
+    layers: LayerChoice = "stateful",
+    limits: Mapping[str, int] | None = None,
+    depth: int | None = None,
+    fold: Fold = "exact",
+    reduce: bool = True,
+    roll: bool = False,
+) -> LayerGraph:
+    """Trace a model, and return the graph of which layers feed which. The model is left as it was.
+
+    Args:
+        input_size: A shape with its batch dimension, a list of shapes or a dict of shapes.
+        input_data: A tuple or list of arguments, a mapping of keywords, or one argument.
+        input_kwargs: More keyword arguments for `forward`.
+        dtypes: For `input_size`: one dtype, a list or a dict. Worked out from the model if None.
+        mode: "eval", "train", or None for each module as it is.
+        run: "real" computes, "shapes" does not, "symbolic" needs no input, "auto" chooses.
+        layers: "stateful", "leaf", a tuple of classes or a function (path, module) -> bool.
+        limits: Raises the limits on "ops", "input_bytes" and "edges".
+        depth, fold, reduce, roll: See `LayerGraph.view`.
+
+    Example:
+        >>> import modflow
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+        >>> list(modflow.layer_graph(model, (1, 4)).edges)
+        [('<input:input>', '0'), ('0', '2'), ('2', '<output>')]
+    """
+    from modflow.tracing.attempts import trace_model
+
+    options, bounds = ViewOptions(depth, fold, reduce, roll), Limits.parse(limits)
+    example = input_size, input_data, input_kwargs, dtypes
+    outcome = trace_model(model, *example, mode, run, layers, bounds, keep_fx=False)
+    if outcome.error is not None:
+        outcome.error.partial = from_record(outcome.record, ViewOptions(), bounds)
+        raise outcome.error
+    return from_record(outcome.record, options, bounds)
+
+
+def trace(
+    model: torch.nn.Module,
+    input_size: InputSize | None = None,
+    *,
+    input_data: Any = None,
+    input_kwargs: Mapping[str, Any] | None = None,
+    dtypes: DTypes = None,
+    mode: Mode = "eval",
+    run: Run = "auto",
+    layers: LayerChoice = "stateful",
+    limits: Mapping[str, int] | None = None,
+) -> Trace:
+    """Trace a model as `layer_graph` does, and return the fx level of the trace.
+
+    Example:
+        >>> import modflow, torch
+        >>> model, x = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU()), torch.ones(4)
+        >>> traced = modflow.trace(model, input_data=x)
+        >>> [node.op for node in traced.graph.nodes]
+        ['placeholder', 'call_module', 'call_function', 'output']
+        >>> torch.equal(traced.graph_module()(x), model(x))
+        True
+    """
+    from modflow.tracing.attempts import trace_model
+
+    bounds = Limits.parse(limits)
+    example = input_size, input_data, input_kwargs, dtypes
+    outcome = trace_model(model, *example, mode, run, layers, bounds, keep_fx=True)
+    if outcome.error is not None:
+        outcome.error.partial = from_record(outcome.record, ViewOptions(), bounds)
+        raise outcome.error
+    assert outcome.trace is not None
+    return outcome.trace
+
+
+def load(path: str | os.PathLike[str]) -> LayerGraph:
+    """Read a graph that was saved as `.json`. This does not import torch.
+
+    Example:
+        >>> import modflow, tempfile, torch
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     modflow.layer_graph(torch.nn.Linear(4, 2), (1, 4)).save(f"{folder}/net.json")
+        ...     list(modflow.load(f"{folder}/net.json"))
+        ['<input:input>', '<model>', '<output>']
+    """
+    return json_format.read(path, from_record)
+
+
+def diff(a: LayerGraph, b: LayerGraph) -> Diff:
+    """What changed from one model to another, whichever views are passed. False if nothing did.
+
+    Example:
+        >>> import modflow
+        >>> from torch import nn
+        >>> a = modflow.layer_graph(nn.Sequential(nn.Linear(4, 4)), (1, 4))
+        >>> b = modflow.layer_graph(nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)), (1, 4))
+        >>> modflow.diff(a, b).added, bool(modflow.diff(a, a))
+        (['1'], False)
+    """
+    for graph in (a, b):
+        if not isinstance(graph, LayerGraph):
+            raise ModflowError(
+                f"diff compares graphs from layer_graph or load, not a {type(graph).__name__}."
+            )
+    return compare(view_of(a), view_of(b))

@@ -1,0 +1,159 @@
+"""Running a command."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import Any
+
+from modflow import api
+from modflow.cli.parser import build_parser
+from modflow.cli.values import parse_inputs, parse_settings
+from modflow.errors import ModflowError
+from modflow.formats import json_format, saving
+from modflow.graph import LayerGraph, view_of
+from modflow.render import terminal
+from modflow.render.labels import plural, printable, shapes_text
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, or 1 when `diff` finds a difference, or 2 after an error."""
+    status = 0
+    try:
+        args = build_parser().parse_args(argv)
+        text, status = _run(args)
+        if text:
+            encoding = sys.stdout.encoding or "utf-8"
+            print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except ModflowError as error:
+        _tell(f"modflow: {error}")
+        return 2
+    except BrokenPipeError:
+        # Python flushes stdout once more as it exits, and would complain then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _run(args: Namespace) -> tuple[str, int]:
+    if args.command == "show":
+        return _show(args), 0
+    graph = _graph(args.model, args)
+    graphs = [graph, _graph(args.other, args)] if args.command == "diff" else [graph]
+    for note in dict.fromkeys(note for each in graphs for note in each.graph.get("notes", ())):
+        _tell(f"note: {note}")
+    if args.command == "diff":
+        difference = api.diff(*graphs)
+        return json.dumps(difference.to_dict()) if args.json else str(difference), int(
+            bool(difference)
+        )
+    data, lines = _answer(graph, args)
+    return json.dumps(data) if args.json else "\n".join(map(printable, lines)), 0
+
+
+def _show(args: Namespace) -> str:
+    for path in args.output:
+        saving.check_destination(path)
+    graph = _graph(args.model, args)
+    names = ("depth", "fold", "reduce", "roll")
+    if options := {name: getattr(args, name) for name in names if getattr(args, name) is not None}:
+        graph = graph.view(**options)
+    view = view_of(graph)
+    for path in args.output:
+        saving.save(graph, view, path, args.collapse, args.style)
+    if args.json:
+        return json_format.dumps(graph, view).rstrip()
+    if not args.output:
+        return terminal.for_stdout(graph, view, args.style, args.collapse)
+    for note in graph.graph.get("notes", ()):
+        _tell(f"note: {note}")
+    return "\n".join(f"wrote {printable(path)}" for path in args.output)
+
+
+def _answer(graph: LayerGraph, args: Namespace) -> tuple[Any, list[str]]:
+    """The answer as data, and as lines."""
+    match args.command:
+        case "chains":
+            runs = graph.chains(*args.classes)
+            return runs, [" → ".join(run) for run in runs]
+        case "unused":
+            unused = graph.unused()
+            return unused, _aligned([[path, reason] for path, reason in unused.items()])
+        case "cuts":
+            cuts = graph.cuts()
+            rows = [
+                [
+                    cut.split_point or cut.before,
+                    shapes_text([cut.shape] if cut.shape else []),
+                    f"after {cut.after}",
+                ]
+                for cut in cuts
+            ]
+            return [asdict(cut) for cut in cuts], _aligned(rows)
+        case "stages":
+            stages = graph.stages(args.n)
+            rows = [
+                [
+                    f"stage {number}",
+                    plural(stage.params, "parameter"),
+                    plural(len(stage.nodes), "node"),
+                    f"from {stage.split_point or next(iter(stage.nodes), 'the input')}",
+                ]
+                for number, stage in enumerate(stages)
+            ]
+            return [asdict(stage) for stage in stages], _aligned(rows)
+        case "find":
+            nodes = graph.find(*args.pattern)
+        case "between":
+            nodes = graph.between(args.a, args.b)
+        case _:
+            nodes = getattr(graph, args.command)(args.node)
+    return nodes, nodes
+
+
+def _graph(spec: str, args: Namespace) -> LayerGraph:
+    input_size, dtypes = parse_inputs(args.input, args.dtype)
+    arguments, limits = parse_settings(args.arg, "--arg"), parse_settings(args.limit, "--limit")
+    keywords = parse_settings(args.kwarg, "--kwarg")
+    if spec.lower().endswith(".json") and not spec.startswith("hf:"):
+        is_default = (args.mode, args.run, args.layers) == ("eval", "auto", "stateful")
+        if args.command != "diff" and (
+            input_size or dtypes or arguments or keywords or not is_default
+        ):
+            raise ModflowError(
+                f"{spec} is a finished trace, so options for the model and its input do not "
+                "apply. Leave them out, or trace the model again."
+            )
+        graph = api.load(spec)
+        return graph.view(limits=limits) if limits else graph
+
+    from modflow.cli.models import opened  # imports torch
+
+    trust = {"trust_pickle": args.trust_pickle, "trust_remote_code": args.trust_remote_code}
+    # What the model prints must not end up in the answer.
+    with redirect_stdout(sys.stderr), opened(spec, arguments, **trust) as model:
+        return api.layer_graph(
+            model,
+            input_size,
+            input_kwargs=keywords,
+            dtypes=dtypes,
+            mode=None if args.mode == "keep" else args.mode,
+            run=args.run,
+            layers=args.layers,
+            limits=limits,
+        )
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _tell(message: str) -> None:
+    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)

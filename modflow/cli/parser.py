@@ -1,0 +1,123 @@
+"""The command's arguments and help."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from typing import NoReturn
+
+from modflow import __version__
+from modflow.errors import ModflowError, suggestion
+from modflow.options import FOLDS, LAYER_POLICIES, RUNS, STYLES
+
+_MODELS = """\
+MODEL is one of:
+  torchvision:resnet18, timm:convnext_tiny   built with random weights
+  hf:openai/whisper-tiny, hf:./folder        built from the config, without weights
+  package.module:Name, file.py:Name          a class, a factory or an instance
+  net.json                                   a saved graph
+  net.pt                                     a pickled model, with --trust-pickle
+"""
+_RESNET = "torchvision:resnet18 -i 1,3,224,224"
+
+# name: (what it answers, its arguments after MODEL, an example)
+COMMANDS: dict[str, tuple[str, tuple[str, ...], str]] = {
+    "show": ("print or save the graph", (), f"{_RESNET} -o resnet.html"),
+    "producers": ("what feeds a node directly", ("node",), f"{_RESNET} layer1.1.conv1"),
+    "consumers": ("what a node feeds directly", ("node",), f"{_RESNET} bn1"),
+    "upstream": ("all that reaches a node or module", ("node",), f"{_RESNET} layer2"),
+    "downstream": ("all that a node or module reaches", ("node",), f"{_RESNET} layer4"),
+    "between": ("what lies on the way from A to B", ("a", "b"), f"{_RESNET} layer1 layer3"),
+    "find": ("nodes by glob or class name", ("pattern",), f"{_RESNET} '*.downsample.*'"),
+    "chains": ("runs that are safe to fuse", ("classes",), f"{_RESNET} Conv2d BatchNorm2d"),
+    "unused": (
+        "layers that never ran or reach no output",
+        (),
+        "torchvision:googlenet -i 1,3,224,224",
+    ),
+    "cuts": ("places where one activation carries everything", (), "hf:openai-community/gpt2"),
+    "stages": ("the most even split into N stages", ("n",), "hf:openai-community/gpt2 4"),
+    "diff": ("what changed; exits 1 if anything did", ("other",), "net.json model.py:Net -i 1,8"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        wrong = re.search(r"invalid choice: '(.*?)' \(choose from (.*)\)", message)
+        hint = suggestion(wrong[1], re.findall(r"[\w-]+", wrong[2])) if wrong else ""
+        raise ModflowError(f"{message}.{hint} See `{self.prog} --help`.")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    examples = (
+        f"  modflow {name} {COMMANDS[name][2]}\n" for name in ("show", "chains", "stages", "diff")
+    )
+    parser = _Parser(
+        prog="modflow",
+        description="Which named layers of a PyTorch model connect.",
+        epilog=f"{_MODELS}\nexamples:\n{''.join(examples)}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"modflow {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (summary, positionals, example) in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog=f"{_MODELS}\nexample:\n  modflow {name} {example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # or each new flag would break someone's abbreviation
+        )
+        command.add_argument("model", metavar="MODEL")
+        for positional in positionals:
+            command.add_argument(
+                positional,
+                metavar=positional.upper(),
+                type=int if positional == "n" else str,
+                nargs="+" if positional in ("pattern", "classes") else None,
+            )
+        command.add_argument("--json", action="store_true", help="print JSON, for scripts")
+        if name == "show":
+            _add_view_options(command)
+        _add_trace_options(command)
+    return parser
+
+
+def _add_view_options(command: argparse.ArgumentParser) -> None:
+    add, switch = command.add_argument_group("view").add_argument, argparse.BooleanOptionalAction
+    add(
+        "-o",
+        "--output",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="save as .json, .graphml, .txt, .dot, .mmd, .html, .svg, .png or .pdf; repeatable",
+    )
+    add("--style", choices=STYLES, default="flow", help="of the text (default: flow)")
+    add("--depth", type=int, metavar="N", help="levels of module calls to open (default: all)")
+    add("--fold", choices=FOLDS, help="how ops are folded into layers (default: exact)")
+    add("--reduce", action=switch, help="drop edges that a longer path implies (default: yes)")
+    add("--roll", action=switch, help="one node per path instead of per call (default: no)")
+    add("--collapse", action=switch, help="show repeated blocks once (default: when long)")
+
+
+def _add_trace_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("model and input").add_argument
+
+    def add_many(*flags: str, metavar: str = "NAME=VALUE", help: str) -> None:
+        add(*flags, action="append", default=[], metavar=metavar, help=f"{help}; repeatable")
+
+    add_many(
+        "-i", "--input", metavar="[NAME=]SHAPE[:DTYPE]", help="such as 1,3,224,224 or ids=1x16:long"
+    )
+    add("--dtype", help="of the inputs that name none (default: worked out from the model)")
+    add_many("-a", "--arg", help="for the constructor, or the config of an hf: model")
+    add_many("--kwarg", help="for forward")
+    add("--mode", choices=("eval", "train", "keep"), default="eval", help="(default: eval)")
+    add("--run", choices=RUNS, default="auto", help="(default: auto)")
+    add("--layers", choices=LAYER_POLICIES, default="stateful", help="(default: stateful)")
+    add_many("--limit", help="raise the limit on ops, input_bytes or edges")
+    add("--trust-pickle", action="store_true", help="load a pickled model, which runs its code")
+    add("--trust-remote-code", action="store_true", help="run a hub repository's own model code")

@@ -1,0 +1,60 @@
+"""Shapes and settings as people type them."""
+
+from __future__ import annotations
+
+import ast
+import re
+from typing import Any
+
+from modflow.errors import ModflowError
+
+_INPUT = re.compile(r"(?:(?P<name>[^\W\d]\w*)=)?(?P<shape>[^:]*)(?::(?P<dtype>[\w.]+))?")
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def parse_shape(text: str) -> tuple[int, ...]:
+    inner = text.strip()
+    if wrapped := re.fullmatch(r"(?:torch\.Size)?\(\[(.*)\]\)|\((.*)\)|\[(.*)\]", inner):
+        inner = "".join(filter(None, wrapped.groups())).strip()
+        if not inner:
+            return ()
+    sizes = re.split(r"\s*[,xX×*]\s*|\s+", inner.removesuffix(",").strip())
+    if not all(size.isdecimal() and int(size) for size in sizes):
+        raise ModflowError(
+            f"{text!r} is no shape. Write positive whole numbers with the batch dimension first, "
+            "as in -i 1,3,224,224 or -i input_ids=1x128:long."
+        )
+    return tuple(map(int, sizes))
+
+
+def parse_inputs(texts: list[str], dtype: str | None) -> tuple[Any, Any]:
+    """`input_size` and `dtypes` from each -i [NAME=]SHAPE[:DTYPE]."""
+    if not texts:
+        return None, dtype
+    names, shapes, dtypes = [], [], []
+    for text in texts:
+        match = _INPUT.fullmatch(text.strip())
+        shapes.append(parse_shape(match["shape"] if match else text))
+        names.append(match and match["name"])
+        dtypes.append((match and match["dtype"]) or dtype)
+    if not any(names):
+        return shapes, dtypes
+    if not all(names) or len(set(names)) < len(names):
+        raise ModflowError(
+            "Give every -i a name of its own, as in -i x=1,8 -i y=1,4, or give none."
+        )
+    return dict(zip(names, shapes, strict=True)), dtypes
+
+
+def parse_settings(texts: list[str], flag: str) -> dict[str, Any]:
+    """NAME=VALUE pairs. A value is a Python literal, or else the text itself."""
+    settings = {}
+    for text in texts:
+        name, equals, value = text.partition("=")
+        if not equals or not name.strip().isidentifier():
+            raise ModflowError(f"{flag} takes NAME=VALUE, not {text!r}.")
+        try:
+            settings[name.strip()] = ast.literal_eval(value.strip())
+        except (ValueError, SyntaxError):
+            settings[name.strip()] = _WORDS.get(value.lower(), value)
+    return settings

@@ -1,0 +1,1 @@
+"""Files that other programs, or modflow itself, read back."""

@@ -1,0 +1,91 @@
+"""Choosing a format by suffix, and writing a file whole or not at all."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import networkx as nx
+
+from modflow.errors import ModflowError, suggestion
+from modflow.formats import graphml, json_format
+from modflow.options import check_flag
+from modflow.render import mermaid, picture
+from modflow.render.dot import to_dot
+from modflow.render.layout import Layout
+from modflow.render.page import to_html
+from modflow.render.scene import Scene
+from modflow.render.terminal import to_text
+from modflow.view import View
+
+PICTURES = (".svg", ".png", ".pdf")
+SUFFIXES = (".json", ".graphml", ".txt", ".dot", ".mmd", ".html", *PICTURES)
+
+
+def save(
+    graph: nx.DiGraph[str],
+    view: View | None,
+    path: str | os.PathLike[str],
+    collapse: bool | None,
+    style: str = "flow",
+) -> None:
+    suffix = check_destination(path)
+    if collapse is not None:
+        check_flag("collapse", collapse)
+
+    def scene(most_tiles: int | None) -> Scene:
+        return Scene(Layout(graph, view, collapse), most_tiles if collapse is None else None)
+
+    if suffix in PICTURES:
+        content = picture.draw(scene(picture.MOST_TILES), suffix)
+    else:
+        content = {
+            ".json": lambda: json_format.dumps(graph, View.required(view)),
+            ".graphml": lambda: graphml.dumps(graph),
+            ".txt": lambda: to_text(graph, view, style, collapse) + "\n",
+            ".dot": lambda: to_dot(scene(None)),
+            ".mmd": lambda: mermaid.to_mermaid(scene(mermaid.MOST_TILES)),
+            ".html": lambda: to_html(graph, view, collapse),
+        }[suffix]().encode()
+    _write(Path(path).expanduser(), content)
+
+
+def check_destination(path: str | os.PathLike[str]) -> str:
+    """Refuse what is plainly not going to work, and return the suffix."""
+    if not isinstance(path, str | os.PathLike):
+        raise ModflowError(f"save takes a path such as 'net.graphml', not {path!r}.")
+    target = Path(path).expanduser()
+    suffix = target.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise ModflowError(
+            f"The suffix of {os.fspath(path)!r} names no format. "
+            f"Use one of {', '.join(SUFFIXES)}.{suggestion(suffix, SUFFIXES)}"
+        )
+    if not os.path.isdir(target.parent):
+        raise ModflowError(
+            f"Cannot write {target}: there is no folder {target.parent}. Make it first."
+        )
+    return suffix
+
+
+def _write(path: Path, content: bytes) -> None:
+    target = Path(os.path.realpath(path))  # write through a link, not over it
+    draft = target.with_name(f".modflow-{secrets.token_hex(6)}")
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.is_file():
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+    except OSError as error:
+        raise ModflowError(
+            f"Cannot write {path}: {error.strerror or error}. Choose a place that can be written."
+        ) from error
+    finally:
+        with suppress(OSError):
+            draft.unlink()

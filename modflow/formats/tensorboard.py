@@ -1,0 +1,57 @@
+"""The graph as TensorBoard's graph dashboard reads it."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import networkx as nx
+
+from modflow.errors import ModflowError, import_extra
+from modflow.record import Ids
+from modflow.render.labels import printable
+
+_GRAPH_VERSION = 22  # what torch's own writer declares
+
+
+def write(graph: nx.DiGraph[str], writer: Any) -> None:
+    events = import_extra("tensorboard.compat.proto.event_pb2", "tensorboard", "to_tensorboard")
+    graphs = import_extra("tensorboard.compat.proto.graph_pb2", "tensorboard", "to_tensorboard")
+    file_writer = getattr(writer, "file_writer", None)
+    if file_writer is None:
+        raise ModflowError(
+            "to_tensorboard takes a torch.utils.tensorboard.SummaryWriter that is still open, "
+            f"not {writer!r}."
+        )
+    names = _names(graph)
+    definition = graphs.GraphDef()
+    definition.versions.producer = _GRAPH_VERSION
+    for node, facts in graph.nodes(data=True):
+        sources = [names[source] for source in graph.pred[node]]
+        entry = definition.node.add(
+            name=names[node], op=printable(facts.get("type")), input=sources
+        )
+        for shape in facts.get("out_shapes", ()):
+            dimensions = entry.attr["_output_shapes"].list.shape.add().dim
+            for size in shape:
+                dimensions.add(size=size)
+        entry.attr["params"].i = facts.get("params", 0)
+        entry.attr["config"].s = printable(facts.get("config", "")).encode()
+        entry.attr["ops"].s = printable(", ".join(facts.get("ops", ()))).encode()
+    file_writer.add_event(events.Event(graph_def=definition.SerializeToString()))
+    writer.flush()
+
+
+def _names(graph: nx.DiGraph[str]) -> dict[str, str]:
+    """TensorBoard nests by "/", and reads ":" and "^" as parts of an edge."""
+    unique, names = Ids(), {}
+    for node, facts in graph.nodes(data=True):
+        scope = facts.get("scope", graph.name)
+        if facts.get("path"):
+            parts = str(node).split(".")
+        else:
+            parts = [*([] if scope == graph.name else scope.split(".")), str(node)]
+        name = "/".join(re.sub(r"[/:^]", "_", printable(part)) for part in (graph.name, *parts))
+        number = unique.next(name)[1]
+        names[node] = name if number == 1 else f"{name}({number})"
+    return names

@@ -1,0 +1,1 @@
+"""Text and pictures. One layout of modules and repeats serves them all."""

@@ -1,0 +1,85 @@
+"""Words and colours that all outputs share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import networkx as nx
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    marks: tuple[str, ...]  # found in the name of a layer's class, or of a base
+    color: str  # from Okabe and Ito's palette for colour-blind readers
+    tint: str
+    terminal: str
+
+
+FAMILIES = (
+    Family("norm", ("Norm",), "#009E73", "#D9F1EA", "green"),
+    Family("attention", ("Attention", "RNN", "LSTM", "GRU"), "#D55E00", "#F9DCC6", "red"),
+    Family("embedding", ("Embed",), "#CC79A7", "#F5E0EC", "magenta"),
+    Family("conv", ("Conv1d", "Conv2d", "Conv3d", "ConvNd"), "#0072B2", "#CFE4F3", "blue"),
+    Family("linear", ("Linear", "Bilinear"), "#E69F00", "#FCEFC7", "yellow"),
+    Family("layer", (), "#56B4E9", "#EEF8FD", "cyan"),
+    Family("parameter", (), "#A69B00", "#FCFAD9", "bright_yellow"),
+    Family("op", (), "#8A8A8A", "#FFFFFF", "bright_black"),
+    Family("end", (), "#444444", "#E8E8E8", "bold"),
+)
+_BY_NAME = {family.name: family for family in FAMILIES}
+
+
+def family(attributes: Mapping[str, Any]) -> Family:
+    kind = attributes.get("kind", "layer")
+    if kind != "layer":
+        return _BY_NAME.get(kind, _BY_NAME["end"])
+    classes = " ".join([str(attributes.get("type", "")), *attributes.get("bases", ())])
+    matching = (each for each in FAMILIES if any(mark in classes for mark in each.marks))
+    return next(matching, _BY_NAME["layer"])
+
+
+def printable(text: object) -> str:
+    """Spell out newlines, terminal escapes and the like, so that they stay text."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shapes_text(shapes: Iterable[Sequence[object]], most: int = 3) -> str:
+    texts = ["×".join(map(str, shape)) or "scalar" for shape in shapes]
+    return ", ".join(texts if len(texts) <= most else [texts[0], f"+{len(texts) - 1}"])
+
+
+def ops_text(ops: Sequence[str]) -> str:
+    """The ops in order. A long list names each once, with a count."""
+    runs = [(name, len(list(run))) for name, run in groupby(ops)]
+    if len(runs) > 8:
+        runs = list(Counter(ops).items())
+    return ", ".join(name if count == 1 else f"{name}×{count}" for name, count in runs)
+
+
+def shorten(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1].rstrip(", ") + "…"
+
+
+def title(graph: nx.DiGraph[str]) -> str:
+    facts = graph.graph
+    layers = sum(kind == "layer" for _, kind in graph.nodes(data="kind"))
+    parts = [plural(layers, "layer"), plural(graph.number_of_edges(), "edge")]
+    if "params" in facts:
+        parts.append(plural(facts["params"], "parameter"))
+        if facts.get("trainable", facts["params"]) != facts["params"]:
+            parts[-1] += f" ({facts['trainable']:,} trainable)"
+    if facts.get("run") == "symbolic":
+        parts.append("no shapes (symbolic)")
+    return f"{graph.name or 'graph'}: {', '.join(parts)}"

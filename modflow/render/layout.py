@@ -1,0 +1,191 @@
+"""What is shown of a graph: its boxes, with each repeat standing once. The graph is not changed."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import Any
+
+import networkx as nx
+from ubelt import group_items
+
+from modflow.render.boxes import Box, nest
+from modflow.render.labels import ops_text
+from modflow.render.repeats import Edges, Repeat, RepeatFinder
+from modflow.view import View, op_names
+
+LONG = 48  # nodes; from here on, `collapse=None` shows repeats once
+
+
+class Layout:
+    def __init__(
+        self,
+        graph: nx.DiGraph[str],
+        view: View | None,
+        collapse: bool | None,
+        *,
+        every_block: bool = False,
+    ) -> None:
+        self.graph, self.view = graph, view
+        self.ids = list(graph)
+        self.facts: list[dict[str, Any]] = [facts for _, facts in graph.nodes(data=True)]
+        modules = view.record.modules if view else []
+        self.kinds = {m.path: (m.type, m.config) for m in modules if m.path and m.role != "layer"}
+        self.root = nest(graph)
+        if len(graph) > LONG if collapse is None else collapse:
+            finder = RepeatFinder(graph, view, self.kinds)
+            self.root.items = finder.fold(self.root.items, every_block=every_block)
+
+        # For each shown node, by position: all that it stands for, and the repeats around it.
+        self.copies: dict[int, list[int]] = {}
+        self.around: dict[int, tuple[Repeat, ...]] = {}
+        self._collect(self.root.items, ())
+        self._shown_as = {copy: at for at, copies in self.copies.items() for copy in copies}
+
+    def edges(self) -> dict[tuple[int, int], bool]:
+        """The edges between shown nodes, and whether each is a skip.
+
+        Those from one block of a repeat to another are in its `remarks` instead.
+        """
+        position = {node: at for at, node in enumerate(self.ids)}
+        found: dict[tuple[int, int], bool] = {}
+        for source, target, skip in self.graph.edges(data="skip", default=False):
+            pair = position[source], position[target]
+            shown = self._shown_as[pair[0]], self._shown_as[pair[1]]
+            if not self._crosses_blocks(pair, self.around[shown[0]]):
+                found[shown] = found.get(shown, True) and bool(skip)
+        return found
+
+    def shown_as(self, position: int) -> int:
+        return self._shown_as[position]
+
+    def shapes(self, position: int, which: str = "out_shapes") -> list[list[object]]:
+        """A shown node's shapes, with `*` where the blocks of a repeat differ."""
+        variants = {tuple(self.facts[copy].get(which, ())) for copy in self.copies[position]}
+        shapes: list[list[object]] = [list(s) for s in self.facts[position].get(which, ())]
+        for variant in variants if len(variants) > 1 else ():
+            for shape, other in zip(shapes, variant, strict=False):
+                shape[:] = [a if a == b else "*" for a, b in zip(shape, other, strict=False)]
+        return shapes
+
+    def ops(self, position: int) -> list[str]:
+        """A shown node's ops, without those that only the first block hosts, such as a mask's."""
+        ops: list[str] = self.facts[position].get("ops", [])
+        if not self.around[position]:
+            return ops
+        left = Counter(self.facts[position + self.around[position][0].size].get("ops", ()))
+        kept = []
+        for name in reversed(ops):
+            if left[name]:
+                left[name] -= 1
+                kept.append(name)
+        return kept[::-1]
+
+    def params(self, start: int, end: int) -> int:
+        """The parameters of a stretch of nodes, each tensor once."""
+        if self.view is None:
+            return sum(facts.get("params", 0) for facts in self.facts[start:end])
+        record, weights = self.view.record, set()
+        for node in self.ids[start:end]:
+            if node in self.view.call:
+                weights |= record.weights_under(record.calls[self.view.call[node]].module)
+            elif node in self.view.step:
+                weights.update(record.steps[self.view.step[node]].weights)
+        return record.count(weights)[0]
+
+    def type_of(self, box: Box) -> str:
+        if box.items:
+            return self.kinds.get(box.path, ("",))[0]
+        return str(self.facts[box.start].get("type", ""))
+
+    def name(self, position: int, within: str = "") -> str:
+        return relative(str(self.ids[position]), within)
+
+    def heading(self, repeat: Repeat) -> tuple[str, str]:
+        """A repeat's name, as in `layers.[0-79]`, and its count with the blocks' types."""
+        types = dict.fromkeys(self.type_of(_outermost_named(item)) for item in repeat.blocks[0])
+        paths = [_outermost_named(item).path for block in repeat.blocks for item in block]
+        return _ranges(paths), f"{len(repeat.blocks)} × {' + '.join(filter(None, types))}".rstrip()
+
+    def prefix(self, repeat: Repeat) -> str:
+        """The path that the names inside a repeat go without."""
+        first = repeat.blocks[0]
+        if len(first) == 1 and first[0].items:
+            return first[0].path
+        parents = {item.path.rpartition(".")[0] for item in first}
+        return parents.pop() if len(parents) == 1 else ""
+
+    def remarks(self, repeat: Repeat, *, between_blocks: bool = True) -> list[str]:
+        """The connections that one block cannot show."""
+        prefix = self.prefix(repeat)
+
+        def phrases(edges: Edges, template: str) -> Iterator[str]:
+            targets = group_items([t for _, t in sorted(edges)], [s for s, _ in sorted(edges)])
+            for common, sources in group_items(targets, lambda s: tuple(targets[s])).items():
+                ends = (", ".join(self.name(at, prefix) for at in end) for end in (sources, common))
+                yield template.format(*ends)
+
+        remarks = [] if repeat.to_next else ["side by side"]
+        if between_blocks:
+            remarks += phrases(repeat.to_next - repeat.to_all_later, "{} → {} of the next")
+        remarks += phrases(repeat.to_all_later, "{} → {} of all later ones")
+        remarks += phrases(repeat.into_each, "{} → {} of each")
+        remarks += phrases(repeat.out_of_each, "{} of each → {}")
+        if repeat.epilogue and self.view:
+            remarks.append(f"then {ops_text(op_names(self.view.record, repeat.epilogue))}")
+        return remarks
+
+    def _collect(self, items: Iterable[Box], around: tuple[Repeat, ...]) -> None:
+        for item in items:
+            if item.items:
+                self._collect(item.items, (*around, item) if isinstance(item, Repeat) else around)
+                continue
+            copies = [item.start]
+            for repeat in around:
+                shifts = range(0, repeat.end - repeat.start, repeat.size)
+                copies = [copy + shift for copy in copies for shift in shifts]
+            self.copies[item.start], self.around[item.start] = copies, around
+
+    @staticmethod
+    def _crosses_blocks(edge: tuple[int, int], around: tuple[Repeat, ...]) -> bool:
+        source, target = edge
+        for repeat in around:
+            if not repeat.start <= target < repeat.end:
+                return False
+            source_block, source = divmod(source - repeat.start, repeat.size)
+            target_block, target = divmod(target - repeat.start, repeat.size)
+            if source_block != target_block:
+                return True
+            source, target = source + repeat.start, target + repeat.start
+        return False
+
+
+def relative(name: str, within: str) -> str:
+    return name.removeprefix(within + ".") if within else name
+
+
+def _outermost_named(box: Box) -> Box:
+    """Of `convs` that holds only `convs.3` in this stretch, the latter."""
+    while len(box.items) == 1 and not re.search(r"\d$", box.path):
+        box = box.items[0]
+    return box
+
+
+def _ranges(paths: list[str]) -> str:
+    """Name many paths at once. The last number of each is the one that counts up."""
+    parsed = [re.fullmatch(r"(.*?)(\d*)(\D*)", path, re.DOTALL) for path in dict.fromkeys(paths)]
+    parts = [match.groups() for match in parsed if match]
+    names = []
+    for (head, tail), group in group_items(parts, lambda part: (part[0], part[2])).items():
+        digits = [part[1] for part in group]
+        steps = {int(b) - int(a) for a, b in pairwise(digits) if a and b}
+        if len(digits) == 1:
+            names.append(head + digits[0] + tail)
+        elif steps in ({1}, {-1}):
+            names.append(f"{head}[{digits[0]}-{digits[-1]}]{tail}")
+        else:
+            listed = digits if len(digits) <= 3 else [*digits[:2], "…", digits[-1]]
+            names.append(f"{head}[{','.join(listed)}]{tail}")
+    return ", ".join(names if len(names) <= 3 else [names[0], "…", names[-1]])

@@ -1,0 +1,119 @@
+"""Whether two stretches of a graph do the same, down to what a view does not show.
+
+A reduced view hides a skip, and `ops` says nothing of a LeakyReLU's slope. The trace knows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from os.path import commonprefix
+
+import networkx as nx
+
+from modflow.record import Record
+from modflow.view import View
+
+
+@dataclass(slots=True)
+class _Action:
+    what: Hashable
+    sources: list[int]  # as positions of nodes
+    scope: str | None  # None for the node itself
+    step: int
+
+
+class Likeness:
+    def __init__(self, graph: nx.DiGraph[str], view: View | None) -> None:
+        self._actions: list[list[_Action]] = [[] for _ in graph]
+        if view is None:
+            for actions, (_, ops) in zip(self._actions, graph.nodes(data="ops"), strict=True):
+                actions.append(_Action(tuple(ops or ()), [], None, 0))
+        else:
+            self._read(list(graph), view)
+
+    def actions(self, start: int, end: int) -> list[Hashable]:
+        return [
+            (
+                at - start,
+                action.what,
+                *(s - start if start <= s < end else -1 for s in action.sources),
+            )
+            for at in range(start, end)
+            for action in self._actions[at]
+        ]
+
+    def epilogue(self, end: int, count: int, paths: list[str]) -> list[int] | None:
+        """The last `count` ops of a stretch, if they merely follow it: outside, joining nothing."""
+        last = self._actions[end - 1][-count:]
+        follows = len(last) == count and all(
+            action.scope is not None
+            and len(set(action.sources)) <= 1
+            and not any(f"{action.scope}.".startswith(f"{path}.") for path in paths)
+            for action in last
+        )
+        return [action.step for action in last] if follows else None
+
+    def _read(self, nodes: list[str], view: View) -> None:
+        record = view.record
+        constant: set[int] = set()  # masks and the like are built once, in whichever block is first
+        for index, step in enumerate(record.steps):
+            if step.kind == "op" and all(source in constant for source, _ in step.inputs):
+                constant.add(index)
+        host: dict[int, int] = {}
+        own: dict[int, int] = {}
+        for position, node in enumerate(nodes):
+            if node in view.step:
+                own[view.step[node]] = position
+                members = (view.step[node], *view.hosted[node], *view.inside.get(node, ()))
+                host.update(dict.fromkeys(members, position))
+        folded = {index for hosted in view.hosted.values() for index in hosted} - constant
+
+        def action(index: int, scope: str | None, what: Hashable) -> _Action:
+            inputs = record.steps[index].inputs
+            sources = [host[s] for s, _ in inputs if s in host and s not in constant]
+            return _Action(what, sources, scope, index)
+
+        previous, waiting = None, []
+        for index in range(len(record.steps)):
+            if index in folded and index in host:
+                waiting.append(index)
+            elif index in own:
+                # An op belongs with the node before it, unless it shares more of its calls with
+                # the one after: then it opens a block.
+                here = _callers(record, index)
+                for op in waiting:
+                    callers = _callers(record, op)
+                    before = (
+                        -1 if previous is None else _shared(callers, _callers(record, previous))
+                    )
+                    anchor = index if _shared(callers, here) > before else previous or 0
+                    scope = record.module_of(record.steps[op].call).path or ""
+                    self._actions[own[anchor]].append(action(op, scope, _what(record, op)))
+                inside = view.inside.get(nodes[own[index]])
+                what = _insides(record, [i for i in inside if i not in constant]) if inside else ()
+                self._actions[own[index]].append(action(index, None, what))
+                previous, waiting = index, []
+
+
+def _callers(record: Record, step: int) -> list[int]:
+    return [*record.enclosing(record.steps[step].call)][::-1]
+
+
+def _shared(a: list[int], b: list[int]) -> int:
+    return len(commonprefix([a, b]))  # type: ignore[type-var]
+
+
+def _what(record: Record, index: int) -> Hashable:
+    step = record.steps[index]
+    module = record.module_of(step.call)
+    name = step.name if step.kind == "op" else step.kind
+    return name if module.role == "container" else (name, module.type, module.config)
+
+
+def _insides(record: Record, steps: list[int]) -> Hashable:
+    local = {index: offset for offset, index in enumerate(steps)}
+    return tuple(
+        (_what(record, index), *(local.get(source) for source, _ in record.steps[index].inputs))
+        for index in steps
+    )

@@ -1,0 +1,53 @@
+"""A scene as a Mermaid flowchart."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from itertools import count
+
+from modflow.render.labels import FAMILIES, printable
+from modflow.render.scene import Frame, Scene, Tile
+
+MOST_TILES = 350  # Mermaid refuses more than 500 edges unless its host raises that
+
+
+def to_mermaid(scene: Scene) -> str:
+    lines = ["flowchart TD", f"  %% {_escape(scene.title)}", *_content(scene.content, 1, count())]
+    for arrow in scene.arrows:
+        line = "-.->" if arrow.skip else "==>" if arrow.to_next_block else "-->"
+        label = f'|"{_escape(arrow.label)}"|' if arrow.label else ""
+        lines.append(f"  n{arrow.source} {line}{label} n{arrow.target}")
+    if scene.notes:
+        lines.append(f'  notes["{"<br/>".join(map(_escape, scene.notes))}"]')
+    lines += (
+        f"  classDef is_{each.name} fill:{each.tint},stroke:{each.color},color:#000"
+        for each in FAMILIES
+    )
+    return "\n".join([*lines, ""])
+
+
+def _content(content: list[Tile | Frame], level: int, numbers: Iterator[int]) -> Iterator[str]:
+    indent = "  " * level
+    for item in content:
+        heading = _escape(f"{item.name}  {item.type}".strip())
+        if isinstance(item, Tile):
+            detail = f"<br/><i>{_escape(item.detail)}</i>" if item.detail else ""
+            yield f'{indent}n{item.key}("{heading}{detail}"):::is_{item.family.name}'
+            continue
+        number = next(numbers)
+        yield f'{indent}subgraph frame{number}["{heading}"]'
+        if item.remarks:  # a title has room for one line only
+            text = "<br/>".join(map(_escape, item.remarks))
+            yield f'{indent}  remarks{number}["{text}"]:::is_op'
+        yield from _content(item.content, level + 1, numbers)
+        yield f"{indent}end"
+
+
+def _escape(text: str) -> str:
+    """All but plain characters become entities: labels may hold HTML, Markdown and directives."""
+    return re.sub(r"[^\w .,×→…-]|__|\b_|_\b|^\d+\.", _entities, printable(text))
+
+
+def _entities(match: re.Match[str]) -> str:
+    return "".join(f"#{ord(character)};" for character in match[0])

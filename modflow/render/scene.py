@@ -1,0 +1,120 @@
+"""A layout as the things that a picture is made of: tiles, frames around them, and arrows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from modflow.render.boxes import Box
+from modflow.render.labels import Family, family, ops_text, plural, shapes_text, shorten, title
+from modflow.render.layout import Layout, relative
+from modflow.render.repeats import Repeat
+
+_LONGEST_LINE = 44
+
+
+@dataclass
+class Tile:
+    key: int
+    name: str
+    type: str
+    detail: str
+    family: Family
+
+
+@dataclass
+class Frame:
+    name: str
+    type: str
+    count: int = 0  # for a repeat
+    remarks: list[str] = field(default_factory=list)
+    content: list[Tile | Frame] = field(default_factory=list)
+
+
+@dataclass
+class Arrow:
+    source: int
+    target: int
+    label: str
+    skip: bool
+    to_next_block: bool = False
+
+
+class Scene:
+    def __init__(self, layout: Layout, most_tiles: int | None = None) -> None:
+        """Where there would be more than `most_tiles`, the innermost modules are drawn closed."""
+        self._layout = layout
+        self._closed_below = 0
+        while True:
+            self._tile_of: dict[int, int] = {}
+            self._closed: set[int] = set()
+            self._repeats: list[Repeat] = []
+            self.content = list(self._place(layout.root.items, ""))
+            self.size = len(set(self._tile_of.values()))
+            is_last = self._closed_below >= _height(layout.root) - 1
+            if most_tiles is None or self.size <= most_tiles or is_last:
+                break
+            self._closed_below += 1
+        self.arrows = list(self._arrows())
+        self.title = title(layout.graph)
+        self.notes = [f"note: {note}" for note in layout.graph.graph.get("notes", ())]
+        if self._closed:
+            self.notes.append("The innermost modules are drawn closed; collapse=True opens them.")
+
+    def _place(self, items: list[Box], within: str) -> Iterator[Tile | Frame]:
+        layout = self._layout
+        for item in items:
+            if isinstance(item, Repeat):
+                self._repeats.append(item)
+                name, count = layout.heading(item)
+                params = plural(layout.params(item.start, item.end), "parameter")
+                remarks = [params, *layout.remarks(item, between_blocks=False)]
+                frame = Frame(relative(name, within), count, len(item.blocks), remarks)
+                is_one_module = len(item.items) == 1 and item.items[0].path == layout.prefix(item)
+                inner = item.items[0].items if is_one_module else item.items
+                frame.content = list(self._place(inner, layout.prefix(item) or within))
+                yield frame
+            elif len(item.items) == 1:  # a frame around one thing says nothing
+                yield from self._place(item.items, within)
+            elif item.items and _height(item) > self._closed_below:
+                content = list(self._place(item.items, item.path))
+                yield Frame(relative(item.path, within), layout.type_of(item), content=content)
+            else:
+                yield self._tile(item, within)
+
+    def _tile(self, item: Box, within: str) -> Tile:
+        layout = self._layout
+        shown = (at for at in range(item.start, item.end) if at in layout.copies)
+        self._tile_of.update(dict.fromkeys(shown, item.start))
+        if item.items:
+            self._closed.add(item.start)
+            size = plural(item.end - item.start, "layer")
+            return Tile(
+                item.start, relative(item.path, within), layout.type_of(item), size, family({})
+            )
+        facts = layout.facts[item.start]
+        kind = "" if facts.get("kind") in ("input", "output", "op") else layout.type_of(item)
+        detail = shorten(ops_text(layout.ops(item.start)), _LONGEST_LINE)
+        return Tile(item.start, layout.name(item.start, within), kind, detail, family(facts))
+
+    def _arrows(self) -> Iterator[Arrow]:
+        layout, tile_of = self._layout, self._tile_of
+        arrows: dict[tuple[int, int], Arrow] = {}
+        for (source, target), skip in layout.edges().items():
+            pair = tile_of[source], tile_of[target]
+            if pair[0] != pair[1] or pair[0] not in self._closed:
+                # What arrives, where that is clear: the source's ops may have changed the shape.
+                arriving = layout.shapes(target, "in_shapes")
+                is_clear = len(arriving) == 1 and layout.graph.in_degree(layout.ids[target]) == 1
+                label = shapes_text(arriving if is_clear else layout.shapes(source), most=1)
+                arrows.setdefault(pair, Arrow(*pair, label, skip)).skip &= skip
+        yield from arrows.values()
+        for repeat in self._repeats:
+            ends = (map(layout.shown_as, edge) for edge in repeat.to_next - repeat.to_all_later)
+            for source, target in sorted({(tile_of[a], tile_of[b]) for a, b in ends}):
+                yield Arrow(source, target, "next", False, to_next_block=True)
+
+
+def _height(box: Box) -> int:
+    """How many frames lie within each other here."""
+    return (len(box.items) > 1) + max(map(_height, box.items), default=0)

@@ -1,0 +1,133 @@
+"""Rows of aligned columns, fitted to a width."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rich.cells import cell_len, chop_cells, set_cell_size
+from rich.style import Style
+
+from modflow.render import lanes
+from modflow.render.labels import printable
+
+USUAL_WIDTH = 100
+_GAP = 2
+_ASCII = {**lanes.ASCII, **str.maketrans("×┏┃┗├└╙╟╎╾╼", "x/:\\+`++|<>")}
+_ASCII |= str.maketrans({"→": "->", "←": "<-", "…": "..."})
+
+
+@dataclass(slots=True)
+class Row:
+    """A drawing at the left, then a name and the other columns, or else a `remark` to wrap."""
+
+    drawing: str = ""
+    indent: str = ""
+    name: str = ""
+    type: str = ""
+    shape: str = ""
+    params: str = ""
+    extra: str = ""
+    remark: str = ""
+    style: str = ""
+    spills: bool = False  # whether the type may run on into the empty shape column
+    next_indent: str | None = None  # for the lines of a remark before its last
+
+
+@dataclass(frozen=True)
+class Pen:
+    width: int | None = None
+    color: bool = False
+    ascii_only: bool = False
+
+    def text(self, text: str) -> str:
+        text = printable(text)
+        if self.ascii_only and not text.isascii():
+            return text.translate(_ASCII).encode("ascii", "backslashreplace").decode()
+        return text
+
+    def paint(self, text: str, style: str) -> str:
+        return Style.parse(style).render(text) if self.color and style and text.strip() else text
+
+    def cut(self, text: str, width: int, *, middle: bool = False) -> str:
+        if _width(text) <= width:
+            return text
+        mark = "~" if self.ascii_only else "…"
+        head = (width - 1) // 3 if middle else width - 1
+        tail = set_cell_size(text[::-1], width - 1 - head)[::-1] if middle else ""
+        return set_cell_size(text, head).rstrip() + mark + tail.lstrip() if width > 0 else ""
+
+    def wrap(self, text: str, indent: int = 0) -> list[str]:
+        width = max((self.width or USUAL_WIDTH) - indent, 8)
+        lines = [""]
+        for word in self.text(text).split(" "):
+            for piece in chop_cells(word, width) if self.width and _width(word) > width else [word]:
+                if lines[-1] and _width(lines[-1]) + 1 + _width(piece) > width:
+                    lines.append("")
+                lines[-1] += f" {piece}" if lines[-1] else piece
+        return lines
+
+
+def lines(rows: list[Row], pen: Pen) -> Iterator[str]:
+    cells = [
+        [pen.text(cell) for cell in (r.indent + r.name, r.type, r.shape, r.params, r.extra)]
+        for r in rows
+    ]
+    left = max((len(row.drawing) for row in rows), default=0)
+    left += _GAP if left else 0
+    wanted = [0] * 5
+    spill = 0
+    for row, texts in zip(rows, cells, strict=True):
+        for column, text in enumerate(texts):
+            if column == 1 and row.spills:
+                spill = max(spill, _width(text))
+            elif text and not row.remark:
+                wanted[column] = max(wanted[column], _width(text))
+    wanted[1] = max(wanted[1], min(spill - wanted[2] - _GAP * bool(wanted[2]), 24))
+    widths = _fit(wanted, (pen.width or USUAL_WIDTH) - left, may_cut_names=pen.width is not None)
+
+    for row, texts in zip(rows, cells, strict=True):
+        drawing = pen.text(row.drawing).ljust(left)
+        if pen.color:
+            node = pen.text(lanes.NODE)
+            drawing = pen.paint(node, row.style).join(
+                pen.paint(p, "dim") for p in drawing.split(node)
+            )
+        if row.remark:
+            *earlier, last = pen.wrap(row.remark, left + len(row.indent))
+            indent = row.indent if row.next_indent is None else row.next_indent
+            yield from (drawing + pen.paint(pen.text(indent) + line, "dim") for line in earlier)
+            yield drawing + pen.paint(pen.text(row.indent) + last, "dim")
+        else:
+            yield (drawing + _columns(row, texts, widths, pen)).rstrip()
+
+
+def _columns(row: Row, texts: list[str], widths: list[int], pen: Pen) -> str:
+    if row.spills and widths[2]:
+        widths = [widths[0], widths[1] + _GAP * bool(widths[1]) + widths[2], 0, *widths[3:]]
+    styles = ("bold" if row.spills else "", row.style, "", "", "dim")
+    parts = []
+    for column, (text, width) in enumerate(zip(texts, widths, strict=True)):
+        if width:
+            text = pen.cut(text, width, middle=column == 0)
+            padding, painted = " " * (width - _width(text)), pen.paint(text, styles[column])
+            parts.append(padding + painted if column == 3 else painted + padding)
+    return (" " * _GAP).join(parts)
+
+
+def _fit(wanted: list[int], room: int, *, may_cut_names: bool) -> list[int]:
+    """Give way in order of importance. A number is shown whole or not at all."""
+    widths = list(wanted)
+    name, type_, shape, params, extra = range(5)
+    steps = [(extra, 16), (type_, 20), (shape, 20), (extra, 8), (type_, 12), (extra, 0)]
+    if may_cut_names:
+        steps += [(name, 40), (params, 0), (type_, 0), (name, 24), (shape, 0), (name, 4)]
+    for column, least in steps:
+        over = sum(width + _GAP for width in widths if width) - _GAP - room
+        if over > 0:
+            widths[column] = min(widths[column], max(least, widths[column] - over) if least else 0)
+    return widths
+
+
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else cell_len(text)

@@ -1,0 +1,61 @@
+"""A graph as text, in any style, and as the stream that it is printed to can show it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+
+import networkx as nx
+
+from modflow.errors import ModflowError, check_choice
+from modflow.options import STYLES, check_flag, is_count
+from modflow.render import table
+from modflow.render.flow import flow_rows, tree_lines
+from modflow.render.labels import title
+from modflow.render.layout import Layout
+from modflow.render.module_tree import module_lines, module_rows
+from modflow.view import View
+
+
+def to_text(
+    graph: nx.DiGraph[str],
+    view: View | None,
+    style: str = "flow",
+    collapse: bool | None = None,
+    width: int | None = None,
+    color: bool = False,
+    ascii_only: bool = False,
+) -> str:
+    check_choice("style", style, STYLES)
+    if collapse is not None:
+        check_flag("collapse", collapse)
+    if width is not None and not is_count(width, 1):
+        raise ModflowError(f"width must be a whole number from 1, or None, not {width!r}.")
+    pen = table.Pen(width, color, ascii_only)
+    lines = [pen.paint(line, "bold") for line in pen.wrap(title(graph))]
+    if style == "modules":
+        view = View.required(view)
+        lines += module_lines(list(module_rows(view.record, collapse, view.options.depth)), pen)
+    elif style == "tree":
+        lines += tree_lines(Layout(graph, view, collapse), pen)
+    else:
+        lines += table.lines(list(flow_rows(Layout(graph, view, collapse))), pen)
+    for note in graph.graph.get("notes", ()):
+        first, *rest = pen.wrap(f"note: {note}", 2)
+        lines += [pen.paint(line, "yellow") for line in (first, *(f"  {line}" for line in rest))]
+    return "\n".join(lines)
+
+
+def for_stdout(
+    graph: nx.DiGraph[str], view: View | None, style: str = "flow", collapse: bool | None = None
+) -> str:
+    is_terminal = getattr(sys.stdout, "isatty", bool)()
+    color = is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    width = shutil.get_terminal_size().columns if is_terminal or "COLUMNS" in os.environ else None
+    text = to_text(graph, view, style, collapse, width, color)
+    try:
+        text.encode(getattr(sys.stdout, "encoding", None) or "utf-8")
+    except UnicodeEncodeError:
+        return to_text(graph, view, style, collapse, width, color, ascii_only=True)
+    return text
