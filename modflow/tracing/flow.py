@@ -13,7 +13,8 @@ from torch import Tensor, fx
 from modflow.tracing import private
 
 # What a value depends on, as bits. A value that depends on none is the same in every run.
-INPUT, WEIGHT, CHANCE = 1, 2, 4
+DATA, MASK, WEIGHT, CHANCE = 1, 2, 4, 8
+INPUT = DATA | MASK
 
 
 class Memory:

@@ -17,6 +17,7 @@ from modflow.errors import ModflowError, suggestion
 from modflow.options import over_limit
 from modflow.record import Shape
 from modflow.tracing import nested, private
+from modflow.tracing.ops import is_mask_name
 
 LARGEST_REAL = 2**16  # elements of a float input that a shape-only run still computes with
 _MOST_IDS = 1000  # special tokens tend to sit at the far end of a vocabulary, or at its start
@@ -37,7 +38,7 @@ class Generated:
 
     def make(self, device: torch.device, seed: int) -> Tensor:
         dtype, generator = self.dtypes[0], torch.Generator().manual_seed(seed)
-        if "mask" in self.name or dtype is torch.bool:
+        if is_mask_name(self.name) or dtype is torch.bool:
             # An all-ones mask is often dropped, and its edges with it.
             made = torch.ones(self.shape, dtype=dtype, device="cpu")
             if self.shape and self.shape[-1] > 1:
@@ -128,8 +129,8 @@ class Example:
         for name, item in generated.items():
             item.name, item.ids_below = name, min(max(tables, default=2), _MOST_IDS)
             guesses = [floats, torch.long, torch.bool, torch.float32]
-            if "mask" in name or _ID_NAMES.search(name):
-                guesses.insert(0, torch.bool if "mask" in name else torch.long)
+            if is_mask_name(name) or _ID_NAMES.search(name):
+                guesses.insert(0, torch.bool if is_mask_name(name) else torch.long)
             item.dtypes = [given[name]] if name in given else list(dict.fromkeys(guesses))
         size = sum(math.prod(item.shape) * item.dtypes[0].itemsize for item in generated.values())
         if size > byte_limit:

@@ -114,7 +114,12 @@ def intercepted(tracer: Tracer) -> Iterator[None]:
         state = vars(sites[0].module)
         state.pop(private.COMPILED_CALL, None)
         if any(site.role != "part" for site in sites):
-            state["forward"] = _Forward(tracer, sites[0])
+            forward = getattr(sites[0].module, "forward", None)
+            state["forward"] = _Forward(tracer, sites[0], forward)
+            for site in sites if len(sites) > 1 else ():
+                site.forward = _Forward(tracer, site, forward)
+    for sites in tracer.sites.of_module.values():
+        _reroute_bound_forwards(vars(sites[0].module))
     with ExitStack() as stack:
         stack.enter_context(_module_calls.held())
         if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled yet
@@ -122,6 +127,16 @@ def intercepted(tracer: Tracer) -> Iterator[None]:
         stack.callback(setattr, _thread, "tracer", None)
         _thread.tracer = tracer
         yield
+
+
+def _reroute_bound_forwards(state: dict[str, Any]) -> None:
+    """`self.step = self.child.forward` was bound before the trace, and would bypass it."""
+    if types.MethodType in map(type, state.values()):
+        for name, value in state.items():
+            if type(value) is types.MethodType and isinstance(value.__self__, nn.Module):
+                watched = vars(value.__self__).get("forward")
+                if isinstance(watched, _Forward) and watched.__wrapped__ == value:
+                    state[name] = watched
 
 
 def _add_unregistered(tracer: Tracer, module: nn.Module) -> Site:
@@ -135,17 +150,14 @@ class _Forward:
 
     __slots__ = ("__wrapped__", "_site", "_tracer")
 
-    def __init__(self, tracer: Tracer, site: Site) -> None:
-        self._tracer, self._site = tracer, site
-        self.__wrapped__ = getattr(site.module, "forward", None)
+    def __init__(self, tracer: Tracer, site: Site, forward: Any) -> None:
+        self._tracer, self._site, self.__wrapped__ = tracer, site, forward
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        tracer, module = self._tracer, self._site.module
-        forward: Any = self.__wrapped__
+        tracer, site, forward = self._tracer, self._site, self.__wrapped__
         if _thread.tracer is not tracer:
-            tracer.notes.add(self._site.path or tracer.frames[0].scope, notes.OTHER_THREAD)
+            tracer.notes.add(site.path or tracer.frames[0].scope, notes.OTHER_THREAD)
             return forward(*args, **kwargs)
-        site = tracer.sites.named(module)
         if site.handle is not None and site.children and isinstance(forward, types.MethodType):
             forward = types.MethodType(forward.__func__, site.handle)
         return tracer.on_call(site, forward, args, kwargs)
@@ -159,4 +171,4 @@ class _Forward:
         """A module that is copied during the run gets a `forward` of its own."""
         forward, copy = self.__wrapped__, memo.get(id(self._site.module))
         is_bound = isinstance(forward, types.MethodType) and copy is not None
-        return types.MethodType(forward.__func__, copy) if is_bound else forward  # type: ignore[union-attr]
+        return types.MethodType(forward.__func__, copy) if is_bound else forward

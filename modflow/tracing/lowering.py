@@ -48,7 +48,8 @@ class _Lowering:
         ]
         self.steps: list[Step] = []
         self.carried: dict[fx.Node, _Carried] = {}
-        self.parameters: dict[int, int] = {}
+        self.parameters: dict[int, int] = {}  # the step of each loose weight
+        self.constants: set[int] = set()
 
     def run(self, mode: str | None) -> Record:
         for frame in self.tracer.frames:
@@ -157,7 +158,11 @@ class _Lowering:
         meta = node.meta
         carried = self.gather(meta["reads"])
         if carried.pending and not carried.is_activation:
+            # Preparing a weight, as pruning does with its mask, is part of the layer's call.
+            carried.results = {r: None for r in carried.results if r[0] not in self.constants}
             return carried
+        if not carried.pending and all(step in self.constants for step, _ in carried.results):
+            self.constants.add(len(self.steps))
         inputs, shapes = tuple(carried.results), (meta["in_shapes"], meta["out_shapes"])
         if carried.pending:
             activations = [

@@ -53,12 +53,17 @@ def is_users(filename: str) -> bool:
 
 def is_only_a_check() -> bool:
     """Whether the value being read can only make the run fail, and not take another way."""
-    frame = next(frame for frame in _stack() if not frame.f_code.co_filename.startswith(_PLUMBING))
+    frame = _reader()
     if frame.f_code.co_filename.startswith(_TORCH_CHECKS):
         return True
     line, following = source_line(frame), source_line(frame, 1)
     is_guard = line.startswith("if ") and line.endswith(":") and following.startswith("raise ")
     return is_guard or line.startswith(("assert ", "assert("))
+
+
+def is_in_a_module() -> bool:
+    """Whether the code that is reading a value has a module at hand, and so could choose layers."""
+    return any(isinstance(value, torch.nn.Module) for value in _reader().f_locals.values())
 
 
 def source_line(frame: FrameType, offset: int = 0) -> str:
@@ -73,6 +78,10 @@ def innermost(places: Iterable[tuple[FrameType, int]]) -> str:
         return ""
     frame, line = (users or outside)[-1]
     return f"{frame.f_code.co_filename}:{line}, in {frame.f_code.co_name}"
+
+
+def _reader() -> FrameType:
+    return next(frame for frame in _stack() if not frame.f_code.co_filename.startswith(_PLUMBING))
 
 
 def _stack() -> list[FrameType]:

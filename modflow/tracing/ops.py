@@ -150,6 +150,10 @@ class Op:
         return self.name in _OVERWRITES
 
 
+def is_mask_name(name: str) -> bool:
+    return "mask" in name.lower()
+
+
 def describe(func: Callable[..., Any]) -> Op:
     spelled = getattr(func, "__name__", type(func).__name__).partition(".")[0]
     fx_op, fx_target, fx_suffix = "call_function", func, ()
@@ -157,8 +161,10 @@ def describe(func: Callable[..., Any]) -> Op:
         descriptor = func.__self__  # type: ignore[attr-defined]
         attribute = getattr(descriptor, "__name__", None) or descriptor.fget.__name__
         return describe_attribute(attribute, setter=spelled == "__set__")
-    if getattr(torch.Tensor, spelled, None) is func:
-        fx_op, fx_target = "call_method", spelled
+    for method in (spelled, f"__{spelled}__", f"__i{spelled.rstrip('_')}__"):
+        if getattr(torch.Tensor, method, None) is func:
+            fx_op, fx_target = "call_method", method
+            break
 
     name = spelled.strip("_")
     is_operator = spelled.endswith("__") or getattr(func, "__module__", "") == "_operator"
@@ -171,7 +177,7 @@ def describe(func: Callable[..., Any]) -> Op:
     if private.is_dispatcher_op(func) and overloads:
         writes = _declared_writes(private.schema(overloads[0])) or writes
 
-    kind = Kind.METADATA if name in _METADATA else Kind.COMPUTE
+    kind = Kind.METADATA if name in _METADATA and not in_place else Kind.COMPUTE
     # `x.float()` is a cast and `float(x)` an escape; `aten.index` is neither.
     if name in _ESCAPES and (is_operator or name not in _names("bool int float index complex")):
         kind = Kind.ESCAPE

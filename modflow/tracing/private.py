@@ -16,6 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 # Inside this context no TorchFunctionMode is called, so the tracer does not see its own work.
 unwatched: Callable[[], Any] = torch._C.DisableTorchFunction
 
+grouped_mm = torch._grouped_mm  # what a mode sees of `functional.grouped_mm`
+
 CALL = "_call_impl"  # the method behind `module(...)`, hooks included
 COMPILED_CALL = "_compiled_call_impl"  # its replacement after `module.compile()`
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from modflow.tracing import nested
+from modflow.tracing import nested, private
 from modflow.tracing.runner import OpCall
 
 META = torch.device("meta")
@@ -55,6 +55,10 @@ def _from_miniature(call: OpCall) -> Tensor | None:
         # Otherwise it was returned unchanged, and its miniature might be why.
         is_sure = call.written or call.op.name == "dropout"
         return first if is_sure and list(first.shape) == shape else None
+    return _enlarged(small, shape)
+
+
+def _enlarged(small: Tensor, shape: Sequence[int]) -> Tensor:
     strides, step = [0] * len(shape), 1
     for axis in sorted(range(len(shape)), key=lambda axis: (small.stride(axis), shape[axis] > 1)):
         strides[axis], step = step, step * shape[axis]
@@ -109,9 +113,8 @@ def _batch_norm(
         return None
     if x.is_contiguous():
         return _empty(x.shape, x)
-    if x.is_contiguous(memory_format=torch.channels_last):
-        return torch.empty_like(x, device=META)
-    return None
+    ones = torch.ones(min(x.shape[1], 2), dtype=x.dtype, device="cpu")
+    return _enlarged(functional.batch_norm(_miniature(x), ones, ones), x.shape)
 
 
 def _layer_norm(
@@ -164,6 +167,15 @@ def _attention(
     return _empty((batch, length, heads, width), query).transpose(1, 2)  # as the fused kernels do
 
 
+def _grouped_mm(rows: Tensor, weights: Tensor, offs: Tensor, **options: Any) -> Tensor | None:
+    """The meta kernel insists on the GPU's dtypes, which the CPU kernel does not."""
+    groups, features_in, features_out = weights.shape
+    fits = rows.shape[1:] == (features_in,) and offs.shape == (groups,)
+    if fits and rows.dtype == weights.dtype and not any(options.values()):
+        return _empty((len(rows), features_out), rows)
+    return None
+
+
 _RULES: dict[Any, Callable[..., Tensor | None]] = {
     functional.linear: _linear,
     functional.embedding: _embedding,
@@ -172,4 +184,5 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
     functional.adaptive_avg_pool2d: _adaptive_pool,
     functional.scaled_dot_product_attention: _attention,
     torch.cat: _cat,
+    private.grouped_mm: _grouped_mm,
 }

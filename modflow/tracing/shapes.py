@@ -48,7 +48,7 @@ class ShapeRunner(Runner):
     def describe(
         self, op: ops.Op, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if op.name in ops.DEVICE_READS and args[0].is_meta:
+        if op.name in ops.DEVICE_READS and args and getattr(args[0], "is_meta", False):
             return func(torch.empty(0, dtype=args[0].dtype, device=self.home))
         return func(*args, **kwargs)
 

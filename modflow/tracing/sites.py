@@ -30,6 +30,7 @@ class Site:
     role: str
     layer: Site | None = None  # the layer that this is, or is part of
     handle: nn.Module | None = None  # its stand-in
+    forward: Any = None  # what its `forward` is while the caller uses this name
     children: dict[str, Site] = field(default_factory=dict)
 
     def join(self, name: str) -> str | None:
@@ -81,6 +82,8 @@ class Sites:
     def name(self, site: Site) -> None:
         """Note that the caller just reached a module by this name."""
         self._last_named[id(site.module)] = site
+        if site.forward is not None:
+            vars(site.module)["forward"] = site.forward
 
     def named(self, module: nn.Module) -> Site:
         return self._last_named.get(id(module)) or self.of_module[id(module)][0]

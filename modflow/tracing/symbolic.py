@@ -72,7 +72,7 @@ class SymbolicRunner(Runner):
 
     def pretend(self, call: OpCall) -> Any:
         if call.written:
-            return None if call.op.name == "setitem" else call.written[0]
+            return None if call.op.name.startswith(("setitem", "foreach")) else call.written[0]
         if call.op.name == "assert":
             return None
         is_python = getattr(call.func, "__module__", None) in ("_operator", "math", "builtins")

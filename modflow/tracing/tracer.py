@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from modflow.tracing import nested, notes, ops, private
 from modflow.tracing.builder import Frame, GraphBuilder, is_floating
-from modflow.tracing.flow import CHANCE, INPUT, Value
+from modflow.tracing.flow import CHANCE, DATA, INPUT, MASK, Value
 from modflow.tracing.layers import is_stateful
 from modflow.tracing.runner import OpCall, Runner, Stop, TooManyOps, check_ids
 from modflow.tracing.sites import Site, Sites
@@ -50,7 +50,8 @@ class Tracer(GraphBuilder):
         for name, given in (*zip(names, args, strict=True), *kwargs.items()):
             for tensor, node in self.add_input(name, given):
                 self.flow.value(tensor)  # marks its memory as the caller's
-                self.flow.bind(tensor, node, INPUT).memory.depends |= INPUT
+                depends = MASK if ops.is_mask_name(node.meta["name"]) else DATA
+                self.flow.bind(tensor, node, depends).memory.depends |= depends
         self.frame.in_shapes = nested.shapes(nested.tensors_in((args, kwargs)))
         self._mode = _OpWatcher(self)
         self._relay.start()
@@ -316,9 +317,14 @@ class Tracer(GraphBuilder):
             for tensor in call.read:
                 self.read_inside(self.layer, tensor)
             depends &= INPUT | CHANCE
-        if depends and not notes.is_only_a_check():
-            name = call.op.name
-            self.note(notes.BRANCH if name in ops.BRANCHES else notes.LEFT_TORCH.format(name))
+        if not depends or notes.is_only_a_check():
+            return
+        if call.op.name not in ops.BRANCHES:
+            self.note(notes.LEFT_TORCH.format(call.op.name))
+        # Most transformers have a helper ask whether the mask can be dropped. That is worth a
+        # note only if it then is, and so reaches nothing.
+        elif depends != MASK or notes.is_in_a_module():
+            self.note(notes.BRANCH)
 
     def _note_size_read(self, tensor: Any) -> None:
         value: Value | None = self.flow.known(tensor)

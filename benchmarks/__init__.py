@@ -1,0 +1,1 @@
+"""Measurements, and the independent checks that the tests share."""

@@ -1,0 +1,130 @@
+"""Trace the zoo and prove each graph: python -m benchmarks.zoo [GLOB ...] [--tools ...]
+
+Exits with 1 unless every model traces, agrees with autograd, gives the same graph with and without
+computing and is left as it was, and at least 95% replay.
+"""
+
+import argparse
+import multiprocessing
+import sys
+import warnings
+from collections import defaultdict
+from fnmatch import fnmatch
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+import modflow
+from benchmarks import catalog, oracle
+
+CHECKS = ("traces", "autograd", "same as real", "untouched", "replays")
+PEERS = ("fx", "torchview", "torchlens")
+
+
+def fingerprint(model):
+    """What a tool may leave changed: attributes, flags, hooks, and the values of the weights."""
+    state = [
+        (key, value.device, value.double().sum().item())
+        for key, value in model.state_dict().items()
+    ]
+    return state, [
+        (type(m), m.training, sorted(vars(m)), len(m._forward_hooks), len(m._forward_pre_hooks))
+        for m in model.modules()
+    ]
+
+
+def contents(graph):
+    return list(graph.nodes(data=True)), list(graph.edges(data=True))
+
+
+def check(name):
+    """For each check, None if it passed or else why not; and how the model was run."""
+    model, args, kwargs = catalog.build(name)
+    example = {"input_data": args, "input_kwargs": kwargs}
+    before = fingerprint(model)
+    try:
+        graph = modflow.layer_graph(model, **example, reduce=False)
+    except modflow.ModflowError as error:
+        return dict.fromkeys(CHECKS, str(error)), None
+    real = modflow.layer_graph(model, **example, reduce=False, run="real")
+    found = {"traces": None, "untouched": None if fingerprint(model) == before else "changed"}
+    found["same as real"] = None if contents(graph) == contents(real) else "the graphs differ"
+    found["autograd"] = "; ".join(oracle.disagreements(model, graph, args, kwargs)[:3]) or None
+    try:
+        replayed = modflow.trace(model, **example).graph_module()
+        found["replays"] = oracle.replay_mismatch(model, replayed, args, kwargs)
+    except modflow.ModflowError as error:
+        found["replays"] = str(error)
+    return found, {"run": graph.graph["run"], "notes": graph.graph["notes"]}
+
+
+def try_peer(tool, name):
+    model, args, kwargs = catalog.build(name)
+    before = fingerprint(model)
+    try:
+        if tool == "fx":
+            torch.fx.symbolic_trace(model)
+        elif tool == "torchview":
+            import torchview
+
+            torchview.draw_graph(model, input_data=list(args) or kwargs, depth=99, device="cpu")
+        else:
+            import torchlens
+
+            torchlens.trace(model, list(args), kwargs)
+    except Exception as error:
+        return {"traces": type(error).__name__, "untouched": "failed"}, None
+    return {"traces": None, "untouched": None if fingerprint(model) == before else "changed"}, None
+
+
+def _work(task):
+    tool, name = task
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    try:
+        return name, *(check(name) if tool == "modflow" else try_peer(tool, name))
+    except Exception as error:
+        return name, dict.fromkeys(CHECKS, f"the check itself failed: {error!r}"), None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("globs", nargs="*", default=["*"], help="such as 'timm:*'")
+    parser.add_argument(
+        "--tools", nargs="+", choices=("modflow", *PEERS), default=["modflow", *PEERS]
+    )
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--notes", action="store_true", help="print each graph's notes")
+    options = parser.parse_args()
+    names = [name for name in catalog.names() if any(fnmatch(name, glob) for glob in options.globs)]
+    passed = defaultdict(lambda: defaultdict(int))
+    for tool in options.tools:
+        # Each tool gets processes of its own: some replace torch's functions for good.
+        with multiprocessing.get_context("spawn").Pool(options.jobs, maxtasksperchild=40) as pool:
+            results = pool.imap_unordered(_work, [(tool, name) for name in names])
+            for name, found, facts in track(
+                results, tool, len(names), console=Console(stderr=True)
+            ):
+                for key, problem in found.items():
+                    passed[tool][key] += problem is None
+                    if problem and (tool == "modflow" or problem.startswith("the check itself")):
+                        print(f"{name}: {key}: {problem}", flush=True)
+                        if found["traces"]:
+                            break
+                if facts:
+                    passed[tool]["without computing"] += facts["run"] == "shapes"
+                    passed[tool]["with notes"] += bool(facts["notes"])
+                    if options.notes and (facts["notes"] or facts["run"] != "shapes"):
+                        print(f"{name}: {facts}", flush=True)
+
+    print(f"\n| of {len(names)} models | {' | '.join(passed)} |\n|---{'|---:' * len(passed)}|")
+    for key in (*CHECKS, "without computing", "with notes"):
+        print(f"| {key} | {' | '.join(str(counts.get(key, '')) for counts in passed.values())} |")
+    own = passed.get("modflow")
+    needed = dict.fromkeys(CHECKS, len(names)) | {"replays": 0.95 * len(names)}
+    return int(own is not None and any(own[key] < count for key, count in needed.items()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,88 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import modflow
+from benchmarks import oracle
+
+ROOT = Path(__file__).parent.parent
+SIZE = (2, 4)
+
+
+class Net(nn.Module):
+    """A model from a function `(self, x)`. Each letter of `linears` is a 4-to-4 layer."""
+
+    def __init__(self, body, linears="abc", **members):
+        super().__init__()
+        self.body = body
+        for name in linears:
+            setattr(self, name, nn.Linear(4, 4))
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+class Residual(nn.Module):
+    def __init__(self, width=4, act=None):
+        super().__init__()
+        self.norm, self.fc, self.act = (
+            nn.LayerNorm(width),
+            nn.Linear(width, width),
+            act or nn.ReLU(),
+        )
+
+    def forward(self, x):
+        return x + self.act(self.fc(self.norm(x)))
+
+
+def edges(graph):
+    """As "x>a a>b b>out"."""
+
+    def short(node):
+        return node.replace("<input:", "").replace("<output", "out").replace(">", "")
+
+    return {f"{short(source)}>{short(target)}" for source, target in graph.edges}
+
+
+def contents(graph):
+    return list(graph.nodes(data=True)), list(graph.edges(data=True))
+
+
+def check(model, expected, x=None, *, runs=("real", "shapes"), notes=0, replay=True, **options):
+    """The unreduced edges are these however the model is run, and the trace replays."""
+    x = torch.randn(SIZE) if x is None else x
+    graphs = [
+        modflow.layer_graph(model, input_data=(x,), reduce=False, run=run, **options)
+        for run in runs
+    ]
+    for graph in graphs:
+        assert edges(graph) == set(expected.split()), graph.graph["run"]
+        assert len(graph.graph["notes"]) == notes, graph.graph["notes"]
+        if graph.graph["run"] != "symbolic":
+            assert contents(graph) == contents(graphs[0])
+    for run in runs if replay else ():
+        traced = modflow.trace(model, input_data=(x,), run=run, **options)
+        traced.graph.lint()
+        assert oracle.replay_mismatch(model.eval(), traced.graph_module(), (x,)) is None
+    return graphs[0]
+
+
+def python(*arguments, **options):
+    options = {"capture_output": True, "text": True, "timeout": 240, "cwd": ROOT, **options}
+    return subprocess.run([sys.executable, *map(str, arguments)], **options)
+
+
+def torchvision_model(name, **options):
+    return pytest.importorskip("torchvision").models.get_model(name, **options)
+
+
+def weightless(class_name, **settings):
+    cls = getattr(pytest.importorskip("transformers"), class_name)
+    with torch.device("meta"):
+        return cls(cls.config_class(**settings))
