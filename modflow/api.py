@@ -11,10 +11,12 @@ from modflow.errors import ModflowError
 from modflow.formats import json_format
 from modflow.graph import Fold, LayerGraph, from_record, view_of
 from modflow.options import Limits, ViewOptions
+from modflow.process import no_collections
 
 if TYPE_CHECKING:
     import torch
 
+    from modflow.tracing.attempts import Outcome
     from modflow.tracing.layers import LayerChoice
     from modflow.tracing.replay import Trace
 
@@ -62,15 +64,11 @@ def layer_graph(
         >>> list(modflow.layer_graph(model, (1, 4)).edges)
         [('<input:input>', '0'), ('0', '2'), ('2', '<output>')]
     """
-    from modflow.tracing.attempts import trace_model
-
     options, bounds = ViewOptions(depth, fold, reduce, roll), Limits.parse(limits)
-    example = input_size, input_data, input_kwargs, dtypes
-    outcome = trace_model(model, *example, mode, run, layers, bounds, keep_fx=False)
-    if outcome.error is not None:
-        outcome.error.partial = from_record(outcome.record, ViewOptions(), bounds)
-        raise outcome.error
-    return from_record(outcome.record, options, bounds)
+    with no_collections.held():
+        example = input_size, input_data, input_kwargs, dtypes
+        record = _trace(model, example, mode, run, layers, bounds, keep_fx=False).record
+        return from_record(record, options, bounds)
 
 
 def trace(
@@ -96,16 +94,10 @@ def trace(
         >>> torch.equal(traced.graph_module()(x), model(x))
         True
     """
-    from modflow.tracing.attempts import trace_model
-
-    bounds = Limits.parse(limits)
     example = input_size, input_data, input_kwargs, dtypes
-    outcome = trace_model(model, *example, mode, run, layers, bounds, keep_fx=True)
-    if outcome.error is not None:
-        outcome.error.partial = from_record(outcome.record, ViewOptions(), bounds)
-        raise outcome.error
-    assert outcome.trace is not None
-    return outcome.trace
+    traced = _trace(model, example, mode, run, layers, Limits.parse(limits), keep_fx=True).trace
+    assert traced is not None
+    return traced
 
 
 def load(path: str | os.PathLike[str]) -> LayerGraph:
@@ -138,3 +130,22 @@ def diff(a: LayerGraph, b: LayerGraph) -> Diff:
                 f"diff compares graphs from layer_graph or load, not a {type(graph).__name__}."
             )
     return compare(view_of(a), view_of(b))
+
+
+def _trace(
+    model: Any,
+    example: tuple[Any, Any, Any, Any],
+    mode: Mode,
+    run: Run,
+    layers: LayerChoice,
+    limits: Limits,
+    *,
+    keep_fx: bool,
+) -> Outcome:
+    from modflow.tracing.attempts import trace_model  # imports torch
+
+    outcome = trace_model(model, *example, mode, run, layers, limits, keep_fx=keep_fx)
+    if outcome.error is not None:
+        outcome.error.partial = from_record(outcome.record, ViewOptions(), limits)
+        raise outcome.error
+    return outcome

@@ -120,6 +120,8 @@ class Record:
             pending += reversed(self.children.get(index, ()))
 
     def weights_under(self, module: int) -> set[int]:
+        if module not in self.children:
+            return set(self.modules[module].weights)
         return {weight for index in self.subtree(module) for weight in self.modules[index].weights}
 
     def weights_of(self, step: Step) -> set[int]:

@@ -135,6 +135,11 @@ class Positions(nn.Module):
         return self.table[: x.shape[0]].to(x.dtype) * 2
 
 
+def test_broadcasting_mixes_no_values():
+    model = Net(lambda m, x: m.c(torch.broadcast_tensors(m.a(x), m.b(x)[:1])[1]))
+    check(model, ONLY_B_FEEDS_C)
+
+
 def test_a_layer_that_reads_only_a_shape_is_not_fed():
     model = Net(lambda m, x: m.b(m.a(x) + m.pos(x)), "ab", pos=Positions())
     check(model, "x>a a>b pos>b b>out", runs=ALL_RUNS)

@@ -10,6 +10,7 @@ import networkx as nx
 
 from modflow.errors import ModflowError, check_choice
 from modflow.options import STYLES, check_flag, is_count
+from modflow.process import no_collections
 from modflow.render import table
 from modflow.render.flow import flow_rows, tree_lines
 from modflow.render.labels import title
@@ -18,6 +19,7 @@ from modflow.render.module_tree import module_lines, module_rows
 from modflow.view import View
 
 
+@no_collections.held()
 def to_text(
     graph: nx.DiGraph[str],
     view: View | None,

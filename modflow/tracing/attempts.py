@@ -20,6 +20,7 @@ from modflow.tracing.intercept import claimed, intercepted
 from modflow.tracing.layers import LayerChoice, Matcher, has_packed_weights, matcher
 from modflow.tracing.lowering import lower
 from modflow.tracing.nested import tensors_in
+from modflow.tracing.op_tracer import Failure
 from modflow.tracing.progress import progress
 from modflow.tracing.replay import Trace, detached_copy
 from modflow.tracing.runner import NeedsValues, Runner, Stop, TooManyOps
@@ -27,7 +28,7 @@ from modflow.tracing.shapes import ShapeRunner
 from modflow.tracing.sites import Sites
 from modflow.tracing.state import Snapshot
 from modflow.tracing.symbolic import SymbolicRunner, SymbolicTracer
-from modflow.tracing.tracer import Failure, Tracer
+from modflow.tracing.tracer import Tracer
 
 _SMALL = 2**18  # weights and input elements together, below which computing is the quicker way
 
@@ -185,14 +186,15 @@ class _Job:
 
     def _make_tracer(self, plan: _Plan, snapshot: Snapshot) -> Tracer:
         sites = Sites(self.modules[0], self.matches, plan.opened)
+        common: dict[str, Any] = {"op_limit": self.op_limit, "replayable": self.keep_fx}
         if plan.run == "symbolic":
-            return SymbolicTracer(sites, SymbolicRunner(), snapshot, self.op_limit)
+            return SymbolicTracer(sites, SymbolicRunner(), snapshot, **common)
         if plan.run == "real":
-            return Tracer(sites, Runner(), snapshot, self.op_limit)
+            return Tracer(sites, Runner(), snapshot, **common)
         runner = ShapeRunner(
             self.example.device, could_be_real=self.may_compute, assume_routing=plan.assume_routing
         )
-        tracer = Tracer(sites, runner, snapshot, self.op_limit)
+        tracer = Tracer(sites, runner, snapshot, **common)
         runner.assumed = lambda name: tracer.note(notes.ASSUMED.format(name))
         return tracer
 
@@ -205,10 +207,10 @@ class _Job:
             outcome.error.__cause__ = failure.error.__cause__ if is_ours else failure.error
             outcome.record.notes.append(f"the trace stopped in {failure.frame.scope}")
         elif self.keep_fx:
-            layers = {str(f.node.target): f.site.module for f in tracer.frames if f.node}
+            layers = {n.target: n.frame.site.module for n in tracer.nodes if n.role == "layer"}
             targets = {name: detached_copy(module) for name, module in layers.items()}
             outcome.trace = Trace(
-                tracer.graph,
+                tracer.fx_graph(),
                 outcome.record.notes,
                 outcome.record.run,
                 targets | tracer.targets,

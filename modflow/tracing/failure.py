@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import traceback
 
-from torch import fx
-
 from modflow.errors import TraceError
 from modflow.options import over_limit
 from modflow.tracing import notes, ops
 from modflow.tracing.inputs import Example, Generated, signature, unwrap
+from modflow.tracing.nodes import Node
+from modflow.tracing.op_tracer import Failure
 from modflow.tracing.runner import NeedsValues, TooManyOps
-from modflow.tracing.tracer import Failure, Tracer
+from modflow.tracing.tracer import Tracer
 
 
 def explain(tracer: Tracer, failure: Failure, example: Example, *, weightless: bool) -> TraceError:
@@ -25,7 +25,7 @@ def explain(tracer: Tracer, failure: Failure, example: Example, *, weightless: b
     )
     place = notes.innermost(traceback.walk_tb(error.__traceback__))
     where = f"\n  at {place}" if place else ""
-    layers = sum(node.op == "call_module" for node in tracer.graph.nodes)
+    layers = sum(node.role == "layer" for node in tracer.nodes)
     partial = f"The {layers:,} layer call{'s' * (layers != 1)} so far: error.partial."
 
     if isinstance(error, TooManyOps):
@@ -61,22 +61,22 @@ def revise_guess(tracer: Tracer, failure: Failure, example: Example) -> bool:
     named = example.named
     for tensor in suspects:
         value = tracer.flow.known(tensor)
-        for name in _inputs_behind(value.node, failure.frame.node) if value and value.node else ():
+        for name in _inputs_behind(value.node) if value and value.node else ():
             item = named.get(name)
             if isinstance(item, Generated) and item.revise(str(failure.error), rows):
                 return True
     return False
 
 
-def _inputs_behind(start: fx.Node, failed_layer: fx.Node | None) -> list[str]:
+def _inputs_behind(start: Node) -> list[str]:
     names, seen, pending = [], {start}, [start]
     while pending:
         node = pending.pop()
-        if node.meta["role"] == "input":
-            names.append(node.meta["name"])
-        elif node.meta["role"] != "layer" or node is failed_layer:
-            pending += [source for source in node.meta["reads"] if source not in seen]
-            seen.update(node.meta["reads"])
+        if node.role == "input":
+            names.append(node.name)
+        elif node.role != "layer":
+            pending += [source for source in node.reads if source not in seen]
+            seen.update(node.reads)
     return names
 
 

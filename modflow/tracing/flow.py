@@ -8,9 +8,10 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor
 
 from modflow.tracing import private
+from modflow.tracing.nodes import Node
 
 # What a value depends on, as bits. A value that depends on none is the same in every run.
 DATA, MASK, WEIGHT, CHANCE = 1, 2, 4, 8
@@ -31,11 +32,11 @@ class Memory:
         "writes",
     )
 
-    def __init__(self, storage: Any, creator: fx.Node | None, *, foreign: bool) -> None:
+    def __init__(self, storage: Any, creator: Node | None, *, foreign: bool) -> None:
         self.owner = None if storage is None else weakref.ref(storage)
         self.creator = creator
         self.foreign = foreign  # it was there before the trace, and must be left as it was
-        self.writes: list[fx.Node] = []
+        self.writes: list[Node] = []
         self.replaced_at = -1  # the last write that left nothing of the older values
         self.depends = 0
         self.shape_only = False  # a shape-only run must not compute with it
@@ -47,7 +48,7 @@ class Value:
 
     __slots__ = ("depends", "hidden", "memory", "node", "seen", "sized_by_values", "tensor")
 
-    def __init__(self, tensor: Any, node: fx.Node | None, memory: Memory, depends: int) -> None:
+    def __init__(self, tensor: Any, node: Node | None, memory: Memory, depends: int) -> None:
         self.tensor = weakref.ref(tensor)
         self.node = node  # None for a weight or a constant that the graph has not needed yet
         self.memory = memory
@@ -56,7 +57,11 @@ class Value:
         self.hidden = False  # whether it is something other than `node`'s result
         self.sized_by_values = False
 
-    def writers(self) -> tuple[list[fx.Node], bool]:
+    def all_depends(self) -> int:
+        """`depends`, with the writes since `node`."""
+        return self.depends | (self.memory.depends if self.seen < len(self.memory.writes) else 0)
+
+    def writers(self) -> tuple[list[Node], bool]:
         """The writes since `node`, and whether anything of `node`'s values is left."""
         replaced_at = self.memory.replaced_at
         return self.memory.writes[max(self.seen, replaced_at) :], replaced_at < self.seen
@@ -71,18 +76,15 @@ class Flow:
         value = self._values.get(id(tensor))
         return value if value is not None and value.tensor() is tensor else None
 
-    def value(self, tensor: Any) -> Value:
-        """What is known of a tensor. One never seen before is a constant, or an unseen view."""
-        value = self._values.get(id(tensor))
-        if value is not None and value.tensor() is tensor:
-            return value
+    def meet(self, tensor: Any) -> Value:
+        """Take in a tensor that was never seen before: a constant, or a view made unseen."""
         # `nn.Parameter(x)`, `x.as_subclass()` and `vmap` make tensors without running an op.
         memory = self._memory(tensor, None, foreign=True)
         value = self._values[id(tensor)] = Value(tensor, memory.creator, memory, memory.depends)
         value.seen, value.hidden = 0, memory.creator is not None
         return value
 
-    def bind(self, tensor: Any, node: fx.Node, depends: int, base: Value | None = None) -> Value:
+    def bind(self, tensor: Any, node: Node, depends: int, base: Value | None = None) -> Value:
         """Make `node` the producer of a tensor. `base` is what it views, if storage cannot tell."""
         memory = self._memory(tensor, node, foreign=False, base=base)
         if memory.creator is node:
@@ -90,16 +92,18 @@ class Flow:
         value = self._values[id(tensor)] = Value(tensor, node, memory, depends)
         return value
 
-    def write(self, tensor: Any, node: fx.Node, depends: int, *, overwrites: bool) -> None:
+    def write(
+        self, tensor: Any, value: Value, node: Node, depends: int, *, overwrites: bool
+    ) -> None:
         """Note a write, which every view of the same memory will see."""
-        memory = self.value(tensor).memory
+        memory = value.memory
         if overwrites and _fills_storage(tensor):
             memory.replaced_at = len(memory.writes)
         memory.writes.append(node)
         memory.depends |= depends
 
     def _memory(
-        self, tensor: Any, creator: fx.Node | None, *, foreign: bool, base: Value | None = None
+        self, tensor: Any, creator: Node | None, *, foreign: bool, base: Value | None = None
     ) -> Memory:
         storage = storage_of(tensor)
         if storage is None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from modflow.errors import ModflowError
+from modflow.process import Shared
 from modflow.tracing import notes, private
 from modflow.tracing.layers import walk
 from modflow.tracing.sites import Site
@@ -27,30 +28,6 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
-
-
-class _Shared:
-    """A change to the whole process: made by the first trace to start, undone by the last."""
-
-    def __init__(self, change: Callable[[], AbstractContextManager[Any]]) -> None:
-        self._change = change
-        self._lock = threading.Lock()
-        self._users = 0
-        self._undo = ExitStack()
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                self._undo.enter_context(self._change())
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._undo.close()
 
 
 @contextmanager
@@ -75,9 +52,9 @@ def _watch_module_calls() -> Iterator[None]:
         setattr(nn.Module, private.CALL, original)
 
 
-_module_calls = _Shared(_watch_module_calls)
-_random_state = _Shared(global_random_state)
-_eager = _Shared(lambda: torch.compiler.set_stance("force_eager"))
+_module_calls = Shared(_watch_module_calls)
+_random_state = Shared(global_random_state)
+_eager = Shared(lambda: torch.compiler.set_stance("force_eager"))
 _claims: set[int] = set()
 _claims_changed = threading.Condition()
 

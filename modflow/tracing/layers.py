@@ -68,7 +68,7 @@ def is_leaf(module: nn.Module, children: list[tuple[str, nn.Module]]) -> bool:
 
 
 def is_stateful(module: nn.Module) -> bool:
-    return _holds_state(module) or any(map(_holds_state, walk(module)))
+    return any(map(_holds_state, walk(module) if private.children(module) else (module,)))
 
 
 def has_packed_weights(module: nn.Module) -> bool:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from functools import cache
 
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from modflow.record import Call, Ids, Module, Record, Step, Weight, qualified_name
 from modflow.tracing import private
+from modflow.tracing.nodes import Node
 from modflow.tracing.sites import Site
 from modflow.tracing.tracer import Tracer
 
@@ -20,7 +22,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # differs from run to run
 
 @dataclass(slots=True)
 class _Carried:
-    """What an fx node amounts to in the op graph."""
+    """What a node amounts to in the op graph."""
 
     results: dict[Result, None] = field(default_factory=dict)
     # The weights of layers, by layer, that have not met an activation yet. Where they do, as in
@@ -47,7 +49,7 @@ class _Lowering:
             for f in tracer.frames
         ]
         self.steps: list[Step] = []
-        self.carried: dict[fx.Node, _Carried] = {}
+        self.carried: dict[Node, _Carried] = {}
         self.parameters: dict[int, int] = {}  # the step of each loose weight
         self.constants: set[int] = set()
 
@@ -57,12 +59,12 @@ class _Lowering:
                 self.name_call(frame.index)
         handlers = {"input": self.input, "layer": self.layer, "op": self.op, "glue": self.glue}
         finished = False
-        for node in self.tracer.graph.nodes:
-            role = node.meta["role"]
+        for node in self.tracer.nodes:
+            role = node.role
             if role == "output":
-                self.outputs(node)
+                self.outputs()
                 finished = True
-            elif role != "weight":  # a weight takes its place when it is first read
+            elif role in handlers:  # a weight takes its place when it is first read
                 self.carried[node] = handlers[role](node)
         notes = self.tracer.notes.lines() + (self.dead_ends() if finished else [])
         name = self.tracer.runner.name
@@ -96,14 +98,16 @@ class _Lowering:
         self.steps.append(step)
         return {(len(self.steps) - 1, 0): None}
 
-    def gather(self, nodes: list[fx.Node]) -> _Carried:
+    def gather(self, nodes: Collection[Node]) -> _Carried:
         merged = _Carried()
         for node in nodes:
             part = self.carried.get(node)
             if part is None:
-                if node.meta["role"] != "weight":
+                if node.role != "weight":
                     continue  # a call that failed, which `forward` caught
                 part = self.carried[node] = self.read_weight(node)
+            if len(nodes) == 1 and not part.pending:
+                return part  # most nodes read one other; nobody changes what is returned
             merged.results.update(part.results)
             merged.is_activation |= part.is_activation
             merged.folded += part.folded
@@ -111,15 +115,14 @@ class _Lowering:
                 merged.pending.setdefault(layer, set()).update(weights)
         return merged
 
-    def input(self, node: fx.Node) -> _Carried:
-        meta = node.meta
-        name = self.ids.next(f"<input:{meta['name']}>")[0]
-        step = Step("input", name, 0, out_shapes=meta["out_shapes"], floating=meta["floating"])
+    def input(self, node: Node) -> _Carried:
+        name = self.ids.next(f"<input:{node.name}>")[0]
+        step = Step("input", name, 0, out_shapes=node.out_shapes, floating=node.floating)
         return _Carried(self.add(step), is_activation=True)
 
-    def read_weight(self, node: fx.Node) -> _Carried:
+    def read_weight(self, node: Node) -> _Carried:
         held = self.tracer.targets[str(node.target)]
-        site, name = node.meta["holder"] or (None, "")
+        site, name = node.holder or (None, "")
         path = site.join(name) if site else None
         # By name where possible: FSDP has put another tensor in its place by now.
         index = self.weight(
@@ -132,51 +135,48 @@ class _Lowering:
         if index not in self.parameters:
             self.parameters[index] = len(self.steps)
             node_id = self.ids.next(path or "<parameter>", is_path=bool(path))[0]
-            shapes = node.meta["out_shapes"]
-            self.add(Step("parameter", node_id, node.meta["call"], (), (), shapes, (index,)))
+            shapes = node.out_shapes
+            self.add(Step("parameter", node_id, node.frame.index, (), (), shapes, (index,)))
         return _Carried({(self.parameters[index], 0): None})
 
-    def glue(self, node: fx.Node) -> _Carried:
-        carried = self.gather(node.meta["reads"])
-        if slot := node.meta.get("slot"):
-            carried.results = {(step, slot): None for step, _ in carried.results}
+    def glue(self, node: Node) -> _Carried:
+        carried = self.gather(node.reads)
+        if slot := node.slot:
+            return replace(carried, results={(step, slot): None for step, _ in carried.results})
         return carried
 
-    def layer(self, node: fx.Node) -> _Carried:
-        meta = node.meta
-        frame = self.tracer.frames[meta["call"]]
-        carried = self.gather(meta["reads"])
-        # Its own weights come back to it through hooks such as weight norm's.
-        borrowed = {k: v for k, v in carried.pending.items() if k.module is not frame.site.module}
-        caller = frame.parent.index if frame.parent else 0
-        inputs = (*carried.results, *self.lend(borrowed, caller))
+    def layer(self, node: Node) -> _Carried:
+        frame = node.frame
+        carried = self.gather(node.reads)
+        inputs = tuple(carried.results)
+        if pending := carried.pending:
+            # Its own weights come back to it through hooks such as weight norm's.
+            borrowed = {k: v for k, v in pending.items() if k.module is not frame.site.module}
+            inputs += tuple(self.lend(borrowed, frame.parent.index if frame.parent else 0))
         step = Step("layer", self.name_call(frame.index), frame.index, inputs)
         step.in_shapes, step.out_shapes = frame.in_shapes, frame.out_shapes
         return _Carried(self.add(step), is_activation=True)
 
-    def op(self, node: fx.Node) -> _Carried:
-        meta = node.meta
-        carried = self.gather(meta["reads"])
+    def op(self, node: Node) -> _Carried:
+        carried = self.gather(node.reads)
         if carried.pending and not carried.is_activation:
             # Preparing a weight, as pruning does with its mask, is part of the layer's call.
             carried.results = {r: None for r in carried.results if r[0] not in self.constants}
             return carried
         if not carried.pending and all(step in self.constants for step, _ in carried.results):
             self.constants.add(len(self.steps))
-        inputs, shapes = tuple(carried.results), (meta["in_shapes"], meta["out_shapes"])
+        inputs, shapes = tuple(carried.results), (node.in_shapes, node.out_shapes)
         if carried.pending:
-            activations = [
-                n for n in meta["reads"] if self.carried.get(n, _Carried()).is_activation
-            ]
-            in_shapes = tuple(shape for n in activations for shape in n.meta["out_shapes"])
+            activations = [n for n in node.reads if self.carried.get(n, _Carried()).is_activation]
+            in_shapes = tuple(shape for n in activations for shape in n.out_shapes)
             inputs = tuple(
-                self.functional_call(layer, weights, meta["call"], inputs, in_shapes, shapes[1])
+                self.functional_call(layer, weights, node.frame.index, inputs, in_shapes, shapes[1])
                 for layer, weights in carried.pending.items()
             )
             if len(inputs) == 1:
                 return _Carried({inputs[0]: None}, is_activation=True)
         step = Step(
-            "op", meta["name"], meta["call"], inputs, *shapes, carried.folded, meta["floating"]
+            "op", node.name, node.frame.index, inputs, *shapes, carried.folded, node.floating
         )
         return _Carried(self.add(step), is_activation=carried.is_activation)
 
@@ -206,8 +206,8 @@ class _Lowering:
         """Weights that are handed on without meeting an activation: calls that nothing feeds."""
         return [self.functional_call(layer, weights, caller) for layer, weights in pending.items()]
 
-    def outputs(self, node: fx.Node) -> None:
-        for label, nodes, shapes in node.meta["outputs"] or [("", [], ())]:
+    def outputs(self) -> None:
+        for label, nodes, shapes in self.tracer.outputs or [("", [], ())]:
             carried = self.gather(nodes)
             inputs = (*carried.results, *self.lend(carried.pending, 0))
             name = self.ids.next(f"<output:{label}>" if label else "<output>")[0]

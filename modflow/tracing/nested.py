@@ -32,7 +32,7 @@ def operands(values: Iterable[Any], found: list[Any]) -> list[Any]:
             continue
         if isinstance(value, TENSORS):
             found.append(value)
-        elif isinstance(value, tuple | list):
+        elif isinstance(value, (tuple, list)):
             operands(value, found)
         elif kind is slice:
             operands((value.start, value.stop, value.step), found)
@@ -131,8 +131,10 @@ def replace(value: Any, change: Callable[[Any], Any]) -> Any:
     return value
 
 
-def shapes(tensors: Iterable[Any]) -> tuple[Shape, ...]:
+def shapes(tensors: list[Any]) -> tuple[Shape, ...]:
     """Proxies and ragged tensors have no shape, and are left out."""
+    if len(tensors) == 1 and type(only := tensors[0]) is Tensor and not only.is_nested:
+        return (tuple(only.shape),)
     return tuple(
         [tuple(item.shape) for item in tensors if isinstance(item, Tensor) and not item.is_nested]
     )

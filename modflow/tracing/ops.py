@@ -55,8 +55,14 @@ _UNDECLARED_WRITES: dict[str, tuple[tuple[int, str], ...]] = {
     "fused_moving_avg_obs_fake_quant": tuple((position, "") for position in range(3, 7)),
 }
 LOOKUPS = _names("embedding embedding_bag")  # with `max_norm` they write to their table
-# The shape of their result depends on values.
-SIZED_BY_VALUES = _names("nonzero argwhere masked_select unique unique_consecutive nms")
+# Each of their results has the values of one argument, and only the shapes of the others.
+ONE_FOR_ONE = _names("broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d")
+ID_LOOKUPS = (torch.nn.functional.embedding, torch.nn.functional.embedding_bag)  # ids come first
+SET_GRADIENTS = _names("backward set_grad")
+# The shape of their result may depend on values.
+_SIZED_BY_VALUES = _names(
+    "nonzero argwhere masked_select unique unique_consecutive nms where getitem"
+)
 # They choose among alternatives, as the router of a mixture of experts does.
 CHOICES = _names("topk argmax")
 # Views that Python names differently from the dispatcher.
@@ -67,6 +73,7 @@ _SHAPE_KEEPING = _names(
     "softmax log_softmax normalize dropout roll flip cumsum masked_fill where and or xor invert "
     "floordiv contiguous"
 )
+_DRAWS = ("rand", "bernoulli", "multinomial", "normal", "uniform")
 _SPELLINGS = {
     "truediv": "div",
     "true_divide": "div",
@@ -98,6 +105,7 @@ class Op:
     random: bool
     takes_functions: bool
     is_torchs: bool  # and so depends on its arguments alone
+    may_select: bool
     protects: bool  # whether it may write to arguments without saying so
 
     @property
@@ -105,10 +113,11 @@ class Op:
         """Whether a number that it returns could be a tensor's value."""
         return not self.fx_suffix and not self.name.startswith(("is_", "sym_", "has_", "use_"))
 
-    def selects_by_mask(self, args: tuple[Any, ...], tensors: list[Any]) -> bool:
+    def is_sized_by_values(self, args: tuple[Any, ...], tensors: list[Any]) -> bool:
+        """For an op that `may_select`: whether this call does."""
         if self.name == "where":
             return len(args) == 1
-        return self.name == "getitem" and any(
+        return self.name != "getitem" or any(
             isinstance(index, torch.Tensor) and index.dtype is torch.bool for index in tensors[1:]
         )
 
@@ -116,7 +125,8 @@ class Op:
         """The tensors that this call writes to."""
         if not self.writes and not kwargs:
             return []
-        targets = [*_select(self.writes, args, kwargs), kwargs.get("out")]
+        targets = _select(self.writes, args, kwargs) if self.writes else []
+        targets.append(kwargs.get("out"))
         if kwargs.get("inplace") is True:
             targets.append(args[0])
         return operands(targets, [])
@@ -133,15 +143,13 @@ class Op:
         """Those of the call's tensors whose values reach the result."""
         if self.name in _REST_ARE_PATTERNS:
             return tensors[:1]
-        if self.name in _FIRST_IS_A_PATTERN or self.overwrites(args):
+        if self.name in _FIRST_IS_A_PATTERN or (self.writes and self.overwrites(args)):
             return tensors[1:]
         if "out" in kwargs:
             return operands((args, [kwargs[key] for key in kwargs if key != "out"]), [])
         return tensors
 
     def overwrites(self, args: tuple[Any, ...]) -> bool:
-        if not self.writes:
-            return False
         if self.name == "setitem":
             index = args[1] if isinstance(args[1], tuple) else (args[1],)
             return all(
@@ -156,7 +164,8 @@ def is_mask_name(name: str) -> bool:
 
 def describe(func: Callable[..., Any]) -> Op:
     spelled = getattr(func, "__name__", type(func).__name__).partition(".")[0]
-    fx_op, fx_target, fx_suffix = "call_function", func, ()
+    fx_op = "call_function"
+    fx_target: Any = func
     if spelled in ("__get__", "__set__"):
         descriptor = func.__self__  # type: ignore[attr-defined]
         attribute = getattr(descriptor, "__name__", None) or descriptor.fget.__name__
@@ -187,19 +196,17 @@ def describe(func: Callable[..., Any]) -> Op:
         kind=kind,
         fx_op=fx_op,
         fx_target=fx_target,
-        fx_suffix=fx_suffix,
+        fx_suffix=(),
         writes=writes,
         relabels=in_place and (name in _RELABELS or torch.Tag.inplace_view in tags),
         view=name in _VIEWS or name in _REST_ARE_PATTERNS or _returns_view(overloads),
         keeps_shape=name in _SHAPE_KEEPING or torch.Tag.pointwise in tags,
-        random=torch.Tag.nondeterministic_seeded in tags and name.startswith(("rand", *_DRAWS)),
+        random=torch.Tag.nondeterministic_seeded in tags and name.startswith(_DRAWS),
         takes_functions=private.is_higher_order(func),
         is_torchs=_is_torchs(func),
+        may_select=name in _SIZED_BY_VALUES,
         protects=name in _UNDECLARED_WRITES or name in LOOKUPS,
     )
-
-
-_DRAWS = ("bernoulli", "multinomial", "normal", "uniform")
 
 
 def describe_attribute(attribute: str, *, setter: bool = False) -> Op:
@@ -216,6 +223,7 @@ def describe_attribute(attribute: str, *, setter: bool = False) -> Op:
         random=False,
         takes_functions=False,
         is_torchs=True,
+        may_select=False,
         protects=False,
     )
 

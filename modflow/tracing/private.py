@@ -16,6 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 # Inside this context no TorchFunctionMode is called, so the tracer does not see its own work.
 unwatched: Callable[[], Any] = torch._C.DisableTorchFunction
 
+# Inside this one no kernel is relayed. It suits plain tensors only, as subclasses are off too.
+unrelayed: Callable[[], Any] = torch._C._DisableTorchDispatch
+
 grouped_mm = torch._grouped_mm  # what a mode sees of `functional.grouped_mm`
 
 CALL = "_call_impl"  # the method behind `module(...)`, hooks included
@@ -27,15 +30,19 @@ HOOK_TABLES = frozenset(name for name in vars(nn.Module()) if "hooks" in name)
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """Like `named_children`, but with every name of a shared child, and never hidden."""
-    return [item for item in module._modules.items() if item[1] is not None]  # type: ignore[misc]
+    return _filled(module._modules)
 
 
 def parameters(module: nn.Module) -> list[tuple[str, Tensor]]:
-    return [item for item in module._parameters.items() if item[1] is not None]  # type: ignore[misc]
+    return _filled(module._parameters)
 
 
 def buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
-    return [item for item in module._buffers.items() if item[1] is not None]  # type: ignore[misc]
+    return _filled(module._buffers)
+
+
+def _filled(table: Any) -> list[tuple[str, Any]]:
+    return [item for item in table.items() if item[1] is not None] if table else []
 
 
 def overloads(func: Any, name: str) -> list[Any]:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from modflow.tracing.flow import Value
+from modflow.tracing.flow import Flow, Value
 from modflow.tracing.ops import Op
 
 
@@ -48,6 +48,10 @@ class Runner:
 
     def pretend(self, call: OpCall) -> Any:
         raise NotImplementedError
+
+    def shortcut(self, module: nn.Module, forward: Any, x: Tensor, flow: Flow) -> Tensor | None:
+        """A layer's result for one tensor, where that is known without running the layer."""
+        return None
 
     def describe(
         self, op: Op, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

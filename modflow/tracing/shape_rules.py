@@ -33,12 +33,16 @@ def apply(call: OpCall) -> Tensor | None:
     return None
 
 
-def _empty(shape: Sequence[int], like: Tensor) -> Tensor:
+def empty(shape: Sequence[int], like: Tensor) -> Tensor:
     return torch.empty(shape, dtype=like.dtype, device=META)
 
 
-def _fit(x: Tensor, shape: Sequence[int], *others: Tensor | None) -> bool:
-    return all(item is None or (item.shape == shape and item.dtype == x.dtype) for item in others)
+def fit(x: Tensor, shape: Sequence[int], *others: Tensor | None) -> bool:
+    dtype = x.dtype
+    for item in others:  # noqa: SIM110 - a generator doubles the time
+        if item is not None and (item.shape != shape or item.dtype is not dtype):
+            return False
+    return True
 
 
 def _from_miniature(call: OpCall) -> Tensor | None:
@@ -88,18 +92,18 @@ def _broadcast(shapes: list[torch.Size]) -> list[int] | None:
     return result
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     features_out, features_in = weight.shape
-    if x.shape[-1] == features_in and x.dtype == weight.dtype and _fit(x, (features_out,), bias):
-        return _empty((*x.shape[:-1], features_out), x)
+    if x.shape[-1] == features_in and x.dtype == weight.dtype and fit(x, (features_out,), bias):
+        return empty((*x.shape[:-1], features_out), x)
     return None
 
 
 def _embedding(ids: Tensor, table: Tensor, **options: Any) -> Tensor | None:
-    return _empty((*ids.shape, table.shape[1]), table) if table.dim() == 2 else None
+    return empty((*ids.shape, table.shape[1]), table) if table.dim() == 2 else None
 
 
-def _batch_norm(
+def batch_norm(
     x: Tensor,
     mean: Tensor | None,
     variance: Tensor | None,
@@ -109,23 +113,23 @@ def _batch_norm(
     **options: Any,
 ) -> Tensor | None:
     has_statistics = x.numel() > x.shape[1] if training else mean is not None
-    if not has_statistics or not _fit(x, (x.shape[1],), mean, variance, weight, bias):
+    if not has_statistics or not fit(x, (x.shape[1],), mean, variance, weight, bias):
         return None
     if x.is_contiguous():
-        return _empty(x.shape, x)
+        return empty(x.shape, x)
     ones = torch.ones(min(x.shape[1], 2), dtype=x.dtype, device="cpu")
     return _enlarged(functional.batch_norm(_miniature(x), ones, ones), x.shape)
 
 
-def _layer_norm(
+def layer_norm(
     x: Tensor,
     shape: Sequence[int],
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     **options: Any,
 ) -> Tensor | None:
-    fits = x.shape[-len(shape) :] == tuple(shape) and _fit(x, tuple(shape), weight, bias)
-    return _empty(x.shape, x) if fits and x.is_floating_point() else None
+    fits = x.shape[-len(shape) :] == tuple(shape) and fit(x, tuple(shape), weight, bias)
+    return empty(x.shape, x) if fits and x.is_floating_point() else None
 
 
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
@@ -142,13 +146,13 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
     if not is_plain or len({part.dtype for part in tensors}) > 1:
         return None
     shape[dim] = sum(part.shape[dim] for part in parts)
-    return _empty(shape, parts[0])
+    return empty(shape, parts[0])
 
 
 def _adaptive_pool(x: Tensor, size: int | Sequence[int]) -> Tensor | None:
     sizes = [size, size] if isinstance(size, int) else list(size)
     if x.dim() == 4 and x.is_contiguous() and x.numel() and len(sizes) == 2 and min(sizes) > 0:
-        return _empty((*x.shape[:2], *sizes), x)
+        return empty((*x.shape[:2], *sizes), x)
     return None
 
 
@@ -157,14 +161,14 @@ def _attention(
 ) -> Tensor | None:
     batch, heads, length, width = query.shape
     scores = [batch, heads, length, key.shape[2]]
-    fits = _fit(query, (batch, heads, key.shape[2], width), key, value) and (
+    fits = fit(query, (batch, heads, key.shape[2], width), key, value) and (
         attn_mask is None or _broadcast([attn_mask.shape, torch.Size(scores)]) == scores
     )
     if not fits or not math.prod(scores):
         return None
     if query.is_contiguous():
-        return _empty(query.shape, query)
-    return _empty((batch, length, heads, width), query).transpose(1, 2)  # as the fused kernels do
+        return empty(query.shape, query)
+    return empty((batch, length, heads, width), query).transpose(1, 2)  # as the fused kernels do
 
 
 def _grouped_mm(rows: Tensor, weights: Tensor, offs: Tensor, **options: Any) -> Tensor | None:
@@ -172,15 +176,15 @@ def _grouped_mm(rows: Tensor, weights: Tensor, offs: Tensor, **options: Any) -> 
     groups, features_in, features_out = weights.shape
     fits = rows.shape[1:] == (features_in,) and offs.shape == (groups,)
     if fits and rows.dtype == weights.dtype and not any(options.values()):
-        return _empty((len(rows), features_out), rows)
+        return empty((len(rows), features_out), rows)
     return None
 
 
 _RULES: dict[Any, Callable[..., Tensor | None]] = {
-    functional.linear: _linear,
+    functional.linear: linear,
     functional.embedding: _embedding,
-    functional.batch_norm: _batch_norm,
-    functional.layer_norm: _layer_norm,
+    functional.batch_norm: batch_norm,
+    functional.layer_norm: layer_norm,
     functional.adaptive_avg_pool2d: _adaptive_pool,
     functional.scaled_dot_product_attention: _attention,
     torch.cat: _cat,

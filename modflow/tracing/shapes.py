@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from modflow.tracing import nested, ops, shape_rules
-from modflow.tracing.flow import storage_of
+from modflow.tracing import nested, ops, private, shape_rules, stock_layers
+from modflow.tracing.flow import Flow, storage_of
 from modflow.tracing.runner import NeedsValues, OpCall, Runner
 from modflow.tracing.shape_rules import META
 
@@ -30,7 +30,7 @@ class ShapeRunner(Runner):
     name = "shapes"
 
     def __init__(self, home: torch.device, *, could_be_real: bool, assume_routing: bool) -> None:
-        self.home = home
+        self.home, self._device_type = home, home.type
         self.saw_routing = False
         self.assumed: Callable[[str], None] = lambda name: None
         self._could_be_real = could_be_real
@@ -44,6 +44,21 @@ class ShapeRunner(Runner):
             if tensor.is_meta or value.memory.shape_only:
                 return True
         return False
+
+    def shortcut(self, module: nn.Module, forward: Any, x: Tensor, flow: Flow) -> Tensor | None:
+        rule = stock_layers.rule_for(module, forward)
+        if rule is None or not x.is_meta or torch.is_autocast_enabled(self._device_type):
+            return None
+        weights = vars(module)[private.PARAMETERS]
+        for weight in weights.values():
+            # A weight that an op has touched may have been written to, which is an edge.
+            if weight is not None and (type(weight) is not nn.Parameter or flow.known(weight)):
+                return None
+        try:
+            with private.unrelayed():
+                return rule(module, x, **weights)
+        except Exception:
+            return None  # the layer itself knows better, or gives the proper error
 
     def describe(
         self, op: ops.Op, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -61,7 +76,7 @@ class ShapeRunner(Runner):
 
     def pretend(self, call: OpCall) -> Any:
         op = call.op
-        autocast = torch.is_autocast_enabled(self.home.type)
+        autocast = torch.is_autocast_enabled(self._device_type)
         if autocast and self._could_be_real:
             raise NeedsValues("autocast does not apply to shape-only tensors")
         for tensor in call.tensors:
@@ -228,7 +243,7 @@ def _freeze(value: Any) -> Hashable:
         return kind, value  # 1, 1.0 and True are equal, but give different dtypes
     if kind in _PLAIN:
         return value.shape, value.stride(), value.dtype
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return kind, *map(_freeze, value)
     if kind is dict:
         return tuple(value), *map(_freeze, value.values())

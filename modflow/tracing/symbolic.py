@@ -7,13 +7,14 @@ import operator
 import sys
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, fx
 
 from modflow.tracing import nested, notes, ops, private
-from modflow.tracing.builder import Frame
-from modflow.tracing.flow import INPUT
+from modflow.tracing.flow import INPUT, Value
+from modflow.tracing.nodes import Frame
 from modflow.tracing.runner import OpCall, Runner
 from modflow.tracing.tracer import Tracer
 
@@ -65,7 +66,6 @@ for _name in _IN_PLACE_OPERATORS:
 
 class SymbolicRunner(Runner):
     name = "symbolic"
-    tracer: SymbolicTracer
 
     def skips(self, call: OpCall) -> bool:
         return any(type(tensor) is Symbol for tensor in call.tensors)
@@ -81,7 +81,8 @@ class SymbolicRunner(Runner):
         )
         if is_size:
             call.read = []
-        return Symbol(self.tracer, is_size=is_size)
+        symbol = next(tensor for tensor in call.tensors if type(tensor) is Symbol)
+        return Symbol(symbol.tracer, is_size=is_size)
 
     def reveal(self, call: OpCall) -> Any:
         if not self.skips(call):
@@ -91,8 +92,6 @@ class SymbolicRunner(Runner):
 
 class SymbolicTracer(Tracer):
     def follow(self, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        assert isinstance(self.runner, SymbolicRunner)
-        self.runner.tracer = self
         args, kwargs = nested.replace((args, kwargs), lambda tensor: Symbol(self))
         forwards = (inspect.unwrap(site.cls.forward) for site in self.sites.all)
         spaces = {id(space): space for f in forwards if (space := getattr(f, "__globals__", None))}
@@ -105,8 +104,8 @@ class SymbolicTracer(Tracer):
         func = getattr(Tensor, target) if kind == "call_method" else target
         with private.unwatched():
             result = self.on_op(func, tuple(args), kwargs)
-        if type(result) is Symbol and not hasattr(result, "node"):
-            result.node = self.value(result).node  # type: ignore[assignment]  # `fx.wrap` looks at it
+        if type(result) is Symbol:
+            result.node = SimpleNamespace(meta={})  # type: ignore[assignment]  # `fx.wrap` marks it
         return result
 
     def describe(self, op: ops.Op, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -116,10 +115,12 @@ class SymbolicTracer(Tracer):
     def alias(self, tensor: Any) -> Any:
         return Symbol(self) if type(tensor) is Symbol else super().alias(tensor)
 
-    def _record_outside(self, call: OpCall, result: Any, made: list[Any], depends: int) -> Any:
-        result = super()._record_outside(call, result, made, depends)
+    def _record_outside(
+        self, call: OpCall, values: list[Value], result: Any, made: list[Any], depends: int
+    ) -> Any:
+        result = super()._record_outside(call, values, result, made, depends)
         if _is_size(result):
-            self.source(result).meta.update(role="glue", reads=())
+            self.source(result).role = "glue"
         return result
 
     def run_forward(
@@ -129,20 +130,20 @@ class SymbolicTracer(Tracer):
         try:
             return forward(*args, **kwargs)
         except Exception:
-            if frame.site.role == "container" or (frame.index == 0 and frame.node is None):
+            if frame.site.role == "container" or (frame.index == 0 and self.layer is None):
                 raise
         self.failure = None
         given = nested.tensors_in((args, kwargs))
-        if frame.node is None:
+        if self.layer is None:
             func = partial(_call_leaf, frame.site.module)
             func.__name__ = frame.site.cls.__name__.lower()  # type: ignore[attr-defined]
             self.cannot_replay("a module could not be followed symbolically")
             return self.create_proxy("call_function", func, given, {})
         with private.unwatched():
             for tensor in given:
-                self.read_inside(frame, tensor)
+                self.read_inside(self.layer, tensor, self.value(tensor))
         result = Symbol(self)
-        self.flow.bind(result, frame.node, INPUT)
+        self.flow.bind(result, self.layer.node, INPUT)
         return result
 
 
