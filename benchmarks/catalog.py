@@ -11,11 +11,33 @@ import torch
 IMAGE = (1, 3, 224, 224)
 TORCHVISION = {
     **dict.fromkeys(
-        """alexnet convnext_tiny densenet121 efficientnet_b0 efficientnet_v2_s googlenet maxvit_t
-        mnasnet0_5 mobilenet_v2 mobilenet_v3_small regnet_x_400mf regnet_y_400mf resnet18
-        resnext50_32x4d shufflenet_v2_x0_5 squeezenet1_1 swin_t swin_v2_t vgg11_bn vit_b_32
-        wide_resnet50_2 quantized_resnet18 deeplabv3_mobilenet_v3_large fcn_resnet50
-        lraspp_mobilenet_v3_large""".split(),
+        [
+            "alexnet",
+            "convnext_tiny",
+            "densenet121",
+            "efficientnet_b0",
+            "efficientnet_v2_s",
+            "googlenet",
+            "maxvit_t",
+            "mnasnet0_5",
+            "mobilenet_v2",
+            "mobilenet_v3_small",
+            "regnet_x_400mf",
+            "regnet_y_400mf",
+            "resnet18",
+            "resnext50_32x4d",
+            "shufflenet_v2_x0_5",
+            "squeezenet1_1",
+            "swin_t",
+            "swin_v2_t",
+            "vgg11_bn",
+            "vit_b_32",
+            "wide_resnet50_2",
+            "quantized_resnet18",
+            "deeplabv3_mobilenet_v3_large",
+            "fcn_resnet50",
+            "lraspp_mobilenet_v3_large",
+        ],
         IMAGE,
     ),
     "inception_v3": (1, 3, 299, 299),
@@ -23,8 +45,15 @@ TORCHVISION = {
     **dict.fromkeys(["s3d", "mvit_v1_b", "mvit_v2_s"], (1, 3, 16, 224, 224)),
     "raft_small": (1, 3, 128, 128),
 }
-DETECTORS = """fasterrcnn_mobilenet_v3_large_320_fpn maskrcnn_resnet50_fpn keypointrcnn_resnet50_fpn
-    retinanet_resnet50_fpn fcos_resnet50_fpn ssd300_vgg16 ssdlite320_mobilenet_v3_large""".split()
+DETECTORS = [
+    "fasterrcnn_mobilenet_v3_large_320_fpn",
+    "maskrcnn_resnet50_fpn",
+    "keypointrcnn_resnet50_fpn",
+    "retinanet_resnet50_fpn",
+    "fcos_resnet50_fpn",
+    "ssd300_vgg16",
+    "ssdlite320_mobilenet_v3_large",
+]
 
 TRANSFORMERS = {
     "text": """albert bart bert big_bird bloom codegen convbert deberta deberta-v2 distilbert electra
@@ -58,9 +87,28 @@ _EXCEPTIONS = {
     "gpt_bigcode": {"num_key_value_heads": 1},
     "llava": {"vision_feature_layer": -1, "image_token_index": 99},
 }
-_SIZE_WORDS = (
-    "zepto atto femto pico nano xxs xxt xs tiny mini _t _n lite0 b0 small _s 18 26 base 50".split()
-)
+_SIZE_WORDS = [
+    "zepto",
+    "atto",
+    "femto",
+    "pico",
+    "nano",
+    "xxs",
+    "xxt",
+    "xs",
+    "tiny",
+    "mini",
+    "_t",
+    "_n",
+    "lite0",
+    "b0",
+    "small",
+    "_s",
+    "18",
+    "26",
+    "base",
+    "50",
+]
 
 
 def names():

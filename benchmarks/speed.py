@@ -5,20 +5,19 @@ Every figure is a median of whole calls, and no call reuses anything from an ear
 
 import argparse
 import gc
-import multiprocessing
 import os
 import platform
 import statistics
 import subprocess
 import sys
 import time
-import warnings
 from copy import deepcopy
 
 import torch
 from torch import nn
 
 import modflow
+from benchmarks.isolation import alone
 
 IMAGE = (1, 3, 224, 224)
 VISION = ("resnet18", "resnet50", "densenet201", "efficientnet_b4", "vit_b_16", "swin_t")
@@ -48,12 +47,6 @@ def peak_megabytes(call):
     before = read("VmRSS")
     call()
     return read("VmHWM") - before
-
-
-def alone(function, *args):
-    """In a process of its own: peers patch torch, and freed memory would hide later peaks."""
-    with multiprocessing.get_context("spawn").Pool(1, warnings.simplefilter, ["ignore"]) as pool:
-        return pool.apply(function, args)
 
 
 def build(name):
@@ -88,7 +81,7 @@ def time_tool(tool):
                 calls[tool](*given)  # imports and other first-call costs are no tool's figure
             except Exception:
                 continue
-            repeats = 3 if tool == "torchlens" else 9
+            repeats = 3 if tool == "torchlens" else 15
             times.append(seconds(lambda given=given: calls[tool](*given), repeats))
         best[name] = min(times, default=None)
     return best

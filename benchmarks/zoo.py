@@ -5,11 +5,12 @@ computing and is left as it was, and at least 95% replay.
 """
 
 import argparse
-import multiprocessing
 import sys
-import warnings
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
+from functools import partial
+from itertools import chain
 
 import torch
 from rich.console import Console
@@ -17,9 +18,11 @@ from rich.progress import track
 
 import modflow
 from benchmarks import catalog, oracle
+from benchmarks.isolation import alone
 
 CHECKS = ("traces", "autograd", "same as real", "untouched", "replays")
 PEERS = ("fx", "torchview", "torchlens")
+BROKEN = "the check itself failed"
 
 
 def fingerprint(model):
@@ -48,8 +51,13 @@ def check(name):
     except modflow.ModflowError as error:
         return dict.fromkeys(CHECKS, str(error)), None
     real = modflow.layer_graph(model, **example, reduce=False, run="real")
-    found = {"traces": None, "untouched": None if fingerprint(model) == before else "changed"}
-    found["same as real"] = None if contents(graph) == contents(real) else "the graphs differ"
+    found = {
+        "traces": None,
+        "untouched": None if fingerprint(model) == before else "the model changed",
+    }
+    found["same as real"] = (
+        None if contents(graph) == contents(real) else "a real run gives another graph"
+    )
     found["autograd"] = "; ".join(oracle.disagreements(model, graph, args, kwargs)[:3]) or None
     try:
         replayed = modflow.trace(model, **example).graph_module()
@@ -75,17 +83,28 @@ def try_peer(tool, name):
             torchlens.trace(model, list(args), kwargs)
     except Exception as error:
         return {"traces": type(error).__name__, "untouched": "failed"}, None
-    return {"traces": None, "untouched": None if fingerprint(model) == before else "changed"}, None
+    return {
+        "traces": None,
+        "untouched": None if fingerprint(model) == before else "the model changed",
+    }, None
 
 
-def _work(task):
-    tool, name = task
-    warnings.simplefilter("ignore")
+def work(tool, names):
     torch.set_num_threads(1)
-    try:
-        return name, *(check(name) if tool == "modflow" else try_peer(tool, name))
-    except Exception as error:
-        return name, dict.fromkeys(CHECKS, f"the check itself failed: {error!r}"), None
+    results = []
+    for name in names:
+        try:
+            results.append((name, *(check(name) if tool == "modflow" else try_peer(tool, name))))
+        except Exception as error:
+            results.append((name, dict.fromkeys(CHECKS, f"{BROKEN}: {error!r}"), None))
+    return results
+
+
+def results_of(tool, names, jobs):
+    batches = [names[at : at + 12] for at in range(0, len(names), 12)]
+    with ThreadPoolExecutor(jobs) as pool:
+        results = chain.from_iterable(pool.map(partial(alone, work, tool), batches))
+        yield from track(results, tool, len(names), console=Console(stderr=True))
 
 
 def main():
@@ -100,23 +119,17 @@ def main():
     names = [name for name in catalog.names() if any(fnmatch(name, glob) for glob in options.globs)]
     passed = defaultdict(lambda: defaultdict(int))
     for tool in options.tools:
-        # Each tool gets processes of its own: some replace torch's functions for good.
-        with multiprocessing.get_context("spawn").Pool(options.jobs, maxtasksperchild=40) as pool:
-            results = pool.imap_unordered(_work, [(tool, name) for name in names])
-            for name, found, facts in track(
-                results, tool, len(names), console=Console(stderr=True)
-            ):
-                for key, problem in found.items():
-                    passed[tool][key] += problem is None
-                    if problem and (tool == "modflow" or problem.startswith("the check itself")):
-                        print(f"{name}: {key}: {problem}", flush=True)
-                        if found["traces"]:
-                            break
-                if facts:
-                    passed[tool]["without computing"] += facts["run"] == "shapes"
-                    passed[tool]["with notes"] += bool(facts["notes"])
-                    if options.notes and (facts["notes"] or facts["run"] != "shapes"):
-                        print(f"{name}: {facts}", flush=True)
+        for name, found, facts in results_of(tool, names, options.jobs):
+            for key, problem in found.items():
+                passed[tool][key] += problem is None
+            for problem in dict.fromkeys(filter(None, found.values())):
+                if tool == "modflow" or problem.startswith(BROKEN):
+                    print(f"{name}: {problem}", flush=True)
+            if facts:
+                passed[tool]["without computing"] += facts["run"] == "shapes"
+                passed[tool]["with notes"] += bool(facts["notes"])
+                for note in facts["notes"] if options.notes else ():
+                    print(f"{name}: note: {note}", flush=True)
 
     print(f"\n| of {len(names)} models | {' | '.join(passed)} |\n|---{'|---:' * len(passed)}|")
     for key in (*CHECKS, "without computing", "with notes"):

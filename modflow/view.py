@@ -81,16 +81,18 @@ def build(into: nx.DiGraph[str], record: Record, options: ViewOptions, limits: L
 
 
 def op_names(record: Record, steps: Iterable[int]) -> list[str]:
-    """The ops of a stateless module go under that module's name, once per call."""
-    names, named_calls = [], set()
+    """A stateless module that ran one op goes by that op, and any other by its own class."""
+    names: list[str] = []
+    position_of_call: dict[int, int] = {}
     for index in steps:
         step = record.steps[index]
         module = record.module_of(step.call)
-        if module.role != "leaf" or step.call == 0:
-            names.append(step.name)
-        elif step.call not in named_calls:
-            named_calls.add(step.call)
-            names.append(module.type.lower())
+        if step.call in position_of_call:
+            names[position_of_call[step.call]] = module.type.lower()
+            continue
+        if module.role == "leaf" and step.call:
+            position_of_call[step.call] = len(names)
+        names.append(step.name)
     return names
 
 

@@ -86,3 +86,17 @@ def weightless(class_name, **settings):
     cls = getattr(pytest.importorskip("transformers"), class_name)
     with torch.device("meta"):
         return cls(cls.config_class(**settings))
+
+
+HOSTILE = "a\"b'c<b>&amp;</script><script>alert(1)</script>[red]{{data}}|`#;\\N\n\x1b[31m\0"
+
+
+def hostile_graph():
+    class Chatty(nn.Linear):
+        def extra_repr(self):
+            return HOSTILE
+
+    model = nn.Sequential()
+    model.add_module(HOSTILE, Chatty(4, 4))
+    model.add_module("end" + HOSTILE, nn.Sequential(Chatty(4, 4), nn.LayerNorm(4)))
+    return modflow.layer_graph(model, SIZE)

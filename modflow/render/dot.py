@@ -24,8 +24,11 @@ def to_dot(scene: Scene) -> str:
     heading = [f"<b>{_font(scene.title, 12, 'black')}</b>", *_wrapped(scene.notes, 90)]
     lines = ["digraph modflow {", _HEAD, f"  label=<{'<br/>'.join(heading)}<br/> >;"]
     lines += _content(scene.content, 1, count())
+    lines += (f'  n{point} [shape=point, width=0.07, color="{_GREY}"];' for point in scene.points)
     for arrow in scene.arrows:
         options = [f'label=" {arrow.label}"'] if arrow.label else []
+        if arrow.target in scene.points:
+            options.append("arrowhead=none")
         if arrow.skip:
             options.append("style=dashed")
         if arrow.to_next_block:
@@ -44,7 +47,7 @@ def _content(content: list[Tile | Frame], level: int, numbers: Iterator[int]) ->
             colors = f'color="{item.family.color}", fillcolor="{item.family.tint}"'
             yield f"{indent}n{item.key} [label=<{label}>, {colors}];"
             continue
-        if item.count:
+        if item.is_repeat:
             lines = [f"<b>{_font(f'{item.name}  {item.type}', 10, _ACCENT)}</b>"]
             lines += _wrapped(item.remarks, 60)
             look = f'color="{_ACCENT}"; penwidth=1.6; fillcolor="#F1F3FB"'

@@ -55,13 +55,13 @@ def _node(layout: Layout, position: int, drawing: str, indent: str, prefix: str)
     marks = ["functional"] if facts.get("functional") else []
     if facts.get("calls", 1) > 1:
         marks.append(f"{facts['calls']} calls")
-    extra = " ".join([*(f"[{mark}]" for mark in marks), ops_text(layout.ops(position))])
+    extra = " ".join([*(f"[{mark}]" for mark in marks), ops_text(layout.ops(position), brief=True)])
     return Row(
         drawing,
         indent,
         layout.name(position, prefix),
         facts.get("type", "") if facts.get("kind") not in ("input", "output", "op") else "",
-        shapes_text(layout.shapes(position), most=1 if facts.get("kind") == "output" else 2),
+        shapes_text(layout.shapes(position), most=1),
         _count(facts.get("params", 0)),
         extra.strip(),
         style=family(facts).terminal,

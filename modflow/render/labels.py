@@ -31,6 +31,25 @@ FAMILIES = (
     Family("op", (), "#8A8A8A", "#FFFFFF", "bright_black"),
     Family("end", (), "#444444", "#E8E8E8", "bold"),
 )
+_REARRANGING = frozenset(
+    [
+        "view",
+        "reshape",
+        "transpose",
+        "permute",
+        "contiguous",
+        "unsqueeze",
+        "squeeze",
+        "expand",
+        "getitem",
+        "to",
+        "type_as",
+        "float",
+        "clone",
+        "detach",
+        "tensor",
+    ]
+)
 _BY_NAME = {family.name: family for family in FAMILIES}
 
 
@@ -60,8 +79,13 @@ def shapes_text(shapes: Iterable[Sequence[object]], most: int = 3) -> str:
     return ", ".join(texts if len(texts) <= most else [texts[0], f"+{len(texts) - 1}"])
 
 
-def ops_text(ops: Sequence[str]) -> str:
-    """The ops in order. A long list names each once, with a count."""
+def ops_text(ops: Sequence[str], *, brief: bool = False) -> str:
+    """The ops in order. A long list names each once, with a count.
+
+    A `brief` one of more than three leaves out those that only move values around.
+    """
+    if brief and len(ops) > 3:
+        ops = [name for name in ops if name not in _REARRANGING] or ops
     runs = [(name, len(list(run))) for name, run in groupby(ops)]
     if len(runs) > 8:
         runs = list(Counter(ops).items())

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from os.path import commonprefix
+from os.path import commonpath
 
 import networkx as nx
 
@@ -43,16 +43,19 @@ class Likeness:
             for action in self._actions[at]
         ]
 
-    def epilogue(self, end: int, count: int, paths: list[str]) -> list[int] | None:
-        """The last `count` ops of a stretch, if they merely follow it: outside, joining nothing."""
+    def epilogue(
+        self, start: int, end: int, count: int, paths: list[str], *, may_join: bool
+    ) -> list[int] | None:
+        """The last `count` ops of a stretch, if they merely follow it, outside these modules."""
         last = self._actions[end - 1][-count:]
         follows = len(last) == count and all(
             action.scope is not None
-            and len(set(action.sources)) <= 1
+            and (may_join or len(set(action.sources)) <= 1)
             and not any(f"{action.scope}.".startswith(f"{path}.") for path in paths)
             for action in last
         )
-        return [action.step for action in last] if follows else None
+        own = [action.step for action in last if any(start <= at < end for at in action.sources)]
+        return own if follows else None
 
     def _read(self, nodes: list[str], view: View) -> None:
         record = view.record
@@ -101,7 +104,7 @@ def _callers(record: Record, step: int) -> list[int]:
 
 
 def _shared(a: list[int], b: list[int]) -> int:
-    return len(commonprefix([a, b]))  # type: ignore[type-var]
+    return len(commonpath([a, b]))  # type: ignore[type-var]
 
 
 def _what(record: Record, index: int) -> Hashable:

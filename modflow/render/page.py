@@ -13,7 +13,7 @@ import networkx as nx
 
 from modflow.errors import LimitError
 from modflow.render.boxes import Box
-from modflow.render.labels import FAMILIES, family, ops_text, printable, shapes_text, title
+from modflow.render.labels import FAMILIES, family, ops_text, printable, shapes_text, shorten, title
 from modflow.render.layout import Layout
 from modflow.render.repeats import Repeat
 from modflow.view import View, build
@@ -79,6 +79,7 @@ def _node(node: str, facts: dict[str, Any]) -> dict[str, Any]:
         "input": shapes_text(facts.get("in_shapes", ())),
         "output": shapes_text(facts.get("out_shapes", ())),
         "ops": ops_text(facts.get("ops", ())),
+        "brief": shorten(ops_text(facts.get("ops", ()), brief=True), 40),
         "aliases": ", ".join(facts.get("aliases", ())),
         "params": facts.get("params"),
         "frozen": facts.get("params", 0) - facts.get("trainable", 0),

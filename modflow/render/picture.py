@@ -20,6 +20,7 @@ _graphviz_lock = threading.Lock()  # Graphviz keeps global state
 
 def draw(scene: Scene, suffix: str) -> bytes:
     pygraphviz = import_extra("pygraphviz", "draw", f"Drawing a {suffix} picture")
+    scene.bundle()
     with _graphviz_lock, _without_font_chatter(), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # remarks on routing and scaling
         graph = pygraphviz.AGraph(string=to_dot(scene))

@@ -126,16 +126,19 @@ class RepeatFinder:
             actions = actions or self._likeness.actions(start, start + size)
             block = items[begin : begin + period]
             own = self._likeness.actions(block[0].start, block[-1].end)
-            if own[: len(actions)] != actions:
+            if own[: len(actions)] != actions or not self._continues(repeat, wiring, size):
                 break
             epilogue: list[int] | None = []
             if extra := len(own) - len(actions):
                 paths = [item.path for item in block if item.items]
-                epilogue = self._likeness.epilogue(block[-1].end, extra, paths)
-            if epilogue is None or not self._continues(repeat, wiring, size):
+                # Blocks side by side are gathered after the last; in a chain, a join is a skip.
+                epilogue = self._likeness.epilogue(
+                    block[0].start, block[-1].end, extra, paths, may_join=not repeat.to_next
+                )
+            if epilogue is None:
                 break
             repeat.blocks.append(block)
-            if epilogue:
+            if extra:
                 repeat.epilogue = epilogue
                 break
         self._trim_to_common_exits(repeat, size)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from ubelt import group_items
 
 from modflow.render.boxes import Box
 from modflow.render.labels import Family, family, ops_text, plural, shapes_text, shorten, title
 from modflow.render.layout import Layout, relative
 from modflow.render.repeats import Repeat
 
-_LONGEST_LINE = 44
+_LONGEST_LINE = 36
 
 
 @dataclass
@@ -26,7 +28,7 @@ class Tile:
 class Frame:
     name: str
     type: str
-    count: int = 0  # for a repeat
+    is_repeat: bool = False
     remarks: list[str] = field(default_factory=list)
     content: list[Tile | Frame] = field(default_factory=list)
 
@@ -56,10 +58,24 @@ class Scene:
                 break
             self._closed_below += 1
         self.arrows = list(self._arrows())
+        self.points: list[int] = []
         self.title = title(layout.graph)
         self.notes = [f"note: {note}" for note in layout.graph.graph.get("notes", ())]
         if self._closed:
             self.notes.append("The innermost modules are drawn closed; collapse=True opens them.")
+
+    def bundle(self) -> None:
+        """Where several tiles all feed the same several others, let the arrows meet in a point."""
+        plain = [arrow for arrow in self.arrows if not arrow.skip and not arrow.to_next_block]
+        leaving = group_items(plain, lambda arrow: arrow.source)
+        alike = group_items(leaving, lambda tile: tuple(sorted(a.target for a in leaving[tile])))
+        for targets, sources in alike.items():
+            if len(sources) * len(targets) > len(sources) + len(targets):
+                self.points.append(point := len(self._layout.ids) + len(self.points))
+                bundled = {id(arrow) for source in sources for arrow in leaving[source]}
+                self.arrows = [arrow for arrow in self.arrows if id(arrow) not in bundled]
+                self.arrows += [replace(leaving[source][0], target=point) for source in sources]
+                self.arrows += [Arrow(point, target, "", False) for target in targets]
 
     def _place(self, items: list[Box], within: str) -> Iterator[Tile | Frame]:
         layout = self._layout
@@ -67,9 +83,12 @@ class Scene:
             if isinstance(item, Repeat):
                 self._repeats.append(item)
                 name, count = layout.heading(item)
+                times, _, types = count.partition("×")
                 params = plural(layout.params(item.start, item.end), "parameter")
-                remarks = [params, *layout.remarks(item, between_blocks=False)]
-                frame = Frame(relative(name, within), count, len(item.blocks), remarks)
+                remarks = [types.strip(), params, *layout.remarks(item, between_blocks=False)]
+                frame = Frame(
+                    relative(name, within), f"{times}×", True, list(filter(None, remarks))
+                )
                 is_one_module = len(item.items) == 1 and item.items[0].path == layout.prefix(item)
                 inner = item.items[0].items if is_one_module else item.items
                 frame.content = list(self._place(inner, layout.prefix(item) or within))
@@ -89,12 +108,12 @@ class Scene:
         if item.items:
             self._closed.add(item.start)
             size = plural(item.end - item.start, "layer")
-            return Tile(
-                item.start, relative(item.path, within), layout.type_of(item), size, family({})
-            )
+            largest = max(layout.facts[item.start : item.end], key=lambda f: f.get("params", 0))
+            name = relative(item.path, within)
+            return Tile(item.start, name, layout.type_of(item), size, family(largest))
         facts = layout.facts[item.start]
         kind = "" if facts.get("kind") in ("input", "output", "op") else layout.type_of(item)
-        detail = shorten(ops_text(layout.ops(item.start)), _LONGEST_LINE)
+        detail = shorten(ops_text(layout.ops(item.start), brief=True), _LONGEST_LINE)
         return Tile(item.start, layout.name(item.start, within), kind, detail, family(facts))
 
     def _arrows(self) -> Iterator[Arrow]:

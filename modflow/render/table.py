@@ -87,12 +87,13 @@ def lines(rows: list[Row], pen: Pen) -> Iterator[str]:
     widths = _fit(wanted, (pen.width or USUAL_WIDTH) - left, may_cut_names=pen.width is not None)
 
     for row, texts in zip(rows, cells, strict=True):
-        drawing = pen.text(row.drawing).ljust(left)
+        drawing, gap = pen.text(row.drawing), " " * (left - len(row.drawing))
         if pen.color:
             node = pen.text(lanes.NODE)
             drawing = pen.paint(node, row.style).join(
                 pen.paint(p, "dim") for p in drawing.split(node)
             )
+        drawing += gap
         if row.remark:
             *earlier, last = pen.wrap(row.remark, left + len(row.indent))
             indent = row.indent if row.next_indent is None else row.next_indent
@@ -119,7 +120,7 @@ def _fit(wanted: list[int], room: int, *, may_cut_names: bool) -> list[int]:
     """Give way in order of importance. A number is shown whole or not at all."""
     widths = list(wanted)
     name, type_, shape, params, extra = range(5)
-    steps = [(extra, 16), (type_, 20), (shape, 20), (extra, 8), (type_, 12), (extra, 0)]
+    steps = [(extra, 20), (type_, 14), (shape, 18), (extra, 8), (type_, 12), (extra, 0)]
     if may_cut_names:
         steps += [(name, 40), (params, 0), (type_, 0), (name, 24), (shape, 0), (name, 4)]
     for column, least in steps:

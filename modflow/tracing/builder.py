@@ -35,6 +35,10 @@ class GraphBuilder(fx.Tracer):
         self._attribute_nodes: dict[tuple[int, str | None], Node] = {}
         self._given: dict[int, tuple[Any, Node]] = {}  # input objects, and their placeholders
 
+    @property
+    def finished(self) -> bool:
+        return bool(self.nodes) and self.nodes[-1].role == "output"
+
     def fx_graph(self) -> fx.Graph:
         self.graph = fx.Graph()
         made: dict[Node, fx.Node] = {}

@@ -58,15 +58,13 @@ class _Lowering:
             if frame.site.role != "layer":
                 self.name_call(frame.index)
         handlers = {"input": self.input, "layer": self.layer, "op": self.op, "glue": self.glue}
-        finished = False
         for node in self.tracer.nodes:
-            role = node.role
-            if role == "output":
-                self.outputs()
-                finished = True
-            elif role in handlers:  # a weight takes its place when it is first read
-                self.carried[node] = handlers[role](node)
-        notes = self.tracer.notes.lines() + (self.dead_ends() if finished else [])
+            if node.role in handlers:  # a weight takes its place when it is first read
+                self.carried[node] = handlers[node.role](node)
+        notes = self.tracer.notes.lines()
+        if self.tracer.finished:
+            self.outputs()
+            notes += self.dead_ends()
         name = self.tracer.runner.name
         return Record(self.modules, self.weights, self.calls, self.steps, name, mode, notes)
 

@@ -57,8 +57,10 @@ def make_lazy_weights_disposable(modules: list[nn.Module]) -> None:
 
 
 def calm_wrappers(modules: list[nn.Module], tracer: Tracer) -> None:
-    for module in sharded(modules):
+    for module in (under_fsdp := sharded(modules)):
         tracer.snapshot.on_restore(module.reshard)
+    for root in filter(private.is_fsdp_root, under_fsdp):
+        tracer.snapshot.on_restore(partial(_recover, tracer, root))
     for module in modules:
         state = vars(module)
         if isinstance(module, nn.DataParallel):
@@ -70,6 +72,12 @@ def calm_wrappers(modules: list[nn.Module], tracer: Tracer) -> None:
                 for key, hook in hooks.items():
                     if _is_bookkeeping(hook):
                         hooks[key] = partial(_run_unwatched, tracer, hook)
+
+
+def _recover(tracer: Tracer, fsdp_root: Any) -> None:
+    """A failed call leaves FSDP half way. Its reset drops unsynced gradients, so only then."""
+    if not tracer.finished:
+        fsdp_root.reset_iter_state()
 
 
 def _is_bookkeeping(hook: Any) -> bool:

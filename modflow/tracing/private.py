@@ -87,6 +87,10 @@ def finish_fsdp_setup(module: Any) -> None:
     module._get_fsdp_state()._lazy_init()
 
 
+def is_fsdp_root(module: Any) -> bool:
+    return bool(module._get_fsdp_state()._is_root)
+
+
 @contextmanager
 def fx_leaf_functions(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
     """Let `math` and the functions marked with `fx.wrap` take proxies, as classic fx does."""

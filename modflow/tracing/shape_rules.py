@@ -39,7 +39,7 @@ def empty(shape: Sequence[int], like: Tensor) -> Tensor:
 
 def fit(x: Tensor, shape: Sequence[int], *others: Tensor | None) -> bool:
     dtype = x.dtype
-    for item in others:  # noqa: SIM110 - a generator doubles the time
+    for item in others:
         if item is not None and (item.shape != shape or item.dtype is not dtype):
             return False
     return True

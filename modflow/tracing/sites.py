@@ -6,9 +6,9 @@ of a trace each further name holds a stand-in: another object with the very same
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
+from os.path import commonpath
 from typing import Any
 
 import torch
@@ -100,7 +100,7 @@ class Sites:
             return (
                 last is not None and site.module is last.module,
                 self._last_named.get(id(site.module)) is site,
-                len(os.path.commonprefix([site.path or "", scope or ""])),
+                len(commonpath([site.path or "", scope or ""])),
             )
 
         return max(holders, key=likelihood)

@@ -53,7 +53,7 @@ function makeBoxes(items, within) {
   return items.map(item => {
     if (isNode(item)) {
       const node = data.nodes[item], type = node.family === "end" ? "" : node.type;
-      return makeTile(item, [relative(node.id, within), [type, node.output].filter(Boolean).join("  "), node.ops]);
+      return makeTile(item, [relative(node.id, within), [type, node.output].filter(Boolean).join("  "), node.brief]);
     }
     const name = relative(item.path, within), weights = count(item.params, "parameter");
     if (item.items && !item.open) {

@@ -1,0 +1,299 @@
+"""The command."""
+
+import http.server
+import json
+import os
+import pickle
+import subprocess
+import sys
+import threading
+
+import networkx as nx
+import pytest
+import torch
+from torch import nn
+
+from modflow.cli.main import main
+from modflow.cli.values import parse_shape
+from tests.helpers import python
+
+MODEL = """
+from torch import nn
+from parts import make_head
+
+print("chatter")
+
+class Net(nn.Module):
+    def __init__(self, width=4, skip=True):
+        super().__init__()
+        self.a, self.norm, self.spare = nn.Linear(4, width), nn.LayerNorm(width), nn.PReLU()
+        self.head, self.skip = make_head(width), skip
+
+    def forward(self, x, scale=1):
+        y = self.a(x) * scale
+        return self.head(self.norm(y) + y if self.skip else self.norm(y))
+
+def factory():
+    return Net()
+
+instance = Net()
+
+if __name__ == "__main__":
+    raise SystemExit("ran the main block")
+"""
+NET = ["old/model.py:Net", "-i", "2,4"]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    for folder, classes in (("old", 2), ("new", 3)):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "model.py").write_text(MODEL)
+        head = f"import torch\ndef make_head(n): return torch.nn.Linear(n, {classes})"
+        (tmp_path / folder / "parts.py").write_text(head)
+    monkeypatch.chdir(tmp_path)
+
+    def command(*arguments, status=0):
+        actual = main(arguments)
+        out, err = capsys.readouterr()
+        assert actual == status, err
+        return err if status == 2 else out
+
+    return command
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1,3,8",
+        "1x3x8",
+        "(1, 3, 8)",
+        "[1, 3, 8]",
+        "1 3 8",
+        "1×3×8",
+        "torch.Size([1, 3, 8])",
+        "(1,3,8,)",
+    ],
+)
+def test_shapes_as_people_type_them(text):
+    assert parse_shape(text) == (1, 3, 8)
+
+
+@pytest.mark.parametrize("name", ["Net", "factory", "instance"])
+def test_a_class_a_factory_or_an_instance(run, name):
+    assert run("show", f"old/model.py:{name}", "-i", "2x4").startswith("Net: 3 layers, 4 edges")
+
+
+def test_a_module_with_arguments_and_named_inputs(run):
+    layer = [
+        "torch.nn:Bilinear",
+        "-a",
+        "in1_features=2",
+        "-a",
+        "in2_features=3",
+        "-a",
+        "out_features=5",
+    ]
+    text = run("show", *layer, "-i", "input2=7,3:float32", "-i", "input1=7,2")
+    assert "<input:input2>" in text and "7×5" in text
+    assert "<input:scale>  " in run("show", *NET, "-i", "()")
+    assert "<op:mul>" in run("show", *NET, "--kwarg", "scale=2", "--fold", "none")
+
+
+def test_saving_and_view_options(run):
+    run("show", *NET, "--no-reduce", "-o", "net.graphml", "-o", "net.json")
+    assert nx.read_graphml("net.graphml").edges["a", "head"]["skip"] is True
+    assert run("show", "net.json") == run("show", *NET, "--no-reduce")
+    assert run("show", "net.json", "--reduce", "--style", "tree") == run(
+        "show", *NET, "--style", "tree"
+    )
+    assert json.loads(run("show", *NET, "--json"))["format"] == "modflow"
+
+
+@pytest.mark.parametrize(
+    ("question", "data", "line"),
+    [
+        (["producers", "head"], ["a", "norm"], "a"),
+        (["consumers", "a"], ["norm", "head"], "norm"),
+        (["upstream", "a"], ["<input:x>"], "<input:x>"),
+        (["downstream", "head"], ["<output>"], "<output>"),
+        (["between", "a", "head"], ["norm"], "norm"),
+        (["find", "LayerNorm", "h*"], ["norm", "head"], "norm"),
+        (["unused"], {"spare": "never ran"}, "spare  never ran"),
+        (
+            ["stages", "1"],
+            [{"nodes": ["a", "norm", "head"], "params": 38, "split_point": None}],
+            "stage 0  38 parameters  3 nodes  from a",
+        ),
+    ],
+)
+def test_questions(run, question, data, line):
+    arguments = [question[0], *NET, *question[1:]]
+    assert json.loads(run(*arguments, "--json")) == data
+    assert run(*arguments).splitlines()[0] == line
+
+
+def test_cuts(run):
+    assert run("cuts", *NET) == "norm  2×4  after a\nhead  2×4  after norm\n"
+    cut = {"after": "a", "before": "norm", "split_point": "norm", "shape": [2, 4]}
+    assert json.loads(run("cuts", *NET, "--json"))[0] == cut
+
+
+def test_chains(run):
+    assert run("chains", *NET, "-a", "skip=false", "LayerNorm", "Linear") == "norm → head\n"
+
+
+def test_diff_guards_an_architecture(run):
+    run("show", *NET, "-o", "net.json")
+    assert run("diff", "net.json", *NET) == "no difference\n"
+    assert "- edge a → head" in run("diff", "net.json", *NET, "-a", "skip=False", status=1)
+    # Two files of one name, each with a neighbour of one name.
+    changed = json.loads(run("diff", "new/model.py:Net", *NET, "--json", status=1))["changed"]
+    assert changed["head"]["params"] == [15, 10]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["shwo", "x"], "Did you mean 'show'"),
+        (["show", "resnet18"], "try torchvision:resnet18"),
+        (["show", "old/model.py"], "try old/model.py:Name"),
+        (["show", "old/modle.py:Net"], "Did you mean 'old/model.py'"),
+        (["show", "old/model.py:Nett"], "Did you mean 'Net'"),
+        (["show", "torchvison:resnet18"], "Did you mean 'torchvision'"),
+        (["show", "old/parts.py:make_head"], "--arg NAME=VALUE"),
+        (["show", "os:sep"], "must be a torch.nn.Module"),
+        (["show", "missing.json"], "Cannot read missing.json"),
+        (["show", *NET, "-i", "1,x"], "is no shape"),
+        (["show", *NET, "-i", "scale=1"], "a name of its own"),
+        (["show", *NET, "--fold", "exatc"], "Did you mean 'exact'"),
+        (["show", *NET, "-o", "net.svgg"], "Did you mean '.svg'"),
+        (["show", *NET, "--limit", "ops=2"], "--limit ops=20"),
+        (["show", "old/model.py:Net", "-i", "2,5"], "model.py:14, in forward"),
+        (["producers", *NET, "haed"], "Did you mean 'head'"),
+    ],
+)
+def test_errors(run, arguments, message):
+    told = run(*arguments, status=2)
+    assert message in told and "Traceback" not in told
+
+
+@pytest.mark.parametrize(("library", "name"), [("torchvision", "resnet18"), ("timm", "resnet18")])
+def test_model_libraries(run, library, name):
+    pytest.importorskip(library)
+    assert run("show", f"{library}:{name}").startswith("ResNet: 41 layers, 45 edges")
+    assert "Did you mean 'resnet18'" in run("show", f"{library}:resnet_18", status=2)
+
+
+def test_a_missing_extra(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    assert "pip install '.[timm]'" in run("show", "timm:resnet18", status=2)
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+def test_pickles_need_trust(run):
+    model = nn.Sequential(nn.Linear(4, 2))
+    torch.save(model, "model.pt")
+    torch.save({"model": model.state_dict(), "epoch": 3}, "weights.pth")
+    torch.save(Trap(), "trap.pt")
+    with open("model.pkl", "wb") as file:
+        pickle.dump(model, file)
+    for name in ("model.pt", "model.pkl", "trap.pt"):
+        assert "--trust-pickle" in run("show", name, "-i", "4", status=2)
+    assert not os.path.exists("sprung")
+    for name in ("model.pt", "model.pkl"):
+        assert "1 layer," in run("show", name, "-i", "4", "--trust-pickle")
+    assert "only weights" in run("show", "weights.pth", status=2)
+
+
+def test_a_transformers_folder(run):
+    transformers = pytest.importorskip("transformers")
+    transformers.GPT2Config(architectures=["GPT2LMHeadModel"]).save_pretrained("gpt")
+    assert "124,439,808 parameters" in run("show", "hf:gpt")
+    assert "transformer.h.[0-2]" in run("show", "hf:gpt", "-a", "n_layer=3", "--collapse")
+    assert "Did you mean 'n_layer'" in run("show", "hf:gpt", "-a", "nlayer=3", status=2)
+
+
+OWN_CODE = """
+import torch, transformers
+
+class Config(transformers.PretrainedConfig):
+    model_type = "homemade"
+
+class Model(transformers.PreTrainedModel):
+    config_class = Config
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.embed = torch.nn.Embedding(9, 4)
+
+    def forward(self, input_ids):
+        return self.embed(input_ids)
+"""
+
+
+def test_a_repositorys_own_code_needs_trust(run, tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "old" / "code.py").write_text(OWN_CODE)
+    mapping = {"AutoConfig": "code.Config", "AutoModel": "code.Model"}
+    (tmp_path / "old" / "config.json").write_text(
+        json.dumps({"model_type": "homemade", "auto_map": mapping})
+    )
+    assert "--trust-remote-code" in run("show", "hf:old", status=2)
+    environment = {**os.environ, "HF_HOME": str(tmp_path / "cache")}
+    done = python(
+        "-m", "modflow", "show", f"hf:{tmp_path}/old", "--trust-remote-code", env=environment
+    )
+    assert "Embedding" in done.stdout, done.stderr
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        is_gated = "gated" in self.path
+        self.send_response(401 if is_gated else 404)
+        self.send_header("X-Error-Code", "GatedRepo" if is_gated else "RepoNotFound")
+        self.end_headers()
+
+    def log_message(self, *arguments):
+        pass
+
+
+def test_each_hub_failure_has_its_own_message(tmp_path):
+    pytest.importorskip("transformers")
+    script = """
+import huggingface_hub.constants
+from modflow.cli.main import main
+main(["show", "hf:someone/gated"]), main(["show", "hf:someone/missing"])
+huggingface_hub.constants.HF_HUB_OFFLINE = True
+main(["show", "hf:someone/model"])
+"""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        done = python("-c", script, env={"HF_ENDPOINT": address, "HF_HOME": str(tmp_path)})
+        server.shutdown()
+    told = [line for line in done.stderr.splitlines() if line.startswith("modflow:")]
+    for line, cause in zip(told, ["is gated", "was not found", "cannot be reached"], strict=True):
+        assert cause in line
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["--version"], ["show", "tests/data/version1.json"]]
+)
+def test_torch_is_not_imported_without_need(arguments):
+    done = python("-X", "importtime", "-m", "modflow", *arguments)
+    assert done.returncode == 0 and done.stdout
+    assert "networkx" in done.stderr.split() and "torch" not in done.stderr.split()
+
+
+def test_a_closed_pipe_is_silent():
+    reader, writer = os.pipe()
+    os.close(reader)
+    streams = {"capture_output": False, "stdout": writer, "stderr": subprocess.PIPE}
+    done = python("-m", "modflow", "show", "tests/data/version1.json", **streams)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, "")

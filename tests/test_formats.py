@@ -1,0 +1,234 @@
+"""Files: every format is read back by a reader of its own."""
+
+import codecs
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import networkx as nx
+import pytest
+from torch import nn
+
+import modflow
+from tests.helpers import HOSTILE, ROOT, SIZE, Residual, contents, hostile_graph, python
+
+VERSION_1 = Path(__file__).parent / "data" / "version1.json"
+SHOWN = HOSTILE.replace("\n", "\\n").replace("\x1b", "\\x1b").replace("\0", "\\x00")
+
+
+@pytest.fixture(scope="module")
+def graph():
+    return modflow.layer_graph(nn.Sequential(*(Residual() for _ in range(3))), SIZE, reduce=False)
+
+
+def test_graphml_reads_back_in_networkx(resnet, tmp_path):
+    resnet.view(reduce=False).save(path := tmp_path / "NET.GraphML")
+    back = nx.read_graphml(path)
+    assert list(back.edges(data=True)) == list(resnet.view(reduce=False).edges(data=True))
+    facts = back.nodes["bn1"]
+    assert (facts["label"], facts["params"], facts["functional"]) == ("bn1", 128, False)
+    assert json.loads(facts["out_shapes"]) == [[1, 64, 112, 112]]
+    assert "path" not in back.nodes["<output>"]
+
+
+def test_graphml_reads_back_in_igraph(resnet, tmp_path):
+    igraph = pytest.importorskip("igraph")
+    for each in (resnet, hostile_graph()):
+        each.save(path := tmp_path / "net.graphml")
+        back = igraph.Graph.Read_GraphML(str(path))
+        ids = list(each)
+        assert [(ids[u], ids[v]) for u, v in back.get_edgelist()] == list(each.edges)
+        assert back.vs["params"] == [count for _, count in each.nodes(data="params")]
+        assert back.vs["label"][-1] == "<output>" and back.es["skip"][0] is False
+
+
+def test_users_text_stays_text(tmp_path):
+    graph = hostile_graph()
+    for style in ("flow", "tree", "modules"):
+        text = graph.to_text(style)
+        assert SHOWN in text and "\x1b" not in text
+    graph.save(tmp_path / "net.graphml")
+    assert SHOWN.replace("\\n", "\n", 1) in nx.read_graphml(tmp_path / "net.graphml")
+    graph.save(tmp_path / "net.json")
+    assert contents(modflow.load(tmp_path / "net.json")) == contents(graph)
+
+
+def test_pictures(graph, tmp_path, capfd):
+    pygraphviz = pytest.importorskip("pygraphviz")
+    for suffix, magic in (("png", b"\x89PNG"), ("pdf", b"%PDF")):
+        graph.save(path := tmp_path / f"net.{suffix}")
+        assert path.read_bytes().startswith(magic)
+    assert capfd.readouterr().err == ""
+    graph.save(tmp_path / "net.dot")
+    parsed = pygraphviz.AGraph(str(tmp_path / "net.dot"))
+    assert (len(parsed), len(parsed.edges()), len(parsed.subgraphs())) == (8, 13, 3)
+    dashed = [edge for edge in parsed.edges() if edge.attr["style"] == "dashed"]
+    assert len(dashed) == 6 and dashed[0].attr["label"].strip() == "2×4"
+
+
+def svg_text(graph, folder, **options):
+    pytest.importorskip("pygraphviz")
+    graph.save(folder / "net.svg", **options)
+    root = ElementTree.parse(folder / "net.svg").getroot()
+    assert not root.findall(".//{*}script")
+    return root, "".join(root.itertext()).replace("\xa0", " ")
+
+
+def test_users_text_stays_text_in_a_picture(tmp_path):
+    assert SHOWN in svg_text(hostile_graph(), tmp_path)[1]
+
+
+def test_a_folded_llama_fits_one_page(llama, tmp_path):
+    root, text = svg_text(llama, tmp_path)
+    assert "layers.[0-79]  80 ×" in text
+    assert max(float(root.get(side).removesuffix("pt")) for side in ("width", "height")) < 842
+
+
+def test_a_large_picture_closes_modules_and_says_so(tmp_path):
+    blocks = (Residual(act=nn.LeakyReLU(slope)) for slope in range(70))
+    graph = modflow.layer_graph(nn.Sequential(*blocks), SIZE)
+    closed, opened = svg_text(graph, tmp_path)[1], svg_text(graph, tmp_path, collapse=True)[1]
+    assert "drawn closed" in closed and "LayerNorm" not in closed
+    assert opened.count("LayerNorm") == 70
+
+
+def test_notebooks_get_a_picture_or_else_text(graph, monkeypatch):
+    pytest.importorskip("pygraphviz")
+    picture = graph._repr_mimebundle_()["image/svg+xml"]
+    assert picture.startswith("<svg") and "<style" not in picture and 'fill="white"' in picture
+    monkeypatch.setitem(sys.modules, "pygraphviz", None)
+    assert graph._repr_mimebundle_() == {"text/plain": graph.to_text()}
+    with pytest.raises(modflow.ModflowError, match=r"pip install '.\[draw\]'"):
+        graph.save("net.svg")
+
+
+def test_mermaids_own_parser(graph, llama, whisper, tmp_path):
+    folder = ROOT / "tests" / "mermaid"
+    if not (shutil.which("node") and (folder / "node_modules").is_dir()):
+        pytest.skip("needs Node.js and `npm ci --prefix tests/mermaid`")
+    for name, each in {"a": graph, "b": llama, "c": whisper, "d": hostile_graph()}.items():
+        each.save(tmp_path / f"{name}.mmd")
+    (tmp_path / "e.mmd").write_text('flowchart TD\n  a("unclosed)')
+    command = ["node", folder / "parse.mjs", *sorted(tmp_path.iterdir())]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout.split() == ["ok"] * 4 + ["rejected"], done.stderr
+    assert "<b>" not in (tmp_path / "d.mmd").read_text()
+
+
+def test_tensorboards_own_loader(resnet, tmp_path):
+    accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(tmp_path) as writer:
+        resnet.to_tensorboard(writer)
+    nodes = {
+        node.name: node
+        for node in accumulator.EventAccumulator(str(tmp_path)).Reload().Graph().node
+    }
+    assert len(nodes) == 43 and sum(len(node.input) for node in nodes.values()) == 45
+    node = nodes["ResNet/layer1/0/conv1"]
+    assert (node.op, list(node.input)) == ("Conv2d", ["ResNet/bn1"])
+    assert [dim.size for dim in node.attr["_output_shapes"].list.shape[0].dim] == [1, 64, 56, 56]
+    with pytest.raises(modflow.ModflowError, match="still open"):
+        resnet.to_tensorboard(writer)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("net.graphmll", "Did you mean '.graphml'"),
+        ("no/net.txt", "no folder"),
+        ("dir.txt", "Cannot write"),
+    ],
+)
+def test_a_bad_destination(graph, tmp_path, name, message):
+    (tmp_path / "dir.txt").mkdir()
+    with pytest.raises(modflow.ModflowError, match=message):
+        graph.save(tmp_path / name)
+    assert os.listdir(tmp_path) == ["dir.txt"]
+
+
+def test_a_failed_save_leaves_the_old_file(graph, tmp_path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    (path := tmp_path / "net.graphml").write_text("old")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(modflow.ModflowError, match="No space left"):
+        graph.save(str(path))
+    assert (path.read_text(), os.listdir(tmp_path)) == ("old", ["net.graphml"])
+
+
+def answers(graph):
+    texts = [graph.to_text(style) for style in ("flow", "tree", "modules")]
+    views = [contents(graph.view(depth=1)), contents(graph.view(fold="none", roll=True))]
+    found = (
+        graph.unused(),
+        graph.stages(2),
+        graph.chains(nn.Conv2d, nn.BatchNorm2d),
+        graph.find(nn.Linear),
+    )
+    return contents(graph), graph.graph, texts, views, found
+
+
+def test_json_round_trip(resnet, whisper, tmp_path):
+    edited = resnet.subgraph(list(resnet)[2:9]).copy()
+    edited.nodes["bn1"]["remark"] = "mine"
+    for graph in (resnet.view(depth=2, reduce=False), whisper, edited):
+        graph.save(tmp_path / "net.json")
+        assert answers(modflow.load(tmp_path / "net.json")) == answers(graph)
+
+
+def test_a_version_1_file_opens_without_torch():
+    script = f"""
+import sys, modflow
+graph = modflow.load({str(VERSION_1)!r})
+print(list(graph.edges), graph.producers("head"), graph.unused(), graph.graph["params"])
+print(graph.chains("Conv2d", "BatchNorm2d"), graph.nodes["twin"]["aliases"], len(graph.cuts()))
+graph.view(fold="none").to_text(), graph.to_text("modules")
+assert "torch" not in sys.modules
+"""
+    done = python("-c", script)
+    assert done.stdout.splitlines() == [
+        "[('<input:x>', 'conv'), ('conv', 'norm'), ('norm', 'twin'), ('gain', 'twin'), ('twin', 'head'), "
+        "('head', '<output:logits>')] ['norm', 'twin'] {'spare': 'never ran'} 68",
+        "[('conv', 'norm')] ['mix'] 2",
+    ], done.stderr
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda data: codecs.BOM_UTF8 + data,
+        lambda data: data.replace(b"\n", b"\r\n"),
+        lambda data: data.decode().encode("utf-16"),
+        lambda data: json.dumps(json.loads(data), indent=4, sort_keys=True).encode(),
+    ],
+)
+def test_a_file_that_an_editor_saved_again(resave, tmp_path):
+    (tmp_path / "net.json").write_bytes(resave(VERSION_1.read_bytes()))
+    assert contents(modflow.load(tmp_path / "net.json")) == contents(modflow.load(VERSION_1))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda text: text.replace('"version": 1', '"version": 2'), "newer modflow"),
+        (lambda text: text[:900], "cut off"),
+        (lambda text: "", "cut off"),
+        (lambda text: '{"nodes": []}', "not a modflow graph"),
+        (lambda text: "[1]", "not a modflow graph"),
+        (lambda text: "<graphml/>", "not a modflow graph"),
+        (lambda text: text.replace('"steps"', '"stops"'), "'steps' is missing"),
+        (lambda text: text.replace('"parent": 0', '"parent": 99'), "refer to what is not there"),
+        (lambda text: text.replace('"size": 4,', '"size": "4",'), "damaged"),
+    ],
+)
+def test_a_file_that_cannot_be_loaded(spoil, message, tmp_path):
+    (tmp_path / "net.json").write_text(spoil(VERSION_1.read_text()))
+    with pytest.raises(modflow.ModflowError, match=message):
+        modflow.load(tmp_path / "net.json")

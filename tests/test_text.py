@@ -1,0 +1,235 @@
+"""Text in every style, and repeats."""
+
+import io
+import re
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from rich.cells import cell_len
+from torch import nn
+
+import modflow
+from modflow.graph import view_of
+from modflow.render.layout import Layout
+from tests.helpers import SIZE, Net, Residual, contents
+
+
+def fork():
+    return modflow.layer_graph(Net(lambda m, x: m.c(m.a(x).relu() + m.b(x))), SIZE)
+
+
+def test_flow():
+    assert fork().to_text().splitlines() == [
+        "Net: 3 layers, 5 edges, 60 parameters",
+        "●    <input:x>          2×4",
+        "├─╮",
+        "│ ●  a          Linear  2×4  20  relu",
+        "● │  b          Linear  2×4  20  add",
+        "├─╯",
+        "●    c          Linear  2×4  20",
+        "●    <output>           2×4",
+    ]
+
+
+def test_tree():
+    assert fork().to_text("tree").splitlines()[1:] == [
+        "╙── <input:x>",
+        "    ├─╼ a",
+        "    │   └─╼ c ╾ b",
+        "    │       └─╼ <output>",
+        "    └─╼ b",
+        "        └─╼  ...",
+    ]
+
+
+def test_modules():
+    blocks = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
+    model = Net(lambda m, x: m.a(m.a(m.blocks(x))), "ab", blocks=blocks)
+    model.twin = model.a.requires_grad_(False)
+    linear = "Linear(in_features=4, out_features=4, bias=True)"
+    assert modflow.layer_graph(model, SIZE).to_text("modules").splitlines()[1:] == [
+        "2×4  120  Net  [partly frozen]",
+        f"2×4   20    (a): {linear}  [2 calls, frozen, also twin]",
+        f"      20    (b): {linear}  [never ran]",
+        "2×4   80    (blocks): Sequential",
+        f"2×4   80      (0-3): 4 x {linear}",
+        f"      20    (twin): {linear}  [frozen, also a]",
+    ]
+
+
+class Terminal(io.TextIOWrapper):
+    def isatty(self):
+        return True
+
+
+def printed(graph, monkeypatch, stream=Terminal, encoding="utf-8", **environment):
+    for name, value in {"TERM": "xterm", "NO_COLOR": "", **environment}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("sys.stdout", out := stream(io.BytesIO(), encoding, write_through=True))
+    print(graph)
+    return out.buffer.getvalue().decode(encoding)
+
+
+def test_colour_is_for_terminals_that_want_it(monkeypatch):
+    graph = fork()
+    plain, coloured = graph.to_text() + "\n", printed(graph, monkeypatch)
+    assert "\x1b[33mLinear" in coloured and re.sub(r"\x1b\[[\d;]*m", "", coloured) == plain
+    assert printed(graph, monkeypatch, NO_COLOR="1") == plain
+    assert printed(graph, monkeypatch, io.TextIOWrapper) == plain
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
+def test_ascii_where_lanes_cannot_be_encoded(monkeypatch, encoding):
+    lines = printed(fork(), monkeypatch, io.TextIOWrapper, encoding).splitlines()
+    assert lines[2:4] == ["+-.", "| *  a          Linear  2x4  20  relu"]
+
+
+@pytest.mark.parametrize("style", ["flow", "tree", "modules"])
+@pytest.mark.parametrize("width", [40, 60, 80])
+def test_text_fits_the_width(whisper, style, width):
+    assert max(map(len, whisper.to_text(style, width=width).splitlines())) <= width
+
+
+def test_wide_characters_stay_aligned():
+    model = nn.Sequential()
+    for name in ("编码器", "decoder"):
+        model.add_module(name, nn.Linear(4, 4))
+    lines = modflow.layer_graph(model, SIZE).to_text().splitlines()
+    assert len({cell_len(line.partition("2×4")[0]) for line in lines[1:]}) == 1
+
+
+def test_large_models_are_short(llama, whisper):
+    for graph, most in ((llama, 40), (whisper, 70)):
+        lines = str(graph).splitlines()
+        assert len(lines) <= most and max(map(len, lines)) <= 100
+        assert unfolded_edges(graph) == set(graph.edges)
+    assert re.search(r"model.layers.\[0-79\] +80 × LlamaDecoderLayer +68,452,352,000", str(llama))
+    assert "model.encoder.layer_norm → encoder_attn.k_proj" in str(whisper)
+    assert len(llama.to_text(collapse=False).splitlines()) > 724
+    assert len(llama.view(reduce=False).to_text().splitlines()) < 60
+
+
+def headings(*blocks, **options):
+    graph = modflow.layer_graph(nn.Sequential(*blocks), SIZE, **options)
+    before = contents(graph)
+    text = graph.to_text(collapse=True)
+    assert contents(graph) == before and unfolded_edges(graph) == set(graph.edges)
+    return re.findall(r"┏ (\S+) +(\d+) ×", text)
+
+
+def residuals(count, **options):
+    return [Residual(**options) for _ in range(count)]
+
+
+def test_a_first_or_last_block_that_differs_stands_apart():
+    other = {"act": nn.Tanh()}
+    assert headings(Residual(**other), *residuals(3), Residual(**other)) == [("[1-3]", "3")]
+
+
+def test_what_merely_follows_the_last_block_does_not_set_it_apart():
+    graph = modflow.layer_graph(nn.Sequential(*residuals(3), nn.Softmax(1)), SIZE)
+    assert "3 × Residual" in graph.to_text(collapse=True) and "then softmax" in graph.to_text(
+        collapse=True
+    )
+    assert "×  Residual" not in graph.to_text() and "2.fc" in graph.to_text()  # it is short
+
+
+@pytest.mark.parametrize("depth", [None, 1])
+@pytest.mark.parametrize(
+    "bodies",
+    [
+        (lambda m, x: m.b(m.a(x)) + x, lambda m, x: m.b(y := m.a(x)) + y),  # alike once reduced
+        (lambda m, x: m.b(m.a(x)).relu(), lambda m, x: m.b(m.a(x)).tanh()),
+        (lambda m, x: m.b(m.a(x)), lambda m, x: m.b(m.a(x)).tanh()),
+    ],
+)
+def test_blocks_that_differ_never_fold(bodies, depth):
+    blocks = [Net(bodies[0], "ab") for _ in range(3)] + [Net(bodies[1], "ab")]
+    assert headings(*blocks, depth=depth) == [("[0-2]", "3")]
+
+
+def test_the_configuration_of_a_stateless_module_counts():
+    assert headings(*(Residual(act=nn.LeakyReLU(slope)) for slope in (0.1, 0.2, 0.3))) == []
+
+
+def test_repeats_nest_and_alternate():
+    assert headings(*(nn.Sequential(*residuals(3)) for _ in range(2))) == [
+        ("[0-1]", "2"),
+        ("[0-2]", "3"),
+    ]
+    pattern = [block for _ in range(3) for block in (*residuals(2), Residual(act=nn.Tanh()))]
+    assert headings(*pattern) == [("[0-8]", "3"), ("[0-1]", "2")]
+
+
+def test_a_fan_of_experts():
+    experts = nn.ModuleList(Net(lambda m, x: m.b(m.a(x)), "ab") for _ in range(64))
+    graph = modflow.layer_graph(
+        Net(lambda m, x: torch.stack([e(x) for e in m.e]), "", e=experts), SIZE
+    )
+    assert len(str(graph).splitlines()) <= 8
+    assert "side by side; <input:x> → a of each; b of each → <output>" in str(graph)
+
+
+def unfolded_edges(graph):
+    """The graph's edges, worked out from nothing but what the folded text shows and says."""
+    layout = Layout(graph, view_of(graph), True)
+    repeats = {repeat for around in layout.around.values() for repeat in around}
+    edges = set(layout.edges())
+    for repeat in sorted(repeats, key=lambda repeat: repeat.end - repeat.start):
+        size, count, inside = repeat.size, len(repeat.blocks), range(repeat.start, repeat.end)
+        shifts = [size * block for block in range(count)]
+        shown, edges = edges, set()
+        for u, v in shown:
+            if u in inside and v in inside:
+                edges |= {(u + shift, v + shift) for shift in shifts}
+            elif v in inside:
+                each = any(
+                    (u, v) == (layout.shown_as(a), b) or (u, v) == (a, b)
+                    for a, b in repeat.into_each
+                )
+                edges |= {(u, v + shift) for shift in (shifts if each else [0])}
+            elif u in inside:
+                each = any(
+                    (u, v) == (a, layout.shown_as(b)) or (u, v) == (a, b)
+                    for a, b in repeat.out_of_each
+                )
+                edges |= {(u + shift, v) for shift in (shifts if each else shifts[-1:])}
+            else:
+                edges.add((u, v))
+        for u, v in repeat.to_next:
+            reach = count if (u, v) in repeat.to_all_later else 1
+            edges |= {(u + a, v + b) for a in shifts for b in shifts if 0 < b - a <= reach * size}
+    return {(layout.ids[u], layout.ids[v]) for u, v in edges}
+
+
+BODIES = [
+    lambda m, x, side: m.b(m.a(x)),
+    lambda m, x, side: x + m.b(m.a(x)),
+    lambda m, x, side: m.a(x) + m.b(side[0]),
+    lambda m, x, side: (side.append(m.a(x)), m.b(x))[1],
+    lambda m, x, side: m.a(x) + m.b(side[-1]),
+    lambda m, x, side: (side.append(m.b(m.a(x))), x)[1],
+]
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(BODIES), st.integers(1, 4)), max_size=3),
+    st.integers(1, 3),
+    st.booleans(),
+)
+def test_folding_loses_and_invents_no_connection(runs, times, reduce):
+    side = []
+    blocks = [
+        Net(lambda m, x, body=body: body(m, x, side), "ab")
+        for body, count in runs * times
+        for _ in range(count)
+    ]
+    model = Net(
+        lambda m, x: (side.append(m.a(x)), m.blocks(x), side)[1:],
+        "a",
+        blocks=nn.Sequential(*blocks),
+    )
+    graph = modflow.layer_graph(model, SIZE, reduce=reduce)
+    assert unfolded_edges(graph) == set(graph.edges)
