@@ -56,13 +56,14 @@ DETECTORS = [
 ]
 
 TRANSFORMERS = {
-    "text": """albert bart bert big_bird bloom codegen convbert deberta deberta-v2 distilbert electra
-        ernie falcon fnet gemma gemma2 gemma3_text gpt2 gpt_bigcode gpt_neox gptj granite llama
-        m2m_100 marian mbart mistral mobilebert modernbert mpnet mpt mt5 olmo2 opt pegasus phi phi3
-        qwen2 qwen3 roberta roformer stablelm starcoder2 t5 xlm-roberta""",
+    "text": """albert bart bert big_bird bloom codegen convbert deberta deberta-v2 distilbert
+        electra ernie falcon fnet gemma gemma2 gemma3_text gpt2 gpt_bigcode gpt_neox gptj granite
+        llama m2m_100 marian mbart mistral mobilebert modernbert mpnet mpt mt5 olmo2 opt pegasus
+        phi phi3 qwen2 qwen3 roberta roformer stablelm starcoder2 t5 xlm-roberta""",
     "vision": """beit convnext convnextv2 deit dinov2 focalnet mobilenet_v2 mobilevit poolformer
         regnet resnet segformer swin swinv2 videomae vit vit_mae yolos""",
-    "audio": "audio-spectrogram-transformer data2vec-audio hubert speech_to_text wav2vec2 wavlm whisper",
+    "audio": """audio-spectrogram-transformer data2vec-audio hubert speech_to_text wav2vec2 wavlm
+        whisper""",
     "multimodal": "chinese_clip clip llava siglip",
     "experts": "granitemoe mixtral olmoe qwen2_moe qwen3_moe switch_transformers",
     "state space": "falcon_mamba mamba mamba2 rwkv",

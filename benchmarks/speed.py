@@ -112,9 +112,7 @@ def start():
             command = [sys.executable, "-c", script]
             times[name].append(seconds(lambda c=command: subprocess.check_output(c), 1))
     own, other = map(statistics.median, times.values())
-    print(
-        f"new process to printed ResNet-18: {own:.2f} s, torchview {other:.2f} s, {own / other:.2f}x"
-    )
+    print(f"start to printed ResNet-18: {own:.2f} s, torchview {other:.2f} s, {own / other:.2f}x")
 
 
 def measure_llama():
@@ -139,9 +137,7 @@ def measure_llama():
 
 def llama():
     own, memory, export = alone(measure_llama)
-    print(
-        f"Llama-405B: {own:.2f} s, {memory:.0f} MB; torch.export {export:.1f} s, {export / own:.0f}x"
-    )
+    print(f"Llama-405B: {own:.2f} s, {memory:.0f} MB; export {export:.1f} s, {export / own:.0f}x")
 
 
 class Stream(nn.Module):

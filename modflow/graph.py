@@ -12,7 +12,7 @@ import networkx as nx
 
 from modflow.analysis import fusing, splitting
 from modflow.analysis.queries import Pattern, Queries
-from modflow.formats import saving, tensorboard
+from modflow.formats import json_format, saving, tensorboard
 from modflow.options import Limits, ViewOptions
 from modflow.record import Record
 from modflow.render import notebook, terminal
@@ -155,8 +155,9 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
         return self._sharing_trace(nx.subgraph_view(self, filter_node=chosen.__contains__))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        state = list(self.nodes(data=True)), list(self.edges(data=True)), self.graph, self._view
-        return _unpickle, state
+        # The trace goes as versioned JSON, so that a pickle outlives changes to private classes.
+        trace = self._view and json_format.dumps(self._view)
+        return _unpickle, ([*self.nodes(data=True)], [*self.edges(data=True)], self.graph, trace)
 
     def __str__(self) -> str:
         return terminal.for_stdout(self, self._view)
@@ -186,8 +187,12 @@ def view_of(graph: LayerGraph) -> View:
     return View.required(graph._view)
 
 
-def _unpickle(nodes: Any, edges: Any, attributes: dict[str, Any], view: View | None) -> LayerGraph:
-    graph = LayerGraph(**attributes)
+def _unpickle(nodes: Any, edges: Any, attributes: dict[str, Any], trace: str | None) -> LayerGraph:
+    """Saved pickles call this, so its name and arguments stay."""
+    graph = LayerGraph()
+    if trace is not None:
+        graph = json_format.loads(trace.encode(), "The pickled graph", from_record)
+        graph.clear()
+    graph.graph.update(attributes)
     graph.update(edges, nodes)
-    graph._view = view
     return graph

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from typing import Any
 
 from modflow.errors import LimitError, ModflowError, check_choice
 
@@ -47,7 +48,7 @@ class Limits:
     edges: int = 2_000_000
 
     @classmethod
-    def parse(cls, limits: Mapping[str, int] | None, base: Limits | None = None) -> Limits:
+    def parse(cls, limits: Mapping[str, Any] | None, base: Limits | None = None) -> Limits:
         if not isinstance(limits, Mapping | None):
             raise ModflowError(f"limits must be a mapping such as {{'ops': 10**7}}: {limits!r}.")
         values = dict(vars(base or cls()))

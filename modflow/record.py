@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import networkx as nx
 
@@ -76,9 +75,6 @@ class Record:
     run: str
     mode: str | None
     notes: list[str] = field(default_factory=list)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Record:
-        return self  # never edited, so graphs share it
 
     @property
     def name(self) -> str:

@@ -29,9 +29,6 @@ class View:
     hosted: dict[str, list[int]] = field(default_factory=dict)  # the ops folded into it
     inside: dict[str, list[int]] = field(default_factory=dict)  # for a call closed by `depth`
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> View:
-        return self
-
     @staticmethod
     def required(view: View | None) -> View:
         if view is None:

@@ -105,7 +105,8 @@ from tests.test_errors import endless
 deep = nn.Sequential(*[Residual()] * 5000)
 held = int(open("/proc/self/statm").read().split()[5]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_DATA, (held + 2**30,) * 2)
-for model, size in [(Net(endless), (1,)), (nn.Conv2d(3, 3, 1), (1, 3, 224224, 224224)), (deep, (4,))]:
+mistyped = (1, 3, 224224, 224224)
+for model, size in [(Net(endless), (1,)), (nn.Conv2d(3, 3, 1), mistyped), (deep, (4,))]:
     try:
         modflow.layer_graph(model, size, reduce=False)
     except modflow.LimitError as error:

@@ -62,6 +62,7 @@ def test_a_partial_write_adds_a_source(write):
         lambda y, z: y.__setitem__(slice(None), z),
         lambda y, z: y.view(-1).copy_(z.view(-1)),
         lambda y, z: y.zero_().add_(z),
+        lambda y, z: nn.init.constant_(y, 1).add_(z),
         lambda y, z: setattr(y, "data", z),
     ],
 )
@@ -113,7 +114,7 @@ def test_indices_masks_and_detached_values_flow(join):
         lambda y, z: z.view(y.size(0), -1),
         lambda y, z: z.reshape(y.shape),
         lambda y, z: z + torch.zeros_like(y),
-        lambda y, z: z + y.new_ones(4),
+        lambda y, z: z + y.new_ones(4) + torch.ones_like(input=y),
         lambda y, z: z.type_as(y),
         lambda y, z: z.to(y),
         lambda y, z: z.to(y.device, y.dtype),
@@ -185,7 +186,13 @@ def test_a_weight_that_is_written_carries_the_flow():
 
 @pytest.mark.parametrize(
     "rewrap",
-    [nn.Parameter, torch.Tensor, torch.autograd.Variable, lambda y: torch.vmap(torch.sin)(y)],
+    [
+        nn.Parameter,
+        torch.Tensor,
+        torch.autograd.Variable,
+        lambda y: torch.vmap(torch.sin)(y),
+        lambda y: torch.from_dlpack(torch.utils.dlpack.to_dlpack(y[1])),
+    ],
 )
 def test_tensors_made_without_an_op_keep_their_source(rewrap):
     model = Net(lambda m, x: m.b(functional.relu(rewrap(m.a(x)))), "ab")

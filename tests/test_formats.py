@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -194,10 +195,15 @@ assert "torch" not in sys.modules
 """
     done = python("-c", script)
     assert done.stdout.splitlines() == [
-        "[('<input:x>', 'conv'), ('conv', 'norm'), ('norm', 'twin'), ('gain', 'twin'), ('twin', 'head'), "
-        "('head', '<output:logits>')] ['norm', 'twin'] {'spare': 'never ran'} 68",
+        "[('<input:x>', 'conv'), ('conv', 'norm'), ('norm', 'twin'), ('gain', 'twin'), "
+        "('twin', 'head'), ('head', '<output:logits>')] ['norm', 'twin'] {'spare': 'never ran'} 68",
         "[('conv', 'norm')] ['mix'] 2",
     ], done.stderr
+
+
+def test_a_pickle_from_version_1_opens():
+    graph = pickle.loads(VERSION_1.with_suffix(".pickle").read_bytes())
+    assert contents(graph) == contents(graph.view()) == contents(modflow.load(VERSION_1))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from torch import nn
 
 import modflow
 from benchmarks import oracle
-from tests.helpers import SIZE, Net, check, edges, weightless
+from tests.helpers import SIZE, Net, check, edges, torchvision_model, weightless
 
 Pair = namedtuple("Pair", "left right")
 
@@ -178,6 +178,19 @@ def test_symbolic_resnet_equals_the_real_one(resnet18, resnet):
     x = torch.randn(1, 3, 32, 32)
     replayed = modflow.trace(resnet18).graph_module()
     assert oracle.replay_mismatch(deepcopy(resnet18).eval(), replayed, (x,)) is None
+
+
+@pytest.mark.parametrize("name", ["vit_b_32", "convnext_tiny", "shufflenet_v2_x0_5"])
+def test_symbolic_and_real_runs_agree(name):
+    with torch.device("meta"):
+        model = torchvision_model(name)
+    symbolic, concrete = (modflow.layer_graph(model, size) for size in (None, (1, 3, 224, 224)))
+    assert not modflow.diff(symbolic, concrete) and symbolic.graph["notes"] == []
+
+
+def test_a_wrapped_function_that_hides_layers_needs_an_input():
+    with pytest.raises(modflow.TraceError, match="without an example input"):
+        modflow.layer_graph(torchvision_model("swin_t"))
 
 
 def test_a_symbolic_run_notes_a_test_for_tensors():

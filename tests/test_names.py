@@ -117,6 +117,11 @@ def test_a_bare_layer_and_a_model_without_parameters():
     assert graph.nodes["<input:input>"]["ops"] == ["relu", "tanh"]
 
 
+def test_a_bare_layer_with_machinery():
+    graph = modflow.layer_graph(nn.MultiheadAttention(4, 2), [SIZE] * 3)
+    assert graph.find("Module") == ["<model>"]
+
+
 def test_tied_weights_count_once_and_keep_their_names():
     model = Net(lambda m, x: functional.linear(m.b(m.a(x)), m.b.weight), "ab")
     model.b.weight = model.a.weight

@@ -74,6 +74,17 @@ def test_values_that_depend_on_weights(body):
     assert edges(caught.value.partial) == {"x>a"}
 
 
+def test_printing_a_tensor_needs_values_only_if_there_are_any():
+    def body(self, x):
+        printed.append(f"{self.a(x).sum():.1f}")
+        return self.b(x)
+
+    printed = []
+    assert modflow.layer_graph(large(body), SIZE).graph["run"] == "real"
+    assert "b" in modflow.layer_graph(Net(body).to("meta"), SIZE)
+    assert ["meta" in text for text in printed] == [False, True]
+
+
 def test_values_that_do_not_depend_on_weights_stay_real():
     def body(self, x):
         y = self.a(x)

@@ -36,6 +36,13 @@ def test_the_fused_transformer_path_hides_no_layer(run):
     assert oracle.disagreements(model, graph, args, kwargs) == []
 
 
+@pytest.mark.parametrize("cls", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("options", [{}, {"batch_first": True, "bidirectional": True}])
+def test_recurrent_layers(cls, options):
+    model = Net(lambda m, x: m.rnn(m.a(x))[0], "a", rnn=cls(4, 5, 2, **options))
+    check(model, "x>a a>rnn rnn>out", torch.randn(3, 2, 4), runs=("real", "shapes", "symbolic"))
+
+
 def test_an_rnn_with_packed_sequences():
     def body(self, x):
         packed = rnn.pack_padded_sequence(self.a(x), torch.tensor([3, 2]))
@@ -173,6 +180,11 @@ def test_a_scripted_child_is_opaque_and_says_so(script):
     modflow.layer_graph(model, SIZE)
     assert model.a.training
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_scripted_model_shows_the_uses_of_its_weights():
+    model = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4)))
+    check(model, "input>0 0>2 2>out", runs=["auto"], notes=1, replay=False)
 
 
 def test_a_graph_module():

@@ -153,6 +153,17 @@ def test_an_override_of_train_is_followed_and_undone():
     assert not model.merged and torch.equal(model.a.weight, weight)
 
 
+def test_a_training_loop_named_train_is_not_called():
+    started = []
+
+    class Trainable(Net):
+        def train(self, epochs=1):
+            started.append(epochs)
+
+    assert "a" in modflow.layer_graph(Trainable(lambda m, x: m.a(x)), SIZE)
+    assert started == []
+
+
 def test_the_graph_holds_neither_model_nor_tensors():
     data = pickle.dumps(modflow.layer_graph(meddlesome(), SIZE))
     assert b"_rebuild" not in data and b"meddle" not in data

@@ -59,9 +59,9 @@ def _sole_consumers(record: Record, steps_of: dict[int, list[int]]) -> dict[int,
     following = {}
     for call in steps_of:
         consumers = outside(call, True)
-        if len(consumers) == 1 and (consumer := consumers.pop()) is not None:
-            if outside(consumer, False) == {call}:
-                following[call] = consumer
+        consumer = consumers.pop() if len(consumers) == 1 else None
+        if consumer is not None and outside(consumer, False) == {call}:
+            following[call] = consumer
     return following
 
 

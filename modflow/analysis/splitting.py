@@ -72,7 +72,7 @@ def stages(record: Record, n: int) -> list[Stage]:
 
 
 def _pack(record: Record, pieces: list[set[int]], most: int, n: int) -> list[int] | None:
-    """The first piece of each of exactly `n` stages of at most `most` parameters, if there are such."""
+    """The first piece of each of exactly `n` stages of at most `most` parameters, or None."""
     starts: list[int] = []
     held: set[int] = set()
     size = 0

@@ -18,12 +18,12 @@ def build_from_hub(name: str, overrides: dict[str, Any], trust_remote_code: bool
     source = str(local) if local.is_dir() else name
     declared = _read(local / "config.json" if local.is_dir() else _download(name))
     own_code = declared.get("auto_map") or {}
-    if own_code and declared.get("model_type") not in transformers.CONFIG_MAPPING:
-        if not trust_remote_code:
-            raise ModflowError(
-                f"{name} brings its own model code, which would run on this machine. "
-                "If you trust it, add --trust-remote-code."
-            )
+    is_built_in = declared.get("model_type") in transformers.CONFIG_MAPPING
+    if own_code and not is_built_in and not trust_remote_code:
+        raise ModflowError(
+            f"{name} brings its own model code, which would run on this machine. "
+            "If you trust it, add --trust-remote-code."
+        )
     trust = {"trust_remote_code": trust_remote_code}
     try:
         config, unknown = transformers.AutoConfig.from_pretrained(

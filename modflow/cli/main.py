@@ -68,7 +68,7 @@ def _show(args: Namespace) -> str:
     for path in args.output:
         saving.save(graph, view, path, args.collapse, args.style)
     if args.json:
-        return json_format.dumps(graph, view).rstrip()
+        return json_format.dumps(view).rstrip()
     if not args.output:
         return terminal.for_stdout(graph, view, args.style, args.collapse)
     for note in graph.graph.get("notes", ()):

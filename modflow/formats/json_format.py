@@ -1,4 +1,4 @@
-"""The whole trace as JSON. docs/formats.md describes it; every release reads all earlier versions."""
+"""The whole trace as JSON, as docs/formats.md describes it. Earlier versions stay readable."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ _TABLES = {"modules": Module, "weights": Weight, "calls": Call, "steps": Step}
 G = TypeVar("G", bound="nx.DiGraph[str]")
 
 
-def dumps(graph: nx.DiGraph[str], view: View) -> str:
+def dumps(view: View, graph: nx.DiGraph[str] | None = None) -> str:
+    """The trace and its view. If `graph` is that view with edits, they are kept too."""
     record = view.record
     head = {"format": FORMAT, "version": VERSION, "run": record.run, "mode": record.mode}
     head |= {"notes": record.notes, "view": vars(view.options), "limits": vars(view.limits)}
@@ -36,24 +37,36 @@ def dumps(graph: nx.DiGraph[str], view: View) -> str:
             json.dumps({key: getattr(row, key) for key in keys}) for row in getattr(record, name)
         )
         lines.append(f'"{name}": [\n' + ",\n".join(rows) + "\n]")
+    if graph is not None and (edited := _edited(graph, view)):
+        lines.append(f'"edited": {edited}')
+    return "{\n" + ",\n".join(lines) + "\n}\n"
 
+
+def _edited(graph: nx.DiGraph[str], view: View) -> str | None:
     unedited: nx.DiGraph[str] = nx.DiGraph()
-    build(unedited, record, view.options, view.limits)
+    build(unedited, view.record, view.options, view.limits)
     try:
-        if (edited := json.dumps(_contents(graph))) != json.dumps(_contents(unedited)):
-            lines.append(f'"edited": {edited}')
+        text = json.dumps(_contents(graph))
     except (TypeError, ValueError) as error:
         raise ModflowError(
             f"An attribute that was added to the graph has no JSON form ({error}). "
             "Remove it, or save graph.view(), which has no edits."
         ) from error
-    return "{\n" + ",\n".join(lines) + "\n}\n"
+    return None if text == json.dumps(_contents(unedited)) else text
 
 
 def read(path: str | os.PathLike[str], make: Callable[[Record, ViewOptions, Limits], G]) -> G:
     if not isinstance(path, str | os.PathLike):
         raise ModflowError(f"load takes the path of a .json file, not {path!r}.")
-    document = _parse(Path(path).expanduser())
+    try:
+        content = Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise ModflowError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    return loads(content, os.fspath(path), make)
+
+
+def loads(content: bytes, path: str, make: Callable[[Record, ViewOptions, Limits], G]) -> G:
+    document = _parse(content, path)
     try:
         tables = {
             name: [_convert(cls)(row) for row in document[name]] for name, cls in _TABLES.items()
@@ -71,11 +84,7 @@ def read(path: str | os.PathLike[str], make: Callable[[Record, ViewOptions, Limi
     return graph
 
 
-def _parse(path: Path) -> dict[str, Any]:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise ModflowError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+def _parse(content: bytes, path: str) -> dict[str, Any]:
     foreign = f"{path} is not a modflow graph. load reads what graph.save('net.json') writes."
     try:
         document = json.loads(content)  # from bytes, so that it allows for a byte-order mark

@@ -43,7 +43,7 @@ def save(
         content = picture.draw(scene(picture.MOST_TILES), suffix)
     else:
         content = {
-            ".json": lambda: json_format.dumps(graph, View.required(view)),
+            ".json": lambda: json_format.dumps(View.required(view), graph),
             ".graphml": lambda: graphml.dumps(graph),
             ".txt": lambda: to_text(graph, view, style, collapse) + "\n",
             ".dot": lambda: to_dot(scene(None)),

@@ -21,9 +21,9 @@ def fold(graph: nx.DiGraph[N], mode: str) -> Folding[N]:
     position: dict[N, int] = {}
     host: dict[N, N] = {}
     constants: list[N] = []
-    for (node, kind), producers in zip(graph.nodes(data="kind"), graph.pred.values(), strict=True):
+    for (node, producers), facts in zip(graph.pred.items(), graph.nodes.values(), strict=True):
         hosts = {host[producer] for producer in producers if producer in host}
-        if kind != "op" or mode == "none" or (mode == "joins" and len(hosts) > 1):
+        if facts["kind"] != "op" or mode == "none" or (mode == "joins" and len(hosts) > 1):
             host[node] = node
             position[node] = len(position)
         elif hosts:

@@ -22,7 +22,7 @@ class Box:
 def nest(graph: nx.DiGraph[str]) -> Box:
     root = Box("", 0, len(graph))
     opened: list[Box] = []
-    for position, (node, attributes) in enumerate(graph.nodes(data=True)):
+    for position, (node, attributes) in enumerate(graph.nodes.items()):
         own, parent = _place(str(node), attributes, graph.name)
         while opened and not f"{parent}.".startswith(f"{opened[-1].path}."):
             opened.pop()

@@ -98,7 +98,7 @@ def shorten(text: str, most: int) -> str:
 
 def title(graph: nx.DiGraph[str]) -> str:
     facts = graph.graph
-    layers = sum(kind == "layer" for _, kind in graph.nodes(data="kind"))
+    layers = sum(node.get("kind") == "layer" for node in graph.nodes.values())
     parts = [plural(layers, "layer"), plural(graph.number_of_edges(), "edge")]
     if "params" in facts:
         parts.append(plural(facts["params"], "parameter"))

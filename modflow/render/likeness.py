@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from os.path import commonpath
 
 import networkx as nx
 
@@ -27,8 +26,8 @@ class Likeness:
     def __init__(self, graph: nx.DiGraph[str], view: View | None) -> None:
         self._actions: list[list[_Action]] = [[] for _ in graph]
         if view is None:
-            for actions, (_, ops) in zip(self._actions, graph.nodes(data="ops"), strict=True):
-                actions.append(_Action(tuple(ops or ()), [], None, 0))
+            for actions, facts in zip(self._actions, graph.nodes.values(), strict=True):
+                actions.append(_Action(tuple(facts.get("ops", ())), [], None, 0))
         else:
             self._read(list(graph), view)
 
@@ -87,10 +86,8 @@ class Likeness:
                 here = _callers(record, index)
                 for op in waiting:
                     callers = _callers(record, op)
-                    before = (
-                        -1 if previous is None else _shared(callers, _callers(record, previous))
-                    )
-                    anchor = index if _shared(callers, here) > before else previous or 0
+                    before = -1 if previous is None else len(callers & _callers(record, previous))
+                    anchor = index if len(callers & here) > before else previous or 0
                     scope = record.module_of(record.steps[op].call).path or ""
                     self._actions[own[anchor]].append(action(op, scope, _what(record, op)))
                 inside = view.inside.get(nodes[own[index]])
@@ -99,12 +96,8 @@ class Likeness:
                 previous, waiting = index, []
 
 
-def _callers(record: Record, step: int) -> list[int]:
-    return [*record.enclosing(record.steps[step].call)][::-1]
-
-
-def _shared(a: list[int], b: list[int]) -> int:
-    return len(commonpath([a, b]))  # type: ignore[type-var]
+def _callers(record: Record, step: int) -> set[int]:
+    return set(record.enclosing(record.steps[step].call))
 
 
 def _what(record: Record, index: int) -> Hashable:

@@ -65,8 +65,11 @@ def _hidden_skips(graph: nx.DiGraph[str], view: View | None) -> list[tuple[str, 
         return None
     return [
         (source, target, True)
-        for source, target, skip in whole.edges(data="skip")
-        if skip and source in graph and target in graph and not graph.has_edge(source, target)
+        for (source, target), facts in whole.edges.items()
+        if facts["skip"]
+        and source in graph
+        and target in graph
+        and not graph.has_edge(source, target)
     ]
 
 

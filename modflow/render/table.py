@@ -13,8 +13,10 @@ from modflow.render.labels import printable
 
 USUAL_WIDTH = 100
 _GAP = 2
-_ASCII = {**lanes.ASCII, **str.maketrans("×┏┃┗├└╙╟╎╾╼", "x/:\\+`++|<>")}
-_ASCII |= str.maketrans({"→": "->", "←": "<-", "…": "..."})
+_ASCII = {
+    **{code: chr(plain) for code, plain in lanes.ASCII.items()},
+    **dict(zip(map(ord, "×┏┃┗→←…"), ("x", "/", ":", "\\", "->", "<-", "..."), strict=True)),
+}
 
 
 @dataclass(slots=True)

@@ -21,7 +21,7 @@ from modflow.tracing.sites import Sites
 class GraphBuilder(fx.Tracer):
     def __init__(self, sites: Sites, *, replayable: bool) -> None:
         """Arguments are kept only when `replayable`, since edges do not need them."""
-        super().__init__(autowrap_modules=())
+        super().__init__(autowrap_modules=())  # type: ignore[arg-type]
         self.root = sites.root.module
         self.sites = sites
         self.replayable = replayable
@@ -53,7 +53,7 @@ class GraphBuilder(fx.Tracer):
                 (node.args, node.kwargs or {}), lambda a: made[a] if isinstance(a, Node) else a
             )
             name = node.name if node.op != "placeholder" else None
-            made[node] = self.graph.create_node(node.op, node.target, args, kwargs, name)  # type: ignore[arg-type]
+            made[node] = self.graph.create_node(node.op, node.target, args, kwargs, name)
             enclosing = (node.role == "layer" and node.frame.parent) or node.frame
             made[node].meta.update(
                 path=node.frame.site.path,

@@ -110,8 +110,19 @@ class Flow:
             return base.memory if base else Memory(None, creator, foreign=foreign)
         memory = self._memories.get(id(storage))
         if memory is None or memory.owner is None or memory.owner() is not storage:
-            memory = self._memories[id(storage)] = Memory(storage, creator, foreign=foreign)
+            lender = self._lender(storage) if foreign and not storage.resizable() else None
+            memory = self._memories[id(storage)] = lender or Memory(
+                storage, creator, foreign=foreign
+            )
         return memory
+
+    def _lender(self, storage: Any) -> Memory | None:
+        """DLPack and NumPy hand memory back under a storage of their own."""
+        for memory in self._memories.values():
+            other = memory.owner() if memory.owner and memory.creator else None
+            if other is not None and 0 <= storage.data_ptr() - other.data_ptr() < other.nbytes():
+                return memory
+        return None
 
 
 def storage_of(tensor: Any) -> Any:

@@ -7,14 +7,14 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from modflow.errors import ModflowError, suggestion
-from modflow.options import over_limit
+from modflow.options import is_count, over_limit
 from modflow.record import Shape
 from modflow.tracing import nested, private
 from modflow.tracing.ops import is_mask_name
@@ -181,9 +181,9 @@ def _positional_names(model: nn.Module, count: int) -> list[str]:
 
 
 def _shape(size: Any) -> Shape:
-    if isinstance(size, tuple | list) and size != []:
-        if all(isinstance(n, Integral) and not isinstance(n, bool) and n > 0 for n in size):
-            return tuple(map(int, size))
+    is_sequence = isinstance(size, tuple | list) and size != []
+    if is_sequence and all(is_count(int(n) if isinstance(n, np.integer) else n, 1) for n in size):
+        return tuple(map(int, size))
     if nested.tensors_in(size):
         raise ModflowError("input_size takes shapes, and this is a tensor. Pass it as input_data=.")
     raise ModflowError(

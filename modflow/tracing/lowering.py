@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -41,11 +41,13 @@ class _Lowering:
         self.tracer = tracer
         self.weights: list[Weight] = []
         self.weight_index: dict[int, int] = {}
-        self.lineage = cache(_lineage)
+        self.lineage: Callable[[type], tuple[str, ...]] = cache(_lineage)
         self.modules = [self.describe(site) for site in tracer.sites.all]
         self.ids = Ids(module.path for module in self.modules if module.path)
         self.calls = [
-            Call("", f.site.index, 0, f.parent and f.parent.index, f.in_shapes, f.out_shapes)
+            Call(
+                "", f.site.index, 0, f.parent.index if f.parent else None, f.in_shapes, f.out_shapes
+            )
             for f in tracer.frames
         ]
         self.steps: list[Step] = []
@@ -73,7 +75,7 @@ class _Lowering:
         weights = tuple(
             self.weight(held, site.join(name)) for name, held in private.parameters(site.module)
         )
-        parent = site.parent and site.parent.index
+        parent = site.parent.index if site.parent else None
         classes, config = self.lineage(site.cls), _config(site.module)
         return Module(site.path, classes, config, site.role, parent, first.index, weights)
 

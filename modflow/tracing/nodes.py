@@ -24,9 +24,9 @@ class Frame:
 
 @dataclass(slots=True, eq=False)
 class Node:
-    """An fx node in a tenth of the time and memory. It becomes a real one only on request."""
+    """An fx node without its bookkeeping. It becomes a real one only on request."""
 
-    role: str  # "input", "output", "layer", "op", "weight", "glue", or "failed" for a call that raised
+    role: str  # "input", "output", "layer", "op", "weight", "glue" or, after an error, "failed"
     name: str
     frame: Frame  # a layer's own call; for anything else, the call it happened in
     op: str

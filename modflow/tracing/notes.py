@@ -19,10 +19,11 @@ _TORCH_CHECKS = tuple(_TORCH + name for name in ("nn" + os.sep, "distributions",
 BRANCH = "a branch was chosen by a tensor's values; another input may differ"
 LEFT_TORCH = "values left torch ({}); edges may be missing, and another input may differ"
 SIZED = "a size that depends on values was read; another input may differ"
-SCRIPTED = "the layers inside a scripted module cannot be seen"
+SCRIPTED = "the calls inside a scripted module cannot be seen"
 INSIDE_OP = "the functions passed to {} cannot be seen; edges may be missing"
 OTHER_THREAD = "it ran in another thread, which cannot be seen; edges may be missing"
 ASSUMED = "there are no weights to route by, so {} was assumed to choose each option in turn"
+UNFOLLOWED = "it cannot take symbolic values, so it is assumed to read all its arguments"
 NOT_A_TENSOR = "a symbolic value was tested for its type; a real run may differ"
 
 

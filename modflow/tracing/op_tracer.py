@@ -48,7 +48,7 @@ class OpTracer(GraphBuilder):
         self.layer: OpenLayer | None = None
         self.running_op: ops.Op | None = None
         self.failure: Failure | None = None  # the latest exception, caught or not
-        self.relay = private.KernelRelay()
+        self.relay = private.KernelRelay()  # type: ignore[no-untyped-call]
         self._ops: dict[Any, ops.Op] = {}
         self._any_sized_by_values = False
 

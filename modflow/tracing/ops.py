@@ -20,10 +20,11 @@ def _names(text: str) -> frozenset[str]:
 # They return a fact about a tensor that is none of its values.
 SIZE_READS = _names("shape size numel nelement len sym_size sym_numel")
 DEVICE_READS = _names("device is_cpu is_cuda is_meta is_mps is_xpu get_device type")
-_METADATA = (SIZE_READS | DEVICE_READS) - {"type"} | _names(
+PRINTS = _names("repr format")
+_METADATA = (SIZE_READS | DEVICE_READS | PRINTS) - {"type"} | _names(
     "dtype ndim dim ndimension layout stride storage_offset element_size itemsize nbytes "
     "requires_grad grad_fn is_leaf is_nested is_sparse is_quantized is_floating_point is_complex "
-    "is_contiguous hash repr format data_ptr dlpack_device result_type"
+    "is_contiguous hash data_ptr dlpack_device result_type"
 )
 # They hand a tensor's values to Python.
 BRANCHES = _names("bool is_nonzero equal allclose contains")
@@ -42,7 +43,8 @@ _FIRST_IS_A_PATTERN = _names(
 _REST_ARE_PATTERNS = _names("type_as expand_as view_as reshape_as resize_as to")
 # In-place, and nothing of the old values is left.
 _OVERWRITES = _names(
-    "copy fill zero normal uniform random exponential cauchy geometric log_normal set set_data"
+    "copy fill zero normal uniform random exponential cauchy geometric log_normal set set_data "
+    "constant kaiming_uniform"
 )
 # In-place, but the values are not touched.
 _RELABELS = _names("requires_grad detach share_memory rename set set_data")
@@ -182,7 +184,7 @@ def describe(func: Callable[..., Any]) -> Op:
         name, in_place = name[1:], name[0] == "i"
     overloads = private.overloads(func, spelled) or private.overloads(func, name)
     tags = {tag for overload in overloads for tag in overload.tags}
-    writes = ((0, "tensor"), (0, "input")) if in_place else ()
+    writes: tuple[tuple[int, str], ...] = ((0, "tensor"), (0, "input")) if in_place else ()
     if private.is_dispatcher_op(func) and overloads:
         writes = _declared_writes(private.schema(overloads[0])) or writes
 

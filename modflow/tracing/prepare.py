@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -35,15 +37,20 @@ def set_mode(modules: list[nn.Module], mode: str | None, snapshot: Snapshot) -> 
             module.training = training
         else:
             vars(module)["training"] = training
-            if type(module).train is not nn.Module.train:
+            if _overrides_train(type(module)):
                 overriding.append(module)
     # An override may keep a norm frozen or merge weights. Outermost last, as it has the last word.
     with _WriteGuard(snapshot), torch.no_grad():
         for module in reversed(overriding):
-            try:
+            with suppress(Exception):  # as when a module refers to its parent; the flags are set
                 type(module).train(module, training)
-            except RecursionError:
-                continue  # a module refers to its parent; the flags are set all the same
+
+
+def _overrides_train(cls: type[nn.Module]) -> bool:
+    """A `train(self, loader)` of the user's own is something else, and must not be called."""
+    if cls.train is nn.Module.train or not inspect.isfunction(cls.train):
+        return False
+    return list(inspect.signature(cls.train).parameters)[1:2] == ["mode"]
 
 
 def make_lazy_weights_disposable(modules: list[nn.Module]) -> None:
@@ -53,7 +60,8 @@ def make_lazy_weights_disposable(modules: list[nn.Module]) -> None:
             for table in (vars(module)[private.PARAMETERS], vars(module)[private.BUFFERS]):
                 for name, held in table.items():
                     if is_lazy(held):
-                        table[name] = type(held)(held.requires_grad, held.device, held.dtype)
+                        cls: Any = type(held)
+                        table[name] = cls(held.requires_grad, held.device, held.dtype)
 
 
 def calm_wrappers(modules: list[nn.Module], tracer: Tracer) -> None:

@@ -20,7 +20,7 @@ from modflow.tracing.runner import OpCall
 META = torch.device("meta")
 
 
-def apply(call: OpCall) -> Tensor | None:
+def apply(call: OpCall) -> Any:
     if "out" in call.kwargs:
         return None
     try:
@@ -171,6 +171,18 @@ def _attention(
     return empty((batch, length, heads, width), query).transpose(1, 2)  # as the fused kernels do
 
 
+def _recurrent(x: Tensor, hidden: Any, weights: list[Tensor], *options: Any) -> Any:
+    """The meta kernel takes every time step. With packed sequences `hidden` is something else."""
+    *_, both_ways, batch_first = options
+    states = list(hidden) if isinstance(hidden, tuple | list) else [hidden]
+    batch, steps = x.shape[:2] if batch_first else x.shape[1::-1]
+    fits = x.dim() == 3 and x.shape[2] == weights[0].shape[1] and x.dtype == weights[0].dtype
+    if not fits or len(options) != 6 or any(state.shape[1] != batch for state in states):
+        return None
+    output = empty((steps, batch, states[0].shape[2] * (1 + both_ways)), x)
+    return output.transpose(0, 1) if batch_first else output, *(empty(s.shape, x) for s in states)
+
+
 def _grouped_mm(rows: Tensor, weights: Tensor, offs: Tensor, **options: Any) -> Tensor | None:
     """The meta kernel insists on the GPU's dtypes, which the CPU kernel does not."""
     groups, features_in, features_out = weights.shape
@@ -180,7 +192,7 @@ def _grouped_mm(rows: Tensor, weights: Tensor, offs: Tensor, **options: Any) -> 
     return None
 
 
-_RULES: dict[Any, Callable[..., Tensor | None]] = {
+_RULES: dict[Any, Callable[..., Any]] = {
     functional.linear: linear,
     functional.embedding: _embedding,
     functional.batch_norm: batch_norm,
@@ -188,5 +200,6 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
     functional.adaptive_avg_pool2d: _adaptive_pool,
     functional.scaled_dot_product_attention: _attention,
     torch.cat: _cat,
+    **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), _recurrent),
     private.grouped_mm: _grouped_mm,
 }

@@ -65,6 +65,10 @@ class ShapeRunner(Runner):
     ) -> Any:
         if op.name in ops.DEVICE_READS and args and getattr(args[0], "is_meta", False):
             return func(torch.empty(0, dtype=args[0].dtype, device=self.home))
+        if op.name in ops.PRINTS and args[0].is_meta:
+            if self._could_be_real:
+                raise NeedsValues("it prints a tensor")
+            return repr(args[0])
         return func(*args, **kwargs)
 
     def reveal(self, call: OpCall) -> Any:
@@ -174,7 +178,7 @@ class ShapeRunner(Runner):
                 return hollow
         if not isinstance(hollow, Tensor) or hollow.numel() > _LARGEST_REAL:
             return hollow
-        if not call.op.view and not call.read and call.op.name.endswith("_like"):
+        if call.args and call.op.name.endswith("_like"):
             pattern = torch.empty_strided(hollow.shape, hollow.stride(), device=self.home)
             return call.func(pattern.to(call.tensors[0].dtype), *call.args[1:], **call.kwargs)
 
@@ -238,7 +242,7 @@ def _twin(tensor: Tensor) -> Tensor:
 
 
 def _freeze(value: Any) -> Hashable:
-    kind = type(value)
+    kind: Any = type(value)
     if kind in nested.LITERALS:
         return kind, value  # 1, 1.0 and True are equal, but give different dtypes
     if kind in _PLAIN:

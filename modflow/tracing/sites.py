@@ -24,7 +24,7 @@ _MOST_ALIASES = 200_000  # modules that all refer to each other have factorially
 class Site:
     index: int
     module: nn.Module
-    cls: type  # as the caller knows it; a lazy module changes class when it runs
+    cls: type[nn.Module]  # as the caller knows it; a lazy module changes class when it runs
     path: str | None
     parent: Site | None
     role: str
@@ -149,7 +149,12 @@ class Sites:
         if any(id(child) in self.of_module or child is site.module for _, child in children):
             children = [item for item in children if not _encloses(item[1], site)]
         leaf = is_leaf(site.module, children) and id(site.module) not in self._opened
-        if site.path != "" and self._matches(site.path or "", site.module, leaf):
+        # The model itself is a layer outright only as a bare leaf. Of a scripted one, the uses of
+        # its children's weights can still be seen.
+        is_eligible = site.path != "" or (
+            leaf and not isinstance(site.module, torch.jit.ScriptModule)
+        )
+        if is_eligible and self._matches(site.path or "", site.module, leaf):
             site.role, site.layer = "layer", site
         else:
             site.role = "leaf" if leaf else "container"

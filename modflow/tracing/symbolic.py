@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from modflow.tracing import nested, notes, ops, private
-from modflow.tracing.flow import INPUT, Value
+from modflow.tracing.flow import INPUT, WEIGHT, Value
 from modflow.tracing.nodes import Frame
 from modflow.tracing.runner import OpCall, Runner
 from modflow.tracing.tracer import Tracer
@@ -54,14 +54,16 @@ class Symbol(fx.Proxy):
         return Symbol
 
 
-def _in_place(func: Callable[..., Any], symbol: Symbol, *args: Any) -> Any:
-    if symbol.is_size:  # `n += 1` makes a new number
-        func = getattr(operator, func.__name__[1:])
-    return symbol.tracer.create_proxy("call_function", func, (symbol, *args), {})
+def _in_place(name: str) -> Callable[..., Any]:
+    def method(symbol: Symbol, *args: Any) -> Any:
+        func = getattr(operator, name[1:] if symbol.is_size else name)  # `n += 1` is a new number
+        return symbol.tracer.create_proxy("call_function", func, (symbol, *args), {})
+
+    return method
 
 
 for _name in _IN_PLACE_OPERATORS:
-    setattr(Symbol, f"__{_name}__", lambda *args, f=getattr(operator, _name): _in_place(f, *args))
+    setattr(Symbol, f"__{_name}__", _in_place(_name))
 
 
 class SymbolicRunner(Runner):
@@ -93,6 +95,11 @@ class SymbolicRunner(Runner):
 class SymbolicTracer(Tracer):
     def follow(self, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         args, kwargs = nested.replace((args, kwargs), lambda tensor: Symbol(self))
+        for site in self.sites.all:
+            # As in classic fx: `token.expand(n, -1)` takes a symbolic size only on a proxy.
+            for name, weight in private.parameters(site.module) if site.role == "container" else ():
+                vars(site.module)[name] = symbol = Symbol(self)
+                self.flow.bind(symbol, self.attribute(weight), WEIGHT)
         forwards = (inspect.unwrap(site.cls.forward) for site in self.sites.all)
         spaces = {id(space): space for f in forwards if (space := getattr(f, "__globals__", None))}
         with private.fx_leaf_functions(spaces.values()):
@@ -102,8 +109,17 @@ class SymbolicTracer(Tracer):
         self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any
     ) -> Any:
         func = getattr(Tensor, target) if kind == "call_method" else target
-        with private.unwatched():
-            result = self.on_op(func, tuple(args), kwargs)
+        tensors = [item for item in nested.operands((args, kwargs), []) if not _is_size(item)]
+        if (
+            len(tensors) > 1
+            and inspect.isfunction(func)
+            and notes.is_users(func.__code__.co_filename)
+        ):
+            # `fx.wrap` asks for one op, but that would hide which tensor reaches what.
+            result = func(*args, **kwargs)
+        else:
+            with private.unwatched():
+                result = self.on_op(func, tuple(args), kwargs)
         if type(result) is Symbol:
             result.node = SimpleNamespace(meta={})  # type: ignore[assignment]  # `fx.wrap` marks it
         return result
@@ -133,6 +149,8 @@ class SymbolicTracer(Tracer):
             if frame.site.role == "container" or (frame.index == 0 and self.layer is None):
                 raise
         self.failure = None
+        if not frame.site.cls.__module__.startswith("torch."):
+            self.notes.add(frame.scope, notes.UNFOLLOWED)
         given = nested.tensors_in((args, kwargs))
         if self.layer is None:
             func = partial(_call_leaf, frame.site.module)

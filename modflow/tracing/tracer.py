@@ -101,8 +101,8 @@ class Tracer(OpTracer):
             node = self.emit("layer", target, "call_module", target, reads)
             (node.args, node.kwargs), node.in_shapes = fx_args, frame.in_shapes
             self.layer = OpenLayer(node, reads, given)
-            if site.children and isinstance(site.module, torch.jit.ScriptModule):
-                self.notes.add(frame.scope, notes.SCRIPTED)
+        if site.children and isinstance(site.module, torch.jit.ScriptModule):
+            self.notes.add(frame.scope, notes.SCRIPTED)
         return frame
 
     def _shortcut(self, layer: OpenLayer, forward: Any, x: Tensor) -> Tensor | None:
