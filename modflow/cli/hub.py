@@ -71,7 +71,7 @@ def _download(name: str) -> Path:
             problem = f"{name} was not found on the hub, or has no config.json. Check the spelling."
         elif status in (401, 403):
             problem = (
-                f"The hub refused access to {name}. Check the name, and log in if it is private."
+                f"{name} was not found, or is private: the hub refused access. Check the name."
             )
         else:
             problem = (

@@ -10,9 +10,9 @@ from functools import cache
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from modflow.record import Call, Ids, Module, Record, Step, Weight, qualified_name
+from modflow.record import Call, Ids, Module, Record, Shape, Step, Weight, qualified_name
 from modflow.tracing import private
-from modflow.tracing.nodes import Node
+from modflow.tracing.nodes import Frame, Node
 from modflow.tracing.sites import Site
 from modflow.tracing.tracer import Tracer
 
@@ -44,12 +44,7 @@ class _Lowering:
         self.lineage: Callable[[type], tuple[str, ...]] = cache(_lineage)
         self.modules = [self.describe(site) for site in tracer.sites.all]
         self.ids = Ids(module.path for module in self.modules if module.path)
-        self.calls = [
-            Call(
-                "", f.site.index, 0, f.parent.index if f.parent else None, f.in_shapes, f.out_shapes
-            )
-            for f in tracer.frames
-        ]
+        self.calls = list(map(_unnamed_call, tracer.frames))
         self.steps: list[Step] = []
         self.carried: dict[Node, _Carried] = {}
         self.parameters: dict[int, int] = {}  # the step of each loose weight
@@ -186,8 +181,8 @@ class _Lowering:
         weights: set[int],
         caller: int,
         inputs: tuple[Result, ...] = (),
-        in_shapes: tuple[tuple[int, ...], ...] = (),
-        out_shapes: tuple[tuple[int, ...], ...] = (),
+        in_shapes: tuple[Shape, ...] = (),
+        out_shapes: tuple[Shape, ...] = (),
     ) -> Result:
         last = self.steps[-1] if self.steps else None
         if last and last.kind == "layer" and inputs == ((len(self.steps) - 1, 0),):
@@ -228,6 +223,11 @@ class _Lowering:
         if not any(step.inputs for step in self.steps if step.kind == "output"):
             notes.append("the model returned no tensor that could be followed")
         return notes
+
+
+def _unnamed_call(frame: Frame) -> Call:
+    parent = frame.parent.index if frame.parent else None
+    return Call("", frame.site.index, 0, parent, frame.in_shapes, frame.out_shapes)
 
 
 def _lineage(cls: type) -> tuple[str, ...]:

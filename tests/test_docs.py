@@ -1,0 +1,73 @@
+"""The examples in the README, the docs, the docstrings and the notebooks run, and say the truth."""
+
+import doctest
+import re
+import shlex
+
+import pytest
+
+import modflow
+from modflow.cli.main import main
+from modflow.cli.parser import COMMANDS
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+
+
+@pytest.mark.parametrize("module", [modflow.api, modflow.graph])
+def test_docstrings(module):
+    results = doctest.testmod(module)
+    assert results.attempted and not results.failed
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "pycon")], ids=lambda p: p.name)
+def test_python_examples(page, tmp_path, monkeypatch):
+    pytest.importorskip("torchvision")
+    monkeypatch.chdir(tmp_path)
+    examples = doctest.DocTestParser().get_doctest(
+        "\n".join(blocks(page, "pycon")), {}, page.name, None, 0
+    )
+    assert not doctest.DocTestRunner(optionflags=FLAGS).run(examples).failed
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "console")], ids=lambda p: p.name)
+def test_shell_examples(page, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("torchvision")
+    monkeypatch.chdir(tmp_path)
+    for example in re.split(r"^\$ ", "".join(blocks(page, "console")), flags=re.M)[1:]:
+        command, _, expected = example.partition("\n")
+        main(shlex.split(command.rpartition("modflow ")[2]))
+        out, err = capsys.readouterr()
+        assert doctest.OutputChecker().check_output(expected, err + out, FLAGS), err + out
+
+
+def test_the_readmes_first_command_prints_what_is_shown(capsys):
+    pytest.importorskip("torchvision")
+    assert main(shlex.split(blocks(PAGES[0], "sh")[0].rpartition("bin/modflow ")[2])) == 0
+    assert doctest.OutputChecker().check_output(
+        blocks(PAGES[0], "text")[0], capsys.readouterr().out, FLAGS
+    )
+
+
+def test_links_lead_somewhere_and_every_name_is_documented():
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
+    methods = [name for name in vars(modflow.LayerGraph) if not name.startswith("_")]
+    for names, page in (([*modflow.__all__, *methods], "api.md"), (COMMANDS, "command.md")):
+        text = (ROOT / "docs" / page).read_text("utf-8")
+        assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
+def test_notebooks(path):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    notebook = nbclient.NotebookClient(nbformat.read(path, 4), timeout=240).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert any("parameters" in output.get("text", "") for output in outputs)
