@@ -163,6 +163,16 @@ def test_repeats_nest_and_alternate():
     assert headings(*pattern) == [("[0-8]", "3"), ("[0-1]", "2")]
 
 
+def test_layers_called_in_a_loop_fold_under_their_parents_name():
+    inner = Net(lambda m, x: m.b(m.a(m.b(m.a(m.b(m.a(x)))))), "ab")
+    text = modflow.layer_graph(Net(lambda m, x: m.cell(x), "", cell=inner), SIZE).to_text(
+        collapse=True
+    )
+    assert (
+        "cell.(a, b)  3 × Linear" in text and "the same layers each time; b → a of the next" in text
+    )
+
+
 def test_a_fan_of_experts():
     experts = nn.ModuleList(Net(lambda m, x: m.b(m.a(x)), "ab") for _ in range(64))
     graph = modflow.layer_graph(

@@ -10,11 +10,12 @@ from itertools import count
 from modflow.render.labels import printable
 from modflow.render.scene import Frame, Scene, Tile
 
+_MOST_LABELS = 400  # Graphviz places each as a node, and takes minutes over a thousand
 _GREY = "#5F6670"
 _ACCENT = "#3B4A8C"
 _HEAD = f"""\
   graph [fontname="Helvetica", fontsize=10, bgcolor=white, pad=0.2, nodesep=0.3, ranksep=0.1,
-    labelloc=t, newrank=true];
+    labelloc=t];
   node [fontname="Helvetica", fontsize=10, shape=box, style="rounded,filled", height=0.25,
     width=0.4, margin="0.1,0.04"];
   edge [fontname="Helvetica", fontsize=8, color="{_GREY}", fontcolor="{_GREY}", arrowsize=0.55];"""
@@ -25,8 +26,12 @@ def to_dot(scene: Scene) -> str:
     lines = ["digraph modflow {", _HEAD, f"  label=<{'<br/>'.join(heading)}<br/> >;"]
     lines += _content(scene.content, 1, count())
     lines += (f'  n{point} [shape=point, width=0.07, color="{_GREY}"];' for point in scene.points)
+    is_crowded = len(scene.arrows) > _MOST_LABELS
+    if is_crowded:
+        lines.append("  graph [nslimit=2, mclimit=0.3, ranksep=0.25];")
     for arrow in scene.arrows:
-        options = [f'label=" {arrow.label}"'] if arrow.label else []
+        is_labelled = arrow.label and not (is_crowded and arrow.skip)
+        options = [f'label=" {arrow.label}"'] if is_labelled else []
         if arrow.target in scene.points:
             options.append("arrowhead=none")
         if arrow.skip:

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
+from os.path import commonprefix
 from typing import Any
 
 import networkx as nx
@@ -17,6 +18,7 @@ from modflow.render.repeats import Edges, Repeat, RepeatFinder
 from modflow.view import View, op_names
 
 LONG = 48  # nodes; from here on, `collapse=None` shows repeats once
+_LONGEST_LIST = 32  # characters of names in a repeat's heading
 
 
 class Layout:
@@ -128,6 +130,9 @@ class Layout:
                 yield template.format(*ends)
 
         remarks = [] if repeat.to_next else ["side by side"]
+        first, second = ([item.path for item in block] for block in repeat.blocks[:2])
+        if first == second:
+            remarks.append("the same layers each time")
         if between_blocks:
             remarks += phrases(repeat.to_next - repeat.to_all_later, "{} → {} of the next")
         remarks += phrases(repeat.to_all_later, "{} → {} of all later ones")
@@ -188,4 +193,9 @@ def _ranges(paths: list[str]) -> str:
         else:
             listed = digits if len(digits) <= 3 else [*digits[:2], "…", digits[-1]]
             names.append(f"{head}[{','.join(listed)}]{tail}")
-    return ", ".join(names if len(names) <= 3 else [names[0], "…", names[-1]])
+    if len(names) == 1:
+        return names[0]
+    parent = commonprefix(names).rpartition(".")[0]
+    short = [relative(name, parent) for name in names]
+    listed = short if len(", ".join(short)) <= _LONGEST_LIST else [short[0], "…"]
+    return f"{parent}.({', '.join(listed)})" if parent else ", ".join(listed)

@@ -15,13 +15,14 @@ from modflow.render.dot import to_dot
 from modflow.render.scene import Scene
 
 MOST_TILES = 120
+_CHATTER = (b"Fontconfig warning", b"Warning: ")
 _graphviz_lock = threading.Lock()  # Graphviz keeps global state
 
 
 def draw(scene: Scene, suffix: str) -> bytes:
     pygraphviz = import_extra("pygraphviz", "draw", f"Drawing a {suffix} picture")
     scene.bundle()
-    with _graphviz_lock, _without_font_chatter(), warnings.catch_warnings():
+    with _graphviz_lock, _without_chatter(), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # remarks on routing and scaling
         graph = pygraphviz.AGraph(string=to_dot(scene))
         if suffix == ".png":
@@ -30,8 +31,8 @@ def draw(scene: Scene, suffix: str) -> bytes:
 
 
 @contextmanager
-def _without_font_chatter() -> Iterator[None]:
-    """The wheel's fontconfig is older than most systems' files, and says so on stderr."""
+def _without_chatter() -> Iterator[None]:
+    """Graphviz remarks on its routing, and the wheel's fontconfig on newer systems' files."""
     original = os.dup(2)
     with tempfile.TemporaryFile() as captured:
         os.dup2(captured.fileno(), 2)
@@ -41,5 +42,5 @@ def _without_font_chatter() -> Iterator[None]:
             os.dup2(original, 2)
             os.close(original)
             captured.seek(0)
-            others = [line for line in captured if not line.startswith(b"Fontconfig warning")]
+            others = [line for line in captured if not line.startswith(_CHATTER)]
             sys.stderr.write(b"".join(others).decode(errors="replace"))

@@ -13,6 +13,7 @@ from modflow.render.layout import Layout, relative
 from modflow.render.repeats import Repeat
 
 _LONGEST_LINE = 36
+_MERE_LISTS = ("Sequential", "ModuleList", "ModuleDict")
 
 
 @dataclass
@@ -86,9 +87,7 @@ class Scene:
                 times, _, types = count.partition("×")
                 params = plural(layout.params(item.start, item.end), "parameter")
                 remarks = [types.strip(), params, *layout.remarks(item, between_blocks=False)]
-                frame = Frame(
-                    relative(name, within), f"{times}×", True, list(filter(None, remarks))
-                )
+                frame = Frame(_short(name, within), f"{times}×", True, list(filter(None, remarks)))
                 is_one_module = len(item.items) == 1 and item.items[0].path == layout.prefix(item)
                 inner = item.items[0].items if is_one_module else item.items
                 frame.content = list(self._place(inner, layout.prefix(item) or within))
@@ -97,7 +96,8 @@ class Scene:
                 yield from self._place(item.items, within)
             elif item.items and _height(item) > self._closed_below:
                 content = list(self._place(item.items, item.path))
-                yield Frame(relative(item.path, within), layout.type_of(item), content=content)
+                kind = "" if layout.type_of(item) in _MERE_LISTS else layout.type_of(item)
+                yield Frame(_short(item.path, within), kind, content=content)
             else:
                 yield self._tile(item, within)
 
@@ -109,12 +109,14 @@ class Scene:
             self._closed.add(item.start)
             size = plural(item.end - item.start, "layer")
             largest = max(layout.facts[item.start : item.end], key=lambda f: f.get("params", 0))
-            name = relative(item.path, within)
+            name = _short(item.path, within)
             return Tile(item.start, name, layout.type_of(item), size, family(largest))
         facts = layout.facts[item.start]
         kind = "" if facts.get("kind") in ("input", "output", "op") else layout.type_of(item)
         detail = shorten(ops_text(layout.ops(item.start), brief=True), _LONGEST_LINE)
-        return Tile(item.start, layout.name(item.start, within), kind, detail, family(facts))
+        return Tile(
+            item.start, _short(layout.name(item.start), within), kind, detail, family(facts)
+        )
 
     def _arrows(self) -> Iterator[Arrow]:
         layout, tile_of = self._layout, self._tile_of
@@ -132,6 +134,12 @@ class Scene:
             ends = (map(layout.shown_as, edge) for edge in repeat.to_next - repeat.to_all_later)
             for source, target in sorted({(tile_of[a], tile_of[b]) for a, b in ends}):
                 yield Arrow(source, target, "next", False, to_next_block=True)
+
+
+def _short(name: str, within: str) -> str:
+    """The name inside its frame. A bare number keeps its parent: `mlp.0`."""
+    short = relative(name, within)
+    return relative(name, within.rpartition(".")[0]) if short[:1].isdigit() else short
 
 
 def _height(box: Box) -> int:
