@@ -143,6 +143,15 @@ def test_weights_used_without_a_call(use):
     assert graph.nodes["b"]["in_shapes"] == graph.nodes["b"]["out_shapes"] == [SIZE]
 
 
+def test_a_table_that_is_added_is_a_source():
+    def body(self, x):
+        positions = self.pos.weight[:2]
+        return self.b(self.a(x + positions) + positions)
+
+    graph = check(Net(body, pos=nn.Embedding(9, 4)), "x>a pos>a a>b pos>b b>out", runs=ALL_RUNS)
+    assert (graph.nodes["pos"]["functional"], graph.nodes["pos"]["out_shapes"]) == (True, [(9, 4)])
+
+
 def test_the_weights_of_several_layers_in_one_op():
     model = Net(lambda m, x: functional.linear(x, torch.cat([m.a.weight, m.b.weight])))
     check(model, "x>a x>b a>out b>out", runs=ALL_RUNS)

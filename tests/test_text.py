@@ -182,6 +182,15 @@ def test_a_fan_of_experts():
     assert "side by side; <input:x> → a of each; b of each → <output>" in str(graph)
 
 
+def test_experts_with_gates_and_a_running_sum():
+    def body(self, x):
+        gates = self.a(x)
+        return sum(gates[:, :1] * expert(x) for expert in self.e)
+
+    experts = nn.ModuleList(Residual() for _ in range(64))
+    assert "64 × Residual" in str(modflow.layer_graph(Net(body, "a", e=experts), SIZE))
+
+
 def unfolded_edges(graph):
     """The graph's edges, worked out from nothing but what the folded text shows and says."""
     layout = Layout(graph, view_of(graph), True)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import networkx as nx
 
 from modflow.record import Record
+from modflow.render.boxes import Box
 from modflow.view import View
 
 
@@ -31,30 +32,32 @@ class Likeness:
         else:
             self._read(list(graph), view)
 
-    def actions(self, start: int, end: int) -> list[Hashable]:
-        return [
-            (
-                at - start,
-                action.what,
-                *(s - start if start <= s < end else -1 for s in action.sources),
-            )
-            for at in range(start, end)
-            for action in self._actions[at]
-        ]
-
-    def epilogue(
-        self, start: int, end: int, count: int, paths: list[str], *, may_join: bool
-    ) -> list[int] | None:
-        """The last `count` ops of a stretch, if they merely follow it, outside these modules."""
-        last = self._actions[end - 1][-count:]
-        follows = len(last) == count and all(
-            action.scope is not None
-            and (may_join or len(set(action.sources)) <= 1)
-            and not any(f"{action.scope}.".startswith(f"{path}.") for path in paths)
-            for action in last
+    def epilogue(self, first: list[Box], other: list[Box], *, chained: bool) -> list[int] | None:
+        """The ops that merely follow `other` if it otherwise does what `first` does, else None."""
+        expected, actual = self._doings(first, chained), self._doings(other, chained)
+        if [key for key, _ in actual[: len(expected)]] != [key for key, _ in expected]:
+            return None
+        extra = [action for _, action in actual[len(expected) :]]
+        # Blocks side by side are gathered after the last. In a chain, a join is a skip.
+        follows = all(
+            _is_outside(action, other) and not (chained and len(set(action.sources)) > 1)
+            for action in extra
         )
-        own = [action.step for action in last if any(start <= at < end for at in action.sources)]
-        return own if follows else None
+        return [action.step for action in extra] if follows else None
+
+    def _doings(self, block: list[Box], chained: bool) -> list[tuple[Hashable, _Action]]:
+        start, end = block[0].start, block[-1].end
+        doings: list[tuple[Hashable, _Action]] = []
+        for at in range(start, end):
+            for action in self._actions[at]:
+                sources = [s - start if start <= s < end else -1 for s in action.sources]
+                if _is_outside(action, block):
+                    if max(sources, default=-1) < 0:
+                        continue  # it only happens to run here
+                    if not chained:  # a running sum has nothing to add to at first
+                        sources = [source for source in sources if source >= 0]
+                doings.append(((at - start, action.what, *sources), action))
+        return doings
 
     def _read(self, nodes: list[str], view: View) -> None:
         record = view.record
@@ -94,6 +97,13 @@ class Likeness:
                 what = _insides(record, [i for i in inside if i not in constant]) if inside else ()
                 self._actions[own[index]].append(action(index, None, what))
                 previous, waiting = index, []
+
+
+def _is_outside(action: _Action, block: list[Box]) -> bool:
+    """Whether it is an op of the block's caller."""
+    return action.scope is not None and not any(
+        f"{action.scope}.".startswith(f"{item.path}.") for item in block if item.items
+    )
 
 
 def _callers(record: Record, step: int) -> set[int]:

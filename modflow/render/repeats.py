@@ -120,25 +120,17 @@ class RepeatFinder:
         pattern, first = signatures[at : at + period], items[at : at + period]
         start, size = first[0].start, first[-1].end - first[0].start
         repeat = Repeat("", start, start, blocks=[first])
-        wiring = actions = None
+        wiring = None
         while signatures[(begin := at + period * len(repeat.blocks)) : begin + period] == pattern:
             wiring = wiring or self._wiring(start, size, 0)
-            actions = actions or self._likeness.actions(start, start + size)
-            block = items[begin : begin + period]
-            own = self._likeness.actions(block[0].start, block[-1].end)
-            if own[: len(actions)] != actions or not self._continues(repeat, wiring, size):
+            if not self._continues(repeat, wiring, size):
                 break
-            epilogue: list[int] | None = []
-            if extra := len(own) - len(actions):
-                paths = [item.path for item in block if item.items]
-                # Blocks side by side are gathered after the last; in a chain, a join is a skip.
-                epilogue = self._likeness.epilogue(
-                    block[0].start, block[-1].end, extra, paths, may_join=not repeat.to_next
-                )
+            block = items[begin : begin + period]
+            epilogue = self._likeness.epilogue(first, block, chained=bool(repeat.to_next))
             if epilogue is None:
                 break
             repeat.blocks.append(block)
-            if extra:
+            if epilogue:
                 repeat.epilogue = epilogue
                 break
         self._trim_to_common_exits(repeat, size)

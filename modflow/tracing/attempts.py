@@ -30,6 +30,7 @@ from modflow.tracing.state import Snapshot
 from modflow.tracing.symbolic import SymbolicRunner, SymbolicTracer
 from modflow.tracing.tracer import Tracer
 
+_PARTIAL_NODES = 20_000  # the start of an endless run shows it, and the refusal comes sooner
 _SMALL = 2**18  # weights and input elements together, below which computing is the quicker way
 
 
@@ -200,6 +201,8 @@ class _Job:
 
     def _conclude(self, tracer: Tracer, failure: Failure | None) -> Outcome:
         """Read off the modules all that is needed, while they are still as they ran."""
+        if failure is not None and isinstance(failure.error, TooManyOps):
+            del tracer.nodes[_PARTIAL_NODES:]
         outcome = Outcome(lower(tracer, self.mode))
         if failure is not None:
             outcome.error = explain(tracer, failure, self.example, weightless=self.weightless)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from modflow.record import Call, Ids, Module, Record, Shape, Step, Weight, qualified_name
-from modflow.tracing import private
+from modflow.tracing import ops, private
 from modflow.tracing.nodes import Frame, Node
 from modflow.tracing.sites import Site
 from modflow.tracing.tracer import Tracer
@@ -49,6 +49,8 @@ class _Lowering:
         self.carried: dict[Node, _Carried] = {}
         self.parameters: dict[int, int] = {}  # the step of each loose weight
         self.constants: set[int] = set()
+        self.lent: dict[tuple[object, ...], Result] = {}
+        self.weight_shapes: dict[int, Shape] = {}
 
     def run(self, mode: str | None) -> Record:
         for frame in self.tracer.frames:
@@ -124,6 +126,7 @@ class _Lowering:
             dict(private.parameters(site.module)).get(name, held) if site else held, path
         )
         if site and site.layer and site.layer.index:
+            (self.weight_shapes[index],) = node.out_shapes
             return _Carried(pending={site.layer: {index}})
         if site and site.role == "leaf" and site.index:
             return _Carried(folded=(index,))
@@ -161,7 +164,11 @@ class _Lowering:
         if not carried.pending and all(step in self.constants for step, _ in carried.results):
             self.constants.add(len(self.steps))
         inputs, shapes = tuple(carried.results), (node.in_shapes, node.out_shapes)
-        if carried.pending:
+        if carried.pending and self.completes_call(carried.pending, inputs, node.out_shapes):
+            return _Carried(carried.results, is_activation=True)
+        if carried.pending and node.name in ops.MIXES_DATA:
+            inputs += tuple(self.lend(carried.pending, node.frame.index))
+        elif carried.pending:
             activations = [n for n in node.reads if self.carried.get(n, _Carried()).is_activation]
             in_shapes = tuple(shape for n in activations for shape in n.out_shapes)
             inputs = tuple(
@@ -175,31 +182,42 @@ class _Lowering:
         )
         return _Carried(self.add(step), is_activation=carried.is_activation)
 
+    def completes_call(
+        self, pending: dict[Site, set[int]], inputs: tuple[Result, ...], shapes: tuple[Shape, ...]
+    ) -> bool:
+        """`x @ w.T + b` is one call, not one for the weight and one for the bias."""
+        if len(pending) > 1 or inputs != ((len(self.steps) - 1, 0),):
+            return False
+        ((layer, weights),), last = pending.items(), self.steps[-1]
+        call = self.calls[last.call]
+        if not call.functional or call.module != layer.index or weights & {*last.weights}:
+            return False
+        last.weights += tuple(sorted(weights))
+        last.out_shapes = call.out_shapes = shapes
+        return True
+
     def functional_call(
         self,
         layer: Site,
         weights: set[int],
         caller: int,
-        inputs: tuple[Result, ...] = (),
-        in_shapes: tuple[Shape, ...] = (),
-        out_shapes: tuple[Shape, ...] = (),
+        inputs: tuple[Result, ...],
+        in_shapes: tuple[Shape, ...],
+        out_shapes: tuple[Shape, ...],
     ) -> Result:
-        last = self.steps[-1] if self.steps else None
-        if last and last.kind == "layer" and inputs == ((len(self.steps) - 1, 0),):
-            call = self.calls[last.call]
-            if call.functional and call.module == layer.index and weights.isdisjoint(last.weights):
-                # `x @ w.T + b` is one call, not one for the weight and one for the bias.
-                last.weights += tuple(sorted(weights))
-                last.out_shapes = call.out_shapes = out_shapes
-                return inputs[0]
         self.calls.append(Call("", layer.index, 0, caller, in_shapes, out_shapes, functional=True))
         index = len(self.calls) - 1
         name, used = self.name_call(index), tuple(sorted(weights))
         return next(iter(self.add(Step("layer", name, index, inputs, in_shapes, out_shapes, used))))
 
-    def lend(self, pending: dict[Site, set[int]], caller: int) -> list[Result]:
-        """Weights that are handed on without meeting an activation: calls that nothing feeds."""
-        return [self.functional_call(layer, weights, caller) for layer, weights in pending.items()]
+    def lend(self, pending: dict[Site, set[int]], caller: int) -> Iterator[Result]:
+        """Weights that serve as data, like a table of positions: one call that nothing feeds."""
+        for layer, weights in pending.items():
+            key = layer, *sorted(weights)
+            if key not in self.lent:
+                shapes = tuple(self.weight_shapes[weight] for weight in sorted(weights))
+                self.lent[key] = self.functional_call(layer, weights, caller, (), (), shapes)
+            yield self.lent[key]
 
     def outputs(self) -> None:
         for label, nodes, shapes in self.tracer.outputs or [("", [], ())]:

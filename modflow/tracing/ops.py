@@ -59,6 +59,8 @@ _UNDECLARED_WRITES: dict[str, tuple[tuple[int, str], ...]] = {
 LOOKUPS = _names("embedding embedding_bag")  # with `max_norm` they write to their table
 # Each of their results has the values of one argument, and only the shapes of the others.
 ONE_FOR_ONE = _names("broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d")
+# A layer's weight in one of these is data, as a table of positions is, and the op no call of it.
+MIXES_DATA = _names("add sub cat stack where")
 ID_LOOKUPS = (torch.nn.functional.embedding, torch.nn.functional.embedding_bag)  # ids come first
 SET_GRADIENTS = _names("backward set_grad")
 # The shape of their result may depend on values.
