@@ -60,7 +60,7 @@ TRANSFORMERS = {
         electra ernie falcon fnet gemma gemma2 gemma3_text gpt2 gpt_bigcode gpt_neox gptj granite
         llama m2m_100 marian mbart mistral mobilebert modernbert mpnet mpt mt5 olmo2 opt pegasus
         phi phi3 qwen2 qwen3 roberta roformer stablelm starcoder2 t5 xlm-roberta""",
-    "vision": """beit convnext convnextv2 deit detr dinov2 focalnet mobilenet_v2 mobilevit poolformer
+    "vision": """beit convnext convnextv2 deit dinov2 focalnet mobilenet_v2 mobilevit poolformer
         regnet resnet segformer swin swinv2 videomae vit vit_mae yolos""",
     "audio": """audio-spectrogram-transformer data2vec-audio hubert speech_to_text wav2vec2 wavlm
         whisper""",
@@ -85,7 +85,6 @@ _SMALL = {
 _EXCEPTIONS = {
     "mamba2": {"num_heads": 8, "n_groups": 1, "chunk_size": 8},
     "mobilebert": None,
-    "detr": None,
     "gpt_bigcode": {"num_key_value_heads": 1},
     "llava": {"vision_feature_layer": -1, "image_token_index": 99},
 }

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 
 import networkx as nx
 
@@ -153,6 +154,12 @@ class Record:
 
 def class_name(qualified: str) -> str:
     return qualified.rpartition(".")[2]
+
+
+def common_parts(*paths: str) -> list[str]:
+    """The leading parts that dotted paths share."""
+    columns = zip(*(path.split(".") for path in paths), strict=False)
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
 
 
 def qualified_name(cls: type) -> str:

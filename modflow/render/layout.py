@@ -6,12 +6,12 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from os.path import commonprefix
 from typing import Any
 
 import networkx as nx
 from ubelt import group_items
 
+from modflow.record import common_parts
 from modflow.render.boxes import Box, nest
 from modflow.render.labels import ops_text
 from modflow.render.repeats import Edges, Repeat, RepeatFinder
@@ -195,7 +195,7 @@ def _ranges(paths: list[str]) -> str:
             names.append(f"{head}[{','.join(listed)}]{tail}")
     if len(names) == 1:
         return names[0]
-    parent = commonprefix(names).rpartition(".")[0]
+    parent = ".".join(common_parts(*(name.rpartition(".")[0] for name in names)))
     short = [relative(name, parent) for name in names]
     listed = short if len(", ".join(short)) <= _LONGEST_LIST else [short[0], "…"]
     return f"{parent}.({', '.join(listed)})" if parent else ", ".join(listed)
