@@ -117,6 +117,13 @@ def test_a_bare_layer_and_a_model_without_parameters():
     assert graph.nodes["<input:input>"]["ops"] == ["relu", "tanh"]
 
 
+def test_a_tied_weight_in_a_closure_goes_by_the_nearest_name():
+    inner = Net(lambda m, x: x @ weight, "a")
+    model = Net(lambda m, x: m.inner(x), "a", inner=inner)
+    weight = inner.a.weight = model.a.weight
+    check(model, "x>inner.a inner.a>out")
+
+
 def test_a_bare_layer_with_machinery():
     graph = modflow.layer_graph(nn.MultiheadAttention(4, 2), [SIZE] * 3)
     assert graph.find("Module") == ["<model>"]

@@ -1,4 +1,4 @@
-"""Routing a model's module calls to the tracer, and preparing the model for one run."""
+"""Routing a model's module calls to the tracer, in one thread or several."""
 
 from __future__ import annotations
 
@@ -135,7 +135,10 @@ class _Forward:
         if _thread.tracer is not tracer:
             tracer.notes.add(site.path or tracer.frames[0].scope, notes.OTHER_THREAD)
             return forward(*args, **kwargs)
-        if site.handle is not None and site.children and isinstance(forward, types.MethodType):
+        is_own_method = (
+            site.handle is not None and getattr(forward, "__self__", None) is site.module
+        )
+        if is_own_method and site.children:
             forward = types.MethodType(forward.__func__, site.handle)
         return tracer.on_call(site, forward, args, kwargs)
 

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from os.path import commonpath
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from modflow.record import common_parts
 from modflow.tracing import private
 from modflow.tracing.layers import Matcher, is_leaf
 
@@ -100,7 +100,7 @@ class Sites:
             return (
                 last is not None and site.module is last.module,
                 self._last_named.get(id(site.module)) is site,
-                len(commonpath([site.path or "", scope or ""])),
+                len(common_parts(site.path or "", scope or "")),
             )
 
         return max(holders, key=likelihood)
