@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from modflow.graph import LayerGraph
 
+PARTIAL_HINT = "The graph so far is in error.partial"
+
 
 class ModflowError(Exception):
     """Base of every error that modflow raises."""

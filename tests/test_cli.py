@@ -175,7 +175,7 @@ def test_diff_guards_an_architecture(run):
 )
 def test_errors(run, arguments, message):
     told = run(*arguments, status=2)
-    assert message in told and "Traceback" not in told
+    assert message in told and "Traceback" not in told and "error.partial" not in told
 
 
 @pytest.mark.parametrize(("library", "name"), [("torchvision", "resnet18"), ("timm", "resnet18")])

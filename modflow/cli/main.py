@@ -14,7 +14,7 @@ from typing import Any
 from modflow import api
 from modflow.cli.parser import build_parser
 from modflow.cli.values import parse_inputs, parse_settings
-from modflow.errors import ModflowError
+from modflow.errors import PARTIAL_HINT, ModflowError
 from modflow.formats import json_format, saving
 from modflow.graph import LayerGraph, view_of
 from modflow.render import terminal
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             encoding = sys.stdout.encoding or "utf-8"
             print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except ModflowError as error:
-        _tell(f"modflow: {error}")
+        _tell(f"modflow: {error}".partition(f"\n{PARTIAL_HINT}")[0])  # that is for Python
         return 2
     except BrokenPipeError:
         # Python flushes stdout once more as it exits, and would complain then.

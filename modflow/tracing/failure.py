@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import traceback
 
-from modflow.errors import TraceError
+from torch import nn
+
+from modflow.errors import PARTIAL_HINT, LimitError, TraceError
 from modflow.options import over_limit
 from modflow.tracing import notes, ops
 from modflow.tracing.inputs import Example, Generated, signature, unwrap
@@ -26,15 +29,21 @@ def explain(tracer: Tracer, failure: Failure, example: Example, *, weightless: b
     place = notes.innermost(traceback.walk_tb(error.__traceback__))
     where = f"\n  at {place}" if place else ""
     layers = sum(node.role == "layer" for node in tracer.nodes)
-    partial = f"The {layers:,} layer call{'s' * (layers != 1)} so far: error.partial."
+    partial = f"\n{PARTIAL_HINT} ({layers:,} layer call{'s' * (layers != 1)})."
 
     if isinstance(error, TooManyOps):
         cause = (
             f"forward ran more than {tracer.op_limit:,} ops and calls; does it ever end? "
-            f"It was in {module}{where}\n{partial}"
+            f"It was in {module}{f', at {place}' if place else ''}."
         )
-        return over_limit("ops", cause, 10 * tracer.op_limit)
-    if isinstance(error, NeedsValues):
+        return LimitError(f"{over_limit('ops', cause, 10 * tracer.op_limit)}{partial}")
+    if isinstance(error, TypeError) and (mismatch := _argument_mismatch(tracer.root, example)):
+        problem, where = f"{kind}.forward {mismatch}.", ""
+        advice = (
+            "Give a shape for each tensor, as in input_size=[(1, 8), (1, 4)] or with one -i each, "
+            "and other arguments in input_kwargs or with --kwarg."
+        )
+    elif isinstance(error, NeedsValues):
         problem = f"{module} cannot run on shapes alone{given}: {error}."
         advice = "Load the weights, and it will be computed." if weightless else "Use run='real'."
     elif tracer.runner.name == "symbolic":
@@ -49,7 +58,7 @@ def explain(tracer: Tracer, failure: Failure, example: Example, *, weightless: b
         advice = "Check that the model runs on input_data; a list or dict goes in as (batch,)."
         if any(isinstance(item, Generated) for item in example.named.values()):
             advice = "Check input_size, which includes the batch dimension, and dtypes."
-    return TraceError(f"{problem}{where}\n{advice} {partial}")
+    return TraceError(f"{problem}{where}\n{advice}{partial}")
 
 
 def revise_guess(tracer: Tracer, failure: Failure, example: Example) -> bool:
@@ -66,6 +75,15 @@ def revise_guess(tracer: Tracer, failure: Failure, example: Example) -> bool:
             if isinstance(item, Generated) and item.revise(str(failure.error), rows):
                 return True
     return False
+
+
+def _argument_mismatch(model: nn.Module, example: Example) -> str | None:
+    parameters = signature(unwrap(model))
+    try:
+        inspect.Signature(parameters).bind(*example.args, **example.kwargs)
+    except TypeError as error:
+        return f"takes ({', '.join(parameter.name for parameter in parameters)}): {error}"
+    return None
 
 
 def _inputs_behind(start: Node) -> list[str]:
