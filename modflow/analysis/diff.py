@@ -11,7 +11,7 @@ from ubelt import group_items
 
 from modflow.options import ViewOptions
 from modflow.record import Record
-from modflow.render.labels import plural, printable, shapes_text
+from modflow.render.labels import fans, plural, printable, shapes_text
 from modflow.view import View, build
 
 _SHAPES = ("in_shapes", "out_shapes")
@@ -162,8 +162,7 @@ def _change_text(name: str, before: Any, after: Any) -> str:
 
 def _rewirings(sign: str, edges: list[tuple[str, str]]) -> Iterator[str]:
     """Sources with the same targets share a line: one skip can carry a whole residual stream."""
-    targets = group_items([target for _, target in edges], [source for source, _ in edges])
-    for common, sources in group_items(targets, lambda source: tuple(targets[source])).items():
+    for sources, common in fans(edges):
         yield f"{sign} edge {_some(sources)} → {_some(list(common))}"
 
 

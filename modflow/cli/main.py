@@ -46,13 +46,11 @@ def _run(args: Namespace) -> tuple[str, int]:
         return _show(args), 0
     graph = _graph(args.model, args)
     graphs = [graph, _graph(args.other, args)] if args.command == "diff" else [graph]
-    for note in dict.fromkeys(note for each in graphs for note in each.graph.get("notes", ())):
-        _tell(f"note: {note}")
+    _tell_notes(*graphs)
     if args.command == "diff":
         difference = api.diff(*graphs)
-        return json.dumps(difference.to_dict()) if args.json else str(difference), int(
-            bool(difference)
-        )
+        text = json.dumps(difference.to_dict()) if args.json else str(difference)
+        return text, 1 if difference else 0
     data, lines = _answer(graph, args)
     return json.dumps(data) if args.json else "\n".join(map(printable, lines)), 0
 
@@ -71,8 +69,7 @@ def _show(args: Namespace) -> str:
         return json_format.dumps(view).rstrip()
     if not args.output:
         return terminal.for_stdout(graph, view, args.style, args.collapse)
-    for note in graph.graph.get("notes", ()):
-        _tell(f"note: {note}")
+    _tell_notes(graph)
     return "\n".join(f"wrote {printable(path)}" for path in args.output)
 
 
@@ -153,6 +150,11 @@ def _graph(spec: str, args: Namespace) -> LayerGraph:
 def _aligned(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _tell_notes(*graphs: LayerGraph) -> None:
+    for note in dict.fromkeys(note for graph in graphs for note in graph.graph.get("notes", ())):
+        _tell(f"note: {note}")
 
 
 def _tell(message: str) -> None:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 import networkx as nx
+from ubelt import group_items
+
+from modflow.passes.reduce import N
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,13 @@ def printable(text: object) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def fans(edges: Sequence[tuple[N, N]]) -> Iterator[tuple[list[N], tuple[N, ...]]]:
+    """The sources that have the very same targets, with those targets, in the edges' order."""
+    targets = group_items([target for _, target in edges], [source for source, _ in edges])
+    for common, sources in group_items(targets, lambda source: tuple(targets[source])).items():
+        yield sources, common
 
 
 def plural(count: int, noun: str) -> str:

@@ -13,7 +13,7 @@ from ubelt import group_items
 
 from modflow.record import common_parts
 from modflow.render.boxes import Box, nest
-from modflow.render.labels import ops_text
+from modflow.render.labels import fans, ops_text
 from modflow.render.repeats import Edges, Repeat, RepeatFinder
 from modflow.view import View, op_names
 
@@ -124,8 +124,7 @@ class Layout:
         prefix = self.prefix(repeat)
 
         def phrases(edges: Edges, template: str) -> Iterator[str]:
-            targets = group_items([t for _, t in sorted(edges)], [s for s, _ in sorted(edges)])
-            for common, sources in group_items(targets, lambda s: tuple(targets[s])).items():
+            for sources, common in fans(sorted(edges)):
                 ends = (", ".join(self.name(at, prefix) for at in end) for end in (sources, common))
                 yield template.format(*ends)
 

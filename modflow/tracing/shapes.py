@@ -155,7 +155,7 @@ class ShapeRunner(Runner):
         hollow = {
             id(tensor)
             for tensor, value in zip(call.tensors, call.values, strict=True)
-            if tensor.is_meta or value.memory.shape_only or value.memory.stale
+            if tensor.is_meta or value.memory.shape_only
         } | set(map(id, call.written))
         if len(hollow) < len(set(map(id, call.tensors))):
             args, kwargs = nested.replace(
