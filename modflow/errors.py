@@ -6,10 +6,7 @@ import difflib
 import importlib
 from collections.abc import Collection, Iterable
 from types import ModuleType
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from modflow.graph import LayerGraph
+from typing import Any
 
 PARTIAL_HINT = "The graph so far is in error.partial"
 
@@ -21,10 +18,10 @@ class ModflowError(Exception):
 class TraceError(ModflowError):
     """The model's `forward` could not be followed to its end.
 
-    `partial` is the graph of what ran until then, and `__cause__` the model's own exception.
+    `partial` is the `LayerGraph` of what ran until then, and `__cause__` the model's exception.
     """
 
-    partial: LayerGraph | None = None
+    partial: Any = None
 
 
 class LimitError(TraceError):

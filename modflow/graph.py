@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import networkx as nx
 
@@ -15,8 +15,9 @@ from modflow.analysis.queries import Pattern, Queries
 from modflow.formats import json_format, saving, tensorboard
 from modflow.options import Limits, ViewOptions
 from modflow.record import Record
-from modflow.render import notebook, terminal
-from modflow.view import View, build
+from modflow.render.picture import notebook
+from modflow.render.text import terminal
+from modflow.views.view import View, build
 
 Fold = Literal["exact", "joins", "merge", "none"]
 _KEPT: Any = ...  # None is a value of `depth`
@@ -135,13 +136,13 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
         """Split at cuts into `n` stages, the largest with as few parameters as possible."""
         return splitting.stages(view_of(self).record, n)
 
-    def copy(self, as_view: bool = False) -> Self:
+    def copy(self, as_view: bool = False) -> LayerGraph:
         return self._sharing_trace(super().copy(as_view))
 
-    def reverse(self, copy: bool = True) -> Self:
+    def reverse(self, copy: bool = True) -> LayerGraph:
         return self._sharing_trace(super().reverse(copy))
 
-    def edge_subgraph(self, edges: Iterable[tuple[str, str]]) -> Self:
+    def edge_subgraph(self, edges: Iterable[tuple[str, str]]) -> LayerGraph:
         chosen = {edge[:2] for edge in edges}
         ends = {node for edge in chosen for node in edge}
         view = nx.subgraph_view(
@@ -149,7 +150,7 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
         )
         return self._sharing_trace(view)
 
-    def subgraph(self, nodes: Iterable[str] | None) -> Self:
+    def subgraph(self, nodes: Iterable[str] | None) -> LayerGraph:
         # networkx's own filter iterates over the chosen set, in the order of its hashes.
         chosen = set(self.nbunch_iter(nodes))
         return self._sharing_trace(nx.subgraph_view(self, filter_node=chosen.__contains__))
@@ -172,7 +173,7 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
     def _queries(self) -> Queries:
         return Queries(view_of(self).record)
 
-    def _sharing_trace(self, graph: Any) -> Self:
+    def _sharing_trace(self, graph: Any) -> LayerGraph:
         graph._view = self._view
         return graph  # type: ignore[no-any-return]
 

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modflow.passes.fold import fold
-from modflow.passes.group import group
-from modflow.passes.reduce import edges
-from modflow.passes.roll import roll
-from modflow.render import lanes
+from modflow.render.text import lanes
+from modflow.views.fold import fold
+from modflow.views.group import group
+from modflow.views.reduce import edges
+from modflow.views.roll import roll
 
 
 @st.composite

@@ -11,8 +11,8 @@ from ubelt import group_items
 
 from modflow.options import ViewOptions
 from modflow.record import Record
-from modflow.render.labels import fans, plural, printable, shapes_text
-from modflow.view import View, build
+from modflow.views.view import View
+from modflow.wording import fans, plural, printable, shapes_text
 
 _SHAPES = ("in_shapes", "out_shapes")
 
@@ -46,7 +46,7 @@ class Diff:
 
 
 def compare(a: View, b: View) -> Diff:
-    old, new = _whole(a), _whole(b)
+    old, new = (view.rebuilt(ViewOptions(reduce=False)) for view in (a, b))
     added = [node for node in new if node not in old]
     removed = [node for node in old if node not in new]
     # A symbolic trace has no shapes, and spells some ops otherwise.
@@ -81,12 +81,6 @@ def compare(a: View, b: View) -> Diff:
         *_rewirings("+", edges_added),
     )  # fmt: skip
     return Diff(added, removed, changed, edges_added, edges_removed, blocks, summary)
-
-
-def _whole(view: View) -> nx.DiGraph[str]:
-    graph: nx.DiGraph[str] = nx.DiGraph()
-    build(graph, view.record, ViewOptions(reduce=False), view.limits)
-    return graph
 
 
 def _edges_only_in(graph: nx.DiGraph[str], other: nx.DiGraph[str]) -> list[tuple[str, str]]:
@@ -135,14 +129,14 @@ def _presence(
 def _changes(changed: dict[str, dict[str, tuple[Any, Any]]]) -> Iterator[str]:
     """Nodes that changed in the same way share a line."""
 
-    def describe(node: str) -> str:
+    def change_text(node: str) -> str:
         change = changed[node]
         # Each of these explains the ones after it.
         cause = next((n for n in ("type", "config", "out_shapes", "params") if n in change), None)
         names = [*([cause] if cause else []), *(["ops"] if "ops" in change else [])] or list(change)
         return "; ".join(_change_text(name, *change[name]) for name in names)
 
-    for text, nodes in group_items(changed, describe).items():
+    for text, nodes in group_items(changed, change_text).items():
         yield f"~ {_some(nodes)}: {text}"
 
 

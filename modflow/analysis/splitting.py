@@ -144,12 +144,9 @@ def _sole_carriers(record: Record) -> dict[int, Tensor]:
 
 def _needed(record: Record) -> set[int]:
     """Layers, ops where flows meet, and what feeds these. The rest is only on its way out."""
-    varying: set[int] = set()
     needed: set[int] = set()
     for index, step in enumerate(record.steps):
-        sources = [tensor for tensor in step.inputs if tensor[0] in varying]
-        if sources or step.kind != "op":
-            varying.add(index)
+        sources = [tensor for tensor in step.inputs if tensor[0] not in record.constants]
         if step.kind == "layer" or (step.kind == "op" and len(sources) > 1):
             needed.add(index)
     for index in reversed(range(len(record.steps))):

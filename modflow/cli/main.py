@@ -17,8 +17,8 @@ from modflow.cli.values import parse_inputs, parse_settings
 from modflow.errors import PARTIAL_HINT, ModflowError
 from modflow.formats import json_format, saving
 from modflow.graph import LayerGraph, view_of
-from modflow.render import terminal
-from modflow.render.labels import plural, printable, shapes_text
+from modflow.render.text import terminal
+from modflow.wording import plural, printable, shapes_text
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 import networkx as nx
 
 from modflow.record import Ids
-from modflow.render.labels import printable
+from modflow.wording import printable
 
 # XML cannot carry these at all, and its readers turn a carriage return into a newline.
 _NOT_XML = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")

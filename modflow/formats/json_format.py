@@ -17,7 +17,7 @@ import networkx as nx
 from modflow.errors import ModflowError
 from modflow.options import Limits, ViewOptions
 from modflow.record import Call, Module, Record, Step, Weight
-from modflow.view import View, build
+from modflow.views.view import View
 
 FORMAT, VERSION = "modflow", 1
 _TABLES = {"modules": Module, "weights": Weight, "calls": Call, "steps": Step}
@@ -43,8 +43,7 @@ def dumps(view: View, graph: nx.DiGraph[str] | None = None) -> str:
 
 
 def _edited(graph: nx.DiGraph[str], view: View) -> str | None:
-    unedited: nx.DiGraph[str] = nx.DiGraph()
-    build(unedited, view.record, view.options, view.limits)
+    unedited = view.rebuilt(view.options)
     try:
         text = json.dumps(_contents(graph))
     except (TypeError, ValueError) as error:

@@ -13,13 +13,13 @@ import networkx as nx
 from modflow.errors import ModflowError, suggestion
 from modflow.formats import graphml, json_format
 from modflow.options import check_flag
-from modflow.render import mermaid, picture
-from modflow.render.dot import to_dot
 from modflow.render.layout import Layout
-from modflow.render.page import to_html
-from modflow.render.scene import Scene
-from modflow.render.terminal import to_text
-from modflow.view import View
+from modflow.render.page.document import to_html
+from modflow.render.picture import graphviz, mermaid
+from modflow.render.picture.dot import to_dot
+from modflow.render.picture.scene import Scene
+from modflow.render.text.terminal import to_text
+from modflow.views.view import View
 
 PICTURES = (".svg", ".png", ".pdf")
 SUFFIXES = (".json", ".graphml", ".txt", ".dot", ".mmd", ".html", *PICTURES)
@@ -40,7 +40,7 @@ def save(
         return Scene(Layout(graph, view, collapse), most_tiles if collapse is None else None)
 
     if suffix in PICTURES:
-        content = picture.draw(scene(picture.MOST_TILES), suffix)
+        content = graphviz.draw(scene(graphviz.MOST_TILES), suffix)
     else:
         content = {
             ".json": lambda: json_format.dumps(View.required(view), graph),

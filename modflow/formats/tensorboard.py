@@ -9,7 +9,7 @@ import networkx as nx
 
 from modflow.errors import ModflowError, import_extra
 from modflow.record import Ids
-from modflow.render.labels import printable
+from modflow.wording import printable
 
 _GRAPH_VERSION = 22  # what torch's own writer declares
 

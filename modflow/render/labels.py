@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 import networkx as nx
-from ubelt import group_items
 
-from modflow.passes.reduce import N
+from modflow.wording import plural
 
 
 @dataclass(frozen=True)
@@ -65,30 +64,6 @@ def family(attributes: Mapping[str, Any]) -> Family:
     return next(matching, _BY_NAME["layer"])
 
 
-def printable(text: object) -> str:
-    """Spell out newlines, terminal escapes and the like, so that they stay text."""
-    text = str(text)
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def fans(edges: Sequence[tuple[N, N]]) -> Iterator[tuple[list[N], tuple[N, ...]]]:
-    """The sources that have the very same targets, with those targets, in the edges' order."""
-    targets = group_items([target for _, target in edges], [source for source, _ in edges])
-    for common, sources in group_items(targets, lambda source: tuple(targets[source])).items():
-        yield sources, common
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def shapes_text(shapes: Iterable[Sequence[object]], most: int = 3) -> str:
-    texts = ["×".join(map(str, shape)) or "scalar" for shape in shapes]
-    return ", ".join(texts if len(texts) <= most else [texts[0], f"+{len(texts) - 1}"])
-
-
 def ops_text(ops: Sequence[str], *, brief: bool = False) -> str:
     """The ops in order. A long list names each once, with a count.
 
@@ -100,10 +75,6 @@ def ops_text(ops: Sequence[str], *, brief: bool = False) -> str:
     if len(runs) > 8:
         runs = list(Counter(ops).items())
     return ", ".join(name if count == 1 else f"{name}×{count}" for name, count in runs)
-
-
-def shorten(text: str, most: int) -> str:
-    return text if len(text) <= most else text[: most - 1].rstrip(", ") + "…"
 
 
 def title(graph: nx.DiGraph[str]) -> str:

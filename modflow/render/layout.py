@@ -11,17 +11,24 @@ from typing import Any
 import networkx as nx
 from ubelt import group_items
 
+from modflow.analysis.repeats.boxes import Box, nest
+from modflow.analysis.repeats.finder import Edges, Repeat, RepeatFinder
 from modflow.record import common_parts
-from modflow.render.boxes import Box, nest
-from modflow.render.labels import fans, ops_text
-from modflow.render.repeats import Edges, Repeat, RepeatFinder
-from modflow.view import View, op_names
+from modflow.render.labels import ops_text
+from modflow.views.view import View, op_names
+from modflow.wording import fans
 
 LONG = 48  # nodes; from here on, `collapse=None` shows repeats once
 _LONGEST_LIST = 32  # characters of names in a repeat's heading
 
 
 class Layout:
+    """One graph arranged for display. Text, pictures and the page all draw from this.
+
+    Nodes go by their position in execution order. With `every_block`, repeats are also found
+    inside the later blocks of a repeat, for an output that can open those.
+    """
+
     def __init__(
         self,
         graph: nx.DiGraph[str],
@@ -32,6 +39,7 @@ class Layout:
     ) -> None:
         self.graph, self.view = graph, view
         self.ids = list(graph)
+        self.position = {node: at for at, node in enumerate(graph)}
         self.facts: list[dict[str, Any]] = [facts for _, facts in graph.nodes(data=True)]
         modules = view.record.modules if view else []
         self.kinds = {m.path: (m.type, m.config) for m in modules if m.path and m.role != "layer"}
@@ -45,20 +53,38 @@ class Layout:
         self.around: dict[int, tuple[Repeat, ...]] = {}
         self._collect(self.root.items, ())
         self._shown_as = {copy: at for at, copies in self.copies.items() for copy in copies}
+        self._boxes_around: dict[int, tuple[Box, ...]] = {}
+        self._index(self.root.items, ())
 
     def edges(self) -> dict[tuple[int, int], bool]:
         """The edges between shown nodes, and whether each is a skip.
 
         Those from one block of a repeat to another are in its `remarks` instead.
         """
-        position = {node: at for at, node in enumerate(self.ids)}
         found: dict[tuple[int, int], bool] = {}
         for source, target, skip in self.graph.edges(data="skip", default=False):
-            pair = position[source], position[target]
-            shown = self._shown_as[pair[0]], self._shown_as[pair[1]]
-            if not self._crosses_blocks(pair, self.around[shown[0]]):
+            pair = self.position[source], self.position[target]
+            if not isinstance(self.hidden_by(*pair), Repeat):
+                shown = self._shown_as[pair[0]], self._shown_as[pair[1]]
                 found[shown] = found.get(shown, True) and bool(skip)
         return found
+
+    def hidden_by(self, source: int, target: int) -> Box | None:
+        """The innermost box that hides this edge while it is closed.
+
+        A closed module hides all edges inside it. A closed repeat shows its first block, and hides
+        the edges that touch a later one.
+        """
+        hiding = None
+        for box in self._boxes_around[source]:
+            if not box.start <= target < box.end:
+                break
+            if isinstance(box, Repeat):
+                if max(source, target) >= box.start + box.size:
+                    hiding = box
+            elif len(box.items) > 1:
+                hiding = box
+        return hiding
 
     def shown_as(self, position: int) -> int:
         return self._shown_as[position]
@@ -152,18 +178,18 @@ class Layout:
                 copies = [copy + shift for copy in copies for shift in shifts]
             self.copies[item.start], self.around[item.start] = copies, around
 
-    @staticmethod
-    def _crosses_blocks(edge: tuple[int, int], around: tuple[Repeat, ...]) -> bool:
-        source, target = edge
-        for repeat in around:
-            if not repeat.start <= target < repeat.end:
-                return False
-            source_block, source = divmod(source - repeat.start, repeat.size)
-            target_block, target = divmod(target - repeat.start, repeat.size)
-            if source_block != target_block:
-                return True
-            source, target = source + repeat.start, target + repeat.start
-        return False
+    def _index(self, items: Iterable[Box], around: tuple[Box, ...]) -> None:
+        for item in items:
+            if not item.items:
+                self._boxes_around[item.start] = around
+                continue
+            inner = (*around, item)
+            self._index(item.items, inner)
+            if isinstance(item, Repeat):
+                later = range(item.start + item.size, item.end)
+                self._boxes_around.update(dict.fromkeys(later, inner))
+                for block in item.others:
+                    self._index(block, inner)
 
 
 def relative(name: str, within: str) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from modflow.record import Call, Ids, Module, Record, Shape, Step, Weight, qualified_name
+from modflow.record.constants import is_constant
 from modflow.tracing import ops, private
 from modflow.tracing.nodes import Frame, Node
 from modflow.tracing.sites import Site
@@ -161,7 +162,8 @@ class _Lowering:
             # Preparing a weight, as pruning does with its mask, is part of the layer's call.
             carried.results = {r: None for r in carried.results if r[0] not in self.constants}
             return carried
-        if not carried.pending and all(step in self.constants for step, _ in carried.results):
+        sources = [step for step, _ in carried.results]
+        if not carried.pending and is_constant("op", sources, self.constants):
             self.constants.add(len(self.steps))
         inputs, shapes = tuple(carried.results), (node.in_shapes, node.out_shapes)
         if carried.pending and self.completes_call(carried.pending, inputs, node.out_shapes):

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 import networkx as nx
 
-from modflow.passes.reduce import N
+from modflow.views.reduce import N
 
 
 def roll(graph: nx.DiGraph[N]) -> nx.DiGraph[N]:

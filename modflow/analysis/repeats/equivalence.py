@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import networkx as nx
 
+from modflow.analysis.repeats.boxes import Box
 from modflow.record import Record
-from modflow.render.boxes import Box
-from modflow.view import View
+from modflow.views.view import View
 
 
 @dataclass(slots=True)
@@ -23,7 +23,9 @@ class _Action:
     step: int
 
 
-class Likeness:
+class BlockComparer:
+    """Compares blocks of one graph by the ops and layers behind their nodes."""
+
     def __init__(self, graph: nx.DiGraph[str], view: View | None) -> None:
         self._actions: list[list[_Action]] = [[] for _ in graph]
         if view is None:
@@ -34,7 +36,10 @@ class Likeness:
 
     def epilogue(self, first: list[Box], other: list[Box], *, chained: bool) -> list[int] | None:
         """The ops that merely follow `other` if it otherwise does what `first` does, else None."""
-        expected, actual = self._doings(first, chained), self._doings(other, chained)
+        expected, actual = (
+            self._comparable_actions(first, chained),
+            self._comparable_actions(other, chained),
+        )
         if [key for key, _ in actual[: len(expected)]] != [key for key, _ in expected]:
             return None
         extra = [action for _, action in actual[len(expected) :]]
@@ -45,9 +50,11 @@ class Likeness:
         )
         return [action.step for action in extra] if follows else None
 
-    def _doings(self, block: list[Box], chained: bool) -> list[tuple[Hashable, _Action]]:
+    def _comparable_actions(
+        self, block: list[Box], chained: bool
+    ) -> list[tuple[Hashable, _Action]]:
         start, end = block[0].start, block[-1].end
-        doings: list[tuple[Hashable, _Action]] = []
+        keyed: list[tuple[Hashable, _Action]] = []
         for at in range(start, end):
             for action in self._actions[at]:
                 sources = [s - start if start <= s < end else -1 for s in action.sources]
@@ -56,15 +63,12 @@ class Likeness:
                         continue  # it only happens to run here
                     if not chained:  # a running sum has nothing to add to at first
                         sources = [source for source in sources if source >= 0]
-                doings.append(((at - start, action.what, *sources), action))
-        return doings
+                keyed.append(((at - start, action.what, *sources), action))
+        return keyed
 
     def _read(self, nodes: list[str], view: View) -> None:
         record = view.record
-        constant: set[int] = set()  # masks and the like are built once, in whichever block is first
-        for index, step in enumerate(record.steps):
-            if step.kind == "op" and all(source in constant for source, _ in step.inputs):
-                constant.add(index)
+        constant = record.constants  # a mask is built once, in whichever block comes first
         host: dict[int, int] = {}
         own: dict[int, int] = {}
         for position, node in enumerate(nodes):

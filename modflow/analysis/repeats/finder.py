@@ -9,9 +9,10 @@ from typing import Any
 
 import networkx as nx
 
-from modflow.render.boxes import Box
-from modflow.render.likeness import Likeness
-from modflow.view import View
+from modflow.analysis.repeats.boxes import Box
+from modflow.analysis.repeats.equivalence import BlockComparer
+from modflow.analysis.repeats.signatures import Signatures, repetitions
+from modflow.views.view import View
 
 Edges = set[tuple[int, int]]
 
@@ -48,6 +49,11 @@ class _Wiring:
 
 
 class RepeatFinder:
+    """Finds the repeats among the boxes of one graph. It changes neither the graph nor the boxes.
+
+    `kinds` has the type and configuration of each container, by path.
+    """
+
     def __init__(
         self, graph: nx.DiGraph[str], view: View | None, kinds: Mapping[str, tuple[str, str]]
     ) -> None:
@@ -55,17 +61,16 @@ class RepeatFinder:
         self._attributes: list[dict[str, Any]] = [facts for _, facts in graph.nodes(data=True)]
         self._sources = [[position[other] for other in graph.pred[node]] for node in graph]
         self._targets = [[position[other] for other in graph.succ[node]] for node in graph]
-        self._likeness = Likeness(graph, view)
+        self._comparer = BlockComparer(graph, view)
         self._kinds = kinds
-        self._signatures: dict[Box, int] = {}
-        self._numbers: dict[Hashable, int] = {}
+        self._signatures = Signatures(self._facts, _named_items)
 
     def fold(self, items: list[Box], *, every_block: bool) -> list[Box]:
         """Replace runs of items by repeats, from the outside in.
 
         Only the first block of a repeat is searched in turn, unless `every_block` is set.
         """
-        signatures = [self._signature(item) for item in items]
+        signatures = [self._signatures.of(item) for item in items]
         folded: list[Box] = []
         at = 0
         while at < len(items):
@@ -87,19 +92,13 @@ class RepeatFinder:
             folded.append(repeat)
         return folded
 
-    def _signature(self, box: Box) -> int:
-        """A number that is equal for boxes that look alike, wiring aside."""
-        if box not in self._signatures:
-            key: Hashable
-            if box.items:
-                names = [item.path.removeprefix(box.path) for item in box.items]
-                key = self._kinds.get(box.path), *names, *map(self._signature, box.items)
-            else:
-                # q_proj and k_proj are alike too, but their names say more than a count would.
-                facts = self._attributes[box.start]
-                key = re.sub(r"\d+", "#", box.path), *(str(facts.get(name)) for name in _COMPARED)
-            self._signatures[box] = self._numbers.setdefault(key, len(self._numbers))
-        return self._signatures[box]
+    def _facts(self, box: Box) -> Hashable:
+        """What must be equal in boxes that look alike, wiring aside."""
+        if box.items:
+            return self._kinds.get(box.path)
+        # q_proj and k_proj are alike too, but their names say more than a count would.
+        facts = self._attributes[box.start]
+        return re.sub(r"\d+", "#", box.path), *(str(facts.get(name)) for name in _COMPARED)
 
     def _longest(self, items: list[Box], signatures: list[int], at: int) -> Repeat | None:
         left = len(items) - at
@@ -117,16 +116,16 @@ class RepeatFinder:
         return best
 
     def _run(self, items: list[Box], signatures: list[int], at: int, period: int) -> Repeat | None:
-        pattern, first = signatures[at : at + period], items[at : at + period]
+        first = items[at : at + period]
         start, size = first[0].start, first[-1].end - first[0].start
         repeat = Repeat("", start, start, blocks=[first])
         wiring = None
-        while signatures[(begin := at + period * len(repeat.blocks)) : begin + period] == pattern:
+        for begin in repetitions(signatures, at, period):
             wiring = wiring or self._wiring(start, size, 0)
             if not self._continues(repeat, wiring, size):
                 break
             block = items[begin : begin + period]
-            epilogue = self._likeness.epilogue(first, block, chained=bool(repeat.to_next))
+            epilogue = self._comparer.epilogue(first, block, chained=bool(repeat.to_next))
             if epilogue is None:
                 break
             repeat.blocks.append(block)
@@ -196,3 +195,7 @@ class RepeatFinder:
             for target in self._targets[source + index * size]
             if not repeat.start <= target < repeat.end
         }
+
+
+def _named_items(box: Box) -> list[tuple[str, Box]]:
+    return [(item.path.removeprefix(box.path), item) for item in box.items]

@@ -1,44 +1,46 @@
-"""One HTML file that works offline. The scripts in `assets` lay the graph out in the browser."""
+"""One HTML file that works offline. The scripts beside this file lay the graph out."""
 
 from __future__ import annotations
 
 import html
 import json
 import re
+from collections import defaultdict
 from dataclasses import replace
 from importlib import resources
 from typing import Any
 
 import networkx as nx
 
+from modflow.analysis.repeats.boxes import Box
+from modflow.analysis.repeats.finder import Repeat
 from modflow.errors import LimitError
-from modflow.render.boxes import Box
-from modflow.render.labels import FAMILIES, family, ops_text, printable, shapes_text, shorten, title
+from modflow.render.labels import FAMILIES, family, ops_text, title
 from modflow.render.layout import Layout
-from modflow.render.repeats import Repeat
-from modflow.view import View, build
+from modflow.views.view import View
+from modflow.wording import printable, shapes_text, shorten
+
+Edges = dict[str, list[tuple[int, int]]]  # "edges" and "skips", as pairs of positions
 
 _MOST_EDGES = 100_000  # with skips; beyond this the page goes without them
 
 
 def to_html(graph: nx.DiGraph[str], view: View | None, collapse: bool | None) -> str:
     layout = Layout(graph, view, collapse, every_block=True)
-    position = {node: at for at, node in enumerate(graph)}
-    edges: list[list[int]] = [[] for _ in graph]
-    skips: list[list[int]] = [[] for _ in graph]
     hidden = _hidden_skips(graph, view)
+    edges: dict[Box | None, Edges] = defaultdict(lambda: {"edges": [], "skips": []})
     for source, target, skip in (*graph.edges(data="skip", default=False), *(hidden or ())):
-        (skips if skip else edges)[position[target]].append(position[source])
+        pair = layout.position[source], layout.position[target]
+        edges[layout.hidden_by(*pair)]["skips" if skip else "edges"].append(pair)
     data = {
         "title": printable(title(graph)),
         "notes": [printable(note) for note in graph.graph.get("notes", ())],
         "families": {each.name: each.color for each in FAMILIES},
         "nodes": [_node(node, facts) for node, facts in graph.nodes(data=True)],
-        "edges": edges,
-        "skips": skips,
+        **edges[None],
         "hasSkips": hidden is not None,
         "showSkips": not graph.graph.get("reduce", True),
-        "tree": [_item(layout, item) for item in layout.root.items],
+        "tree": [_item(layout, item, edges) for item in layout.root.items],
     }
     parts = {
         "title": html.escape(printable(graph.name)),
@@ -54,13 +56,9 @@ def _hidden_skips(graph: nx.DiGraph[str], view: View | None) -> list[tuple[str, 
     """The edges that reduction dropped, or None if there are too many."""
     if view is None or not view.options.reduce:
         return []
-    whole: nx.DiGraph[str] = nx.DiGraph()
+    options, limits = replace(view.options, reduce=False), replace(view.limits, edges=_MOST_EDGES)
     try:
-        options, limits = (
-            replace(view.options, reduce=False),
-            replace(view.limits, edges=_MOST_EDGES),
-        )
-        build(whole, view.record, options, limits)
+        whole = view.rebuilt(options, limits)
     except LimitError:
         return None
     return [
@@ -91,23 +89,37 @@ def _node(node: str, facts: dict[str, Any]) -> dict[str, Any]:
     return {k: printable(v) if isinstance(v, str) else v for k, v in described.items() if v}
 
 
-def _item(layout: Layout, box: Box) -> Any:
-    """A node's position, or a module or a repeat with its items."""
+def _item(layout: Layout, box: Box, edges: dict[Box | None, Edges]) -> Any:
+    """A node's position, or a module or a repeat with its items and the edges that it hides."""
     if not box.items:
         return box.start
     params = layout.params(box.start, box.end)
     if isinstance(box, Repeat):
         name, count = layout.heading(box)
-        blocks = [[_item(layout, item) for item in block] for block in (box.items, *box.others)]
+        blocks = [
+            [_item(layout, item, edges) for item in block] for block in (box.items, *box.others)
+        ]
         remarks = [printable(remark) for remark in layout.remarks(box)]
         facts = {"prefix": printable(layout.prefix(box)), "remarks": remarks, "blocks": blocks}
-        return {"path": printable(name), "type": printable(count), "params": params, **facts}
-    items = [_item(layout, item) for item in box.items]
+        return {
+            "path": printable(name),
+            "type": printable(count),
+            "params": params,
+            **facts,
+            **edges[box],
+        }
+    items = [_item(layout, item, edges) for item in box.items]
     if len(items) == 1:
         return items[0]
     kind = printable(layout.type_of(box))
-    return {"path": printable(box.path), "type": kind, "params": params, "items": items}
+    return {
+        "path": printable(box.path),
+        "type": kind,
+        "params": params,
+        "items": items,
+        **edges[box],
+    }
 
 
 def _asset(name: str) -> str:
-    return (resources.files(__package__) / "assets" / name).read_text(encoding="utf-8")
+    return (resources.files(__package__) / name).read_text(encoding="utf-8")

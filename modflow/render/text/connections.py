@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 import networkx as nx
 
-from modflow.render import lanes
-from modflow.render.labels import family, ops_text, shapes_text
+from modflow.analysis.repeats.finder import Repeat
+from modflow.render.labels import family, ops_text
 from modflow.render.layout import Layout, relative
-from modflow.render.repeats import Repeat
-from modflow.render.table import Pen, Row
+from modflow.render.text import lanes
+from modflow.render.text.table import Pen, Row
+from modflow.wording import shapes_text
 
 
 def flow_rows(layout: Layout) -> Iterator[Row]:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import networkx as nx
 
-from modflow.passes.reduce import N
+from modflow.views.reduce import N
 
 G = TypeVar("G", bound=Hashable)
 

@@ -10,11 +10,11 @@ import networkx as nx
 
 from modflow.errors import ModflowError
 from modflow.options import Limits, ViewOptions
-from modflow.passes.fold import fold
-from modflow.passes.group import group
-from modflow.passes.reduce import edges
-from modflow.passes.roll import roll
 from modflow.record import Ids, Record, Shape, Step, class_name
+from modflow.views.fold import fold
+from modflow.views.group import group
+from modflow.views.reduce import edges
+from modflow.views.roll import roll
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,12 @@ class View:
     call: dict[str, int] = field(default_factory=dict)  # for a layer
     hosted: dict[str, list[int]] = field(default_factory=dict)  # the ops folded into it
     inside: dict[str, list[int]] = field(default_factory=dict)  # for a call closed by `depth`
+
+    def rebuilt(self, options: ViewOptions, limits: Limits | None = None) -> nx.DiGraph[str]:
+        """A plain graph of the same trace, without the user's edits."""
+        graph: nx.DiGraph[str] = nx.DiGraph()
+        build(graph, self.record, options, limits or self.limits)
+        return graph
 
     @staticmethod
     def required(view: View | None) -> View:

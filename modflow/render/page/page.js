@@ -8,14 +8,13 @@ const camera = { x: 0, y: 0, zoom: 1 };
 const TILES_AT_START = 90, MOST_SKIPS = 1500, LONGEST_LINE = 60;
 const ruler = document.createElement("canvas").getContext("2d");
 
-const groups = [], groupsAround = [], targets = data.nodes.map(() => []);
-let tiles = [], tileOf = [], edges = [], frames = new Map(), bounds;
+const groups = [], groupsAround = [], sources = data.nodes.map(() => []), targets = data.nodes.map(() => []);
+let tiles = [], opened = [], tileOf = [], edges = [], frames = new Map(), bounds;
 let selected = null, matches = [], matchAt = -1;
 
 const isNode = item => typeof item === "number";
 const startOf = item => (isNode(item) ? item : item.start);
 const endOf = item => (isNode(item) ? item + 1 : item.end);
-const sourcesOf = node => [...data.edges[node], ...data.skips[node]].sort((a, b) => a - b);
 const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 const shorten = text => (text.length > LONGEST_LINE ? `${text.slice(0, LONGEST_LINE - 1)}…` : text);
 const relative = (name, within) => (name.startsWith(`${within}.`) ? name.slice(within.length + 1) : name);
@@ -55,6 +54,7 @@ function makeBoxes(items, within) {
       const node = data.nodes[item], type = node.family === "end" ? "" : node.type;
       return makeTile(item, [relative(node.id, within), [type, node.output].filter(Boolean).join("  "), node.brief]);
     }
+    if (item.open) opened.push(item);
     const name = relative(item.path, within), weights = count(item.params, "parameter");
     if (item.items && !item.open) {
       return makeTile(item, [`▸ ${name}`, item.type, `${count(item.end - item.start, "node")}, ${weights}`]);
@@ -72,16 +72,14 @@ function makeBoxes(items, within) {
 
 function makeEdges() {
   const found = new Map();
-  const add = (from, to, skip) => {
-    const source = tileOf[from], target = tileOf[to];
-    // Within a closed module, or from one block of a closed repeat to a later one.
-    if (from < to && startOf(target.item) <= startOf(source.item)) return;
-    if (source === target && !isNode(source.item)) return;
-    const key = `${startOf(source.item)} ${startOf(target.item)}`;
-    if (!found.has(key)) found.set(key, { source, target, skip });
-  };
-  data.edges.forEach((sources, to) => sources.forEach(from => add(from, to, false)));
-  if (byId("skips").checked) data.skips.forEach((sources, to) => sources.forEach(from => add(from, to, true)));
+  // Each group holds the edges that it hides while it is closed.
+  for (const skip of byId("skips").checked ? [false, true] : [false]) {
+    for (const [from, to] of opened.flatMap(group => (skip ? group.skips : group.edges))) {
+      const source = tileOf[from], target = tileOf[to];
+      const key = `${startOf(source.item)} ${startOf(target.item)}`;
+      if (!found.has(key)) found.set(key, { source, target, skip });
+    }
+  }
   const all = [...found.values()];
   if (all.filter(edge => edge.skip).length <= MOST_SKIPS) return all;
   // Too many to tell apart: each tile keeps the one from its nearest source. Details list all.
@@ -95,6 +93,7 @@ function makeEdges() {
 
 function buildBoxes() {
   tiles = [];
+  opened = [data];
   tileOf = new Array(data.nodes.length);
   return { children: makeBoxes(data.tree, ""), header: 0, width: 0 };
 }
@@ -152,7 +151,7 @@ function highlight() {
   const chosen = tileOf[selected];
   const marks = {
     selected: new Set([chosen]),
-    feeds: tilesOf(selected === null ? [] : sourcesOf(selected)),
+    feeds: tilesOf(selected === null ? [] : sources[selected]),
     fed: tilesOf(targets[selected] ?? []),
     match: tilesOf(matches),
   };
@@ -183,7 +182,7 @@ function showDetails() {
   for (const [name, value] of Object.entries(facts)) {
     if (value) { html(list, "dt", name); html(list, "dd", value); }
   }
-  for (const [name, nodes, style] of [["Fed by", sourcesOf(selected), "feeds"], ["Feeds", targets[selected], "fed"]]) {
+  for (const [name, nodes, style] of [["Fed by", sources[selected], "feeds"], ["Feeds", targets[selected], "fed"]]) {
     if (nodes.length) html(list, "dt", `${name} (${nodes.length})`);
     const entry = html(list, "dd", "", style);
     for (const other of nodes) html(entry, "button", data.nodes[other].id).onclick = () => reveal(other);
@@ -327,7 +326,11 @@ function listen() {
 
 function start() {
   index(data.tree, []);
-  data.nodes.forEach((_, node) => sourcesOf(node).forEach(source => targets[source].push(node)));
+  const pairs = [data, ...groups].flatMap(group => [...group.edges, ...group.skips]);
+  for (const [from, to] of pairs.sort((a, b) => a[0] - b[0] || a[1] - b[1])) {
+    sources[to].push(from);
+    targets[from].push(to);
+  }
   byId("title").textContent = data.title;
   for (const note of data.notes) html(byId("notes"), "li", note);
   Object.assign(byId("skips"), { checked: data.showSkips, disabled: !data.hasSkips });

@@ -7,7 +7,8 @@ from typing import Generic
 
 import networkx as nx
 
-from modflow.passes.reduce import N
+from modflow.record.constants import is_constant
+from modflow.views.reduce import N
 
 
 @dataclass
@@ -20,19 +21,20 @@ def fold(graph: nx.DiGraph[N], mode: str) -> Folding[N]:
     """Fold the nodes whose `kind` is "op"."""
     position: dict[N, int] = {}
     host: dict[N, N] = {}
-    constants: list[N] = []
+    constants: set[N] = set()
     for (node, producers), facts in zip(graph.pred.items(), graph.nodes.values(), strict=True):
+        if mode != "none" and is_constant(facts["kind"], producers, constants):
+            constants.add(node)
+            continue
         hosts = {host[producer] for producer in producers if producer in host}
         if facts["kind"] != "op" or mode == "none" or (mode == "joins" and len(hosts) > 1):
             host[node] = node
             position[node] = len(position)
-        elif hosts:
-            host[node] = max(hosts, key=position.__getitem__)
         else:
-            constants.append(node)
+            host[node] = max(hosts, key=position.__getitem__)
     wiring = _contract(graph, host) if mode == "merge" else graph
 
-    for node in reversed(constants):
+    for node in reversed([node for node in graph if node in constants]):
         first = next((consumer for consumer in graph.succ[node] if consumer in host), None)
         if first is not None:
             host[node] = host[first]

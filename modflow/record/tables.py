@@ -9,9 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import takewhile
 
 import networkx as nx
+
+from modflow.record.constants import find_constants
+from modflow.record.names import class_name
 
 Shape = tuple[int, ...]
 
@@ -92,6 +94,11 @@ class Record:
         return graph
 
     @cached_property
+    def constants(self) -> set[int]:
+        """The steps that depend on no input and no weight, such as those that build a mask."""
+        return find_constants(self.op_graph)
+
+    @cached_property
     def children(self) -> dict[int | None, list[int]]:
         children = defaultdict(list)
         for index, module in enumerate(self.modules):
@@ -109,6 +116,12 @@ class Record:
     def aliases(self, module: int) -> list[str]:
         entries = self._paths_of_shared.get(self.modules[module].same, ())
         return [self.modules[other].path or "" for other in entries if other != module]
+
+    def local_name(self, module: int) -> str:
+        """The attribute name under which its parent holds a module."""
+        row = self.modules[module]
+        parent = "" if row.parent is None else self.modules[row.parent].path
+        return (row.path or "").removeprefix(f"{parent}.")
 
     def subtree(self, module: int) -> Iterator[int]:
         pending = [module]
@@ -150,36 +163,3 @@ class Record:
             if path := self.module_of(index).path:
                 return path
         return self.name
-
-
-def class_name(qualified: str) -> str:
-    return qualified.rpartition(".")[2]
-
-
-def common_parts(*paths: str) -> list[str]:
-    """The leading parts that dotted paths share."""
-    columns = zip(*(path.split(".") for path in paths), strict=False)
-    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
-
-
-def qualified_name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__name__}"
-
-
-class Ids:
-    """Hands out node ids that stay unique whatever the modules are called."""
-
-    def __init__(self, reserved: Iterable[str] = ()) -> None:
-        self._reserved = set(reserved)
-        self._taken: set[str] = set()
-        self._counts: dict[tuple[str, bool], int] = {}
-
-    def next(self, name: str, *, is_path: bool = False) -> tuple[str, int]:
-        """The id of this name's next occurrence, and its number. Real paths win a clash."""
-        number = self._counts[name, is_path] = self._counts.get((name, is_path), 0) + 1
-        node = name if number == 1 else f"{name}:{number}"
-        if number > 1 or not is_path:
-            while node in self._reserved or node in self._taken:
-                node += "'"
-            self._taken.add(node)
-        return node, number

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from functools import cache
-from itertools import groupby
 
 from rich.cells import cell_len
 from ubelt import group_items
 
+from modflow.analysis.repeats.modules import ModuleRepeats
 from modflow.record import Record
-from modflow.render.labels import family, plural, shapes_text
-from modflow.render.table import Pen, Row
+from modflow.render.labels import family
+from modflow.render.text.table import Pen, Row
+from modflow.wording import plural, shapes_text
 
 
 def module_rows(record: Record, collapse: bool | None, depth: int | None) -> Iterator[Row]:
@@ -25,15 +26,14 @@ class _Tree:
         self.calls = group_items(record.calls, lambda call: call.module)
         self.called = {record.modules[module].same for module in self.calls}
         self.weights = cache(record.weights_under)
-        self.signature = cache(self._signature)
+        self.repeats = ModuleRepeats(record, self._shown)
         self.ran = cache(self._ran)
-        self.numbers: dict[Hashable, int] = {}
         self.used = {weight for step in record.steps for weight in step.weights}
 
     def rows(self, alike: list[int], level: int) -> Iterator[Row]:
         """The rows of one module, or of several in a row that are alike."""
         record, first = self.record, alike[0]
-        module, names = record.modules[first], [self.name(index) for index in alike]
+        module, names = record.modules[first], [record.local_name(index) for index in alike]
         if not level:
             label = ""
         else:
@@ -52,17 +52,8 @@ class _Tree:
         if self.depth is not None and level >= self.depth:
             return
         children = record.children.get(first, [])
-        for _, run in groupby(children, self.run_key):
-            yield from self.rows(list(run), level + 1)
-
-    def run_key(self, index: int) -> Hashable:
-        is_numbered = self.name(index).isdecimal()
-        return self.signature(index) if self.collapse and is_numbered else ("alone", index)
-
-    def name(self, index: int) -> str:
-        module = self.record.modules[index]
-        parent = "" if module.parent is None else self.record.modules[module.parent].path
-        return (module.path or "").removeprefix(f"{parent}.")
+        for run in self.repeats.runs(first) if self.collapse else ([child] for child in children):
+            yield from self.rows(run, level + 1)
 
     def marks(self, index: int) -> Iterator[str]:
         module, calls = self.record.modules[index], self.calls.get(index, [])
@@ -86,16 +77,10 @@ class _Tree:
             or any(map(self.ran, self.record.children.get(index, ())))
         )
 
-    def _signature(self, index: int) -> int:
-        module, children = self.record.modules[index], self.record.children.get(index, ())
+    def _shown(self, index: int) -> Hashable:
         shapes = [call.out_shapes for call in self.calls.get(index, [])[:1]]
-        sizes = [self.record.weights[weight].size for weight in module.weights]
         # The names of one object in a list all differ, but say the same.
-        marks = [mark for mark in self.marks(index) if not mark.startswith("also ")]
-        shared = module.same if self.record.aliases(index) else None
-        own = module.classes[0], module.config, shared, *shapes, *sizes, *marks
-        key = own, *((self.name(child), self.signature(child)) for child in children)
-        return self.numbers.setdefault(key, len(self.numbers))
+        return *shapes, *(mark for mark in self.marks(index) if not mark.startswith("also "))
 
 
 def module_lines(rows: list[Row], pen: Pen) -> Iterator[str]:

@@ -7,8 +7,8 @@ import textwrap
 from collections.abc import Iterator
 from itertools import count
 
-from modflow.render.labels import printable
-from modflow.render.scene import Frame, Scene, Tile
+from modflow.render.picture.scene import Cluster, Scene, Tile
+from modflow.wording import printable
 
 _MOST_LABELS = 400  # Graphviz places each as a node, and takes minutes over a thousand
 _GREY = "#5F6670"
@@ -42,7 +42,7 @@ def to_dot(scene: Scene) -> str:
     return "\n".join([*lines, "}\n"])
 
 
-def _content(content: list[Tile | Frame], level: int, numbers: Iterator[int]) -> Iterator[str]:
+def _content(content: list[Tile | Cluster], level: int, numbers: Iterator[int]) -> Iterator[str]:
     indent = "  " * level
     for item in content:
         if isinstance(item, Tile):

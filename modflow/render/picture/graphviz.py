@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from modflow.errors import import_extra
-from modflow.render.dot import to_dot
-from modflow.render.scene import Scene
+from modflow.render.picture.dot import to_dot
+from modflow.render.picture.scene import Scene
 
 MOST_TILES = 120
 _CHATTER = (b"Fontconfig warning", b"Warning: ")

@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterator
 from itertools import count
 
-from modflow.render.labels import FAMILIES, printable
-from modflow.render.scene import Frame, Scene, Tile
+from modflow.render.labels import FAMILIES
+from modflow.render.picture.scene import Cluster, Scene, Tile
+from modflow.wording import printable
 
 MOST_TILES = 350  # Mermaid refuses more than 500 edges unless its host raises that
 
@@ -27,7 +28,7 @@ def to_mermaid(scene: Scene) -> str:
     return "\n".join([*lines, ""])
 
 
-def _content(content: list[Tile | Frame], level: int, numbers: Iterator[int]) -> Iterator[str]:
+def _content(content: list[Tile | Cluster], level: int, numbers: Iterator[int]) -> Iterator[str]:
     indent = "  " * level
     for item in content:
         heading = _escape(f"{item.name}  {item.type}".strip())

@@ -1,4 +1,4 @@
-"""A layout as the things that a picture is made of: tiles, frames around them, and arrows."""
+"""A layout as the things that a picture is made of: tiles, clusters around them, and arrows."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 
 from ubelt import group_items
 
-from modflow.render.boxes import Box
-from modflow.render.labels import Family, family, ops_text, plural, shapes_text, shorten, title
+from modflow.analysis.repeats.boxes import Box
+from modflow.analysis.repeats.finder import Repeat
+from modflow.render.labels import Family, family, ops_text, title
 from modflow.render.layout import Layout, relative
-from modflow.render.repeats import Repeat
+from modflow.wording import plural, shapes_text, shorten
 
 _LONGEST_LINE = 36
 _MERE_LISTS = ("Sequential", "ModuleList", "ModuleDict")
@@ -26,12 +27,12 @@ class Tile:
 
 
 @dataclass
-class Frame:
+class Cluster:
     name: str
     type: str
     is_repeat: bool = False
     remarks: list[str] = field(default_factory=list)
-    content: list[Tile | Frame] = field(default_factory=list)
+    content: list[Tile | Cluster] = field(default_factory=list)
 
 
 @dataclass
@@ -78,7 +79,7 @@ class Scene:
                 self.arrows += [replace(leaving[source][0], target=point) for source in sources]
                 self.arrows += [Arrow(point, target, "", False) for target in targets]
 
-    def _place(self, items: list[Box], within: str) -> Iterator[Tile | Frame]:
+    def _place(self, items: list[Box], within: str) -> Iterator[Tile | Cluster]:
         layout = self._layout
         for item in items:
             if isinstance(item, Repeat):
@@ -87,17 +88,19 @@ class Scene:
                 times, _, types = count.partition("×")
                 params = plural(layout.params(item.start, item.end), "parameter")
                 remarks = [types.strip(), params, *layout.remarks(item, between_blocks=False)]
-                frame = Frame(_short(name, within), f"{times}×", True, list(filter(None, remarks)))
+                cluster = Cluster(
+                    _short(name, within), f"{times}×", True, list(filter(None, remarks))
+                )
                 is_one_module = len(item.items) == 1 and item.items[0].path == layout.prefix(item)
                 inner = item.items[0].items if is_one_module else item.items
-                frame.content = list(self._place(inner, layout.prefix(item) or within))
-                yield frame
-            elif len(item.items) == 1:  # a frame around one thing says nothing
+                cluster.content = list(self._place(inner, layout.prefix(item) or within))
+                yield cluster
+            elif len(item.items) == 1:  # a cluster around one thing says nothing
                 yield from self._place(item.items, within)
             elif item.items and _height(item) > self._closed_below:
                 content = list(self._place(item.items, item.path))
                 kind = "" if layout.type_of(item) in _MERE_LISTS else layout.type_of(item)
-                yield Frame(_short(item.path, within), kind, content=content)
+                yield Cluster(_short(item.path, within), kind, content=content)
             else:
                 yield self._tile(item, within)
 
@@ -137,11 +140,11 @@ class Scene:
 
 
 def _short(name: str, within: str) -> str:
-    """The name inside its frame. A bare number keeps its parent: `mlp.0`."""
+    """The name inside its cluster. A bare number keeps its parent: `mlp.0`."""
     short = relative(name, within)
     return relative(name, within.rpartition(".")[0]) if short[:1].isdigit() else short
 
 
 def _height(box: Box) -> int:
-    """How many frames lie within each other here."""
+    """How many clusters lie within each other here."""
     return (len(box.items) > 1) + max(map(_height, box.items), default=0)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import networkx as nx
 
 from modflow.errors import ModflowError
-from modflow.render import picture
 from modflow.render.layout import Layout
-from modflow.render.scene import Scene
-from modflow.render.terminal import to_text
-from modflow.view import View
+from modflow.render.picture import graphviz
+from modflow.render.picture.scene import Scene
+from modflow.render.text.terminal import to_text
+from modflow.views.view import View
 
 _MOST_TILES = 500  # beyond this, Graphviz keeps the cell waiting for a picture nobody can read
 
@@ -17,10 +17,10 @@ _MOST_TILES = 500  # beyond this, Graphviz keeps the cell waiting for a picture 
 def bundle(graph: nx.DiGraph[str], view: View | None) -> dict[str, str]:
     """The picture has its own background and no style sheet, so it suits any theme."""
     shown = {"text/plain": to_text(graph, view)}
-    scene = Scene(Layout(graph, view, None), picture.MOST_TILES)
+    scene = Scene(Layout(graph, view, None), graphviz.MOST_TILES)
     if scene.size <= _MOST_TILES:
         try:
-            svg = picture.draw(scene, ".svg").decode()
+            svg = graphviz.draw(scene, ".svg").decode()
         except ModflowError:
             return shown  # the extra is not installed
         shown["image/svg+xml"] = svg[svg.index("<svg") :]

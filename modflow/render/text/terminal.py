@@ -11,12 +11,12 @@ import networkx as nx
 from modflow.errors import ModflowError, check_choice
 from modflow.options import STYLES, check_flag, is_count
 from modflow.process import no_collections
-from modflow.render import table
-from modflow.render.flow import flow_rows, tree_lines
 from modflow.render.labels import title
 from modflow.render.layout import Layout
-from modflow.render.module_tree import module_lines, module_rows
-from modflow.view import View
+from modflow.render.text import table
+from modflow.render.text.connections import flow_rows, tree_lines
+from modflow.render.text.module_tree import module_lines, module_rows
+from modflow.views.view import View
 
 
 @no_collections.held()

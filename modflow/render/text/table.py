@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.style import Style
 
-from modflow.render import lanes
-from modflow.render.labels import printable
+from modflow.render.text import lanes
+from modflow.wording import printable
 
 USUAL_WIDTH = 100
 _GAP = 2

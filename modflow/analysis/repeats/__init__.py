@@ -1,0 +1,1 @@
+"""Finding the blocks that a model repeats, so that every output can show them once."""

@@ -1,1 +1,0 @@
-"""Graph passes. They work on plain networkx DAGs whose nodes iterate in execution order."""

@@ -1,0 +1,23 @@
+"""Constants: ops that no input, layer or parameter reaches."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from typing import TypeVar
+
+import networkx as nx
+
+N = TypeVar("N", bound=Hashable)
+
+
+def is_constant(kind: str, sources: Iterable[N], earlier_constants: set[N]) -> bool:
+    return kind == "op" and earlier_constants.issuperset(sources)
+
+
+def find_constants(graph: nx.DiGraph[N]) -> set[N]:
+    """The constants of a DAG whose nodes have a `kind` and iterate in execution order."""
+    constants: set[N] = set()
+    for (node, sources), facts in zip(graph.pred.items(), graph.nodes.values(), strict=True):
+        if is_constant(facts["kind"], sources, constants):
+            constants.add(node)
+    return constants

@@ -1,0 +1,39 @@
+"""Names of classes, paths and nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import takewhile
+
+
+def class_name(qualified: str) -> str:
+    return qualified.rpartition(".")[2]
+
+
+def common_parts(*paths: str) -> list[str]:
+    """The leading parts that dotted paths share."""
+    columns = zip(*(path.split(".") for path in paths), strict=False)
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+
+
+def qualified_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__name__}"
+
+
+class Ids:
+    """Hands out node ids that stay unique whatever the modules are called."""
+
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
+        self._reserved = set(reserved)
+        self._taken: set[str] = set()
+        self._counts: dict[tuple[str, bool], int] = {}
+
+    def next(self, name: str, *, is_path: bool = False) -> tuple[str, int]:
+        """The id of this name's next occurrence, and its number. Real paths win a clash."""
+        number = self._counts[name, is_path] = self._counts.get((name, is_path), 0) + 1
+        node = name if number == 1 else f"{name}:{number}"
+        if number > 1 or not is_path:
+            while node in self._reserved or node in self._taken:
+                node += "'"
+            self._taken.add(node)
+        return node, number
