@@ -10,6 +10,7 @@ from modflow.analysis.splitting import Cut, Stage
 from modflow.api import diff, layer_graph, load, trace
 from modflow.errors import LimitError, ModflowError, TraceError
 from modflow.graph import LayerGraph
+from modflow.traced import Trace
 
 __all__ = [
     "Cut",
@@ -18,6 +19,7 @@ __all__ = [
     "LimitError",
     "ModflowError",
     "Stage",
+    "Trace",
     "TraceError",
     "diff",
     "layer_graph",

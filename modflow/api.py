@@ -11,14 +11,14 @@ from modflow.errors import ModflowError
 from modflow.formats import json_format
 from modflow.graph import Fold, LayerGraph, from_record, view_of
 from modflow.options import Limits, ViewOptions
-from modflow.process import no_collections
+from modflow.record import Record
+from modflow.traced import Trace
+from modflow.undo import without_collections
 
 if TYPE_CHECKING:
     import torch
 
-    from modflow.tracing.attempts import Outcome
-    from modflow.tracing.layers import LayerChoice
-    from modflow.tracing.replay import Trace
+    from modflow.tracing.modules.layers import LayerChoice
 
     DType = torch.dtype | str | None
     DTypes = DType | Sequence[DType] | Mapping[str, DType]
@@ -54,7 +54,7 @@ def layer_graph(
         mode: "eval", "train", or None for each module as it is.
         run: "real" computes, "shapes" does not, "symbolic" needs no input, "auto" chooses.
         layers: "stateful", "leaf", a tuple of classes or a function (path, module) -> bool.
-        limits: Raises the limits on "ops", "input_bytes" and "edges".
+        limits: Raises the limits on "ops", "growth_bytes", "input_bytes" and "edges".
         depth, fold, reduce, roll: See `LayerGraph.view`.
 
     Example:
@@ -65,10 +65,13 @@ def layer_graph(
         [('<input:input>', '0'), ('0', '2'), ('2', '<output>')]
     """
     options, bounds = ViewOptions(depth, fold, reduce, roll), Limits.parse(limits)
-    with no_collections.held():
-        example = input_size, input_data, input_kwargs, dtypes
-        record = _trace(model, example, mode, run, layers, bounds, keep_fx=False).record
+    example = input_size, input_data, input_kwargs, dtypes
+
+    def trace_and_view() -> LayerGraph:
+        _, record = _trace(model, example, mode, run, layers, bounds, keep_layers=False)
         return from_record(record, options, bounds)
+
+    return without_collections(trace_and_view)
 
 
 def trace(
@@ -83,7 +86,7 @@ def trace(
     layers: LayerChoice = "stateful",
     limits: Mapping[str, int] | None = None,
 ) -> Trace:
-    """Trace a model as `layer_graph` does, and return the fx level of the trace.
+    """Trace a model as `layer_graph` does, and return the `Trace`, which keeps the fx graph.
 
     Example:
         >>> import modflow, torch
@@ -94,10 +97,10 @@ def trace(
         >>> torch.equal(traced.graph_module()(x), model(x))
         True
     """
-    example = input_size, input_data, input_kwargs, dtypes
-    traced = _trace(model, example, mode, run, layers, Limits.parse(limits), keep_fx=True).trace
-    assert traced is not None
-    return traced
+    example, bounds = (input_size, input_data, input_kwargs, dtypes), Limits.parse(limits)
+    return without_collections(
+        lambda: Trace(*_trace(model, example, mode, run, layers, bounds, keep_layers=True), bounds)
+    )
 
 
 def load(path: str | os.PathLike[str]) -> LayerGraph:
@@ -140,12 +143,14 @@ def _trace(
     layers: LayerChoice,
     limits: Limits,
     *,
-    keep_fx: bool,
-) -> Outcome:
+    keep_layers: bool,
+) -> tuple[torch.fx.Graph, Record]:
     from modflow.tracing.attempts import trace_model  # imports torch
+    from modflow.tracing.lowering import lower
 
-    outcome = trace_model(model, *example, mode, run, layers, limits, keep_fx=keep_fx)
+    outcome = trace_model(model, *example, mode, run, layers, limits, keep_layers=keep_layers)
+    record = lower(outcome.graph)
     if outcome.error is not None:
-        outcome.error.partial = from_record(outcome.record, ViewOptions(), limits)
+        outcome.error.partial = from_record(record, ViewOptions(), limits)
         raise outcome.error
-    return outcome
+    return outcome.graph, record

@@ -46,6 +46,7 @@ class Limits:
     ops: int | None = None
     input_bytes: int = 2**31
     edges: int = 2_000_000
+    growth_bytes: int = 2**28
 
     @classmethod
     def parse(cls, limits: Mapping[str, Any] | None, base: Limits | None = None) -> Limits:

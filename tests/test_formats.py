@@ -223,7 +223,7 @@ def test_a_file_that_an_editor_saved_again(resave, tmp_path):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda text: text.replace('"version": 1', '"version": 2'), "newer modflow"),
+        (lambda text: text.replace('"version": 1', '"version": 3'), "newer modflow"),
         (lambda text: text[:900], "cut off"),
         (lambda text: "", "cut off"),
         (lambda text: '{"nodes": []}', "not a modflow graph"),

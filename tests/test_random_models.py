@@ -104,7 +104,7 @@ def test_a_random_model(seed):
 
 
 def test_the_random_models_catch_a_tracer_that_misses_writes(monkeypatch):
-    monkeypatch.setattr("modflow.tracing.flow.Flow.write", lambda *args, **kwargs: None)
+    monkeypatch.setattr("modflow.tracing.dataflow.Dataflow.write", lambda *args, **kwargs: None)
     models = map(random_model, range(30))
     assert any(set(modflow.layer_graph(m, SIZE, reduce=False).edges) != true for m, true in models)
 

@@ -11,9 +11,7 @@ from ubelt import group_items
 
 from modflow.errors import ModflowError
 from modflow.options import is_count
-from modflow.record import Record, Shape
-
-Tensor = tuple[int, int]  # a step, and which of its results
+from modflow.record import Record, Result, Shape
 
 
 @dataclass(frozen=True)
@@ -121,7 +119,7 @@ def _cuts_by_position(record: Record) -> dict[int, Cut]:
     return found
 
 
-def _sole_carriers(record: Record) -> dict[int, Tensor]:
+def _sole_carriers(record: Record) -> dict[int, Result]:
     """For each step before which exactly one activation is still needed: that activation."""
     steps, activations, needed = record.steps, _activations(record), _needed(record)
     last_use = {
@@ -133,7 +131,7 @@ def _sole_carriers(record: Record) -> dict[int, Tensor]:
     }
     born, dying = group_items(last_use, lambda t: t[0]), group_items(last_use, last_use.get)
     carriers = {}
-    alive: set[Tensor] = set()
+    alive: set[Result] = set()
     for index in range(len(steps)):
         if len(alive) == 1:
             (carriers[index],) = alive

@@ -118,6 +118,6 @@ def _add_trace_options(command: argparse.ArgumentParser) -> None:
     add("--mode", choices=("eval", "train", "keep"), default="eval", help="(default: eval)")
     add("--run", choices=RUNS, default="auto", help="(default: auto)")
     add("--layers", choices=LAYER_POLICIES, default="stateful", help="(default: stateful)")
-    add_many("--limit", help="raise the limit on ops, input_bytes or edges")
+    add_many("--limit", help="raise the limit on ops, growth_bytes, input_bytes or edges")
     add("--trust-pickle", action="store_true", help="load a pickled model, which runs its code")
     add("--trust-remote-code", action="store_true", help="run a hub repository's own model code")

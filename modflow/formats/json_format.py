@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-import types
-import typing
 from collections.abc import Callable
-from dataclasses import fields
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,27 +12,33 @@ import networkx as nx
 
 from modflow.errors import ModflowError
 from modflow.options import Limits, ViewOptions
-from modflow.record import Call, Module, Record, Step, Weight
+from modflow.record import Record, schema
+from modflow.record.migrations import migrate
+from modflow.record.schema import VERSION
 from modflow.views.view import View
 
-FORMAT, VERSION = "modflow", 1
-_TABLES = {"modules": Module, "weights": Weight, "calls": Call, "steps": Step}
+FORMAT = "modflow"
+_VIEW = ("depth", "fold", "reduce", "roll")
+_LIMITS = ("ops", "input_bytes", "edges", "growth_bytes")
 
 G = TypeVar("G", bound="nx.DiGraph[str]")
 
 
 def dumps(view: View, graph: nx.DiGraph[str] | None = None) -> str:
     """The trace and its view. If `graph` is that view with edits, they are kept too."""
-    record = view.record
-    head = {"format": FORMAT, "version": VERSION, "run": record.run, "mode": record.mode}
-    head |= {"notes": record.notes, "view": vars(view.options), "limits": vars(view.limits)}
-    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in head.items()]
-    for name, cls in _TABLES.items():  # a row a line, so that a change shows well in a diff
-        keys = [field.name for field in fields(cls)]
-        rows = (
-            json.dumps({key: getattr(row, key) for key in keys}) for row in getattr(record, name)
-        )
-        lines.append(f'"{name}": [\n' + ",\n".join(rows) + "\n]")
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "view": {name: getattr(view.options, name) for name in _VIEW},
+        "limits": {name: getattr(view.limits, name) for name in _LIMITS},
+        **schema.to_document(view.record),
+    }
+    lines = []
+    for key, value in document.items():
+        if key in schema.TABLES and value:  # a row a line, so that a change shows well in a diff
+            lines.append(f'"{key}": [\n' + ",\n".join(map(json.dumps, value)) + "\n]")
+        else:
+            lines.append(f'"{key}": {json.dumps(value)}')
     if graph is not None and (edited := _edited(graph, view)):
         lines.append(f'"edited": {edited}')
     return "{\n" + ",\n".join(lines) + "\n}\n"
@@ -67,14 +69,12 @@ def read(path: str | os.PathLike[str], make: Callable[[Record, ViewOptions, Limi
 def loads(content: bytes, path: str, make: Callable[[Record, ViewOptions, Limits], G]) -> G:
     document = _parse(content, path)
     try:
-        tables = {
-            name: [_convert(cls)(row) for row in document[name]] for name, cls in _TABLES.items()
-        }
-        notes = list(_convert(tuple[str, ...])(document["notes"]))
-        record = Record(**tables, run=document["run"], mode=document["mode"], notes=notes)
-        _check_references(record)
-        options, limits = ViewOptions(**document["view"]), _convert(Limits)(document["limits"])
-        graph = make(record, options, limits)
+        record = schema.from_document(migrate(document))
+        options = ViewOptions(**{name: document["view"][name] for name in _VIEW})
+        limits = {name: document["limits"][name] for name in _LIMITS}
+        graph = make(
+            record, options, Limits.parse({k: n for k, n in limits.items() if n is not None})
+        )
         if "edited" in document:
             _apply_edits(graph, document["edited"])
     except (KeyError, IndexError, TypeError, ValueError, AttributeError, ModflowError) as error:
@@ -104,53 +104,6 @@ def _parse(content: bytes, path: str) -> dict[str, Any]:
             f"version {VERSION}. Upgrade modflow."
         )
     return document
-
-
-@cache
-def _convert(annotation: Any) -> Callable[[Any], Any]:
-    """A function that checks a JSON value against an annotation, and turns lists into tuples."""
-    arguments = typing.get_args(annotation)
-    if isinstance(annotation, types.UnionType):
-        return lambda value: None if value is None else _convert(arguments[0])(value)
-    if typing.get_origin(annotation) is tuple:
-        return lambda value: tuple(map(_convert(arguments[0]), _convert(list)(value)))
-    if hasattr(annotation, "__dataclass_fields__"):
-        hints = typing.get_type_hints(annotation)
-        return lambda row: annotation(
-            **{key: _convert(hint)(row[key]) for key, hint in hints.items()}
-        )
-
-    def check(value: Any) -> Any:
-        if type(value) is not annotation or (annotation is int and value < 0):
-            raise TypeError(f"{value!r:.40} stands where a valid {annotation.__name__} should")
-        return value
-
-    return check
-
-
-def _check_references(record: Record) -> None:
-    weights, modules, calls = len(record.weights), len(record.modules), len(record.calls)
-    is_sound = {
-        "modules": modules and all(
-            m.classes and (m.parent is None or m.parent < at) and m.same <= at
-            and all(weight < weights for weight in m.weights)
-            and m.role in ("layer", "leaf", "container", "part")
-            for at, m in enumerate(record.modules)
-        ),
-        "calls": calls and all(
-            c.module < modules and (c.parent is None or c.parent < at)
-            for at, c in enumerate(record.calls)
-        ),
-        "steps": all(
-            s.call < calls and all(source < at for source, _ in s.inputs)
-            and all(weight < weights for weight in s.weights)
-            and s.kind in ("input", "output", "layer", "parameter", "op")
-            for at, s in enumerate(record.steps)
-        ),
-    }  # fmt: skip
-    for table, sound in is_sound.items():
-        if not sound:
-            raise ValueError(f"its {table} refer to what is not there")
 
 
 def _contents(graph: nx.DiGraph[str]) -> dict[str, Any]:

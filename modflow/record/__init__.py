@@ -1,15 +1,28 @@
 """A whole trace as plain data: no tensors and no modules. Every view and answer comes from it."""
 
 from modflow.record.names import Ids, class_name, common_parts, qualified_name
-from modflow.record.tables import Call, Module, Record, Shape, Step, Weight
+from modflow.record.tables import (
+    Call,
+    Module,
+    Operation,
+    Record,
+    Result,
+    Shape,
+    Step,
+    TensorType,
+    Weight,
+)
 
 __all__ = [
     "Call",
     "Ids",
     "Module",
+    "Operation",
     "Record",
+    "Result",
     "Shape",
     "Step",
+    "TensorType",
     "Weight",
     "class_name",
     "common_parts",

@@ -1,14 +1,15 @@
-"""A whole trace as plain data: no tensors and no modules. Every view and answer comes from it.
+"""The tables of a record. They refer to each other by index, and a parent always comes first.
 
-The tables refer to each other by index, and a parent always comes before its children.
+A column or table that may be None was not yet kept by version 1 of the file format.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import networkx as nx
 
@@ -16,6 +17,14 @@ from modflow.record.constants import find_constants
 from modflow.record.names import class_name
 
 Shape = tuple[int, ...]
+Result = tuple[int, int]  # a row of `steps` or of `operations`, and which of its results
+
+
+class TensorType(NamedTuple):
+    """Both are None in a symbolic run, and a ragged tensor has no shape."""
+
+    shape: Shape | None
+    dtype: str | None
 
 
 @dataclass(slots=True)
@@ -29,6 +38,8 @@ class Module:
     parent: int | None
     same: int  # the first entry for this very object
     weights: tuple[int, ...]  # the parameters it holds itself
+    buffers: tuple[int, ...]
+    names: tuple[str, ...] | None  # its own for `weights`, then for `buffers`
 
     @property
     def type(self) -> str:
@@ -37,9 +48,14 @@ class Module:
 
 @dataclass(slots=True)
 class Weight:
+    """A parameter or a buffer. One tensor is one row, however many modules hold it."""
+
     path: str | None
     size: int
     trainable: bool
+    shape: Shape | None
+    dtype: str | None
+    same_memory: int | None  # the first row whose values begin at the same place in memory
 
 
 @dataclass(slots=True)
@@ -52,32 +68,55 @@ class Call:
     parent: int | None
     in_shapes: tuple[Shape, ...]
     out_shapes: tuple[Shape, ...]
-    functional: bool = False
+    functional: bool
+    out_dtypes: tuple[str, ...] | None
 
 
 @dataclass(slots=True)
 class Step:
-    """A node of the op graph."""
+    """A node of the graph that views are made from. A layer is one step, whatever it runs."""
 
     kind: str  # "input", "output", "layer", "parameter" or "op"
     name: str  # the node's id; for an op, its function
     call: int  # a layer's own call; for anything else, the call it happened in
-    inputs: tuple[tuple[int, int], ...] = ()  # (step, which of its results)
+    inputs: tuple[Result, ...] = ()
     in_shapes: tuple[Shape, ...] = ()
     out_shapes: tuple[Shape, ...] = ()
+    out_dtypes: tuple[str, ...] | None = None
     weights: tuple[int, ...] = ()  # parameters used other than through a module's call
     floating: bool = True
 
 
+@dataclass(slots=True)
+class Operation:
+    """One op, inside a layer or not, or something that ops take. docs/formats.md has the kinds."""
+
+    kind: str
+    name: str
+    call: int
+    step: int | None  # the step that it is, or is part of; None if it only prepares a weight
+    results: tuple[TensorType, ...]
+    operands: tuple[Result | None, ...] = ()  # as they were passed; None for a symbolic size
+    reads: tuple[Result, ...] = ()  # all whose values reach it, through writes too
+    arguments: dict[str, Any] | None = None
+    grad_enabled: bool = True
+    held: int | None = None  # its row in `weights` or `buffers`
+
+
 @dataclass(eq=False, repr=False)
 class Record:
+    """Owns all that is known of one run. Nothing changes it once it is made."""
+
     modules: list[Module]
     weights: list[Weight]
+    buffers: list[Weight]
     calls: list[Call]
     steps: list[Step]
+    operations: list[Operation] | None
+    rearranging: list[str]  # the names of the ops that only move or cast values
     run: str
     mode: str | None
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
 
     @property
     def name(self) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -33,25 +33,6 @@ FAMILIES = (
     Family("op", (), "#8A8A8A", "#FFFFFF", "bright_black"),
     Family("end", (), "#444444", "#E8E8E8", "bold"),
 )
-_REARRANGING = frozenset(
-    [
-        "view",
-        "reshape",
-        "transpose",
-        "permute",
-        "contiguous",
-        "unsqueeze",
-        "squeeze",
-        "expand",
-        "getitem",
-        "to",
-        "type_as",
-        "float",
-        "clone",
-        "detach",
-        "tensor",
-    ]
-)
 _BY_NAME = {family.name: family for family in FAMILIES}
 
 
@@ -64,13 +45,13 @@ def family(attributes: Mapping[str, Any]) -> Family:
     return next(matching, _BY_NAME["layer"])
 
 
-def ops_text(ops: Sequence[str], *, brief: bool = False) -> str:
+def ops_text(ops: Sequence[str], minor: Container[str] = ()) -> str:
     """The ops in order. A long list names each once, with a count.
 
-    A `brief` one of more than three leaves out those that only move values around.
+    A list of more than three leaves out the `minor` ones.
     """
-    if brief and len(ops) > 3:
-        ops = [name for name in ops if name not in _REARRANGING] or ops
+    if len(ops) > 3:
+        ops = [name for name in ops if name not in minor] or ops
     runs = [(name, len(list(run))) for name, run in groupby(ops)]
     if len(runs) > 8:
         runs = list(Counter(ops).items())

@@ -111,6 +111,10 @@ class Layout:
                 kept.append(name)
         return kept[::-1]
 
+    def brief(self, ops: list[str]) -> str:
+        """Ops as text, without those that only rearrange values if there are many."""
+        return ops_text(ops, self.view.record.rearranging if self.view else ())
+
     def params(self, start: int, end: int) -> int:
         """The parameters of a stretch of nodes, each tensor once."""
         if self.view is None:

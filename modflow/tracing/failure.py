@@ -4,40 +4,45 @@ from __future__ import annotations
 
 import inspect
 import traceback
+from collections.abc import Iterator
 
-from torch import nn
+from torch import fx, nn
 
 from modflow.errors import PARTIAL_HINT, LimitError, TraceError
 from modflow.options import over_limit
-from modflow.tracing import notes, ops
-from modflow.tracing.inputs import Example, Generated, signature, unwrap
-from modflow.tracing.nodes import Node
-from modflow.tracing.op_tracer import Failure
-from modflow.tracing.runner import NeedsValues, TooManyOps
-from modflow.tracing.tracer import Tracer
+from modflow.tracing import call_site
+from modflow.tracing.facts import Failure, facts_of, run_facts, shapes_of
+from modflow.tracing.inputs.example import Example, Generated, signature, unwrap
+from modflow.tracing.limits import NeedsValues, OverLimit, Stop
+from modflow.wording import plural
+
+_ENDLESS = {
+    "ops": "forward ran more than {:,} ops and calls",
+    "growth_bytes": "forward kept growing a tensor, past what a limit of {:,} bytes allows",
+}
 
 
-def explain(tracer: Tracer, failure: Failure, example: Example, *, weightless: bool) -> TraceError:
-    error, frame = failure.error, failure.frame
-    kind = frame.site.cls.__name__
-    module = f"{frame.site.path} ({kind})" if frame.site.path else kind
-    shapes = ", ".join(map(str, frame.in_shapes))
-    plural = len(frame.in_shapes) > 1
-    given = (
-        f" on {'inputs of shapes' if plural else 'an input of shape'} {shapes}" if shapes else ""
-    )
-    place = notes.innermost(traceback.walk_tb(error.__traceback__))
+def explain(graph: fx.Graph, model: nn.Module, example: Example, *, weightless: bool) -> TraceError:
+    run = run_facts(graph)
+    assert run.failure is not None
+    error, call = run.failure.error, run.failure.call
+    kind = call.site.cls.__name__
+    module = f"{call.site.path} ({kind})" if call.site.path else kind
+    shapes = shapes_of(call.inputs)
+    inputs = "inputs of shapes" if len(shapes) > 1 else "an input of shape"
+    given = f" on {inputs} {', '.join(map(str, shapes))}" if shapes else ""
+    place = call_site.innermost(traceback.walk_tb(error.__traceback__))
     where = f"\n  at {place}" if place else ""
-    layers = sum(node.role == "layer" for node in tracer.nodes)
-    partial = f"\n{PARTIAL_HINT} ({layers:,} layer call{'s' * (layers != 1)})."
+    layers = len(graph.find_nodes(op="call_module", sort=False))
+    partial = f"\n{PARTIAL_HINT} ({plural(layers, 'layer call')})."
 
-    if isinstance(error, TooManyOps):
+    if isinstance(error, OverLimit):
         cause = (
-            f"forward ran more than {tracer.op_limit:,} ops and calls; does it ever end? "
+            f"{_ENDLESS[error.limit].format(error.value)}; does it ever end? "
             f"It was in {module}{f', at {place}' if place else ''}."
         )
-        return LimitError(f"{over_limit('ops', cause, 10 * tracer.op_limit)}{partial}")
-    if isinstance(error, TypeError) and (mismatch := _argument_mismatch(tracer.root, example)):
+        return LimitError(f"{over_limit(error.limit, cause, 10 * error.value)}{partial}")
+    if isinstance(error, TypeError) and (mismatch := _argument_mismatch(model, example)):
         problem, where = f"{kind}.forward {mismatch}.", ""
         advice = (
             "Give a shape for each tensor, as in input_size=[(1, 8), (1, 4)] or with one -i each, "
@@ -46,9 +51,9 @@ def explain(tracer: Tracer, failure: Failure, example: Example, *, weightless: b
     elif isinstance(error, NeedsValues):
         problem = f"{module} cannot run on shapes alone{given}: {error}."
         advice = "Load the weights, and it will be computed." if weightless else "Use run='real'."
-    elif tracer.runner.name == "symbolic":
+    elif run.runner == "symbolic":
         problem = f"{module} cannot be traced without an example input: {_quote(error)}"
-        names = [parameter.name for parameter in signature(unwrap(tracer.root))][:1] or ["x"]
+        names = [parameter.name for parameter in signature(unwrap(model))][:1] or ["x"]
         advice = (
             "Give one: layer_graph(model, input_size=(1, 3, 224, 224)) with the shape that it "
             f"takes, or layer_graph(model, input_data={names[0]}); in the shell, -i 1,3,224,224."
@@ -58,23 +63,19 @@ def explain(tracer: Tracer, failure: Failure, example: Example, *, weightless: b
         advice = "Check that the model runs on input_data; a list or dict goes in as (batch,)."
         if any(isinstance(item, Generated) for item in example.named.values()):
             advice = "Check input_size, which includes the batch dimension, and dtypes."
-    return TraceError(f"{problem}{where}\n{advice}{partial}")
+    explained = TraceError(f"{problem}{where}\n{advice}{partial}")
+    explained.__cause__ = error.__cause__ if isinstance(error, Stop) else error
+    return explained
 
 
-def revise_guess(tracer: Tracer, failure: Failure, example: Example) -> bool:
-    """Try another dtype or range for a generated input that reached the failure unchanged."""
-    is_lookup = failure.op is not None and failure.op.name in (*ops.LOOKUPS, "one_hot")
-    # Indices and masks come after the data that they select from, except in a lookup.
-    suspects = failure.tensors[:1] if is_lookup else failure.tensors[::-1]
-    rows = len(failure.tensors[1]) if is_lookup and len(failure.tensors) > 1 else None
-    named = example.named
-    for tensor in suspects:
-        value = tracer.flow.known(tensor)
-        for name in _inputs_behind(value.node) if value and value.node else ():
-            item = named.get(name)
-            if isinstance(item, Generated) and item.revise(str(failure.error), rows):
-                return True
-    return False
+def other_guesses(failure: Failure, example: Example) -> Iterator[Example]:
+    """The example with another dtype or range for a generated input that reached the failure."""
+    # Indices and masks, which are guessed wrong most often, come after the data.
+    behind = (name for suspect in reversed(failure.suspects) for name in _inputs_behind(suspect))
+    for name in dict.fromkeys(behind):
+        if isinstance(guess := example.named.get(name), Generated):
+            for other in guess.alternatives(failure.index_bound):
+                yield example.with_argument(name, other)
 
 
 def _argument_mismatch(model: nn.Module, example: Example) -> str | None:
@@ -86,15 +87,15 @@ def _argument_mismatch(model: nn.Module, example: Example) -> str | None:
     return None
 
 
-def _inputs_behind(start: Node) -> list[str]:
+def _inputs_behind(start: fx.Node) -> list[str]:
     names, seen, pending = [], {start}, [start]
     while pending:
-        node = pending.pop()
-        if node.role == "input":
-            names.append(node.name)
-        elif node.role != "layer":
-            pending += [source for source in node.reads if source not in seen]
-            seen.update(node.reads)
+        facts = facts_of(pending.pop())
+        if facts.role == "input":
+            names.append(facts.name)
+        elif facts.role != "layer":
+            pending += [source for source in facts.reads if source not in seen]
+            seen.update(facts.reads)
     return names
 
 

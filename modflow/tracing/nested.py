@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-
-from modflow.record import Shape
 
 # The way to a nested value: ("item", key) and ("attr", name) steps.
 Keys = tuple[tuple[str, Any], ...]
@@ -22,23 +21,6 @@ LITERALS = frozenset(
 )
 _NOT_DATA = (type, types.ModuleType, types.FunctionType, types.MethodType, nn.Module)
 _OBJECT_DEPTH = 5  # objects within objects; plain containers nest without limit
-
-
-def operands(values: Iterable[Any], found: list[Any]) -> list[Any]:
-    """Append the tensors among an op's arguments or results. This is the hot path."""
-    for value in values:
-        kind = type(value)
-        if kind in LITERALS:
-            continue
-        if isinstance(value, TENSORS):
-            found.append(value)
-        elif isinstance(value, (tuple, list)):
-            operands(value, found)
-        elif kind is slice:
-            operands((value.start, value.stop, value.step), found)
-        elif isinstance(value, dict):
-            operands(value.values(), found)
-    return found
 
 
 def fields(value: Any) -> list[tuple[tuple[str, Any], Any]] | None:
@@ -112,29 +94,46 @@ def label(keys: Keys) -> str:
 
 
 def pick(value: Any, keys: Keys) -> Any:
+    """Saved graph modules call this, so its name and arguments stay."""
     for how, key in keys:
         value = value[key] if how == "item" else getattr(value, key)
     return value
 
 
-def replace(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Copy plain containers with their tensors changed. Other objects pass as they are."""
+def replace(value: Any, change: Callable[[Any], Any], *, keep_unchanged: bool = False) -> Any:
+    """Copy plain containers with their tensors changed. Other objects pass as they are.
+
+    With `keep_unchanged`, a container is copied only if something in it is changed.
+    """
     kind = type(value)
     if isinstance(value, TENSORS):
         return change(value)
-    if kind is tuple or kind is list:
-        return kind(replace(item, change) for item in value)
+    is_record = isinstance(value, tuple) and hasattr(kind, "__match_args__")
+    if not (kind in (tuple, list, dict) or is_record):
+        return value
+    before = value.values() if kind is dict else value
+    items = [replace(item, change, keep_unchanged=keep_unchanged) for item in before]
+    if keep_unchanged and all(map(operator.is_, items, before)):
+        return value
     if kind is dict:
-        return {key: replace(item, change) for key, item in value.items()}
-    if isinstance(value, tuple) and hasattr(kind, "_make"):
-        return kind._make(replace(item, change) for item in value)
-    return value
+        return dict(zip(value, items, strict=True))
+    return kind._make(items) if hasattr(kind, "_make") else kind(items)
 
 
-def shapes(tensors: list[Any]) -> tuple[Shape, ...]:
-    """Proxies and ragged tensors have no shape, and are left out."""
-    if len(tensors) == 1 and type(only := tensors[0]) is Tensor and not only.is_nested:
-        return (tuple(only.shape),)
-    return tuple(
-        [tuple(item.shape) for item in tensors if isinstance(item, Tensor) and not item.is_nested]
-    )
+def map_operands(
+    value: Any, change: Callable[[Any], Any], other: Callable[[Any], Any] = lambda item: item
+) -> Any:
+    """An op's arguments with each tensor changed, in order. `other` gets what is no literal."""
+    kind = type(value)
+    if kind in LITERALS:
+        return value
+    if isinstance(value, TENSORS):
+        return change(value)
+    if isinstance(value, (tuple, list)):
+        items = [map_operands(item, change, other) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if kind is slice:
+        return slice(*map_operands((value.start, value.stop, value.step), change, other))
+    if isinstance(value, dict):
+        return {key: map_operands(item, change, other) for key, item in value.items()}
+    return other(value)

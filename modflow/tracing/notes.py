@@ -2,19 +2,10 @@
 
 from __future__ import annotations
 
-import linecache
-import os
-import sys
-from collections.abc import Iterable
-from types import FrameType
-
-import torch
-
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_MODFLOW = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_PLUMBING = (_MODFLOW, _TORCH + "overrides.py", _TORCH + "_tensor.py")
-# These read values to check arguments and pick kernels, which moves no edge.
-_TORCH_CHECKS = tuple(_TORCH + name for name in ("nn" + os.sep, "distributions", "ao", "__init__"))
+from modflow.tracing import call_site
+from modflow.tracing.dataflow import CHANCE, INPUT, MASK, SIZED_BY_VALUES
+from modflow.tracing.modules.calls import CallStack
+from modflow.tracing.ops import Kind, Op
 
 BRANCH = "a branch was chosen by a tensor's values; another input may differ"
 LEFT_TORCH = "values left torch ({}); edges may be missing, and another input may differ"
@@ -28,17 +19,29 @@ NOT_A_TENSOR = "a symbolic value was tested for its type; a real run may differ"
 
 
 class Notes:
-    def __init__(self) -> None:
+    """Owns the notes of one run. The same remark about one line is one note, wherever it ran."""
+
+    def __init__(self, calls: CallStack) -> None:
+        self._calls = calls
         self._scopes: dict[tuple[str, str], dict[str, None]] = {}
 
     def add(self, scope: str, text: str, place: str = "") -> None:
-        """The same remark about the same line is one note, however many modules run it."""
         self._scopes.setdefault((text, place), {})[scope] = None
 
-    def add_here(self, scope: str, text: str) -> None:
-        frames = _stack()
-        frame = next((frame for frame in frames if is_users(frame.f_code.co_filename)), frames[0])
-        self.add(scope, text, f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}")
+    def add_here(self, text: str) -> None:
+        self.add(self._calls.current.scope, text, call_site.users_line())
+
+    def values_were_read(self, op: Op, depends: int, *, in_layer: bool) -> None:
+        """Python was handed values with these dependencies."""
+        depends &= INPUT | CHANCE if in_layer else ~SIZED_BY_VALUES
+        if not depends:
+            return
+        # Most transformers have a helper ask whether the mask can be dropped. That is worth a
+        # note only if it then is, and so reaches nothing.
+        if op.kind is Kind.TRUTH and depends == MASK and not call_site.is_in_a_module():
+            return
+        if not call_site.is_only_a_check():
+            self.add_here(BRANCH if op.kind is Kind.TRUTH else LEFT_TORCH.format(op.name))
 
     def lines(self) -> list[str]:
         lines = []
@@ -46,49 +49,3 @@ class Notes:
             others = f" and {len(scopes) - 1} more" if len(scopes) > 1 else ""
             lines.append(f"{next(iter(scopes))}{others}{f' at {place}' if place else ''}: {text}")
         return lines
-
-
-def is_users(filename: str) -> bool:
-    return not filename.startswith((_TORCH, _MODFLOW))
-
-
-def is_only_a_check() -> bool:
-    """Whether the value being read can only make the run fail, and not take another way."""
-    frame = _reader()
-    if frame.f_code.co_filename.startswith(_TORCH_CHECKS):
-        return True
-    line, following = source_line(frame), source_line(frame, 1)
-    is_guard = line.startswith("if ") and line.endswith(":") and following.startswith("raise ")
-    return is_guard or line.startswith(("assert ", "assert("))
-
-
-def is_in_a_module() -> bool:
-    """Whether the code that is reading a value has a module at hand, and so could choose layers."""
-    return any(isinstance(value, torch.nn.Module) for value in _reader().f_locals.values())
-
-
-def source_line(frame: FrameType, offset: int = 0) -> str:
-    return linecache.getline(frame.f_code.co_filename, frame.f_lineno + offset).strip()
-
-
-def innermost(places: Iterable[tuple[FrameType, int]]) -> str:
-    """The deepest line of the user's own code in a traceback, or else of torch's."""
-    outside = [place for place in places if not place[0].f_code.co_filename.startswith(_PLUMBING)]
-    users = [place for place in outside if is_users(place[0].f_code.co_filename)]
-    if not outside:
-        return ""
-    frame, line = (users or outside)[-1]
-    return f"{frame.f_code.co_filename}:{line}, in {frame.f_code.co_name}"
-
-
-def _reader() -> FrameType:
-    return next(frame for frame in _stack() if not frame.f_code.co_filename.startswith(_PLUMBING))
-
-
-def _stack() -> list[FrameType]:
-    frames = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames

@@ -5,17 +5,17 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+
+from modflow.undo import UndoLog
 
 QUIET_SECONDS = 2.0
 
 
-@contextmanager
-def progress(status: Callable[[], str]) -> Iterator[None]:
+def show(status: Callable[[], str], log: UndoLog) -> None:
+    """Show the status until the log runs."""
     stream = sys.stderr
     if stream is None or not stream.isatty():
-        yield
         return
     done, start = threading.Event(), time.monotonic()
 
@@ -29,9 +29,6 @@ def progress(status: Callable[[], str]) -> Iterator[None]:
             print("\r" + " " * width, end="\r", file=stream, flush=True)
 
     thread = threading.Thread(target=report, daemon=True)
+    log.add(lambda: thread.is_alive() and thread.join())
+    log.add(done.set)
     thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()

@@ -1,142 +1,238 @@
-"""The tracer: it follows one run of the model, and makes a node of each call of a layer."""
+"""The tracer: it follows one run of a model, and returns that run as a `torch.fx.Graph`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx, nn
 
-from modflow.tracing import nested, notes, ops, private
-from modflow.tracing.flow import DATA, MASK, WEIGHT
-from modflow.tracing.layers import is_stateful
-from modflow.tracing.nodes import Frame
-from modflow.tracing.op_tracer import OpenLayer, OpTracer
-from modflow.tracing.runner import Stop
-from modflow.tracing.sites import Site
+from modflow.options import Limits
+from modflow.tracing import nested, notes, torch_compat
+from modflow.tracing.boundary import Boundary
+from modflow.tracing.builder import GraphBuilder
+from modflow.tracing.dataflow import Dataflow
+from modflow.tracing.executor import Executor
+from modflow.tracing.facts import RUN, ModuleCall, RunFacts, facts_of
+from modflow.tracing.inputs.declared import symbolic_example
+from modflow.tracing.limits import Budget, Stop
+from modflow.tracing.modules import intercept, inventory, prepare
+from modflow.tracing.modules.calls import CallStack
+from modflow.tracing.modules.copies import copy_layer
+from modflow.tracing.modules.layers import Matcher, is_stateful, matcher, walk
+from modflow.tracing.modules.sites import Site, Sites
+from modflow.tracing.modules.snapshot import Snapshot
+from modflow.tracing.notes import Notes
+from modflow.tracing.recorder import OpRecorder
+from modflow.tracing.runners.real import Runner
+from modflow.tracing.runners.symbolic import SymbolicRunner
+from modflow.tracing.shortcut import Shortcut
+from modflow.undo import UndoLog, undoing
 
 
-class Tracer(OpTracer):
-    false_leaves: frozenset[int] = frozenset()  # modules without children that call other layers
-    _root_entered = False
+@dataclass(frozen=True)
+class Settings:
+    mode: str | None = "eval"
+    is_layer: Matcher = matcher("stateful")  # noqa: RUF009
+    limits: Limits = Limits()  # noqa: RUF009
+    gradients: bool = False  # whether autograd runs
+    not_leaves: frozenset[int] = frozenset()  # ids of childless modules that call other layers
+    keep_layers: bool = False  # whether each layer's node gets a body and a copy of the layer
 
-    def follow(self, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Run the model. `names` are those of the positional arguments."""
-        for name, given in (*zip(names, args, strict=True), *kwargs.items()):
-            for tensor, node in self.add_input(name, given):
-                depends = MASK if ops.is_mask_name(node.name) else DATA
-                self.flow.meet(tensor).memory.depends |= depends  # its memory is the caller's
-                self.flow.bind(tensor, node, depends)
-        self.frame.in_shapes = nested.shapes(nested.tensors_in((args, kwargs)))
-        self.relay.start()
-        try:
-            with self.watching():
-                result = self.root(*args, **kwargs)
-        finally:
-            self.relay.stop()
-        if self.failure and isinstance(self.failure.error, Stop):
-            raise self.failure.error  # a bare `except` swallowed it
-        self.add_output(result)
 
-    def on_call(
-        self, site: Site, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+class Tracer(fx.Tracer):
+    """Follows one run, and leaves the model as it was. A tracer is used once.
+
+    It handles module calls itself, and joins the parts that do the rest. Each of those owns its
+    state: `sites` the names, `dataflow` the tensors, `builder` the graph, `recorder` the ops.
+    Without a runner it traces symbolically, as fx's own tracer does.
+    """
+
+    def __init__(self, runner: Runner | None = None, settings: Settings | None = None) -> None:
+        super().__init__(autowrap_modules=())  # type: ignore[arg-type]
+        self.runner, self.settings = runner or SymbolicRunner(), settings or Settings()
+        self.has_finished = False
+        self.hiding_layers: set[int] = set()  # leaves that turned out to call other layers
+        self._layer_copies: dict[Site, nn.Module] = {}
+
+    def trace(  # type: ignore[override]
+        self, root: nn.Module, concrete_args: dict[str, Any] | None = None, positional: int = 0
+    ) -> fx.Graph:
+        """Run `root` on these arguments, of which the first `positional` go by position.
+
+        The graph has one `call_module` node for each call of a layer, with what ran inside it as
+        the graph `meta["body"]`. If `forward` fails, the graph ends there and `failure` says why.
+        """
+        if concrete_args is None:
+            example = symbolic_example(root, {})
+            example.fit_to([root], None, self.settings.limits.input_bytes)
+            concrete_args, positional = example.make(on_meta=False), len(example.args)
+        return undoing(partial(self._trace, root, concrete_args, positional))
+
+    def call_module(
+        self,
+        m: nn.Module,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Any:
-        if self.running_op is not None:
-            self.note(notes.INSIDE_OP.format(self.running_op.name))
+        """Run one call of a module. `m` is the stand-in for the name that the caller used."""
+        if self.recorder.running is not None:
+            self.notes.add_here(notes.INSIDE_OP.format(self.recorder.running.name))
             return forward(*args, **kwargs)
-        self.count()
-        if self.layer is not None:
-            self._check_is_part(site, self.layer.node.frame.site)
+        self.budget.count()
+        site, outer = self.sites.of_handle[id(m)], self.calls.current
+        if self.builder.body is not None:
+            self._check_is_part(site, outer.site)
             return forward(*args, **kwargs)
 
-        outer = self.frame
-        is_simple = len(args) == 1 and not kwargs and type(args[0]) is Tensor
-        given = list(args)
+        is_layer, given = site.role == "layer", args
         try:
-            with private.unwatched():
+            with torch_compat.no_function_modes():
+                is_simple = len(args) == 1 and not kwargs and type(args[0]) is Tensor
                 if not is_simple:
-                    given = nested.tensors_in((args, kwargs), objects=False)
-                frame = self._enter(site, args, kwargs, given)
-                if self.layer and is_simple:
-                    result = self._shortcut(self.layer, forward, args[0])
-                    if result is not None:
-                        return result
-            result = self.run_forward(frame, forward, args, kwargs)
-            with private.unwatched():
-                returned = nested.tensors_in(result, objects=False)
-                frame.out_shapes = nested.shapes(returned)
-                return self._close_layer(self.layer, result, returned) if self.layer else result
+                    given = tuple(nested.tensors_in((args, kwargs), objects=False))
+                call = self._enter(site, given)
+                if is_layer:
+                    if is_simple and self._shortcut:
+                        result = self._shortcut.take(call, forward, args[0])
+                        if result is not None:
+                            return result
+                    fx_args = self._open_layer(call, args, kwargs)
+            try:
+                result = forward(*args, **kwargs)
+            except Exception:
+                result = self.runner.replace_failed_call(call, args, kwargs)
+                if result is NotImplemented:
+                    raise
+            with torch_compat.no_function_modes():
+                call.results = self._specs(nested.tensors_in(result, objects=False))
+                if is_layer:
+                    node, result = self.boundary.finish_layer(call, *fx_args, result)
+                    facts_of(node).held = self._layer_copies.get(site)
+            return result
         except BaseException as error:
-            self.fail(error, given)
-            if self.layer:
-                self.layer.node.role = "failed"
+            self.executor.fail(error, list(map(self.dataflow.known, given)))
+            self.builder.close_body()
             raise
         finally:
-            self.frame, self.layer = outer, None
+            self.calls.return_to(outer)
 
-    def run_forward(
-        self, frame: Frame, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return self.sites.of_handle[id(m)].role == "layer"
+
+    def path_of_module(self, mod: nn.Module) -> str:
+        site = self.sites.of_handle.get(id(mod))
+        if site is None or site.path is None:
+            raise NameError("module is not installed as a submodule")
+        return site.path
+
+    def create_arg(self, a: Any) -> Any:
+        return self.boundary.argument(a)
+
+    def create_proxy(
+        self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any
     ) -> Any:
-        return forward(*args, **kwargs)
+        """fx's proxies report their ops here, as real tensors do to the recorder."""
+        func = getattr(Tensor, target) if kind == "call_method" else target
+        return self.runner.apply_to_proxies(func, tuple(args), kwargs)
+
+    def _trace(
+        self, root: nn.Module, arguments: dict[str, Any], positional: int, log: UndoLog
+    ) -> fx.Graph:
+        settings, modules = self.settings, list(walk(root))
+        self.root, self.snapshot = root, Snapshot(log)
+        torch_compat.keep_thread_state(log)
+        prepare.finish_setup(modules)
+        self.snapshot.keep_modules(modules)
+        self.snapshot.keep(arguments)
+        prepare.replace_lazy_weights(modules)
+        prepare.set_mode(modules, settings.mode, self.snapshot)
+        with torch.inference_mode(torch.is_inference_mode_enabled() and not settings.gradients):
+            torch.set_grad_enabled(settings.gradients)
+            self._assemble(modules)
+            prepare.disable_parallelism(modules, self, log)
+            return self._run(arguments, positional, log)
+
+    def _assemble(self, modules: list[nn.Module]) -> None:
+        limits = self.settings.limits
+        self.sites = Sites(self.root, self.settings.is_layer, self.settings.not_leaves)
+        self.calls = CallStack(self.sites.root)
+        self.notes = Notes(self.calls)
+        self.budget = Budget(limits.ops_for(len(modules)), limits.growth_bytes)
+        self.dataflow = Dataflow(self.sites.is_weight)
+        self.builder = GraphBuilder(self.sites, self.dataflow, self.calls)
+        self.boundary = Boundary(self.builder, self.dataflow, modules, self.runner.alias)
+        self.executor = Executor(self.runner, self.snapshot, self.calls, self.sites.weights)
+        self.recorder = OpRecorder(
+            self.builder, self.dataflow, self.calls, self.executor, self.budget, self.notes
+        )
+        self.graph = self.builder.graph
+        self._shortcut = None
+        if self.runner.skips_layers and not self.settings.keep_layers:
+            self._shortcut = Shortcut(self.builder, self.dataflow, self.recorder, self.runner)
+
+    def _run(self, arguments: dict[str, Any], positional: int, log: UndoLog) -> fx.Graph:
+        arguments = self.runner.start(self, arguments, log)
+        for name, given in arguments.items():
+            self.boundary.add_input(name, given)
+        tensors = nested.tensors_in(arguments)
+        self.calls.current.inputs = self._specs(tensors)
+        failure = None
+        try:
+            result = undoing(partial(self._follow, arguments, positional))
+            if self.executor.failure and isinstance(self.executor.failure.error, Stop):
+                raise self.executor.failure.error  # a bare `except` swallowed it
+            output, outputs = self.boundary.add_output(result)
+            self.has_finished = True
+        except (Exception, Stop) as error:
+            self.executor.fail(error, list(map(self.dataflow.known, tensors)))
+            failure, outputs = self.executor.failure, []
+            output = self.builder.add(
+                self.builder.facts("output"), "output", "output", "output", (None,)
+            )
+        tables = inventory.tables(self.sites, self.builder.attribute_nodes)
+        lines, name = self.notes.lines(), self.runner.name
+        facts = RunFacts(name, self.settings.mode, *tables, self.calls.all, lines, outputs, failure)
+        output.meta[RUN] = facts
+        return self.graph
+
+    def _follow(self, arguments: dict[str, Any], positional: int, log: UndoLog) -> Any:
+        names, values = list(arguments), list(arguments.values())
+        torch_compat.keep_thread_state(log)  # which takes the two modes off again
+        intercept.route_calls(self, log)
+        self.recorder.relay.start()
+        self.recorder.__enter__()
+        return self.root(
+            *values[:positional], **{name: arguments[name] for name in names[positional:]}
+        )
+
+    def _enter(self, site: Site, given: tuple[Any, ...]) -> ModuleCall:
+        call = self.calls.enter(site)
+        call.inputs = self._specs(given)
+        if site.children and isinstance(site.module, torch.jit.ScriptModule):
+            self.notes.add(call.scope, notes.SCRIPTED)
+        return call
+
+    def _open_layer(
+        self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Start a layer's body. Returns its arguments as fx spells them, as they are now."""
+        self.calls.return_to(call.parent or call)  # they are the caller's
+        fx_args = self.create_arg(args), self.create_arg(kwargs) if kwargs else {}
+        self.calls.return_to(call)
+        if self.settings.keep_layers and call.site not in self._layer_copies:
+            self._layer_copies[call.site] = copy_layer(call.site.module)
+        self.builder.open_body()
+        return fx_args
+
+    def _specs(self, tensors: Any) -> list[Any]:
+        return [self.dataflow.value(tensor).spec for tensor in tensors]
 
     def _check_is_part(self, site: Site, layer: Site) -> None:
         is_part = any(other.layer is layer for other in self.sites.of_module[id(site.module)])
         if not is_part and site.role == "layer" and is_stateful(site.module):
-            self.false_leaves |= {id(layer.module)}
-
-    def _enter(self, site: Site, args: Any, kwargs: Any, given: list[Any]) -> Frame:
-        is_layer = site.role == "layer"
-        fx_args = self.create_arg((args, kwargs)) if is_layer and self.replayable else ((), None)
-        if site.index or self._root_entered:
-            self.frame = Frame(len(self.frames), site, self.frame, site.path or self.frame.scope)
-            self.frames.append(self.frame)
-        else:
-            self._root_entered = True  # its frame was there for its hooks
-        frame = self.frame
-        frame.in_shapes = nested.shapes(given)
-        if is_layer:
-            target = site.path or f"<module{site.index}>"
-            reads: dict[Any, None] = {}
-            node = self.emit("layer", target, "call_module", target, reads)
-            (node.args, node.kwargs), node.in_shapes = fx_args, frame.in_shapes
-            self.layer = OpenLayer(node, reads, given)
-        if site.children and isinstance(site.module, torch.jit.ScriptModule):
-            self.notes.add(frame.scope, notes.SCRIPTED)
-        return frame
-
-    def _shortcut(self, layer: OpenLayer, forward: Any, x: Tensor) -> Tensor | None:
-        node = layer.node
-        result = self.runner.shortcut(node.frame.site.module, forward, x, self.flow)
-        if result is not None:
-            value = self.value(x)
-            self.read_inside(layer, x, value)
-            self.flow.bind(result, node, value.all_depends() | WEIGHT)
-            node.out_shapes = node.frame.out_shapes = (tuple(result.shape),)
-        return result
-
-    def _close_layer(self, layer: OpenLayer, result: Any, returned: list[Any]) -> Any:
-        node = layer.node
-
-        def own(tensor: Any) -> Any:
-            """An argument that comes back gets a second identity; its other users are not fed."""
-            value = self.value(tensor)
-            if value.node is node:
-                return tensor
-            self.read_inside(layer, tensor, value)
-            if value.memory.writes[-1:] != [node]:
-                tensor = self.alias(tensor)
-            self.flow.bind(tensor, node, value.all_depends(), value)
-            return tensor
-
-        if any(self.value(tensor).node is not node for tensor in returned):
-            result = nested.replace(result, own)
-        for slot, (keys, tensor) in enumerate(nested.leaves(result)):
-            value = self.value(tensor)
-            if value.node is node:
-                value.node = self.pick(node, keys, tensor, slot) if keys else node
-                value.depends, value.seen = value.all_depends(), len(value.memory.writes)
-                value.hidden = False
-        layer.reads.pop(node, None)
-        node.out_shapes = node.frame.out_shapes
-        return result
+            self.hiding_layers.add(id(layer.module))

@@ -36,7 +36,7 @@ def to_html(graph: nx.DiGraph[str], view: View | None, collapse: bool | None) ->
         "title": printable(title(graph)),
         "notes": [printable(note) for note in graph.graph.get("notes", ())],
         "families": {each.name: each.color for each in FAMILIES},
-        "nodes": [_node(node, facts) for node, facts in graph.nodes(data=True)],
+        "nodes": [_node(layout, node, facts) for node, facts in graph.nodes(data=True)],
         **edges[None],
         "hasSkips": hidden is not None,
         "showSkips": not graph.graph.get("reduce", True),
@@ -71,7 +71,7 @@ def _hidden_skips(graph: nx.DiGraph[str], view: View | None) -> list[tuple[str, 
     ]
 
 
-def _node(node: str, facts: dict[str, Any]) -> dict[str, Any]:
+def _node(layout: Layout, node: str, facts: dict[str, Any]) -> dict[str, Any]:
     described = {
         "id": node,
         "type": facts.get("type"),
@@ -80,7 +80,7 @@ def _node(node: str, facts: dict[str, Any]) -> dict[str, Any]:
         "input": shapes_text(facts.get("in_shapes", ())),
         "output": shapes_text(facts.get("out_shapes", ())),
         "ops": ops_text(facts.get("ops", ())),
-        "brief": shorten(ops_text(facts.get("ops", ()), brief=True), 40),
+        "brief": shorten(layout.brief(facts.get("ops", [])), 40),
         "aliases": ", ".join(facts.get("aliases", ())),
         "params": facts.get("params"),
         "frozen": facts.get("params", 0) - facts.get("trainable", 0),

@@ -9,7 +9,7 @@ from ubelt import group_items
 
 from modflow.analysis.repeats.boxes import Box
 from modflow.analysis.repeats.finder import Repeat
-from modflow.render.labels import Family, family, ops_text, title
+from modflow.render.labels import Family, family, title
 from modflow.render.layout import Layout, relative
 from modflow.wording import plural, shapes_text, shorten
 
@@ -116,7 +116,7 @@ class Scene:
             return Tile(item.start, name, layout.type_of(item), size, family(largest))
         facts = layout.facts[item.start]
         kind = "" if facts.get("kind") in ("input", "output", "op") else layout.type_of(item)
-        detail = shorten(ops_text(layout.ops(item.start), brief=True), _LONGEST_LINE)
+        detail = shorten(layout.brief(layout.ops(item.start)), _LONGEST_LINE)
         return Tile(
             item.start, _short(layout.name(item.start), within), kind, detail, family(facts)
         )

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import networkx as nx
 
 from modflow.analysis.repeats.finder import Repeat
-from modflow.render.labels import family, ops_text
+from modflow.render.labels import family
 from modflow.render.layout import Layout, relative
 from modflow.render.text import lanes
 from modflow.render.text.table import Pen, Row
@@ -56,7 +56,7 @@ def _node(layout: Layout, position: int, drawing: str, indent: str, prefix: str)
     marks = ["functional"] if facts.get("functional") else []
     if facts.get("calls", 1) > 1:
         marks.append(f"{facts['calls']} calls")
-    extra = " ".join([*(f"[{mark}]" for mark in marks), ops_text(layout.ops(position), brief=True)])
+    extra = " ".join([*(f"[{mark}]" for mark in marks), layout.brief(layout.ops(position))])
     return Row(
         drawing,
         indent,

@@ -10,16 +10,15 @@ import networkx as nx
 
 from modflow.errors import ModflowError, check_choice
 from modflow.options import STYLES, check_flag, is_count
-from modflow.process import no_collections
 from modflow.render.labels import title
 from modflow.render.layout import Layout
 from modflow.render.text import table
 from modflow.render.text.connections import flow_rows, tree_lines
 from modflow.render.text.module_tree import module_lines, module_rows
+from modflow.undo import without_collections
 from modflow.views.view import View
 
 
-@no_collections.held()
 def to_text(
     graph: nx.DiGraph[str],
     view: View | None,
@@ -35,6 +34,12 @@ def to_text(
     if width is not None and not is_count(width, 1):
         raise ModflowError(f"width must be a whole number from 1, or None, not {width!r}.")
     pen = table.Pen(width, color, ascii_only)
+    return without_collections(lambda: "\n".join(_lines(graph, view, style, collapse, pen)))
+
+
+def _lines(
+    graph: nx.DiGraph[str], view: View | None, style: str, collapse: bool | None, pen: table.Pen
+) -> list[str]:
     lines = [pen.paint(line, "bold") for line in pen.wrap(title(graph))]
     if style == "modules":
         view = View.required(view)
@@ -46,7 +51,7 @@ def to_text(
     for note in graph.graph.get("notes", ()):
         first, *rest = pen.wrap(f"note: {note}", 2)
         lines += [pen.paint(line, "yellow") for line in (first, *(f"  {line}" for line in rest))]
-    return "\n".join(lines)
+    return lines
 
 
 def for_stdout(

@@ -1,0 +1,121 @@
+"""The Python code that is running an op: where it is, and what it does with the result."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from types import FrameType
+
+import torch
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_MODFLOW = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PLUMBING = (_MODFLOW, *(_TORCH + name for name in ("overrides.py", "_tensor.py")))
+# These read values to check arguments and pick kernels, which moves no edge.
+_TORCH_CHECKS = tuple(_TORCH + name for name in ("nn" + os.sep, "distributions", "ao", "__init__"))
+_TRACER = os.path.join(_MODFLOW, "tracing", "tracer.py")
+
+
+def is_users(frame: FrameType) -> bool:
+    return is_users_file(frame.f_code.co_filename)
+
+
+def is_users_file(filename: str) -> bool:
+    return not filename.startswith((_TORCH, _MODFLOW))
+
+
+def is_plumbing(frame: FrameType) -> bool:
+    """Whether the frame only hands a call on to the tracer."""
+    return frame.f_code.co_filename.startswith(_PLUMBING)
+
+
+def users_line() -> str:
+    """The innermost line of the user's code that is running."""
+    frames = list(_model_frames())
+    frame = next(filter(is_users, frames), frames[0])
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def innermost(places: Iterable[tuple[FrameType, int]]) -> str:
+    """The deepest line of the user's own code in a traceback, or else of torch's."""
+    outside = [place for place in places if not is_plumbing(place[0])]
+    users = [place for place in outside if is_users(place[0])]
+    if not outside:
+        return ""
+    frame, line = (users or outside)[-1]
+    return f"{frame.f_code.co_filename}:{line}, in {frame.f_code.co_name}"
+
+
+def is_only_a_check() -> bool:
+    """Whether the value being read can only make the run fail, and not take another way."""
+    frames = [frame for frame in _model_frames() if not is_plumbing(frame)]
+    if not frames or frames[0].f_code.co_filename.startswith(_TORCH_CHECKS):
+        return True
+    statement = next(reversed(_statements_around(frames[0])), None)
+    if not _only_raises(statement, frames[0].f_lineno):
+        return False
+    return not any(_would_catch(frame) for frame in frames if is_users(frame))
+
+
+def is_in_a_module() -> bool:
+    """Whether the code that is reading a value has a module at hand, and so could choose layers."""
+    reader = next(frame for frame in _model_frames() if not is_plumbing(frame))
+    return any(isinstance(value, torch.nn.Module) for value in reader.f_locals.values())
+
+
+def _model_frames() -> Iterator[FrameType]:
+    """The stack from here up to where the tracer called the model."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (frame.f_code.co_name, frame.f_code.co_filename) != ("_follow", _TRACER):
+        yield frame
+        frame = frame.f_back
+
+
+def _only_raises(statement: ast.stmt | None, line: int) -> bool:
+    if isinstance(statement, ast.Assert | ast.Raise):
+        return True
+    if not isinstance(statement, ast.If) or line > (statement.test.end_lineno or 0):
+        return False
+    return any(isinstance(last, ast.Raise) for last in statement.body[-1:] + statement.orelse[-1:])
+
+
+def _would_catch(frame: FrameType) -> bool:
+    """Whether an exception at this line could be caught there, and the run go on."""
+    return any(
+        isinstance(statement, ast.Try)
+        and frame.f_lineno <= (statement.body[-1].end_lineno or 0)
+        and not all(isinstance(each.body[-1], ast.Raise) for each in statement.handlers)
+        for statement in _statements_around(frame)
+    )
+
+
+def _statements_around(frame: FrameType) -> list[ast.stmt]:
+    """Those that hold the running line, from the outside in. None are known without the source."""
+    found: list[ast.stmt] = []
+    code, line = frame.f_code, frame.f_lineno
+    node = _parsed("".join(linecache.getlines(code.co_filename, frame.f_globals)))
+    while node is not None:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            found.clear()  # a `try` around a definition catches nothing of its calls
+        elif isinstance(node, ast.stmt):
+            found.append(node)
+        parts = (each for each in ast.iter_child_nodes(node) if _holds_line(each, line))
+        node = next(parts, None)
+    return found
+
+
+def _holds_line(node: ast.AST, line: int) -> bool:
+    is_block = isinstance(node, ast.stmt | ast.excepthandler)
+    return is_block and node.lineno <= line <= node.end_lineno  # type: ignore[attr-defined]
+
+
+@lru_cache(maxsize=16)
+def _parsed(source: str) -> ast.AST | None:
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError):
+        return None

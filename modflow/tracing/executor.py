@@ -1,0 +1,132 @@
+"""Carrying out one op without harm to what was there before the run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from modflow.tracing import torch_compat
+from modflow.tracing.facts import Failure
+from modflow.tracing.limits import Stop
+from modflow.tracing.modules.calls import CallStack
+from modflow.tracing.modules.snapshot import Snapshot, same_bytes
+from modflow.tracing.ops import Kind
+from modflow.tracing.ops.index_checks import BadIndex
+from modflow.tracing.runners.real import OpCall, Runner, has_values
+
+
+class Executor:
+    """Has the runner carry out ops, and first saves whatever older tensors they may change.
+
+    It owns `failure`: the latest exception from an op or a module, whether or not it was caught.
+    """
+
+    def __init__(
+        self, runner: Runner, snapshot: Snapshot, calls: CallStack, weights: Sequence[Tensor]
+    ) -> None:
+        self.runner = runner
+        self.failure: Failure | None = None
+        self._snapshot, self._calls, self._weights = snapshot, calls, weights
+
+    def simulate(self, call: OpCall) -> Any:
+        """The result of an op that the runner skips."""
+        try:
+            if call.op.check_indices:
+                self._check_indices(call)
+            return self.runner.simulate(call)
+        except BaseException as error:
+            self._fail_in(call, error)
+            raise
+
+    def compute(self, call: OpCall) -> tuple[Any, Sequence[int]]:
+        """The op's result, and the positions of the operands that it wrote to."""
+        try:
+            if call.op.is_escape:
+                if call.op.kind in (Kind.MEMORY, Kind.POINTER):
+                    self._keep(call, range(len(call.tensors)))
+                return self.runner.read_values(call), ()
+            if call.op.check_indices:
+                self._check_indices(call)
+            return self._compute(call)
+        except BaseException as error:
+            self._fail_in(call, error)
+            raise
+
+    def fail(
+        self,
+        error: BaseException,
+        suspects: Sequence[Any],
+        index_bound: int | None = None,
+    ) -> None:
+        """Note where an exception was raised. Its passing through the callers changes nothing."""
+        earlier = self.failure and self.failure.error
+        if earlier is not error and not isinstance(earlier, Stop):
+            nodes = [value.node for value in suspects if value and value.node]
+            self.failure = Failure(error, self._calls.current, nodes, index_bound)
+
+    def _fail_in(self, call: OpCall, error: BaseException) -> None:
+        if isinstance(error, BadIndex):
+            pairs = zip(call.tensors, call.values, strict=True)
+            suspects = [value for tensor, value in pairs if tensor is error.index]
+            self.fail(error, suspects, error.size)
+        else:
+            self.fail(error, call.values)
+
+    def _compute(self, call: OpCall) -> tuple[Any, Sequence[int]]:
+        op, signature = call.op, call.signature
+        self._keep(call, (*signature.written, *signature.updated))
+        if op.sets_gradients:
+            for tensor in (*self._weights, *call.tensors):
+                self._snapshot.keep_gradient(tensor)
+        if op.adds_hook:
+            self._snapshot.keep_hooks(call.tensors[0])
+        if op.is_listed or op.keeps_shape or (op.view and op.is_torchs):
+            return call.run(), signature.written
+        return self._compute_unlisted(call)
+
+    def _compute_unlisted(self, call: OpCall) -> tuple[Any, Sequence[int]]:
+        """Some kernels write to operands without declaring it, so those at risk are compared.
+
+        Torch's own do so only to statistics and the like. A custom kernel may write to anything.
+        """
+        before = {
+            at: tensor.detach().clone()
+            for at, (tensor, value) in enumerate(zip(call.tensors, call.values, strict=True))
+            if not call.op.is_torchs or (value.memory.is_older and type(tensor) is not nn.Parameter)
+            if at not in call.signature.written
+            and has_values(tensor, value)
+            and not torch_compat.is_transformed(tensor)
+        }
+        versions = {at: torch_compat.version(call.tensors[at]) for at in before}
+        changed = []
+        try:
+            result = call.run()
+        finally:
+            for at, saved in before.items():
+                if not same_bytes(call.tensors[at], saved):
+                    changed.append(at)
+                    if call.values[at].memory.is_older:
+                        self._snapshot.keep_earlier_values(call.tensors[at], saved, versions[at])
+        return result, (*call.signature.written, *changed)
+
+    def _keep(self, call: OpCall, positions: Sequence[int]) -> None:
+        for at in positions:
+            if call.values[at].memory.is_older and isinstance(call.tensors[at], Tensor):
+                self._snapshot.keep_tensor(call.tensors[at])
+
+    def _check_indices(self, call: OpCall) -> None:
+        if call.op.view and len(call.tensors) == 1:
+            return  # plain slicing, which every kernel checks
+        known = {
+            id(tensor): tensor
+            for tensor, value in zip(call.tensors, call.values, strict=True)
+            if not value.spec.is_floating
+            and has_values(tensor, value)
+            and not torch_compat.is_transformed(tensor)
+        }
+        if call.op.check_indices and call.signature.is_bound:
+            call.op.check_indices(
+                lambda item: known.get(id(item)), **call.signature.named(call.tensors)
+            )

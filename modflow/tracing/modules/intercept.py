@@ -1,0 +1,157 @@
+"""Routing a model's module calls to the tracer, in one thread or several."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import types
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from modflow.errors import ModflowError
+from modflow.tracing import notes, torch_compat
+from modflow.tracing.modules.layers import walk
+from modflow.tracing.modules.sites import Site
+from modflow.undo import SharedChange, UndoLog
+
+if TYPE_CHECKING:
+    from modflow.tracing.tracer import Tracer
+
+_FRAMES_PER_FRAME = 3  # the tracer's own stand between those of every two modules
+
+
+class _ThreadState(threading.local):
+    tracer: Tracer | None = None
+    has_claim = False
+
+
+_thread = _ThreadState()
+
+
+def _watch_calls(log: UndoLog) -> None:
+    """Only this sees which stand-in is called, and the modules that the model does not list."""
+    original = getattr(nn.Module, torch_compat.CALL)
+
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        tracer = _thread.tracer
+        if tracer is None:
+            return original(module, *args, **kwargs)
+        site = tracer.sites.of_handle.get(id(module)) or _add_unregistered(tracer, module)
+        if site.path is None:
+            return tracer.call_module(module, partial(original, module), args, kwargs)
+        tracer.sites.name(site)
+        return original(site.module, *args, **kwargs)
+
+    def apply_function(function: type, apply: Any, args: Any, kwargs: Any) -> Any:
+        tracer = _thread.tracer
+        if tracer is None:
+            return apply(*args, **kwargs)
+        return tracer.recorder.record_custom_function(function, apply, args, kwargs)
+
+    log.add(partial(setattr, nn.Module, torch_compat.CALL, original))
+    setattr(nn.Module, torch_compat.CALL, call)
+    torch_compat.wrap_custom_functions(apply_function, log)
+    log.add(partial(sys.setrecursionlimit, sys.getrecursionlimit()))
+    sys.setrecursionlimit(min(sys.getrecursionlimit() * _FRAMES_PER_FRAME, 2**31 - 1))
+
+
+_watched_calls = SharedChange(_watch_calls)
+_eager = SharedChange(torch_compat.force_eager)
+_claims: dict[UndoLog, set[int]] = {}
+_claims_lock = threading.RLock()
+_claims_changed = threading.Condition(_claims_lock)
+
+
+def claim(model: nn.Module, log: UndoLog) -> list[nn.Module]:
+    """Wait until no other thread is tracing any of the model's modules, and return them."""
+    if _thread.has_claim:
+        raise ModflowError("modflow cannot be called from the forward that it is tracing.")
+    log.add(partial(_release, log))
+    _thread.has_claim = True
+    with _claims_lock:
+        while True:
+            modules = list(walk(model))
+            wanted = {id(vars(module)) for module in modules}  # the same for a stand-in
+            if all(map(wanted.isdisjoint, _claims.values())):
+                _claims[log] = wanted
+                return modules
+            _claims_changed.wait()
+
+
+def _release(log: UndoLog) -> None:
+    _thread.has_claim = False
+    with _claims_lock:
+        _claims.pop(log, None)
+        _claims_changed.notify_all()
+
+
+def route_calls(tracer: Tracer, log: UndoLog) -> None:
+    """Send this thread's module calls to the tracer. Its snapshot undoes what is set on modules."""
+    tracer.sites.separate_names()
+    for sites in tracer.sites.of_module.values():
+        state = vars(sites[0].module)
+        state.pop(torch_compat.COMPILED_CALL, None)
+        if sites[0].role != "part" or any(site.role != "part" for site in sites):
+            forward = getattr(sites[0].module, "forward", None)
+            state["forward"] = _Forward(tracer, sites[0], forward)
+            for site in sites if len(sites) > 1 else ():
+                site.forward = _Forward(tracer, site, forward)
+                log.add(partial(setattr, site, "forward", None))  # sites outlive the tracer
+    for sites in tracer.sites.of_module.values():
+        _reroute_bound_forwards(vars(sites[0].module))
+    _watched_calls.hold(log)
+    if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled yet
+        _eager.hold(log)
+    log.add(partial(setattr, _thread, "tracer", None))
+    _thread.tracer = tracer
+
+
+def _reroute_bound_forwards(state: dict[str, Any]) -> None:
+    """`self.step = self.child.forward` was bound before the trace, and would bypass it."""
+    if types.MethodType in map(type, state.values()):
+        for name, value in state.items():
+            if type(value) is types.MethodType and isinstance(value.__self__, nn.Module):
+                watched = vars(value.__self__).get("forward")
+                if isinstance(watched, _Forward) and watched.__wrapped__ == value:
+                    state[name] = watched
+
+
+def _add_unregistered(tracer: Tracer, module: nn.Module) -> Site:
+    with torch_compat.no_function_modes():
+        tracer.snapshot.keep(module)
+        return tracer.sites.add(module, None)
+
+
+class _Forward:
+    """Stands in for one module's `forward`, so that `child.forward(x)` is a call too."""
+
+    __slots__ = ("__wrapped__", "_site", "_tracer")
+
+    def __init__(self, tracer: Tracer, site: Site, forward: Any) -> None:
+        self._tracer, self._site, self.__wrapped__ = tracer, site, forward
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        tracer, site, forward = self._tracer, self._site, self.__wrapped__
+        if _thread.tracer is not tracer:
+            tracer.notes.add(site.path or tracer.calls.all[0].scope, notes.OTHER_THREAD)
+            return forward(*args, **kwargs)
+        handle = site.module if site.handle is None else site.handle
+        is_own_method = (
+            site.handle is not None and getattr(forward, "__self__", None) is site.module
+        )
+        if is_own_method and site.children:
+            forward = types.MethodType(forward.__func__, site.handle)
+        return tracer.call_module(handle, forward, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self.__slots__:  # not set yet, as in a copy under way
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A module that is copied during the run gets a `forward` of its own."""
+        forward, copy = self.__wrapped__, memo.get(id(self._site.module))
+        is_bound = isinstance(forward, types.MethodType) and copy is not None
+        return types.MethodType(forward.__func__, copy) if is_bound else forward

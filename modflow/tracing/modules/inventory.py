@@ -1,0 +1,79 @@
+"""The tables of modules, weights and buffers, read while the model is still as it ran."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Sequence
+from functools import cache
+
+from torch import Tensor, fx, nn
+from torch.nn.parameter import is_lazy
+
+from modflow.record import Module, Weight, qualified_name
+from modflow.tracing import torch_compat
+from modflow.tracing.dataflow import dtype_name, storage_of
+from modflow.tracing.facts import facts_of
+from modflow.tracing.modules.sites import Site, Sites
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # differs from run to run
+
+
+def tables(
+    sites: Sites, attribute_nodes: Sequence[fx.Node]
+) -> tuple[list[Module], list[Weight], list[Weight]]:
+    """Make the three tables, and tell each node of a weight or buffer which row it is."""
+    weights, buffers, lineage = _Table(), _Table(), cache(_lineage)
+    modules = []
+    for site in sites.all:
+        module = site.module
+        parameters, kept = torch_compat.parameters(module), torch_compat.buffers(module)
+        row = Module(
+            site.path,
+            lineage(site.cls),
+            _config(module),
+            site.role,
+            site.parent.index if site.parent else None,
+            sites.of_module[id(module)][0].index,
+            tuple([weights.row(held, site, name) for name, held in parameters]),
+            tuple([buffers.row(held, site, name) for name, held in kept]),
+            tuple([name for name, _ in parameters + kept]),
+        )
+        modules.append(row)
+    for facts in map(facts_of, attribute_nodes):
+        if facts.role != "constant":
+            table, held = weights if facts.role == "weight" else buffers, facts.held
+            site, name = facts.holder or (None, "")
+            if site and id(held) not in table.positions:  # FSDP has swapped it since
+                held = dict(torch_compat.parameters(site.module)).get(name, held)
+            facts.row = table.row(held, site, name)
+    return modules, weights.rows, buffers.rows
+
+
+class _Table:
+    def __init__(self) -> None:
+        self.rows: list[Weight] = []
+        self.positions: dict[int, int] = {}
+        self._first_at: dict[Hashable, int] = {}  # by place in memory
+
+    def row(self, held: Tensor, site: Site | None, name: str) -> int:
+        position = self.positions.get(id(held))
+        if position is None:
+            position = same = self.positions[id(held)] = len(self.rows)
+            shape, size = (None, 0) if is_lazy(held) else (tuple(held.shape), held.numel())
+            if size and type(held) in (nn.Parameter, Tensor) and (storage := storage_of(held)):
+                same = self._first_at.setdefault((storage, held.storage_offset()), position)
+            path, dtype = site.join(name) if site else None, dtype_name(held.dtype)
+            self.rows.append(Weight(path, size, held.requires_grad, shape, dtype, same))
+        return position
+
+
+def _lineage(cls: type) -> tuple[str, ...]:
+    return tuple(qualified_name(base) for base in cls.__mro__[:-1])
+
+
+def _config(module: nn.Module) -> str:
+    try:
+        text = str(type(module).extra_repr(module))
+    except Exception:  # a broken `extra_repr` is no reason to give no graph
+        return ""
+    return _ADDRESS.sub("", text) if " at 0x" in text else text

@@ -1,0 +1,92 @@
+"""What counts as a leaf, and which modules are layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import nn
+
+from modflow.errors import ModflowError, check_choice
+from modflow.options import LAYER_POLICIES
+from modflow.tracing import torch_compat
+
+LayerChoice = str | type | tuple[type, ...] | Callable[[str, nn.Module], bool]
+Matcher = Callable[[str, nn.Module, bool], bool]  # (path, module, whether it is a leaf)
+
+_COLLECTIONS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_COMPOSITES = ("module", "container", "transformer", "adaptive")  # files of torch.nn.modules
+
+
+def matcher(layers: LayerChoice) -> Matcher:
+    if isinstance(layers, str):
+        check_choice("layers", layers, LAYER_POLICIES)
+        if layers == "leaf":
+            return lambda path, module, leaf: leaf
+        return lambda path, module, leaf: leaf and is_stateful(module)
+    classes = (layers,) if isinstance(layers, type) else layers
+    if isinstance(classes, tuple | list):
+        if classes and all(isinstance(cls, type) for cls in classes):
+            return lambda path, module, leaf: isinstance(module, tuple(classes))
+    elif callable(layers) and not isinstance(layers, nn.Module):
+        return lambda path, module, leaf: _ask(layers, path, module)
+    raise ModflowError(
+        "layers must be 'stateful', 'leaf', a tuple of classes such as (nn.Conv2d, nn.Linear) "
+        f"or a function (path, module) -> bool, not {layers!r}."
+    )
+
+
+def _ask(predicate: Callable[..., object], path: str, module: nn.Module) -> bool:
+    try:
+        return bool(predicate(path, module))
+    except Exception as error:
+        raise ModflowError(
+            f"The layers function failed on {path!r}: {error}. It is called as (path, module)."
+        ) from error
+
+
+def is_leaf(module: nn.Module, children: list[tuple[str, nn.Module]]) -> bool:
+    """Whether the module has no children, or only such as are its own machinery."""
+    if not children:
+        return not isinstance(module, _COLLECTIONS)
+    if isinstance(module, _COLLECTIONS):
+        return False
+    if isinstance(module, nn.MultiheadAttention | torch.jit.ScriptModule):
+        return True
+    helpers = [child for name, child in children if name != "parametrizations"]
+    origins = [cls.__module__ for cls in type(module).__mro__]
+    if not helpers or any(origin.startswith("torch.ao.nn.") for origin in origins):
+        return True
+    is_stock_layer = any(
+        origin.startswith("torch.nn.modules.") and not origin.endswith(_COMPOSITES)
+        for origin in origins
+    )
+    if is_stock_layer:
+        return not any(torch_compat.parameters(part) for child in helpers for part in walk(child))
+    is_norm = "Norm" in type(module).__name__ and _holds_state(module)
+    return is_norm and not any(is_stateful(child) for child in helpers)
+
+
+def is_stateful(module: nn.Module) -> bool:
+    return any(map(_holds_state, walk(module) if torch_compat.children(module) else (module,)))
+
+
+def has_packed_weights(module: nn.Module) -> bool:
+    return torch.ScriptObject in map(type, vars(module).values())
+
+
+def _holds_state(module: nn.Module) -> bool:
+    return bool(
+        torch_compat.parameters(module) or torch_compat.buffers(module)
+    ) or has_packed_weights(module)
+
+
+def walk(root: nn.Module) -> Iterator[nn.Module]:
+    """Each module once, in the order of `modules()`, which an attribute may hide."""
+    seen, pending = set(), [root]
+    while pending:
+        module = pending.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield module
+            pending += [child for _, child in reversed(torch_compat.children(module))]

@@ -1,0 +1,132 @@
+"""Changes to a model for the length of one run: its mode, and what torch's wrappers need."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from modflow.tracing import nested, ops, torch_compat
+from modflow.tracing.modules.snapshot import Snapshot
+from modflow.undo import UndoLog
+
+if TYPE_CHECKING:
+    from modflow.tracing.tracer import Tracer
+
+
+def finish_setup(modules: list[nn.Module]) -> None:
+    for module in _sharded(modules):
+        torch_compat.finish_fsdp_setup(module)
+
+
+def _sharded(modules: list[nn.Module]) -> list[Any]:
+    """The modules under `fully_shard`, outermost first."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [module for module in modules if isinstance(module, fsdp.FSDPModule)] if fsdp else []
+
+
+def set_mode(modules: list[nn.Module], mode: str | None, snapshot: Snapshot) -> None:
+    if mode is None:
+        return
+    training = mode == "train"
+    if all(module.training == training for module in modules):
+        return
+    overriding = []
+    for module in modules:
+        if isinstance(module, torch.jit.ScriptModule):  # its flag lives in C++
+            snapshot.on_restore(partial(setattr, module, "training", module.training))
+            module.training = training
+        else:
+            vars(module)["training"] = training
+            if _overrides_train(type(module)):
+                overriding.append(module)
+    # An override may keep a norm frozen or merge weights. The outermost goes last, and wins.
+    with _WriteGuard(snapshot), torch.no_grad():
+        for module in reversed(overriding):
+            with suppress(Exception):  # as when a module refers to its parent; the flags are set
+                type(module).train(module, training)
+
+
+def _overrides_train(cls: type[nn.Module]) -> bool:
+    """A `train(self, loader)` of the user's own is something else, and must not be called."""
+    if cls.train is nn.Module.train or not inspect.isfunction(cls.train):
+        return False
+    return list(inspect.signature(cls.train).parameters)[1:2] == ["mode"]
+
+
+def replace_lazy_weights(modules: list[nn.Module]) -> None:
+    """A lazy weight is filled in place, so the run gets others in their stead."""
+    for module in modules:
+        if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+            for table in (
+                vars(module)[torch_compat.PARAMETERS],
+                vars(module)[torch_compat.BUFFERS],
+            ):
+                for name, held in table.items():
+                    if is_lazy(held):
+                        cls: Any = type(held)
+                        table[name] = cls(held.requires_grad, held.device, held.dtype)
+
+
+def disable_parallelism(modules: list[nn.Module], tracer: Tracer, log: UndoLog) -> None:
+    """Have torch's parallel wrappers run in this thread, and keep their ops out of the graph."""
+    for module in (under_fsdp := _sharded(modules)):
+        log.add(module.reshard)
+    for root in filter(torch_compat.is_fsdp_root, under_fsdp):
+        log.add(partial(_recover, tracer, root))
+    for module in modules:
+        state = vars(module)
+        if isinstance(module, nn.DataParallel):
+            # Replicas would run in other threads. With one device it only moves the inputs there.
+            state["device_ids"] = state["device_ids"][:1]
+        elif isinstance(module, nn.parallel.DistributedDataParallel):
+            state["require_forward_param_sync"] = False  # so that one rank can trace alone
+        for name in torch_compat.FORWARD_HOOKS:
+            if hooks := state.get(name):
+                for key, hook in hooks.items():
+                    if _is_bookkeeping(hook):
+                        hooks[key] = partial(_run_untraced, tracer, hook)
+
+
+def _recover(tracer: Tracer, fsdp_root: Any) -> None:
+    """A failed call leaves FSDP half way. Its reset drops unsynced gradients, so only then."""
+    if not tracer.has_finished:
+        torch_compat.reset_fsdp(fsdp_root)
+
+
+def _is_bookkeeping(hook: Any) -> bool:
+    """Hooks that make weights available: a lazy module's and FSDP's."""
+    origin = getattr(hook, "__module__", None) or ""
+    return origin.startswith(("torch.nn.modules.lazy", "torch.distributed.fsdp"))
+
+
+def _run_untraced(tracer: Tracer, hook: Callable[..., Any], module: nn.Module, *given: Any) -> Any:
+    with torch_compat.no_function_modes():
+        result = hook(module, *given)
+        tracer.sites.note_weights(tracer.sites.named(module))
+        returned = nested.tensors_in(result)
+        # It may have cast the tensors that it hands on.
+        for before, after in zip(nested.tensors_in(given)[::-1], returned[::-1], strict=False):
+            value = tracer.dataflow.known(before)
+            if value and tracer.dataflow.known(after) is None:
+                spec, node = tracer.dataflow.spec(after), tracer.create_arg(before)
+                tracer.dataflow.bind(after, spec, node, value.depends)
+        return result
+
+
+class _WriteGuard(torch.overrides.TorchFunctionMode):
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot, self._signatures = snapshot, ops.Signatures()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        signature, tensors = self._signatures.of(ops.lookup(func), args, kwargs or {})
+        for position in signature.written:
+            self._snapshot.keep_tensor(tensors[position])
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,245 @@
+"""Call-site paths: every name under which a module or a weight can be reached.
+
+`self.a(self.b(x))` looks the same from inside when `a` and `b` are one object. So for the length
+of a trace each further name holds a stand-in: another object with the very same `__dict__`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from modflow.record import common_parts
+from modflow.tracing import torch_compat
+from modflow.tracing.modules.layers import Matcher, is_leaf
+
+_MOST_ALIASES = 200_000  # modules that all refer to each other have factorially many paths
+
+
+@dataclass(slots=True, eq=False)
+class Site:
+    """A module under one name."""
+
+    index: int
+    module: nn.Module
+    cls: type[nn.Module]  # as the caller knows it; a lazy module changes class when it runs
+    path: str | None
+    parent: Site | None
+    role: str
+    layer: Site | None = None  # the layer that this is, or is part of
+    handle: nn.Module | None = None  # its stand-in
+    forward: Any = None  # what its `forward` is while the caller uses this name
+    children: dict[str, Site] = field(default_factory=dict)
+
+    def join(self, name: str) -> str | None:
+        return None if self.path is None else f"{self.path}.{name}" if self.path else name
+
+
+class Sites:
+    """Owns every name of a model's modules and weights, and knows which the caller just used."""
+
+    def __init__(self, root: nn.Module, matches: Matcher, not_leaves: Container[int] = ()) -> None:
+        self.all: list[Site] = []
+        self.of_module: dict[int, list[Site]] = {}
+        self.of_handle: dict[int, Site] = {}
+        self.holders: dict[int, list[tuple[Site, str]]] = {}  # by parameter
+        self.weights: list[Tensor] = []  # kept alive, so that the ids in `holders` stay theirs
+        self._last_named: dict[int, Site] = {}  # by module or parameter
+        self._matches, self._not_leaves = matches, not_leaves
+        self.root = self.add(root, "")
+
+    def add(self, top: nn.Module, path: str | None) -> Site:
+        """Add a tree of modules. `path` is None when they are not registered in the model."""
+        start = len(self.all)
+        pending: list[tuple[nn.Module, Site | None, str]] = [(top, None, "")]
+        while pending:
+            module, parent, name = pending.pop()
+            if id(module) in self.of_module and self._is_left_out(module, parent, path):
+                continue
+            site_path = parent.join(name) if parent else path
+            site = Site(len(self.all), module, type(module), site_path, parent, "part")
+            children = torch_compat.children(module)
+            self._assign_role(site, children)
+            self.all.append(site)
+            self.of_module.setdefault(id(module), []).append(site)
+            self.of_handle.setdefault(id(module), site)
+            self.note_weights(site, is_new=True)
+            if parent:
+                parent.children[name] = site
+            pending += [(child, site, name) for name, child in reversed(children)]
+        if path == "" and not any(site.role == "layer" for site in self.all):
+            self._make_root_a_layer_if_it_matches()
+        return self.all[start]
+
+    def note_weights(self, site: Site, *, is_new: bool = False) -> None:
+        for name, weight in torch_compat.parameters(site.module):
+            holders = self.holders.setdefault(id(weight), [])
+            if not holders:
+                self.weights.append(weight)
+            if is_new or (site, name) not in holders:
+                holders.append((site, name))
+
+    def name(self, site: Site) -> None:
+        """Note that the caller just reached a module by this name."""
+        self._last_named[id(site.module)] = site
+        if site.forward is not None:
+            vars(site.module)["forward"] = site.forward
+
+    def named(self, module: nn.Module) -> Site:
+        return self._last_named.get(id(module)) or self.of_module[id(module)][0]
+
+    def is_weight(self, tensor: Any) -> bool:
+        return type(tensor) is nn.Parameter or id(tensor) in self.holders
+
+    def find_holder(self, held: Any, caller: Site) -> tuple[str, tuple[Site, str] | None]:
+        """Whether this is a "weight", a "buffer" or a "constant", and its module and name."""
+        if id(held) not in self.holders and isinstance(held, nn.Parameter):
+            for site in self.all:  # FSDP swaps weights as it goes
+                self.note_weights(site)
+        if holders := self.holders.get(id(held)):
+            return "weight", holders[0] if len(holders) == 1 else self._likeliest(held, caller)
+        for name, buffer in torch_compat.buffers(caller.module):
+            if buffer is held:
+                return "buffer", (caller, name)
+        holder = self._buffer_holders.get(id(held)) if isinstance(held, Tensor) else None
+        return ("buffer", holder[:2]) if holder else ("constant", None)
+
+    @cached_property
+    def _buffer_holders(self) -> dict[int, tuple[Site, str, Tensor]]:
+        return {
+            id(buffer): (site, name, buffer)
+            for site in reversed(self.all)
+            for name, buffer in torch_compat.buffers(site.module)
+        }
+
+    def _likeliest(self, weight: Tensor, caller: Site) -> tuple[Site, str]:
+        """The module and name by which the caller most likely reached a tied weight."""
+        for name, own in torch_compat.parameters(caller.module) if caller.role == "layer" else ():
+            if own is weight:
+                return caller, name
+        last = self._last_named.get(id(weight))
+
+        def likelihood(holder: tuple[Site, str]) -> tuple[bool, bool, bool, int]:
+            site = holder[0]
+            return (
+                site.layer is caller,
+                last is not None and site.module is last.module,
+                self._last_named.get(id(site.module)) is site,
+                len(common_parts(site.path or "", caller.path or "")),
+            )
+
+        return max(self.holders[id(weight)], key=likelihood)
+
+    def separate_names(self) -> None:
+        """Install the stand-ins, and watch the lookups of all that has several names."""
+        aliases = [site for sites in self.of_module.values() for site in sites[1:]]
+        for site in aliases:
+            if site.role != "part":
+                site.handle = _stand_in(site)
+                self.of_handle[id(site.handle)] = site
+        shared = (site for sites in self.of_module.values() if len(sites) > 1 for site in sites)
+        for parent in {site.parent for site in shared if site.parent and not site.parent.layer}:
+            self._install_children(parent)
+        for key, holders in self.holders.items():
+            if len({id(site.module) for site, _ in holders}) > 1:
+                for site, name in holders:
+                    self._watch_weight(site, name, key)
+
+    def _install_children(self, parent: Site) -> None:
+        table = _WatchedTable(getattr(parent.module, torch_compat.CHILDREN))
+        for name, child in parent.children.items():
+            table[name] = child.module if child.handle is None else child.handle
+            table.watchers[name] = lambda child=child: self.name(child)  # type: ignore[misc]
+        if parent.handle is None:
+            vars(parent.module)[torch_compat.CHILDREN] = table
+        elif type(parent.handle) is not type(parent.module):
+            object.__setattr__(parent.handle, torch_compat.CHILDREN, table)
+
+    def _watch_weight(self, site: Site, name: str, key: int) -> None:
+        table = vars(site.module).get(torch_compat.PARAMETERS)
+        if isinstance(table, dict):
+            if not isinstance(table, _WatchedTable):
+                table = vars(site.module)[torch_compat.PARAMETERS] = _WatchedTable(table)
+            table.watchers[name] = lambda: self._last_named.__setitem__(key, site)
+
+    def _is_left_out(self, module: nn.Module, parent: Site | None, top_path: str | None) -> bool:
+        """Whether a module that was seen before gets no further name here."""
+        too_many = len(self.all) - len(self.of_module) > _MOST_ALIASES
+        return top_path is None or too_many or _encloses(module, parent)
+
+    def _assign_role(self, site: Site, children: list[tuple[str, nn.Module]]) -> None:
+        if site.parent is not None and site.parent.layer is not None:
+            site.layer = site.parent.layer
+            return
+        if any(id(child) in self.of_module or child is site.module for _, child in children):
+            children = [item for item in children if not _encloses(item[1], site)]
+        leaf = is_leaf(site.module, children) and id(site.module) not in self._not_leaves
+        # The model itself is a layer outright only as a bare leaf. Of a scripted one, the uses of
+        # its children's weights can still be seen.
+        is_eligible = site.path != "" or (
+            leaf and not isinstance(site.module, torch.jit.ScriptModule)
+        )
+        if is_eligible and self._matches(site.path or "", site.module, leaf):
+            site.role, site.layer = "layer", site
+        else:
+            site.role = "leaf" if leaf else "container"
+
+    def _make_root_a_layer_if_it_matches(self) -> None:
+        """Only as a last resort: a graph of one node says nothing about a model that has more."""
+        root = self.all[0]
+        if self._matches("", root.module, root.role == "leaf"):
+            for site in self.all:
+                site.role, site.layer = "part", root
+            root.role = "layer"
+
+
+def _encloses(module: nn.Module, site: Site | None) -> bool:
+    while site is not None and site.module is not module:
+        site = site.parent
+    return site is not None
+
+
+class _WatchedTable(dict[str, Any]):
+    """A module's children or parameters, reporting the name that is looked up."""
+
+    def __init__(self, table: dict[str, Any]) -> None:
+        super().__init__(table)
+        self.watchers: dict[str, Callable[[], None]] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self.watchers:
+            self.watchers[name]()
+        return super().__getitem__(name)
+
+
+def _stand_in(site: Site) -> nn.Module:
+    cls: Any = type(site.module)
+    needs_own_children = site.children and site.layer is None
+    if needs_own_children and not isinstance(site.module, torch.jit.ScriptModule):
+        cls = _with_own_children(cls)
+    handle: nn.Module = object.__new__(cls)
+    object.__setattr__(handle, "__dict__", vars(site.module))
+    return handle
+
+
+def _with_own_children(cls: Any) -> type:
+    """A subclass that keeps its children in a slot, outside the `__dict__` that it shares."""
+
+    def find(self: nn.Module, name: str) -> Any:
+        table = object.__getattribute__(self, torch_compat.CHILDREN)
+        return table[name] if name in table else cls.__getattr__(self, name)
+
+    members = {
+        "__slots__": (torch_compat.CHILDREN,),
+        "__getattr__": find,
+        "__class__": property(lambda self: cls),
+        "__module__": cls.__module__,
+        "__qualname__": cls.__qualname__,
+    }
+    subclass: type = type(cls)(cls.__name__, (cls,), members)
+    return subclass

@@ -1,0 +1,240 @@
+"""Putting back whatever a run changes: attributes, containers, tensors and random state.
+
+The model itself runs, not a copy, so that closures, hooks and bound methods see one model.
+"""
+
+from __future__ import annotations
+
+import operator
+import sys
+import types
+from argparse import Namespace
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from modflow.tracing import torch_compat
+from modflow.tracing.dataflow import storage_of
+from modflow.tracing.modules.random_state import rewinder
+from modflow.tracing.nested import LITERALS, attributes
+from modflow.undo import UndoLog
+
+_DEPTH = 6
+_LARGEST_ARRAY = 2**24  # bytes
+_MUTABLE = frozenset({dict, OrderedDict, list, set})
+_IGNORED = LITERALS | {Tensor, nn.Parameter, types.FunctionType, types.MethodType, bytes}
+
+
+class Snapshot:
+    """Logs how to put back each object and tensor that it is shown. Running the log restores them.
+
+    Objects are copied shallowly, and a tensor's values only just before they are written to.
+    """
+
+    def __init__(self, log: UndoLog) -> None:
+        self.on_restore = log.add
+        self._were_empty: list[Any] = []
+        self._kept: dict[int, Any] = {}
+        self.on_restore(self._kept.clear)
+        self.on_restore(self._empty_again)
+
+    def keep_modules(self, modules: Iterable[nn.Module]) -> None:
+        fresh = [module for module in modules if self._first_time(module)]
+        for module in fresh:
+            self._keep_module(module, _DEPTH)
+
+    def keep(self, value: Any, depth: int = _DEPTH) -> None:
+        """Remember a container or an object, and what it holds."""
+        if type(value) in _IGNORED or not depth or not self._first_time(value):
+            return
+        held: Iterable[Any] = ()
+        if isinstance(value, nn.Module):
+            self._keep_module(value, depth - 1)
+            for _, child in torch_compat.children(value):
+                self.keep(child, depth)
+        elif isinstance(value, dict):
+            held = self._keep_dict(value)
+        elif isinstance(value, list | set | deque):
+            held = list(value)
+            self.on_restore(partial(_refill, value, held))
+        elif isinstance(value, tuple):
+            held = value
+        elif isinstance(value, np.ndarray):
+            if value.flags.writeable and value.nbytes <= _LARGEST_ARRAY:
+                self.on_restore(partial(np.copyto, value, value.copy()))
+        elif undo := rewinder(value):
+            self.on_restore(undo)
+        elif _is_plain_data(value):
+            saved = attributes(value)
+            held = saved.values()
+            self.on_restore(partial(_reset_attributes, value, saved))
+        for item in held:
+            if type(item) not in _IGNORED:
+                self.keep(item, depth - 1)
+
+    def keep_tensor(self, tensor: Tensor) -> None:
+        """Call before a write to a tensor that was there before the trace."""
+        if not self._first_time(tensor):
+            return
+        self.on_restore(
+            partial(
+                _reset_tensor,
+                tensor,
+                tensor.data,
+                tensor.requires_grad,
+                torch_compat.version(tensor),
+            )
+        )
+        storage = storage_of(tensor)
+        if storage is None or _has_own_dispatch(tensor):
+            self.on_restore(partial(_reset_values, tensor, tensor.detach().clone()))
+        elif not tensor.is_meta and self._first_time(storage):
+            self.on_restore(partial(_reset_storage, storage, storage.clone()))
+
+    def keep_earlier_values(self, tensor: Tensor, values: Tensor, version: int | None) -> None:
+        """Call after a write that nothing announced, with a copy from before it."""
+        self.on_restore(partial(_reset_tensor, tensor, tensor.data, tensor.requires_grad, version))
+        self.on_restore(partial(_reset_values, tensor.data, values))
+
+    def keep_hooks(self, tensor: Tensor) -> None:
+        for name, hooks in torch_compat.gradient_hooks(tensor).items():
+            if hooks is not None:
+                self._keep_dict(hooks)
+            elif tensor.is_leaf:
+                self.on_restore(partial(_remove_hooks, tensor, name))
+
+    def keep_gradient(self, tensor: Tensor) -> None:
+        if tensor.is_leaf:
+            self.on_restore(partial(setattr, tensor, "grad", tensor.grad))
+            if tensor.grad is not None:
+                self.keep_tensor(tensor.grad)
+
+    def _empty_again(self) -> None:
+        for container in filter(None, self._were_empty):
+            container.clear()
+
+    def _first_time(self, value: Any) -> bool:
+        if id(value) in self._kept:
+            return False
+        self._kept[id(value)] = value
+        return True
+
+    def _keep_dict(self, value: dict[Any, Any]) -> Iterable[Any]:
+        saved = dict(value)
+        self.on_restore(partial(_reset_dict, value, saved))
+        return saved.values()
+
+    def _keep_module(self, module: nn.Module, depth: int) -> None:
+        state = vars(module)
+        saved = state.copy()
+        self.on_restore(partial(_reset_module, module, type(module), saved))
+        for name, value in saved.items():
+            kind = type(value)
+            if kind in _IGNORED:
+                continue
+            if kind in _MUTABLE and not value:
+                self._were_empty.append(value)
+            elif name in _OWN_TABLES:
+                if isinstance(value, dict):
+                    self._keep_dict(value)  # what a hook collects is the hook's own business
+            else:
+                self.keep(value, depth)
+
+
+_OWN_TABLES = torch_compat.HOOK_TABLES | {
+    torch_compat.CHILDREN,
+    torch_compat.PARAMETERS,
+    torch_compat.BUFFERS,
+}
+
+
+def same_bytes(first: Tensor, second: Tensor) -> bool:
+    """Equality for which NaN equals NaN."""
+    if first.shape != second.shape or first.is_quantized:
+        return first.shape == second.shape and torch.equal(first, second)
+    flat = (
+        each.detach().resolve_conj().resolve_neg().reshape(-1).contiguous()
+        for each in (first, second)
+    )
+    return torch.equal(*(each.view(torch.uint8) for each in flat))
+
+
+def _is_plain_data(value: Any) -> bool:
+    """Loggers, locks, queues and process groups are alive: rewinding them would do harm."""
+    if isinstance(value, types.SimpleNamespace | Namespace):
+        return True
+    package = str(type(value).__module__).partition(".")[0]
+    is_live = package in ("torch", "modflow") or package in sys.stdlib_module_names
+    return not is_live and not isinstance(value, type | Tensor)
+
+
+def _has_own_dispatch(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _same(now: Any, saved: Any) -> bool:
+    return len(now) == len(saved) and all(map(operator.is_, now, saved))
+
+
+def _refill(container: Any, saved: list[Any]) -> None:
+    if not _same(container, saved):
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(saved)
+
+
+def _reset_dict(container: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    if not (_same(container.values(), saved.values()) and _same(container, saved)):
+        base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+        base.clear(container)  # subclasses may forbid or redefine these
+        for key, value in saved.items():
+            base.__setitem__(container, key, value)
+
+
+def _reset_module(module: nn.Module, cls: type, saved: dict[str, Any]) -> None:
+    state = vars(module)
+    state.update(saved)
+    if len(state) != len(saved):
+        for name in state.keys() - saved.keys():
+            del state[name]
+    if type(module) is not cls:  # a lazy module changes its class
+        module.__class__ = cls
+
+
+def _reset_attributes(value: Any, saved: dict[str, Any]) -> None:
+    state = getattr(value, "__dict__", {})
+    for name in attributes(value).keys() - saved.keys():
+        object.__delattr__(value, name)
+    for name, item in saved.items():
+        if name in state:
+            state[name] = item
+        else:
+            object.__setattr__(value, name, item)
+
+
+def _reset_tensor(tensor: Tensor, data: Tensor, requires_grad: bool, version: int | None) -> None:
+    if not _has_own_dispatch(tensor) and tensor.layout is torch.strided:
+        tensor.data = data
+    if tensor.is_leaf and tensor.requires_grad != requires_grad:
+        tensor.requires_grad = requires_grad
+    if version is not None:  # or a backward pass that is still pending would refuse to run
+        torch_compat.set_version(tensor, version)
+
+
+def _reset_values(tensor: Tensor, saved: Tensor) -> None:
+    with torch.no_grad():
+        tensor.copy_(saved)
+
+
+def _remove_hooks(tensor: Tensor, table: str) -> None:
+    (getattr(tensor, table) or {}).clear()
+
+
+def _reset_storage(storage: Any, saved: Any) -> None:
+    if storage.nbytes() != saved.nbytes():
+        storage.resize_(saved.nbytes())
+    storage.copy_(saved)

@@ -1,0 +1,69 @@
+"""Meta tensors with a given memory layout, and tiny real tensors laid out like large ones.
+
+Layout decides whether `reshape` copies, and so what a later write reaches.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+META = torch.device("meta")
+
+
+def empty(shape: Sequence[int], like: Tensor) -> Tensor:
+    return torch.empty(shape, dtype=like.dtype, device=META)
+
+
+def meta_twin(tensor: Tensor) -> Tensor:
+    if tensor.is_meta:
+        return tensor
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
+
+
+def is_row_major(tensor: Tensor) -> bool:
+    """Stricter than `is_contiguous`: kernels also look at the strides of dimensions of size 1."""
+    step = 1
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        if stride != step:
+            return False
+        step *= size or 1
+    return True
+
+
+def miniature(tensor: Tensor, device: torch.device) -> Tensor:
+    """Ones, at most two along each dimension, with the dimensions in the same order in memory."""
+    shape = [min(size, 2) for size in tensor.shape]
+    if is_row_major(tensor):
+        return torch.ones(shape, dtype=tensor.dtype, device=device)
+    strides, length = _strides_like(tensor, shape)
+    return torch.ones(length, dtype=tensor.dtype, device=device).as_strided(shape, strides)
+
+
+def enlarged(small: Tensor, shape: Sequence[int]) -> Tensor:
+    """The meta tensor of this shape whose miniature is `small`."""
+    strides, _ = _strides_like(small, shape)
+    return torch.empty_strided(shape, strides, dtype=small.dtype, device=META)
+
+
+def broadcast(shapes: Sequence[Sequence[int]]) -> list[int] | None:
+    result = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis in range(-len(shape), 0):
+            if result[axis] == 1:
+                result[axis] = shape[axis]
+            elif shape[axis] not in (1, result[axis]):
+                return None
+    return result
+
+
+def _strides_like(pattern: Tensor, shape: Sequence[int]) -> tuple[list[int], int]:
+    """Dense strides in the pattern's order, and how many elements they span."""
+    known, sizes = pattern.stride(), pattern.shape
+    strides, step = [0] * len(shape), 1
+    for axis in sorted(range(len(shape)), key=lambda at: (known[at], sizes[at] > 1, -at)):
+        if known[axis]:
+            strides[axis], step = step, step * max(shape[axis], 1)
+    return strides, step

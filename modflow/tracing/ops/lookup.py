@@ -1,0 +1,141 @@
+"""From a function that the tracer sees to its `Op`."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from modflow.tracing import torch_compat
+from modflow.tracing.ops import expansions
+from modflow.tracing.ops.entry import ESCAPE_KINDS, METADATA_KINDS, Op, Parameter
+from modflow.tracing.ops.table import ENTRIES
+
+_OPERATORS = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
+_UNLISTED = Op()
+_torchs_own: dict[Any, Op] = {}  # others are not kept, as they may hold on to a model
+
+
+def lookup(func: Callable[..., Any]) -> Op:
+    op = _torchs_own.get(func)
+    if op is None:
+        op = _read_function(func)
+        if op.is_torchs:
+            _torchs_own[func] = op
+    return op
+
+
+@cache
+def lookup_attribute(attribute: str, *, setter: bool = False) -> Op:
+    descriptor = getattr(Tensor, attribute, None)
+    entry = ENTRIES.get((setattr, descriptor) if setter else descriptor, _UNLISTED)
+    return _completed(
+        entry,
+        name=f"set_{attribute}" if setter else attribute,
+        view=True,
+        in_place=setter,
+        keeps_values=setter and attribute not in ("real", "imag"),
+        overloads=((Parameter("input"), Parameter("value", default=None)),),
+        fx_target=setattr if setter else getattr,
+        attribute=attribute,
+    )
+
+
+def _read_function(func: Any) -> Op:
+    spelled = getattr(func, "__name__", type(func).__name__).partition(".")[0]
+    if spelled in ("__get__", "__set__"):
+        descriptor = func.__self__
+        attribute = getattr(descriptor, "__name__", None) or descriptor.fget.__name__
+        return lookup_attribute(attribute, setter=spelled == "__set__")
+
+    name = spelled.strip("_")
+    is_operator = spelled.endswith("__") or func is vars(operator).get(spelled)
+    in_place = spelled.endswith("_") and not is_operator
+    reflected = False
+    if (is_operator or name == "rsub") and name not in _OPERATORS and name[1:] in _OPERATORS:
+        name, in_place, reflected = name[1:], name[0] == "i", name[0] == "r"
+    in_place |= is_operator and name == "setitem"
+
+    dispatcher_name = torch_compat.dispatcher_name(func)
+    namespace = dispatcher_name.partition("::")[0] if dispatcher_name else _namespace(func)
+    entry = ENTRIES.get(dispatcher_name or func, _UNLISTED)
+    overloads = torch_compat.overloads(func) if dispatcher_name else []
+    if not overloads and namespace == "aten":
+        overloads = torch_compat.aten_overloads(spelled) or torch_compat.aten_overloads(name)
+    schemas = list(map(torch_compat.schema, overloads))
+    tags = {tag for overload in overloads for tag in overload.tags}
+    is_foreach = namespace == "aten" and spelled.startswith("_foreach_")
+    method = _method_name(func, spelled)
+    return _completed(
+        entry,
+        name=entry.name or name,
+        namespace=namespace,
+        in_place=in_place and (namespace == "aten" or not schemas),
+        reflected=reflected,
+        view=entry.view or any(map(_returns_view, schemas[:1])),
+        keeps_values=in_place and (entry.keeps_values or torch.Tag.inplace_view in tags),
+        keeps_shape=entry.keeps_shape or torch.Tag.pointwise in tags,
+        random=entry.random or torch.Tag.nondeterministic_seeded in tags,
+        returns_nothing=entry.returns_nothing or is_foreach,
+        expand=expansions.foreach if is_foreach else entry.expand,
+        takes_functions=torch_compat.is_higher_order(func),
+        overloads=_python_overloads(func) or tuple(map(_schema_parameters, schemas)),
+        fx_op="call_method" if method else "call_function",
+        fx_target=method or func,
+    )
+
+
+def _completed(entry: Op, **facts: Any) -> Op:
+    is_metadata, is_escape = entry.kind in METADATA_KINDS, entry.kind in ESCAPE_KINDS
+    return replace(entry, is_metadata=is_metadata, is_escape=is_escape, **facts)
+
+
+def _namespace(func: Any) -> str:
+    module = getattr(func, "__module__", None) or "torch"  # a method of Tensor has none
+    package = module.partition(".")[0]
+    is_torchs = package in ("torch", "_operator") and not module.startswith("torch.distributed")
+    return "aten" if is_torchs else module
+
+
+def _method_name(func: Any, spelled: str) -> str | None:
+    names = (spelled, f"__{spelled}__", f"__i{spelled.rstrip('_')}__")
+    return next((name for name in names if getattr(Tensor, name, None) is func), None)
+
+
+def _returns_view(schema: Any) -> bool:
+    return any(item.alias_info and not item.alias_info.is_write for item in schema.returns)
+
+
+def _python_overloads(func: Any) -> tuple[tuple[Parameter, ...], ...]:
+    """The one overload of a function that is written in Python and names its parameters."""
+    if not inspect.isfunction(inspect.unwrap(func)):
+        return ()
+    parameters = tuple(
+        Parameter(
+            "input" if each.name == "self" else each.name,
+            default=... if each.default is each.empty else each.default,
+            is_positional=each.kind is not each.KEYWORD_ONLY,
+        )
+        for each in inspect.signature(func).parameters.values()
+        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    )
+    return (parameters,) if parameters else ()
+
+
+def _schema_parameters(schema: Any) -> tuple[Parameter, ...]:
+    return tuple(
+        Parameter(
+            "input" if each.name == "self" else each.name,
+            str(each.type),
+            each.default_value if each.has_default_value() else ...,
+            not each.kwarg_only,
+            bool(each.alias_info and each.alias_info.is_write),
+        )
+        for each in schema.arguments
+    )

@@ -1,0 +1,231 @@
+"""An op together with the arguments that are no tensors.
+
+Most calls in a model repeat an earlier one on other tensors, so what follows from the arguments
+is worked out once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modflow.tracing.nested import LITERALS, TENSORS, map_operands
+from modflow.tracing.ops.entry import Op, Parameter, Reads
+
+_NUMBERS = frozenset({bool, float, complex})  # 1, 1.0 and True are equal, but give other dtypes
+_OWN_KEYS = LITERALS - _NUMBERS
+# They say where or how an op runs, and not what it computes.
+_INCIDENTAL = frozenset({"inplace", "device", "non_blocking", "cudnn_enable", "cudnn_enabled"})
+_TYPE_TESTS: dict[str, Any] = {
+    "int": (int, np.integer, torch.dtype, torch.layout, torch.memory_format),
+    "float": (int, float, np.number),
+    "number": (int, float, complex, np.number),
+    "bool": (bool, int),
+    "str": str,
+    "Device": (str, int, torch.device),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """Stands for a call's nth tensor, counted in the order in which they were passed."""
+
+    position: int
+
+
+class Signature:
+    """What all calls of one op with the same plain arguments have in common.
+
+    `arguments` has them by name, with an `Operand` for each tensor. `read`, `written` and `updated`
+    are positions of operands; updated ones are state, such as running statistics, and no dataflow.
+    """
+
+    def __init__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        numbers = count()
+        args, kwargs = map_operands((args, kwargs), lambda tensor: Operand(next(numbers)))
+        every = range(next(numbers))
+        parameters, given = _bind(op.overloads, args, kwargs)
+        self.op, self._given = op, given
+        self.is_bound = bool(parameters) or op.view  # whether the names are the op's own
+        self._defaults = {p.name: p.default for p in parameters if p.default is not ...}
+        self.arguments = given | {k: v for k, v in self._defaults.items() if k not in given}
+        # Where its tensors stand, if all are positional and the rest is literal.
+        is_flat = all(type(item) is Operand or _is_literal(item) for item in args)
+        is_flat = is_flat and all(map(_is_literal, kwargs.values()))
+        self.places = [at for at, a in enumerate(args) if type(a) is Operand] if is_flat else None
+
+        first = next(iter(given), "")
+        outs = ["out", *(p.name for p in parameters if p.is_written and not p.is_positional)]
+        targets = [p.name for p in parameters if p.is_written and p.is_positional]
+        if op.in_place or given.get("inplace"):
+            targets = [first, *targets]
+        self.written = self._positions([*targets, *outs])
+        self.updated = self._positions(op.updates(self.arguments)) if op.updates else ()
+
+        unread = self._positions(outs)
+        if op.reads is Reads.FIRST:
+            unread = tuple(every[1:])
+        elif op.reads is Reads.ALL_BUT_FIRST or (
+            op.in_place and op.overwrites and op.overwrites(self.arguments)
+        ):
+            unread += self._positions([first])
+        self.read = tuple(position for position in every if position not in unread)
+        self.reads_all = len(self.read) == len(every)
+        self.draws = op.random and not _is_switched_off(self.arguments)
+
+    def named(self, tensors: Sequence[Any]) -> dict[str, Any]:
+        """The arguments by name, with these in the operands' places."""
+        return {name: _filled(item, tensors) for name, item in self.arguments.items()}
+
+    @cached_property
+    def plain_arguments(self) -> dict[str, Any]:
+        """Those that differ from their defaults, as JSON values."""
+        plain = {
+            name: value
+            for name, given in self._given.items()
+            if name not in _INCIDENTAL and not name.startswith("_")
+            if (value := _plain(given)) != _plain(self._defaults.get(name))
+        }
+        return plain | {"reflected": True} if self.op.reflected else plain
+
+    def _positions(self, names: Iterable[str]) -> tuple[int, ...]:
+        found: dict[int, None] = {}
+        for name in names:
+            given = self._given.get(name)
+            for item in given if isinstance(given, tuple | list) else (given,):
+                if type(item) is Operand:
+                    found[item.position] = None
+        return tuple(found)
+
+
+class Signatures:
+    """The signatures of one trace."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Signature] = {}
+
+    def of(
+        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Signature, list[Any]]:
+        """A call's signature, and its tensors in order."""
+        tensors: list[Any] = []
+        key = _key(args, tensors, [op])
+        if kwargs:
+            key = _key(kwargs.values(), tensors, [key, *kwargs])
+        signature = self._known.get(key)
+        if signature is None:
+            signature = self._known[key] = Signature(op, args, kwargs)
+        return signature, tensors
+
+
+def _key(values: Iterable[Any], tensors: list[Any], key: list[Any]) -> Hashable:
+    """This is the hot path. It must meet tensors in the same order as `map_operands`."""
+    for value in values:
+        kind = type(value)
+        if kind in _OWN_KEYS:
+            key.append(value)
+        elif kind in _NUMBERS:
+            key.append((kind, value))
+        elif kind is tuple:
+            key.append(_key(value, tensors, [tuple]))
+        elif isinstance(value, TENSORS):
+            tensors.append(value)
+            key.append(Tensor)
+        elif isinstance(value, (tuple, list)):
+            key.append(_key(value, tensors, [kind]))
+        elif kind is slice:
+            key.append(_key((value.start, value.stop, value.step), tensors, [slice]))
+        elif isinstance(value, dict):
+            key.append(_key(value.values(), tensors, [dict, *value]))
+        else:
+            key.append(object())  # equal to nothing, so never found again
+    return tuple(key)
+
+
+def _bind(
+    overloads: Sequence[Sequence[Parameter]], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Sequence[Parameter], dict[str, Any]]:
+    """The overload that fits, and the arguments by its names. Failing that, they go by number."""
+    kwargs = {"input" if name == "self" else name: item for name, item in kwargs.items()}
+    fitting = []
+    for parameters in overloads:
+        positional = [each for each in parameters if each.is_positional]
+        values = list(args)
+        last = len(positional) - 1
+        if 0 <= last < len(values) and positional[last].type.endswith("List[int]"):
+            values[last:] = [_as_sizes(values[last:])]  # `view(2, 3)` is `view((2, 3))`
+        given = {each.name: value for each, value in zip(positional, values, strict=False)} | kwargs
+        if len(values) <= len(positional) and all(
+            _fits(each, given[each.name]) if each.name in given else each.default is not ...
+            for each in parameters
+        ):
+            ordered = {each.name: given[each.name] for each in parameters if each.name in given}
+            fitting.append((len(given) - len(ordered), parameters, ordered | given))
+    if fitting:
+        return min(fitting, key=lambda entry: entry[0])[1:]
+    names = ["input", *map(str, range(1, len(args)))]
+    return (), dict(zip(names, args, strict=False)) | kwargs
+
+
+def _as_sizes(values: list[Any]) -> Any:
+    is_whole = len(values) == 1 and (values[0] is None or isinstance(values[0], tuple | list))
+    return values[0] if is_whole else tuple(values)
+
+
+def _fits(parameter: Parameter, value: Any) -> bool:
+    kind = parameter.type.removeprefix("Optional[")
+    if value is None or not kind:
+        return kind != parameter.type or kind in ("", "Tensor") or parameter.default is not ...
+    if kind.startswith("List["):
+        return isinstance(value, tuple | list) or ("Tensor" not in kind and type(value) is int)
+    kind = kind.removesuffix("]")
+    if kind == "Tensor":
+        return isinstance(value, Operand | int | float | complex)
+    return isinstance(value, _TYPE_TESTS.get(kind, object))
+
+
+def _is_literal(value: Any) -> bool:
+    return type(value) in LITERALS or (type(value) is tuple and all(map(_is_literal, value)))
+
+
+def _is_switched_off(arguments: dict[str, Any]) -> bool:
+    """Dropout and its kin draw nothing in eval mode, or at a rate of zero."""
+    is_training = arguments.get("training", arguments.get("train", True))
+    rates = (arguments.get(name) for name in ("dropout", "dropout_p", "p"))
+    return not is_training or any(type(rate) in (int, float) and not rate for rate in rates)
+
+
+def _filled(value: Any, tensors: Sequence[Any]) -> Any:
+    kind = type(value)
+    if kind is Operand:
+        return tensors[value.position]
+    if kind is tuple or kind is list:
+        return kind(_filled(item, tensors) for item in value)
+    return value
+
+
+def _plain(value: Any) -> Any:
+    kind = type(value)
+    if value is None or kind in (bool, int, str):
+        return value
+    if kind is Operand:
+        return {"operand": value.position}
+    if isinstance(value, float | np.number):
+        number = value.item() if isinstance(value, np.number) else value
+        return number if np.isfinite(number) and not np.iscomplexobj(number) else str(number)
+    if isinstance(value, tuple | list):
+        return list(map(_plain, value))
+    if kind is slice:
+        return {"slice": _plain((value.start, value.stop, value.step))}
+    if kind is torch.device:
+        return "device"
+    if kind in LITERALS:
+        return "..." if value is ... else str(value).removeprefix("torch.")
+    return f"<{getattr(value, '__name__', kind.__name__)}>"

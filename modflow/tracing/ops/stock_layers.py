@@ -1,0 +1,68 @@
+"""Torch's commonest layers as the one op that each runs, so that a trace need not enter them.
+
+This is only for the exact class with its own `forward`. Hooks run as ever, around it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from modflow.tracing import torch_compat
+
+Held = dict[str, Any]
+
+
+def _linear(layer: Any, x: Tensor, held: Held) -> tuple[Any, ...] | None:
+    return x, held["weight"], held["bias"]
+
+
+def _layer_norm(layer: Any, x: Tensor, held: Held) -> tuple[Any, ...] | None:
+    return x, layer.normalized_shape, held["weight"], held["bias"], layer.eps
+
+
+def _conv2d(layer: Any, x: Tensor, held: Held) -> tuple[Any, ...] | None:
+    if layer.padding_mode != "zeros" or torch_compat.CONV_FORWARD in vars(layer):
+        return None
+    geometry = layer.stride, layer.padding, layer.dilation, layer.groups
+    return x, held["weight"], held["bias"], *geometry
+
+
+def _batch_norm(layer: Any, x: Tensor, held: Held) -> tuple[Any, ...] | None:
+    if layer.training or held["running_mean"] is None or x.dim() != 4:
+        return None
+    tensors = held["running_mean"], held["running_var"], held["weight"], held["bias"]
+    return x, *tensors, False, layer.momentum or 0.0, layer.eps
+
+
+_LAYERS: dict[type, tuple[Any, Any, Callable[..., tuple[Any, ...] | None]]] = {
+    cls: (cls.forward, func, arguments)
+    for cls, func, arguments in (
+        (nn.Linear, functional.linear, _linear),
+        (nn.LayerNorm, functional.layer_norm, _layer_norm),
+        (nn.Conv2d, functional.conv2d, _conv2d),
+        (nn.BatchNorm2d, functional.batch_norm, _batch_norm),
+    )
+    # `functools.wraps` copies a function's module, but not its globals.
+    if cls.forward.__globals__["__name__"].startswith("torch.nn.modules.")
+    and not hasattr(func, "__wrapped__")
+}
+
+
+def as_op(layer: nn.Module, forward: Any, x: Tensor) -> tuple[Any, tuple[Any, ...], Held] | None:
+    """The function that `forward(x)` would call, its arguments, and the layer's tensors by name."""
+    own_forward, func, arguments = _LAYERS.get(type(layer)) or (None, None, None)
+    if arguments is None or getattr(forward, "__func__", None) is not own_forward:
+        return None
+    if forward.__self__ is not layer or getattr(functional, func.__name__) is not func:
+        return None
+    state = vars(layer)
+    held = {**state[torch_compat.PARAMETERS], **state[torch_compat.BUFFERS]}
+    try:
+        args = arguments(layer, x, held)
+    except KeyError:  # pruning and weight norm keep the weight elsewhere
+        return None
+    return args and (func, args, held)  # type: ignore[return-value]

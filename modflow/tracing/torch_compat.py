@@ -1,0 +1,258 @@
+"""Every private torch API that modflow relies on, and what differs between torch's versions."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch._C import _functorch
+from torch.fx import _symbolic_trace
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from modflow.undo import UndoLog
+
+# Inside this context no TorchFunctionMode is called, so the tracer does not see its own work.
+no_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
+
+# Inside this one no kernel is relayed. It suits plain tensors only, as subclasses are off too.
+no_dispatch_modes: Callable[[], Any] = torch._C._DisableTorchDispatch
+
+is_any_transform_active = torch._C._are_functorch_transforms_active  # `vmap`, `grad`, `jvp`
+is_transformed = _functorch.is_functorch_wrapped_tensor
+
+CALL = "_call_impl"  # the method behind `module(...)`, hooks included
+COMPILED_CALL = "_compiled_call_impl"  # its replacement after `module.compile()`
+CONV_FORWARD = "_conv_forward"
+CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+HOOK_TABLES = frozenset(name for name in vars(nn.Module()) if "hooks" in name)
+
+
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Like `named_children`, but with every name of a shared child, and never hidden."""
+    return _filled(module._modules)
+
+
+def parameters(module: nn.Module) -> list[tuple[str, Tensor]]:
+    return _filled(module._parameters)
+
+
+def buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
+    return _filled(module._buffers)
+
+
+def append_node(
+    graph: fx.Graph, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str
+) -> fx.Node:
+    """`graph.create_node`, without the checks that take nine tenths of its time."""
+    names, counts = graph._graph_namespace._used_names, graph._graph_namespace._base_count
+    base = name = _identifier(name)
+    while name in names:
+        counts[base] = counts.get(base, 0) + 1
+        name = f"{base}_{counts[base]}"
+    names.add(name)
+    node = fx.Node(graph, name, op, target, args, kwargs)
+    graph._insert(node)
+    graph._find_nodes_lookup_table.insert(node)
+    graph._len += 1
+    return node
+
+
+@lru_cache(maxsize=2**12)
+def _identifier(name: str) -> str:
+    """What fx calls the first node of this name."""
+    return fx.graph._Namespace().create_name(name, None)
+
+
+def _filled(table: Any) -> list[tuple[str, Any]]:
+    return [item for item in table.items() if item[1] is not None] if table else []
+
+
+def dispatcher_name(func: Any) -> str | None:
+    """`aten::add` for `torch.ops.aten.add` and its overloads; None for a Python function."""
+    if isinstance(func, torch._ops.OpOverload):
+        return str(func._schema.name)
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        return str(func._qualified_op_name)
+    return f"higher_order::{func.name()}" if is_higher_order(func) else None
+
+
+def overloads(func: Any) -> list[Any]:
+    """The overloads of a dispatcher op. They carry its schema and its tags."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        return [getattr(func, overload) for overload in func.overloads()]
+    return [func] if isinstance(func, torch._ops.OpOverload) else []
+
+
+def aten_overloads(name: str) -> list[Any]:
+    return overloads(getattr(torch.ops.aten, name, None))
+
+
+def is_higher_order(func: Any) -> bool:
+    return isinstance(func, torch._ops.HigherOrderOperator)
+
+
+def schema(overload: Any) -> Any:
+    return overload._schema
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor beneath the wrappers of `torch.vmap` and `torch.func`."""
+    while is_transformed(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, value: int) -> None:
+    arguments: Any = ((tensor,), (value,)) if torch.__version__ >= "2.7" else (tensor, value)
+    torch._C._autograd._unsafe_set_version_counter(*arguments)
+
+
+def gradient_hooks(tensor: Tensor) -> dict[str, Any]:
+    return {
+        name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
+    }
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Let each of two objects be the other tensor, even if they are on different devices."""
+    torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined]
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """Whether kernels take it to be, as they do with a slice of such a tensor."""
+    return torch._prims_common.suggest_memory_format(tensor) is torch.channels_last
+
+
+def with_index(device: Any) -> torch.device:
+    """A device as a tensor on it reports it."""
+    device = torch.device(device)
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
+    if device.index is not None:
+        return device  # type: ignore[no-any-return]
+    backend = getattr(torch, device.type, None)
+    is_set = backend in accelerators_in_use() and hasattr(backend, "current_device")
+    return torch.device(device.type, backend.current_device() if backend and is_set else 0)
+
+
+def accelerators_in_use() -> list[Any]:
+    """Modules such as `torch.cuda`. Asking one that is not in use would start it."""
+    backends = [backend for backend in (torch.cuda, torch.xpu) if backend.is_initialized()]
+    return [*backends, torch.mps] if torch.backends.mps.is_available() else backends
+
+
+def keep_thread_state(log: UndoLog) -> None:
+    """Undo what a `with` block leaves behind if it is interrupted as it begins or ends."""
+    C = torch._C
+
+    def restore(functions: int, kernels: int, grad: bool, autocasts: dict[str, bool]) -> None:
+        while C._len_torch_function_stack() > functions:
+            C._pop_torch_function_stack()
+        while C._len_torch_dispatch_stack() > kernels:
+            C._pop_torch_dispatch_stack(None)
+        C._set_grad_enabled(grad)
+        for device_type, is_enabled in autocasts.items():
+            torch.set_autocast_enabled(device_type, is_enabled)
+
+    stacks = C._len_torch_function_stack(), C._len_torch_dispatch_stack()
+    autocasts = {name: torch.is_autocast_enabled(name) for name in ("cpu", "cuda")}
+    log.add(partial(restore, *stacks, torch.is_grad_enabled(), autocasts))
+
+
+def force_eager(log: UndoLog) -> None:
+    frames = sys.modules["torch._dynamo"].eval_frame
+    log.add(partial(frames._set_stance, frames._stance))
+    torch.compiler.set_stance("force_eager")
+
+
+def wrap_custom_functions(wrapper: Callable[..., Any], log: UndoLog) -> None:
+    """Have each `autograd.Function` run as `wrapper(cls, apply, args, kwargs)`.
+
+    `Function.apply` ends in its base's, so this also sees an `apply` that was looked up earlier.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(cls, super(base, cls).apply, args, kwargs)
+
+    log.add(lambda: "apply" in vars(base) and delattr(base, "apply"))
+    base.apply = classmethod(apply)
+
+
+def finish_fsdp_setup(module: Any) -> None:
+    """FSDP registers hooks at its first call and never again, so they must outlive the trace."""
+    module._get_fsdp_state()._lazy_init()
+
+
+def is_fsdp_root(module: Any) -> bool:
+    return bool(module._get_fsdp_state()._is_root)
+
+
+def reset_fsdp(root: Any) -> None:
+    """Recover from a `forward` that stopped half way."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+        return
+    context = root._get_fsdp_state()._state_ctx
+    context.iter_forward_root = None
+    root._get_fsdp_state()._comm_ctx.post_forward_order.clear()
+    for state in context.all_states:
+        for holder in filter(None, (state, getattr(state, "_fsdp_param_group", None))):
+            holder._training_state = type(holder._training_state).IDLE
+
+
+def wrap_fx_leaf_functions(namespaces: Iterable[dict[str, Any]], log: UndoLog) -> None:
+    """Let `math` and the functions marked with `fx.wrap` take proxies, as classic fx does."""
+    functions = {id(value) for value in vars(math).values() if callable(value)}
+    spaces = [vars(math), *namespaces]
+    patched = [(space, name) for space in spaces for name in space if id(space[name]) in functions]
+    wrapped = _symbolic_trace._wrapped_fns_to_patch.items()
+    for space, name in (*patched, *((space, name) for (_, name), space in wrapped)):
+        undo = partial(space.__setitem__, name, space[name]) if name in space else None
+        log.add(undo or partial(space.pop, name, None))
+    patcher = _symbolic_trace._Patcher()
+    log.add(partial(patcher.__exit__, None, None, None))
+    _symbolic_trace._patch_wrapped_functions(patcher)
+    for space in spaces:
+        _symbolic_trace._autowrap_check(patcher, space, functions)
+
+
+class KernelRelay(TorchDispatchMode):
+    """Calls kernels again from Python, where a TorchFunctionMode sees them.
+
+    TorchScript and C++ extensions call kernels directly; their edges would be lost in silence.
+    The mode is pushed by hand, because `with` also sets flags that all threads share.
+    """
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports torch._dynamo, which takes seconds
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+    def start(self) -> None:
+        torch._C._push_on_torch_dispatch_stack(self)
+
+    def stop(self) -> bool:
+        """Leave the stack if this mode is on top, and say whether it was."""
+        size = torch._C._len_torch_dispatch_stack()
+        if size and torch._C._get_dispatch_stack_at(size - 1) is self:
+            torch._C._pop_torch_dispatch_stack(None)
+            return True
+        return False
