@@ -3,18 +3,20 @@
 Hooks cut each layer's output from its history and tag it. Walking `grad_fn` back from each
 layer's input then gives the edges that autograd sees: all must be in the graph. Autograd is blind
 to integers, masks, `detach` and `no_grad`, so a second witness marks storages as kernels run:
-an edge that autograd lacks must be one that the kernels carried.
+all that the kernels carried into a layer's result must be in the graph too, and nothing else.
 """
 
+import inspect
 import weakref
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map_only, tree_map_with_path
 
-INPUTS, OUTPUTS = "any input", "any output"
+OUTPUTS = "any output"
+OVERWRITES = ("copy_", "fill_", "zero_")
 
 
 def tensors(value, seen=None):
@@ -46,7 +48,9 @@ class KernelWitness(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
-        if not (name.endswith("_like") or name.startswith("new_")):
+        if name in OVERWRITES and result.nbytes == result.untyped_storage().nbytes():
+            self.mark(result, frozenset().union(*map(self.of, tensors(args[1:]))))
+        elif not (name.endswith("_like") or name.startswith("new_")):
             tags = frozenset().union(*map(self.of, tensors((args, kwargs))))
             for tensor in tensors(result):
                 self.mark(tensor, tags | self.of(tensor))
@@ -54,7 +58,7 @@ class KernelWitness(TorchDispatchMode):
 
 
 class Observation:
-    """One run of the model with hooks on `layers`. Sources are call numbers, ids of weights."""
+    """One run of the model with hooks on `layers`. Sources are calls, weights and inputs."""
 
     def __init__(self, model, layers, args, kwargs):
         self.calls, self.ran = [], set()
@@ -74,13 +78,26 @@ class Observation:
             handles.append(layer.register_forward_hook(self._leave))
         try:
             with torch.enable_grad(), self._witness:
-                args, kwargs = tree_map_only(Tensor, lambda t: self._cut(t, INPUTS), (args, kwargs))
+                args, kwargs = self._tagged_inputs(model, args, kwargs)
                 returned = tensors(model(*args, **kwargs))
                 self._observe(OUTPUTS, returned)
-                self.used[OUTPUTS] = self.offered[OUTPUTS]
+                self.used[OUTPUTS] = self.offered[OUTPUTS] | self.carried[OUTPUTS]
         finally:
             for handle in handles:
                 handle.remove()
+
+    def _tagged_inputs(self, model, args, kwargs):
+        """Each tensor is tagged with the id that the manual gives its node."""
+
+        def tagged(name, given):
+            def tag(path, item):
+                parts = [name, *(str(next(iter(vars(key).values()))) for key in path)]
+                return self._cut(item, f"<input:{'.'.join(parts)}>") if tensors(item) else item
+
+            return tree_map_with_path(tag, given)
+
+        names = inspect.signature(model.forward).parameters
+        return list(map(tagged, names, args)), {k: tagged(k, v) for k, v in kwargs.items()}
 
     def _enter(self, module, args, kwargs):
         self._depth += 1
@@ -93,8 +110,8 @@ class Observation:
         if self._depth:
             return None
         call, own = len(self.calls) - 1, {("weight", id(w)) for w in module.parameters()}
-        self.used[call] = self._behind(tensors(output)) - own
-        self.carried[call] |= frozenset().union(*map(self._witness.of, tensors(output))) - own
+        witnessed = map(self._witness.of, tensors(output))
+        self.used[call] = self._behind(tensors(output)).union(*witnessed) - own
         return tree_map_only(Tensor, lambda tensor: self._cut(tensor, call), output)
 
     def _observe(self, target, given):
@@ -162,14 +179,14 @@ def disagreements(model, graph, args=(), kwargs=None):
                 yield {("weight", id(weight)) for weight in weights}
                 yield from claims(source)
             else:
-                yield {number.get(source, INPUTS)}
+                yield {number.get(source, source)}
 
     outputs = [node for node in graph if facts[node]["kind"] == "output"]
     for target, nodes in [*((call, [node]) for node, call in number.items()), (OUTPUTS, outputs)]:
         claimed = [sources for node in nodes for sources in claims(node)]
         name = names.get(target, target)
         # What is offered but not used is an argument of which the layer reads only the shape.
-        for source in seen.used[target] - set().union(*claimed):
+        for source in sorted(seen.used[target] - set().union(*claimed), key=str):
             problems.append(f"missing edge {names.get(source, source)} -> {name}")
         for sources in claimed:
             if sources.isdisjoint(seen.offered[target] | seen.used[target] | seen.carried[target]):

@@ -5,12 +5,16 @@ computing and is left as it was, and at least 95% replay.
 """
 
 import argparse
+import hashlib
+import json
 import sys
+import tempfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
 from functools import partial
 from itertools import chain
+from pathlib import Path
 
 import torch
 from rich.console import Console
@@ -25,12 +29,14 @@ PEERS = ("fx", "torchview", "torchlens")
 BROKEN = "the check itself failed"
 
 
+def digest(tensor):
+    return hashlib.sha256(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()).digest()
+
+
 def fingerprint(model):
-    """What a tool may leave changed: attributes, flags, hooks, and the values of the weights."""
-    state = [
-        (key, value.device, value.double().sum().item())
-        for key, value in model.state_dict().items()
-    ]
+    """What a tool may leave changed: attributes, flags, hooks, and every byte of the weights."""
+    held = [*model.state_dict().items(), *model.named_buffers()]
+    state = [(key, value.device, value.dtype, value.shape, digest(value)) for key, value in held]
     return state, [
         (type(m), m.training, sorted(vars(m)), len(m._forward_hooks), len(m._forward_pre_hooks))
         for m in model.modules()
@@ -39,6 +45,12 @@ def fingerprint(model):
 
 def contents(graph):
     return list(graph.nodes(data=True)), list(graph.edges(data=True))
+
+
+def saved_ops(graph):
+    with tempfile.TemporaryDirectory() as folder:
+        graph.save(path := Path(folder) / "graph.json")
+        return json.loads(path.read_text())["operations"]
 
 
 def check(name):
@@ -55,9 +67,8 @@ def check(name):
         "traces": None,
         "untouched": None if fingerprint(model) == before else "the model changed",
     }
-    found["same as real"] = (
-        None if contents(graph) == contents(real) else "a real run gives another graph"
-    )
+    is_same = contents(graph) == contents(real) and saved_ops(graph) == saved_ops(real)
+    found["same as real"] = None if is_same else "a real run gives another graph"
     found["autograd"] = "; ".join(oracle.disagreements(model, graph, args, kwargs)[:3]) or None
     try:
         replayed = modflow.trace(model, **example).graph_module()

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import modflow
-from benchmarks import oracle
+from benchmarks import oracle, zoo
 from tests.helpers import SIZE, Net, Residual, contents
 
 
@@ -123,6 +123,45 @@ def test_the_autograd_check_catches_a_broken_graph(damage, complaint):
     graph = modflow.layer_graph(model, input_data=x, reduce=False)
     damage(graph)
     assert next(iter(oracle.disagreements(model, graph, (x,))), None) == complaint
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.a, self.b = nn.Embedding(5, 4), nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, ids, mask, left, right):
+        return self.b(self.a(self.embed(ids).masked_fill(mask, 0) + left) + right)
+
+
+def swap_inputs(graph):
+    graph.remove_edges_from([("<input:left>", "a"), ("<input:right>", "b")])
+    graph.add_edges_from([("<input:left>", "b"), ("<input:right>", "a")])
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (lambda graph: None, None),
+        (lambda graph: graph.remove_edge("<input:mask>", "a"), "<input:mask> -> a"),
+        (lambda graph: graph.remove_edge("<input:ids>", "embed"), "<input:ids> -> embed"),
+        (swap_inputs, "<input:left> -> a"),
+    ],
+)
+def test_the_check_sees_masks_ids_and_each_input(damage, complaint):
+    model = Masked()
+    args = torch.tensor([1, 2]), torch.rand(SIZE) < 0.5, torch.randn(SIZE), torch.randn(SIZE)
+    graph = modflow.layer_graph(model, input_data=args, reduce=False)
+    damage(graph)
+    first = next(iter(oracle.disagreements(model, graph, args)), None)
+    assert first == (complaint and f"missing edge {complaint}")
+
+
+def test_unchanged_means_the_same_bytes():
+    model = nn.Linear(4, 4)
+    before = zoo.fingerprint(model)
+    model.bias.data = model.bias.data.flip(0)
+    assert zoo.fingerprint(model) != before
 
 
 def test_the_replay_check_catches_a_broken_graph():

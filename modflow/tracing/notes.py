@@ -22,7 +22,7 @@ class Notes:
     """Owns the notes of one run. The same remark about one line is one note, wherever it ran."""
 
     def __init__(self, calls: CallStack) -> None:
-        self._calls = calls
+        self._calls, self._first_size_read = calls, ""
         self._scopes: dict[tuple[str, str], dict[str, None]] = {}
 
     def add(self, scope: str, text: str, place: str = "") -> None:
@@ -30,6 +30,12 @@ class Notes:
 
     def add_here(self, text: str) -> None:
         self.add(self._calls.current.scope, text, call_site.users_line())
+
+    def size_was_read(self) -> None:
+        """Every later size depends on the same values, so only the first place is named."""
+        if not call_site.is_only_a_check():
+            self._first_size_read = self._first_size_read or call_site.users_line()
+            self.add(self._calls.current.scope, SIZED, self._first_size_read)
 
     def values_were_read(self, op: Op, depends: int, *, in_layer: bool) -> None:
         """Python was handed values with these dependencies."""

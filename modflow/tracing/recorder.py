@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from modflow.tracing import call_site, nested, notes, ops, torch_compat
+from modflow.tracing import nested, notes, ops, torch_compat
 from modflow.tracing.builder import GraphBuilder
 from modflow.tracing.dataflow import CHANCE, INPUT, SIZED_BY_VALUES, Dataflow
 from modflow.tracing.executor import Executor
@@ -227,5 +227,5 @@ class OpRecorder(TorchFunctionMode):
     def _note_size_read(self, args: Sequence[Any]) -> None:
         value = self._dataflow.known(args[0]) if args else None
         is_sized_by_values = value is not None and value.depends & SIZED_BY_VALUES
-        if is_sized_by_values and self._builder.body is None and not call_site.is_only_a_check():
-            self._notes.add_here(notes.SIZED)
+        if is_sized_by_values and self._builder.body is None:
+            self._notes.size_was_read()
