@@ -1,6 +1,6 @@
 """Speed and memory beside the peers, in one run: python -m benchmarks.speed [SECTION ...]
 
-Every figure is a median of whole calls, and no call reuses anything from an earlier one.
+Every figure is a median of whole calls, and no call reuses a result of an earlier one.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from copy import deepcopy
 
 import torch
@@ -172,6 +173,54 @@ def depth():
         earlier = memory, took
 
 
+class Loop(nn.Module):
+    def __init__(self, steps):
+        super().__init__()
+        self.cell, self.head, self.steps = nn.Linear(8, 8), nn.Linear(8, 8), steps
+
+    def forward(self, x):
+        states = [x := self.cell(x) for _ in range(self.steps)]
+        return self.head(torch.stack(states)), torch.stack(states)
+
+
+def measure_loop(steps):
+    graph = modflow.layer_graph(Loop(steps), (1, 8))
+    return graph.view(reduce=False).number_of_edges(), seconds(lambda: graph.view(reduce=False), 5)
+
+
+def loop():
+    for steps in (1000, 10_000):
+        edges, took = alone(measure_loop, steps)
+        print(f"unreduced view of a stacked loop, {steps:,} steps, {edges:,} edges: {took:.3f} s")
+
+
+def measure_endless(name):
+    step = {
+        "ops": lambda x: x + 1,
+        "shapes": lambda x: x.shape and x,
+        "doubling": lambda x: torch.cat([x, x]),
+        "appending": lambda x: torch.cat([x, x[:1]]),
+    }[name]
+
+    def forward(self, x):
+        while True:
+            x = step(x)
+
+    model, start = type("Endless", (nn.Module,), {"forward": forward})(), time.perf_counter()
+
+    def call():
+        with suppress(modflow.LimitError):
+            modflow.layer_graph(model, (2, 8))
+
+    return peak_megabytes(call), time.perf_counter() - start
+
+
+def endless():
+    for name in ("ops", "shapes", "doubling", "appending"):
+        memory, took = alone(measure_endless, name)
+        print(f"refusing an endless forward ({name}): {took:.1f} s, {memory:.0f} MB")
+
+
 def measure_batch(size):
     model, _ = build("resnet50")
 
@@ -195,7 +244,10 @@ def imports():
         print(f"python {' '.join(arguments)}: {took:.2f} s, imports torch: {'torch' in imported}")
 
 
-SECTIONS = {section.__name__: section for section in (peers, start, llama, depth, batch, imports)}
+SECTIONS = {
+    section.__name__: section
+    for section in (peers, start, llama, depth, loop, endless, batch, imports)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

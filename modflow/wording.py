@@ -36,3 +36,9 @@ def shapes_text(shapes: Iterable[Sequence[object]], most: int = 3) -> str:
 
 def shorten(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 1].rstrip(", ") + "…"
+
+
+def some(names: list[str]) -> str:
+    return (
+        ", ".join(names) if len(names) <= 3 else f"{', '.join(names[:2])} and {len(names) - 2} more"
+    )

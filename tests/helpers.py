@@ -28,6 +28,11 @@ class Net(nn.Module):
         return self.body(self, x)
 
 
+def large(body, linears="abc", **members):
+    """Enough weights for `auto` to skip the arithmetic."""
+    return Net(body, linears, ballast=nn.Linear(600, 600), **members).eval()
+
+
 class Residual(nn.Module):
     def __init__(self, width=4, act=None):
         super().__init__()

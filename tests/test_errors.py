@@ -95,22 +95,58 @@ def test_the_limit_on_edges_can_be_raised():
     assert graph.view(reduce=False, limits={"edges": 251}).number_of_edges() == 251
 
 
+def reading_shapes(self, x):
+    while x.shape[0]:
+        pass
+
+
+def doubling(self, x):
+    while True:
+        x = self.a(torch.cat([x, x]))
+
+
+def appending(self, x):
+    while True:
+        x = torch.cat([x, x[-1:]])
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
-def test_the_default_limits_refuse_within_a_cap_on_memory():
-    script = """
+@pytest.mark.parametrize(
+    ("model", "size", "limit"),
+    [
+        ("Net(endless)", (1,), "ops"),
+        ("Net(reading_shapes)", (1,), "ops"),
+        ("Net(doubling)", (2, 4), "growth_bytes"),
+        ("large(doubling)", (2, 4), "growth_bytes"),
+        ("Net(appending)", (2, 1000), "growth_bytes"),
+        ("nn.Conv2d(3, 3, 1)", (1, 3, 224224, 224224), "input_bytes"),
+        ("nn.Sequential(*(Residual() for _ in range(2500)))", (4,), "edges"),
+    ],
+)
+def test_the_default_limits_refuse_within_a_cap_on_memory(model, size, limit):
+    script = f"""
 import resource, modflow
-from torch import nn
-from tests.helpers import Net, Residual
-from tests.test_errors import endless
-deep = nn.Sequential(*[Residual()] * 5000)
+from tests.helpers import large
+from tests.test_errors import *
+model = {model}
 held = int(open("/proc/self/statm").read().split()[5]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_DATA, (held + 2**30,) * 2)
-mistyped = (1, 3, 224224, 224224)
-for model, size in [(Net(endless), (1,)), (nn.Conv2d(3, 3, 1), mistyped), (deep, (4,))]:
-    try:
-        modflow.layer_graph(model, size, reduce=False)
-    except modflow.LimitError as error:
-        print(str(error).split("limits={")[1].split(":")[0])
+try:
+    modflow.layer_graph(model, {size}, reduce=False)
+except modflow.LimitError as error:
+    print(error)
 """
     done = python("-c", script)
-    assert done.stdout.split() == ["'ops'", "'input_bytes'", "'edges'"], done.stderr
+    assert f"limits={{'{limit}'" in done.stdout, done.stderr
+
+
+def test_150_nested_modules(tmp_path):
+    model = nn.Linear(4, 4)
+    for _ in range(150):
+        model = Net(lambda m, x: m.inner(m.a(x)), "a", inner=model)
+    limit = sys.getrecursionlimit()
+    graph = modflow.layer_graph(model, SIZE)
+    assert (len(graph), sys.getrecursionlimit()) == (153, limit)
+    assert all(graph.to_text(style) for style in ("flow", "tree", "modules"))
+    for suffix in ("json", "html", "dot", "mmd"):
+        graph.save(tmp_path / f"net.{suffix}")

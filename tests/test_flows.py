@@ -1,11 +1,14 @@
 """What is and is not a flow."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
-from tests.helpers import Net, check
+import modflow
+from tests.helpers import SIZE, Net, check, large
 
 ALL_RUNS = ("real", "shapes", "symbolic")
 BOTH_FEED_C = "x>a x>b a>c b>c c>out"
@@ -197,3 +200,48 @@ def test_a_weight_that_is_written_carries_the_flow():
 def test_tensors_made_without_an_op_keep_their_source(rewrap):
     model = Net(lambda m, x: m.b(functional.relu(rewrap(m.a(x)))), "ab")
     check(model, "x>a a>b b>out", runs=["auto"], replay=False)
+
+
+def grad_after_backward(self, x):
+    with torch.enable_grad():
+        point, other = x.detach().requires_grad_(), x.detach().requires_grad_()
+        self.a(point).tanh().sum().backward()
+        self.b(other).sum().backward()
+    return self.c(point.grad)
+
+
+@torch.library.custom_op("modflow_tests::to", mutates_args=())
+def familiar_name(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    return left + right
+
+
+def in_place_foreach(self, x):
+    first, second = x * 1, x * 1
+    torch._foreach_add_([first, second], [self.a(x), self.b(x)])
+    return self.c(first)
+
+
+@pytest.mark.parametrize("run", ["auto", "real"])
+@pytest.mark.parametrize(
+    ("body", "sources"),
+    [
+        (lambda m, x: m.c(torch.func.grad(lambda z: m.a(z).tanh().sum())(x)), {"a"}),
+        (lambda m, x: m.c(torch.func.jacrev(m.a)(x[0])), {"a"}),
+        (lambda m, x: m.c(torch.func.vjp(m.a, x)[1](m.b(x))[0]), {"a", "b"}),
+        (grad_after_backward, {"a"}),
+        (lambda m, x: m.c(torch.vmap(lambda w: m.a(x) @ w)(m.stack)), {"a", "stack"}),
+        (lambda m, x: m.c(m.a(x) @ m.old_view), {"a", "stack"}),
+        (lambda m, x: m.c(torch.vmap(m.a)(x)), {"a"}),
+        (lambda m, x: m.c(copy.copy(m.a(x))), {"a"}),
+        (lambda m, x: m.c(copy.deepcopy(m.a(x))), {"a"}),
+        (lambda m, x: m.c(torch._foreach_mul([m.a(x), m.b(x)], [2.0, 3.0])[1]), {"b"}),
+        (in_place_foreach, {"a"}),
+        (lambda m, x: m.c(familiar_name(m.a(x), m.b(x))), {"a", "b"}),
+    ],
+)
+def test_transforms_copies_and_lists(body, sources, run):
+    model = large(body, stack=nn.Parameter(torch.randn(3, 4, 4)))
+    model.old_view = model.stack[0]
+    graph = modflow.layer_graph(model, SIZE, run=run)
+    assert set(graph.upstream("c")) == {"<input:x>", *sources}
+    assert all(weight.grad is None for weight in model.parameters())

@@ -238,3 +238,21 @@ def test_a_file_that_cannot_be_loaded(spoil, message, tmp_path):
     (tmp_path / "net.json").write_text(spoil(VERSION_1.read_text()))
     with pytest.raises(modflow.ModflowError, match=message):
         modflow.load(tmp_path / "net.json")
+
+
+@pytest.mark.parametrize(
+    "edited",
+    [
+        {"graph": {}, "nodes": [], "edges": [["a"]]},
+        {"graph": {}, "nodes": [["a", {}]], "edges": [["a", "b", {}]]},
+        {"graph": {}, "nodes": [[None, {}]], "edges": []},
+        {"graph": {}, "nodes": [["a", {}]], "edges": [["a", "a", {}, 4]]},
+        {"graph": {}, "nodes": [["a", 1]], "edges": []},
+        [],
+    ],
+)
+def test_damaged_edits(edited, tmp_path):
+    document = json.loads(VERSION_1.read_text()) | {"edited": edited}
+    (tmp_path / "net.json").write_text(json.dumps(document))
+    with pytest.raises(modflow.ModflowError, match="damaged"):
+        modflow.load(tmp_path / "net.json")

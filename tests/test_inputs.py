@@ -196,3 +196,19 @@ def test_a_wrapped_function_that_hides_layers_needs_an_input():
 def test_a_symbolic_run_notes_a_test_for_tensors():
     model = Net(lambda m, x: m.a(x) if isinstance(x, torch.Tensor) else m.b(x))
     assert "tested for its type" in modflow.layer_graph(model).graph["notes"][0]
+
+
+def test_an_image_with_mask_in_its_name_is_an_image():
+    class Inpainter(nn.Linear):
+        def forward(self, masked_image, mask_features, image_mask):
+            seen.append([masked_image.dtype, mask_features.dtype, image_mask.dtype])
+            return super().forward(masked_image * mask_features * image_mask)
+
+    seen = []
+    modflow.layer_graph(Inpainter(4, 4), [SIZE] * 3)
+    assert seen == [[torch.float32, torch.float32, torch.bool]]
+
+
+def test_a_guess_that_does_not_help_is_taken_back():
+    with pytest.raises(modflow.TraceError, match="shapes cannot be multiplied"):
+        modflow.layer_graph(nn.Linear(4, 4), (1, 5))

@@ -1,6 +1,7 @@
 """Ordinary Python in `forward`, and the notes on what cannot be seen."""
 
 import math
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 import modflow
-from tests.helpers import SIZE, Net, check, edges
+from tests.helpers import SIZE, Net, check, edges, large
 
 CHAIN = "x>a a>b b>out"
 
@@ -199,3 +200,103 @@ def test_torch_cond_takes_its_branch():
         lambda m, x: torch.cond(x.abs().sum() > 0, lambda y: m.a(y), lambda y: m.b(y), (x,))
     )
     check(model, "x>a a>out", runs=["real"], notes=1, replay=False)
+
+
+GENERATOR = np.random.default_rng(0)
+
+
+def by_a_later_size(self, x):
+    (rows,) = torch.where(x[:, 0] > -9)
+    return self.a(x) if len((x[rows] * 2).T.sum(0)) else self.b(x)
+
+
+def by_a_caught_error(self, x):
+    try:
+        if x.abs().sum() < 0:
+            raise OverflowError
+        return self.a(x)
+    except OverflowError:
+        return self.b(x)
+
+
+def refuse_negative(x):
+    assert x.abs().sum() > 0
+
+
+def by_an_error_from_a_helper(self, x):
+    try:
+        refuse_negative(x)
+    except AssertionError:
+        return self.b(x)
+    return self.a(x)
+
+
+@pytest.mark.parametrize(
+    ("body", "note"),
+    [
+        (by_a_later_size, "a size that depends"),
+        (lambda m, x: m.a(x) if len(x[: (x > -9).all(1).sum()]) else m.b(x), "another input"),
+        (by_a_caught_error, "a branch"),
+        (by_an_error_from_a_helper, "a branch"),
+        (lambda m, x: m.a(x) if random.random() < 2 else m.b(x), "random numbers"),
+        (lambda m, x: m.a(x) if np.random.rand() < 2 else m.b(x), "random numbers"),
+        (lambda m, x: m.a(x) if m.chance.random() < 2 else m.b(x), "random numbers"),
+        (lambda m, x: m.a(x) if torch.poisson(torch.ones(())) > -1 else m.b(x), "a branch"),
+        (lambda m, x: m.a(x) if torch.empty(()).exponential_() > -1 else m.b(x), "a branch"),
+        (lambda m, x: m.a(x) if torch.dropout(torch.ones(()), 0.5, True) < 9 else x, "a branch"),
+    ],
+)
+def test_what_may_differ_on_another_run_is_noted(body, note):
+    graph = check(large(body, chance=random.Random(0)), "x>a a>out", runs=["auto"], notes=1)
+    assert note in graph.graph["notes"][0]
+
+
+def test_a_global_generator_is_noted_and_rewound():
+    class Drawing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * GENERATOR.random()
+
+    before = GENERATOR.bit_generator.state
+    assert "random numbers" in modflow.layer_graph(Drawing(4, 4), SIZE).graph["notes"][0]
+    assert GENERATOR.bit_generator.state == before
+
+
+def test_how_a_check_is_written_makes_no_note():
+    def body(self, x):
+        if x.isnan().any():  # a comment
+            # and another
+            message = "not a number"
+            raise ValueError(message)
+        if (
+            x.isinf().any() or x.abs().max() > 1e9  # over several lines
+        ):
+            raise ValueError
+        return self.a(x)
+
+    check(large(body), "x>a a>out", runs=["auto"])
+
+
+def test_a_warm_cache_is_noted():
+    model = pytest.importorskip("timm").create_model("levit_128s").eval()
+    assert modflow.layer_graph(model).graph["notes"] == []
+    with torch.no_grad():
+        model(torch.randn(1, 3, 224, 224))
+    (note,) = modflow.layer_graph(model).graph["notes"]
+    assert "11 weights went unread" in note
+
+
+@pytest.mark.parametrize("name", ["picture", "masked_image", "mask"])
+def test_no_name_hides_a_branch(name):
+    model = Net(lambda m, x: m.a(x[name]) if is_full(x[name]) else m.b(x[name]))
+    check(model, f"x.{name}>a a>out", {name: torch.rand(SIZE) + 1}, notes=1)
+
+
+def test_the_words_of_an_error_cause_no_second_run():
+    def body(self, x):
+        runs.append(x)
+        raise ValueError("please upgrade: no grad, wrong dtype, out of range")
+
+    runs = []
+    with pytest.raises(modflow.TraceError):
+        modflow.layer_graph(Net(body), SIZE, run="real", dtypes=torch.float32)
+    assert len(runs) == 1

@@ -1,5 +1,6 @@
 """Seeded random models whose edges are known by construction, and the checks' own checks."""
 
+import copy
 import random
 from collections import Counter
 
@@ -10,7 +11,7 @@ from torch.nn import functional
 
 import modflow
 from benchmarks import oracle, zoo
-from tests.helpers import SIZE, Net, Residual, contents
+from tests.helpers import SIZE, Residual, contents, large
 
 
 def write_through_view(y, z):
@@ -23,6 +24,32 @@ def assign_to_slice(y, z):
     out = y * 1
     out[:, 1:3] = z[:, :2]
     return out
+
+
+def write_to_a_copy(y, z):
+    out = y.T.contiguous().T  # so that `reshape` has to copy
+    out.reshape(-1).add_(z.reshape(-1))
+    return out
+
+
+def foreach_in_place(y, z):
+    first, second = y * 1, y * 1
+    torch._foreach_mul_([first, second], [y, z])
+    return first
+
+
+@torch.library.custom_op("modflow_tests::type_as", mutates_args=())
+def custom_type_as(y: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
+    return y + z
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.act = nn.Parameter(torch.randn(4)), nn.Tanh()
+
+    def forward(self, x):
+        return self.act(x) * self.gain
 
 
 # Each takes two tensors, and says which of them reach its result.
@@ -39,7 +66,19 @@ JOINS = [
     (lambda y, z: y.type_as(z).view_as(z) + torch.ones_like(z) * z.size(0), (0,)),
     (lambda y, z: functional.dropout(y, training=False).relu(), (0,)),
 ]
+# These need a tensor's layout or its values, which a symbolic run has not.
+CONCRETE_JOINS = [
+    (write_to_a_copy, (0,)),
+    (foreach_in_place, (0,)),
+    (lambda y, z: torch._foreach_add([y, z], 1.0)[1], (1,)),
+    (custom_type_as, (0, 1)),
+    (lambda y, z: copy.copy(y * 1), (0,)),
+    (lambda y, z: torch.vmap(torch.mul)(y, z), (0, 1)),
+    (lambda y, z: torch.func.jvp(torch.sin, (y * 1,), (z * 1,))[1], (0, 1)),
+    (lambda y, z: torch.func.grad(lambda w: (w * z).square().sum())(y), (0, 1)),
+]
 LAYERS = [
+    Gated,
     lambda: nn.Linear(4, 4),
     lambda: nn.LayerNorm(4),
     lambda: nn.BatchNorm1d(4),
@@ -47,7 +86,7 @@ LAYERS = [
 ]
 
 
-def random_model(seed):
+def random_model(seed, joins=JOINS):
     """A model, and the edges of its unreduced graph."""
     chance = random.Random(seed)
     table = nn.ModuleDict({f"m{index}": chance.choice(LAYERS)() for index in range(5)})
@@ -59,7 +98,7 @@ def random_model(seed):
         i, j = (chance.randrange(max(0, len(sources) - 4), len(sources)) for _ in range(2))
         kind = chance.choice(["call", "call", "forward", "functional", "join", "join", "parameter"])
         if kind == "join":
-            join, reach = chance.choice(JOINS)
+            join, reach = chance.choice(joins)
             program.append(lambda m, v, i=i, j=j, join=join: join(v[i], v[j]))
             sources.append(set().union(*(sources[(i, j)[side]] for side in reach)))
         elif kind == "parameter":
@@ -85,7 +124,7 @@ def random_model(seed):
             values.append(instruction(self, values))
         return values[-1]
 
-    model = Net(body, "", table=table, gain=nn.Parameter(torch.randn(4))).eval()
+    model = large(body, "", table=table, gain=nn.Parameter(torch.randn(4)))
     return model, expected | {(source, "<output>") for source in sources[-1]}
 
 
@@ -101,6 +140,14 @@ def test_a_random_model(seed):
     assert list(symbolic.edges) == list(real.edges)
     replayed = modflow.trace(model, SIZE).graph_module()
     assert oracle.replay_mismatch(model, replayed, (torch.randn(SIZE),)) is None
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_a_random_model_with_transforms_and_copies(seed):
+    model, expected = random_model(seed, JOINS[:3] + CONCRETE_JOINS)
+    real, auto = (modflow.layer_graph(model, SIZE, reduce=False, run=r) for r in ("real", "auto"))
+    assert set(real.edges) == expected
+    assert contents(auto) == contents(real)
 
 
 def test_the_random_models_catch_a_tracer_that_misses_writes(monkeypatch):

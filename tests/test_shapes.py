@@ -12,12 +12,7 @@ from torch.nn import functional
 
 import modflow
 from modflow.tracing import progress
-from tests.helpers import SIZE, Net, check, contents, edges, weightless
-
-
-def large(body, **members):
-    """Enough weights for `auto` to skip the arithmetic."""
-    return Net(body, ballast=nn.Linear(1000, 1000), **members)
+from tests.helpers import SIZE, Net, check, contents, edges, large, weightless
 
 
 def test_auto_computes_only_for_a_small_model():

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import modflow
 from benchmarks import oracle
-from tests.helpers import SIZE, Net, check, edges
+from tests.helpers import SIZE, Net, check, edges, weightless
 
 CHAIN = "x>a a>b b>out"
 
@@ -201,3 +201,29 @@ def test_the_callers_context(context):
         check(model, CHAIN, replay=False, mode="train")
     assert model.b.num_batches_tracked == 0
     model(torch.randn(SIZE)).sum().backward()
+
+
+class Spline(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.act = nn.Parameter(torch.randn(4, 4)), nn.SiLU()
+
+    def forward(self, x):
+        return self.act(x) @ self.weight
+
+
+@pytest.mark.parametrize("name", ["Head", "NormalHead"])
+def test_a_module_with_weights_and_a_stateless_child_is_a_layer(name):
+    cls = type(name, (Spline,), {})
+    graph = check(nn.Sequential(cls(), cls()), "input>0 0>1 1>out")
+    assert graph.consumers("0.weight") == graph.consumers("0.act") == ["1"]
+    assert graph.find("0.weight") == ["0"]
+    check(cls(), "x>out weight>out")
+
+
+def test_experts_lie_downstream_of_what_feeds_them():
+    model = weightless("MixtralForCausalLM", num_hidden_layers=1)
+    if hasattr(model.model.layers[0], "block_sparse_moe"):
+        pytest.skip("before version 5, transformers has a module for each expert")
+    fed = modflow.layer_graph(model).consumers("model.layers.0.post_attention_layernorm")
+    assert fed == ["model.layers.0.mlp.gate", "model.layers.0.mlp.experts"]

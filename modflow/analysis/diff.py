@@ -12,7 +12,7 @@ from ubelt import group_items
 from modflow.options import ViewOptions
 from modflow.record import Record
 from modflow.views.view import View
-from modflow.wording import fans, plural, printable, shapes_text
+from modflow.wording import fans, plural, printable, shapes_text, some
 
 _SHAPES = ("in_shapes", "out_shapes")
 
@@ -137,7 +137,7 @@ def _changes(changed: dict[str, dict[str, tuple[Any, Any]]]) -> Iterator[str]:
         return "; ".join(_change_text(name, *change[name]) for name in names)
 
     for text, nodes in group_items(changed, change_text).items():
-        yield f"~ {_some(nodes)}: {text}"
+        yield f"~ {some(nodes)}: {text}"
 
 
 def _change_text(name: str, before: Any, after: Any) -> str:
@@ -157,10 +157,4 @@ def _change_text(name: str, before: Any, after: Any) -> str:
 def _rewirings(sign: str, edges: list[tuple[str, str]]) -> Iterator[str]:
     """Sources with the same targets share a line: one skip can carry a whole residual stream."""
     for sources, common in fans(edges):
-        yield f"{sign} edge {_some(sources)} → {_some(list(common))}"
-
-
-def _some(names: list[str]) -> str:
-    return (
-        ", ".join(names) if len(names) <= 3 else f"{', '.join(names[:2])} and {len(names) - 2} more"
-    )
+        yield f"{sign} edge {some(sources)} → {some(list(common))}"

@@ -52,17 +52,31 @@ class Queries:
         if not patterns:
             raise ModflowError("find needs a glob, a class or a class name: find('layer1.*').")
         flat = [one for each in patterns for one in (each if isinstance(each, tuple) else (each,))]
-        globs = [pattern for pattern in flat if isinstance(pattern, str)]
-        found = []
-        for step in self.steps:
-            module = self.record.module_of(step.call) if step.kind == "layer" else None
-            names = [step.name, module.path or step.name] if module else [step.name]
-            if step.kind != "op" and (
-                any(name == glob or fnmatchcase(name, glob) for name in names for glob in globs)
-                or (module and is_of_class(module, tuple(flat)))
-            ):
-                found.append(step.name)
-        return found
+        found = {index for pattern in flat for index in self._matching(pattern)}
+        return self._ids(found)
+
+    def _matching(self, pattern: Pattern) -> list[int]:
+        """A glob that fits no node is tried on classes, and then on what lies inside layers."""
+        record = self.record
+        nodes = {at: step for at, step in enumerate(self.steps) if step.kind != "op"}
+        layers = {at: record.module_of(s.call) for at, s in nodes.items() if s.kind == "layer"}
+        found = [at for at, module in layers.items() if is_of_class(module, pattern)]
+        if not isinstance(pattern, str):
+            return found
+
+        def fits(*names: str | None) -> bool:
+            return any(name and (name == pattern or fnmatchcase(name, pattern)) for name in names)
+
+        found += [
+            at
+            for at, step in nodes.items()
+            if fits(step.name, (at in layers and layers[at].path) or None)
+        ]
+        found = found or [at for at, row in layers.items() if fits(*map(class_name, row.classes))]
+        if found or pattern.endswith("*"):
+            return found
+        holders = {layer for path, layer in self._layers_holding.items() if fits(path)}
+        return [at for layer in holders for at in self._calls_of.get(layer, ())]
 
     def unused(self) -> dict[str, str]:
         record = self.record
@@ -139,15 +153,28 @@ class Queries:
         if members := self._members(name):
             return members, True
 
+        if layer := self._layers_holding.get(name):
+            return self._resolve(layer)
         for index, module in enumerate(self.record.modules):
             if module.path == name:
-                why = "is inside a layer" if module.role == "part" else "ran no op in this trace"
                 aliases = self.record.aliases(index)
                 also = f" Its other names: {', '.join(aliases)}." if aliases else ""
-                raise ModflowError(f"{name!r} {why}, so it has no edges.{also}")
+                raise ModflowError(f"{name!r} ran no op in this trace, so it has no edges.{also}")
         known = [*self._calls_of, *(module.path for module in self.record.modules if module.path)]
         hint = suggestion(name, known) or " find('*') lists all that there are."
         raise ModflowError(f"There is no node or module {name!r}.{hint}")
+
+    @cached_property
+    def _layers_holding(self) -> dict[str, str]:
+        """The layer of each parameter and module that lies inside one, by path."""
+        record, layers = self.record, {}
+        for index, layer in enumerate(record.modules):
+            if layer.role == "layer" and layer.path is not None:
+                for part in record.subtree(index):
+                    inside = [record.modules[part].path] if part != index else []
+                    paths = [*inside, *record.weight_paths(part)]
+                    layers.update({path: layer.path or "<model>" for path in paths if path})
+        return layers
 
     def _members(self, name: str) -> set[int]:
         record, prefix = self.record, name + "."

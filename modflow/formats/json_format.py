@@ -18,6 +18,7 @@ from modflow.record.schema import VERSION
 from modflow.views.view import View
 
 FORMAT = "modflow"
+_SIGNS_OF_DAMAGE = (KeyError, IndexError, TypeError, ValueError, AttributeError)
 _VIEW = ("depth", "fold", "reduce", "roll")
 _LIMITS = ("ops", "input_bytes", "edges", "growth_bytes")
 
@@ -77,7 +78,7 @@ def loads(content: bytes, path: str, make: Callable[[Record, ViewOptions, Limits
         )
         if "edited" in document:
             _apply_edits(graph, document["edited"])
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError, ModflowError) as error:
+    except (*_SIGNS_OF_DAMAGE, ModflowError, nx.NetworkXException) as error:
         what = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ModflowError(f"{path} is damaged ({what}). Save the graph again.") from error
     return graph
@@ -121,4 +122,7 @@ def _apply_edits(graph: nx.DiGraph[str], edited: dict[str, Any]) -> None:
         for name in attributes.keys() & {"in_shapes", "out_shapes"}:
             attributes[name] = [tuple(shape) for shape in attributes[name]]
         graph.add_nodes_from([(node, attributes)])
-    graph.add_edges_from(map(tuple, edited["edges"]))
+    for source, target, attributes in edited["edges"]:
+        if source not in graph or target not in graph:
+            raise ValueError("its edited edges refer to what is not there")
+        graph.add_edges_from([(source, target, attributes)])

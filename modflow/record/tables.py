@@ -173,6 +173,13 @@ class Record:
             return set(self.modules[module].weights)
         return {weight for index in self.subtree(module) for weight in self.modules[index].weights}
 
+    def weight_paths(self, module: int) -> list[str | None]:
+        """The paths of a module's own parameters, as reached through it."""
+        row = self.modules[module]
+        if row.names is None or row.path is None:
+            return [self.weights[weight].path for weight in row.weights]
+        return [f"{row.path}.{name}".lstrip(".") for name in row.names[: len(row.weights)]]
+
     def weights_of(self, step: Step) -> set[int]:
         if step.kind == "layer":
             return self.weights_under(self.calls[step.call].module)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from modflow.errors import ModflowError, TraceError, check_choice
 from modflow.options import MODES, RUNS, Limits
-from modflow.tracing import progress, torch_compat
+from modflow.tracing import leaks, notes, progress, torch_compat
 from modflow.tracing.facts import Failure, run_facts
 from modflow.tracing.failure import explain, other_guesses
 from modflow.tracing.inputs.arguments import check_model, choose_example
@@ -99,6 +100,7 @@ class _Attempts:
         tensors = (*self.weights, *buffers, *tensors_in(example.named))
         self.weightless = any(tensor.is_meta for tensor in tensors)
         self.may_compute = run == "auto" and not self.weightless
+        self.has_leaked = False
         self.tracer: Tracer | None = None
 
     def status(self) -> str:
@@ -131,9 +133,26 @@ class _Attempts:
 
     def _attempt(self, plan: _Plan) -> _Attempt:
         tracer = self.tracer = Tracer(self._runner(plan), plan.settings)
-        arguments = plan.example.make(on_meta=plan.run == "shapes" and plan.meta_inputs)
-        graph = tracer.trace(self.modules[0], arguments, len(plan.example.args))
-        return _Attempt(plan, tracer, graph, run_facts(graph).failure)
+        on_meta, repaired = plan.run == "shapes" and plan.meta_inputs, []
+
+        def repair() -> None:
+            if hasattr(tracer, "graph"):  # or else it was interrupted before anything ran
+                real_inputs = partial(plan.example.make, on_meta=False)
+                errors = tracer.executor.errors
+                nodes = tracer.builder.all_nodes
+                repaired.append(leaks.repair(tracer.dataflow, nodes, real_inputs, errors))
+
+        def run(log: UndoLog) -> fx.Graph:
+            if plan.run == "shapes":
+                log.add(repair)
+            count = len(plan.example.args)
+            return tracer.trace(self.modules[0], plan.example.make(on_meta=on_meta), count)
+
+        facts = run_facts(graph := undoing(run))
+        self.has_leaked |= not all(repaired)
+        if self.has_leaked:
+            facts.notes.append(notes.LEAKED)
+        return _Attempt(plan, tracer, graph, facts.failure)
 
     def _first_run(self) -> str:
         if self.run == "real" and self.weightless:

@@ -50,6 +50,9 @@ class Boundary:
                 facts.name = f"{name}.{nested.label(keys)}" if keys else name
                 dataflow.bind_input(tensor, node, MASK if is_mask(tensor) else DATA)
 
+    def forget_inputs(self) -> None:
+        self._given.clear()
+
     def add_output(self, result: Any) -> tuple[fx.Node, list[tuple[str, list[fx.Node]]]]:
         """The output node, and the label and the nodes of each of the model's results."""
         outputs = [

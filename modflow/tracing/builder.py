@@ -27,6 +27,7 @@ class GraphBuilder:
     def __init__(self, sites: Sites, dataflow: Dataflow, calls: CallStack) -> None:
         self.graph = fx.Graph()
         self.body: fx.Graph | None = None
+        self.all_nodes: list[fx.Node] = []  # in execution order, with those of every body
         self.attribute_nodes: list[fx.Node] = []
         self._sites, self._dataflow, self._calls = sites, dataflow, calls
         self._current = self.graph
@@ -44,6 +45,7 @@ class GraphBuilder:
     ) -> fx.Node:
         node = torch_compat.append_node(self._current, op, target, args, kwargs or {}, name)
         node.meta[KEY] = facts
+        self.all_nodes.append(node)
         return node
 
     def facts(
@@ -147,6 +149,13 @@ class GraphBuilder:
             return node
         facts = self.facts("weight" if isinstance(held, nn.Parameter) else role, (), results)
         facts.held, facts.holder = held, holder
+        if facts.role == "constant" and (weight := self._sites.find_weight(held)) is not None:
+            reads = (self.source(weight, self._dataflow.value(weight)),)
+            if torch_compat.is_transformed(held):
+                return self.hidden(reads, results, "it transforms a function of a weight")
+            facts.role, facts.reads = "alias", reads  # a view that was made before the run
+        if facts.role == "constant" and (storage := torch_compat.storage_of(held)) is not None:
+            facts.name = "tensor" if storage.resizable() else "array"  # as from NumPy
         target = path or f"<constant{len(self.attribute_nodes)}>"
         name = holder[1] if holder and self.body is not None else target.replace(".", "_")
         self.attribute_nodes.append(node := self.add(facts, "get_attr", target, name))

@@ -9,11 +9,11 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from modflow.record import TensorType
-from modflow.tracing import torch_compat
 from modflow.tracing.facts import TensorSpec
+from modflow.tracing.torch_compat import storage_of
 
 # What a value depends on, as bits. A value that depends on none is the same in every run.
 DATA, MASK, WEIGHT, CHANCE = 1, 2, 4, 8
@@ -34,6 +34,7 @@ class Memory:
         "is_stale",
         "replaced_at",
         "storage",
+        "was_changed",
         "writes",
     )
 
@@ -41,6 +42,7 @@ class Memory:
         self.storage = None if storage is None else weakref.ref(storage)
         self.creator = creator
         self.is_older = creator is None  # than the run, and so must be left as it was
+        self.was_changed = False  # by any op, even one whose write is no dataflow
         self.writes: list[fx.Node] = []
         self.replaced_at = -1  # the last write that left nothing of the older values
         self.depends = 0
@@ -74,8 +76,8 @@ class Dataflow:
     Tensors are held weakly, so a real run frees its activations as it would without the tracer.
     """
 
-    def __init__(self, is_weight: Callable[[Any], bool]) -> None:
-        self._is_weight = is_weight
+    def __init__(self, find_weight: Callable[[Any], Any]) -> None:
+        self._find_weight = find_weight
         self._values: dict[int, Value] = {}
         self._memories: dict[int, Memory] = {}
         self._specs: dict[Hashable, TensorSpec] = {}
@@ -95,7 +97,9 @@ class Dataflow:
         value = self._values.get(id(tensor))
         if value is None or value.tensor() is not tensor:
             memory = self._memory(tensor, None)
-            if self._is_weight(tensor):
+            if type(tensor) is nn.Parameter or (
+                memory.creator is None and self._find_weight(tensor) is not None
+            ):
                 memory.depends |= WEIGHT
                 memory.is_skipped = True
             spec = self.spec(tensor)
@@ -115,8 +119,8 @@ class Dataflow:
 
     def bind_input(self, tensor: Any, node: fx.Node, depends: int) -> None:
         """Like `bind`, for a tensor whose memory is the caller's."""
-        value = self.value(tensor)
-        value.node, value.depends = node, depends
+        value = Value(tensor, self.spec(tensor), node, self._memory(tensor, None), depends)
+        self._values[id(tensor)] = value
         value.memory.creator = value.memory.creator or node
         value.memory.depends |= depends
 
@@ -156,6 +160,11 @@ class Dataflow:
             if (tensor := value.tensor()) is not None:
                 yield tensor, value
 
+    def live_memories(self) -> Iterator[tuple[Memory, Any]]:
+        for memory in list(self._memories.values()):
+            if memory.storage and (storage := memory.storage()) is not None:
+                yield memory, storage
+
     def _memory(self, tensor: Any, creator: fx.Node | None, base: Value | None = None) -> Memory:
         storage = storage_of(tensor)
         if storage is None:
@@ -174,17 +183,6 @@ class Dataflow:
             if other is not None and 0 <= storage.data_ptr() - other.data_ptr() < other.nbytes():
                 return memory
         return None
-
-
-def storage_of(tensor: Any) -> Any:
-    """None for a proxy, and for layouts without a storage of their own."""
-    if not isinstance(tensor, Tensor):
-        return None
-    try:
-        return tensor.untyped_storage()
-    except (RuntimeError, ValueError):
-        inner = torch_compat.unwrapped(tensor)
-        return None if inner is tensor else storage_of(inner)
 
 
 def _make_spec(shape: Any, stride: tuple[int, ...] | None, dtype: torch.dtype) -> TensorSpec:

@@ -16,6 +16,8 @@ from modflow.tracing.ops import Kind
 from modflow.tracing.ops.index_checks import BadIndex
 from modflow.tracing.runners.real import OpCall, Runner, has_values
 
+_LARGE = 2**20  # bytes
+
 
 class Executor:
     """Has the runner carry out ops, and first saves whatever older tensors they may change.
@@ -28,6 +30,7 @@ class Executor:
     ) -> None:
         self.runner = runner
         self.failure: Failure | None = None
+        self.errors: list[BaseException] = []  # all of them
         self._snapshot, self._calls, self._weights = snapshot, calls, weights
 
     def simulate(self, call: OpCall) -> Any:
@@ -45,7 +48,7 @@ class Executor:
         try:
             if call.op.is_escape:
                 if call.op.kind in (Kind.MEMORY, Kind.POINTER):
-                    self._keep(call, range(len(call.tensors)))
+                    self._keep_exposed(call)
                 return self.runner.read_values(call), ()
             if call.op.check_indices:
                 self._check_indices(call)
@@ -62,6 +65,8 @@ class Executor:
     ) -> None:
         """Note where an exception was raised. Its passing through the callers changes nothing."""
         earlier = self.failure and self.failure.error
+        if earlier is not error:
+            self.errors.append(error)
         if earlier is not error and not isinstance(earlier, Stop):
             nodes = [value.node for value in suspects if value and value.node]
             self.failure = Failure(error, self._calls.current, nodes, index_bound)
@@ -115,6 +120,15 @@ class Executor:
         for at in positions:
             if call.values[at].memory.is_older and isinstance(call.tensors[at], Tensor):
                 self._snapshot.keep_tensor(call.tensors[at])
+
+    def _keep_exposed(self, call: OpCall) -> None:
+        """Whoever gets at the memory may write to it."""
+        # A quantized model hands a pointer to every weight to its kernels, and would not fit twice.
+        is_large_weight = (
+            isinstance(call.tensors[0], nn.Parameter) and call.specs[0].nbytes > _LARGE
+        )
+        if call.op.kind is Kind.MEMORY or not is_large_weight:
+            self._keep(call, (0,))
 
     def _check_indices(self, call: OpCall) -> None:
         if call.op.view and len(call.tensors) == 1:

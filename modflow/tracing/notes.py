@@ -15,6 +15,12 @@ INSIDE_OP = "the functions passed to {} cannot be seen; edges may be missing"
 OTHER_THREAD = "it ran in another thread, which cannot be seen; edges may be missing"
 ASSUMED = "there are no weights to route by, so {} was assumed to choose each option in turn"
 UNFOLLOWED = "it cannot take symbolic values, so it is assumed to read all its arguments"
+CHANCE_OUTSIDE = "random numbers were drawn outside torch; another run may differ"
+UNDONE_WRITE = "a write to a tensor outside the model was undone; if that is a cache, clear it"
+LEAKED = (
+    "a tensor without values is still held outside the model, as by a cache or a hook; "
+    "drop it before the model runs"
+)
 NOT_A_TENSOR = "a symbolic value was tested for its type; a real run may differ"
 
 

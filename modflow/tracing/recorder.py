@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from torch import Tensor, fx
@@ -44,7 +46,7 @@ class OpRecorder(TorchFunctionMode):
         self._ops: dict[Any, ops.Op] = {}
         self.signatures = ops.Signatures()
         self._any_sized_by_values = False
-        self._backward_passes: list[fx.Node] = []
+        self._backward_passes: list[tuple[fx.Node, int]] = []  # with what each depends on
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -132,30 +134,45 @@ class OpRecorder(TorchFunctionMode):
                 depends |= (
                     value.depends if at in signature.read else value.depends & SIZED_BY_VALUES
                 )
-        if op.sized_by_values and depends and op.sized_by_values(signature.named(call.tensors)):
+        if depends and call.is_sized_by_values():
             depends |= SIZED_BY_VALUES
             self._any_sized_by_values = True
         if op.reads_gradient:
-            reads = [*reads, *self._backward_passes]
+            passes = [item for item in self._backward_passes if _reaches(operands[0], item[0])]
+            reads = [*reads, *(node for node, _ in passes)]
+            depends = reduce(or_, (bits for _, bits in passes), depends)
+        if op.keeps_values and op.overwrites and not reads:
+            reads, depends = self._sources_of_memory(call.tensors[0])
 
+        if call.gives_size:
+            reads, depends = [], 0
         role = "escape" if is_escape else "alias" if call.gives_size else "op"
         results = list(map(self._dataflow.spec, made or [call.tensors[at] for at in written]))
         module_call, grad_enabled = self._calls.current, self.grad_mode.enabled
-        facts = Facts(role, module_call, (), results, signature, operands, call.specs, grad_enabled)
-        if not call.gives_size:
-            facts.reads = reads
+        facts = Facts(
+            role, module_call, reads, results, signature, operands, call.specs, grad_enabled
+        )
         node = builder.add(facts, op.fx_op, op.fx_target, op.name, *self._spelled(call, operands))
 
         if is_escape:
             self._notes.values_were_read(op, depends, in_layer=builder.body is not None)
             return result
         if op.sets_gradients and not written:
-            self._backward_passes.append(node)
+            self._backward_passes.append((node, depends))
         if results:
             self._budget.count_result((signature, module_call.site), results[0].nbytes, is_computed)
         if written:
             self._add_writes(call, written, made, node, depends)
         return self._bind_results(call, result, results, node, depends) if made else result
+
+    def _sources_of_memory(self, tensor: Any) -> tuple[list[fx.Node], int]:
+        """For a tensor that was handed a bare storage, as `copy.copy` does it."""
+        value = self._dataflow.value(tensor)
+        self._dataflow.refresh_memory(tensor, value)
+        memory = value.memory
+        sources = [node for node in (memory.creator, *memory.writes) if node is not None]
+        why = "a tensor is made from a bare storage"
+        return [self._builder.hidden(sources, (self._dataflow.spec(tensor),), why)], memory.depends
 
     def _spelled(
         self, call: OpCall, operands: list[fx.Node]
@@ -163,8 +180,7 @@ class OpRecorder(TorchFunctionMode):
         """The call's arguments as fx spells them."""
         places, kwargs = call.signature.places, call.kwargs
         if places is None:
-            nodes, given = iter(operands), (call.args, kwargs)
-            args, kwargs = nested.map_operands(given, lambda _: next(nodes), self._builder.constant)
+            args, kwargs = call.signature.spelled(operands, self._builder.constant)
         else:
             args = list(call.args)
             for place, node in zip(places, operands, strict=True):
@@ -179,13 +195,13 @@ class OpRecorder(TorchFunctionMode):
         builder = self._builder
         for at in written:
             tensor, value = call.tensors[at], call.values[at]
-            value.spec = self._dataflow.spec(tensor)
+            value.spec, value.memory.was_changed = self._dataflow.spec(tensor), True
             # A layer's own counters and statistics carry nothing from one call to the next.
             is_private = builder.body is not None and value.memory.is_older and not depends & INPUT
             if not call.op.keeps_values and not is_private:
                 overwrites = at not in call.signature.read
                 self._dataflow.write(tensor, value, node, depends, overwrites=overwrites)
-            elif call.op.overwrites:
+            elif call.op.keeps_values and call.op.overwrites:
                 self._dataflow.refresh_memory(tensor, value)
             if not any(tensor is item for item in made):
                 before = facts_of(node).operands[at]
@@ -229,3 +245,16 @@ class OpRecorder(TorchFunctionMode):
         is_sized_by_values = value is not None and value.depends & SIZED_BY_VALUES
         if is_sized_by_values and self._builder.body is None:
             self._notes.size_was_read()
+
+
+def _reaches(source: fx.Node, target: fx.Node) -> bool:
+    held = facts_of(source).held  # a weight has a node in each body that reads it
+    seen, pending = {target}, [target]
+    while pending:
+        facts = facts_of(node := pending.pop())
+        if node is source or (held is not None and facts.held is held):
+            return True
+        earlier = {*facts.reads, *filter(None, [facts.made_by])} - seen
+        seen |= earlier
+        pending += earlier
+    return False

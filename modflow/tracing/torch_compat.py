@@ -22,6 +22,7 @@ no_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 # Inside this one no kernel is relayed. It suits plain tensors only, as subclasses are off too.
 no_dispatch_modes: Callable[[], Any] = torch._C._DisableTorchDispatch
 
+no_transforms: Callable[[], Any] = torch._C._DisableFuncTorch
 is_any_transform_active = torch._C._are_functorch_transforms_active  # `vmap`, `grad`, `jvp`
 is_transformed = _functorch.is_functorch_wrapped_tensor
 
@@ -101,6 +102,17 @@ def schema(overload: Any) -> Any:
     return overload._schema
 
 
+def storage_of(tensor: Any) -> Any:
+    """None for a proxy, and for layouts without a storage of their own."""
+    if not isinstance(tensor, Tensor):
+        return None
+    try:
+        return tensor.untyped_storage()
+    except (RuntimeError, ValueError):
+        inner = unwrapped(tensor)
+        return None if inner is tensor else storage_of(inner)
+
+
 def unwrapped(tensor: Tensor) -> Tensor:
     """The tensor beneath the wrappers of `torch.vmap` and `torch.func`."""
     while is_transformed(tensor):
@@ -130,7 +142,7 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
 
 def is_channels_last(tensor: Tensor) -> bool:
     """Whether kernels take it to be, as they do with a slice of such a tensor."""
-    return torch._prims_common.suggest_memory_format(tensor) is torch.channels_last
+    return torch._prims_common.suggest_memory_format(tensor) is not torch.contiguous_format
 
 
 def with_index(device: Any) -> torch.device:

@@ -19,7 +19,7 @@ from modflow.tracing.executor import Executor
 from modflow.tracing.facts import RUN, ModuleCall, RunFacts, facts_of
 from modflow.tracing.inputs.declared import symbolic_example
 from modflow.tracing.limits import Budget, Stop
-from modflow.tracing.modules import intercept, inventory, prepare
+from modflow.tracing.modules import intercept, inventory, prepare, random_state
 from modflow.tracing.modules.calls import CallStack
 from modflow.tracing.modules.copies import copy_layer
 from modflow.tracing.modules.layers import Matcher, is_stateful, matcher, walk
@@ -148,7 +148,7 @@ class Tracer(fx.Tracer):
         torch_compat.keep_thread_state(log)
         prepare.finish_setup(modules)
         self.snapshot.keep_modules(modules)
-        self.snapshot.keep(arguments)
+        self.snapshot.keep((arguments, random_state.generators_in_reach(modules)))
         prepare.replace_lazy_weights(modules)
         prepare.set_mode(modules, settings.mode, self.snapshot)
         with torch.inference_mode(torch.is_inference_mode_enabled() and not settings.gradients):
@@ -163,7 +163,7 @@ class Tracer(fx.Tracer):
         self.calls = CallStack(self.sites.root)
         self.notes = Notes(self.calls)
         self.budget = Budget(limits.ops_for(len(modules)), limits.growth_bytes)
-        self.dataflow = Dataflow(self.sites.is_weight)
+        self.dataflow = Dataflow(self.sites.find_weight)
         self.builder = GraphBuilder(self.sites, self.dataflow, self.calls)
         self.boundary = Boundary(self.builder, self.dataflow, modules, self.runner.alias)
         self.executor = Executor(self.runner, self.snapshot, self.calls, self.sites.weights)
@@ -181,19 +181,25 @@ class Tracer(fx.Tracer):
             self.boundary.add_input(name, given)
         tensors = nested.tensors_in(arguments)
         self.calls.current.inputs = self._specs(tensors)
-        failure = None
+        failure, drawn = None, random_state.positions(self.snapshot.generators)
+        log.add(self.boundary.forget_inputs)
         try:
             result = undoing(partial(self._follow, arguments, positional))
             if self.executor.failure and isinstance(self.executor.failure.error, Stop):
                 raise self.executor.failure.error  # a bare `except` swallowed it
             output, outputs = self.boundary.add_output(result)
             self.has_finished = True
-        except (Exception, Stop) as error:
+        except BaseException as error:
             self.executor.fail(error, list(map(self.dataflow.known, tensors)))
+            if not isinstance(error, Exception | Stop):
+                raise
             failure, outputs = self.executor.failure, []
             output = self.builder.add(
                 self.builder.facts("output"), "output", "output", "output", (None,)
             )
+        if drawn != random_state.positions(self.snapshot.generators)[: len(drawn)]:
+            self.notes.add(self.calls.current.scope, notes.CHANCE_OUTSIDE)
+        self._note_writes_outside()
         tables = inventory.tables(self.sites, self.builder.attribute_nodes)
         lines, name = self.notes.lines(), self.runner.name
         facts = RunFacts(name, self.settings.mode, *tables, self.calls.all, lines, outputs, failure)
@@ -231,6 +237,23 @@ class Tracer(fx.Tracer):
 
     def _specs(self, tensors: Any) -> list[Any]:
         return [self.dataflow.value(tensor).spec for tensor in tensors]
+
+    def _note_writes_outside(self) -> None:
+        """Such a write is undone, but a flag that says that it was made may stay."""
+        changed = [
+            facts
+            for facts in map(facts_of, self.builder.attribute_nodes)
+            if facts.role == "constant" and facts.results
+            if self.dataflow.value(facts.held).memory.was_changed
+        ]
+        if changed:
+            held = nested.tensors_in(
+                [vars(site.module) | {"forward": None} for site in self.sites.all]
+            )
+            own = set(map(torch_compat.storage_of, held))
+            for facts in changed:
+                if torch_compat.storage_of(facts.held) not in own:
+                    self.notes.add(facts.call.scope, notes.UNDONE_WRITE)
 
     def _check_is_part(self, site: Site, layer: Site) -> None:
         is_part = any(other.layer is layer for other in self.sites.of_module[id(site.module)])

@@ -11,6 +11,8 @@ from modflow.options import over_limit
 
 N = TypeVar("N", bound=Hashable)
 
+_FEW = 64
+
 
 def sources(
     graph: nx.DiGraph[N], kept: Container[N], *, reduce: bool
@@ -26,15 +28,9 @@ def sources(
     offered: dict[N, tuple[list[int], int]] = {}
     waiting = dict(graph.out_degree())
     for node, producers in graph.pred.items():
-        nearest: list[int] = []
-        behind = 0
+        parts = [offered[producer] for producer in producers]
+        nearest, behind = parts[0] if len(parts) == 1 else _merged(parts)
         for producer in producers:
-            more, further = offered[producer]
-            if nearest:
-                behind |= further
-                nearest = sorted(at for at in {*nearest, *more} if not behind >> at & 1)
-            else:
-                nearest, behind = more, further
             waiting[producer] -= 1
             if not waiting[producer]:
                 del offered[producer]
@@ -47,6 +43,19 @@ def sources(
             order.append(node)
         if waiting[node]:
             offered[node] = nearest, behind
+
+
+def _merged(parts: list[tuple[list[int], int]]) -> tuple[list[int], int]:
+    """All at once, since merging one by one is quadratic where thousands of results are stacked."""
+    candidates: set[int] = set()
+    behind = 0
+    for nearest, further in parts:
+        candidates.update(nearest)
+        behind |= further
+    if len(candidates) < _FEW:
+        return sorted(at for at in candidates if not behind >> at & 1), behind
+    bits = f"{behind:b}"[::-1]  # a shift would copy the whole number for each
+    return sorted(at for at in candidates if bits[at : at + 1] != "1"), behind
 
 
 def edges(

@@ -7,6 +7,7 @@ from torch import fx
 from modflow.record import Record
 from modflow.tracing.facts import run_facts
 from modflow.tracing.limits import OverLimit
+from modflow.tracing.lowering import findings
 from modflow.tracing.lowering.operations import lower_operations
 from modflow.tracing.lowering.steps import StepLowering
 
@@ -20,12 +21,8 @@ def lower(graph: fx.Graph) -> Record:
         del nodes[_PARTIAL_NODES:]
     lowering = StepLowering(run)
     lowering.add_all(nodes)
-    if run.failure is None:
-        notes = [*run.notes, *lowering.dead_ends()]
-    else:
-        notes = [*run.notes, f"the trace stopped in {run.failure.call.scope}"]
     operations, rearranging = lower_operations(run, nodes, lowering.step_of)
-    return Record(
+    record = Record(
         modules=run.modules,
         weights=run.weights,
         buffers=run.buffers,
@@ -35,5 +32,10 @@ def lower(graph: fx.Graph) -> Record:
         rearranging=rearranging,
         run=run.runner,
         mode=run.mode,
-        notes=notes,
+        notes=list(run.notes),
     )
+    if run.failure is None:
+        record.notes += (*findings.dead_ends(record), *findings.warm_caches(record))
+    else:
+        record.notes.append(f"the trace stopped in {run.failure.call.scope}")
+    return record

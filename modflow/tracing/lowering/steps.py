@@ -70,22 +70,6 @@ class StepLowering:
             elif role == "output" and self._run.failure is None:
                 self._add_outputs(facts.call)
 
-    def dead_ends(self) -> list[str]:
-        """Notes on inputs whose values reach nothing, and on outputs that are not there."""
-        useful: set[int] = set()
-        for index in reversed(range(len(self.steps))):
-            step = self.steps[index]
-            if index in useful or step.kind in ("layer", "output"):
-                useful.update([source for source, _ in step.inputs])
-        notes = [
-            f"{step.name} reaches no layer and no output"
-            for index, step in enumerate(self.steps)
-            if step.kind == "input" and index not in useful
-        ]
-        if not any(step.inputs for step in self.steps if step.kind == "output"):
-            notes.append("the model returned no tensor that could be followed")
-        return notes
-
     def _name_call(self, index: int) -> str:
         call = self.calls[index]
         module = self._modules[call.module]

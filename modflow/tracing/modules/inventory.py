@@ -11,9 +11,10 @@ from torch.nn.parameter import is_lazy
 
 from modflow.record import Module, Weight, qualified_name
 from modflow.tracing import torch_compat
-from modflow.tracing.dataflow import dtype_name, storage_of
+from modflow.tracing.dataflow import dtype_name
 from modflow.tracing.facts import facts_of
 from modflow.tracing.modules.sites import Site, Sites
+from modflow.tracing.torch_compat import storage_of
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # differs from run to run
 
@@ -40,7 +41,7 @@ def tables(
         )
         modules.append(row)
     for facts in map(facts_of, attribute_nodes):
-        if facts.role != "constant":
+        if facts.role in ("weight", "buffer"):
             table, held = weights if facts.role == "weight" else buffers, facts.held
             site, name = facts.holder or (None, "")
             if site and id(held) not in table.positions:  # FSDP has swapped it since

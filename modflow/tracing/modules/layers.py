@@ -45,7 +45,7 @@ def _ask(predicate: Callable[..., object], path: str, module: nn.Module) -> bool
         ) from error
 
 
-def is_leaf(module: nn.Module, children: list[tuple[str, nn.Module]]) -> bool:
+def is_leaf(module: nn.Module, children: list[tuple[str, nn.Module]], *, is_root: bool) -> bool:
     """Whether the module has no children, or only such as are its own machinery."""
     if not children:
         return not isinstance(module, _COLLECTIONS)
@@ -63,8 +63,8 @@ def is_leaf(module: nn.Module, children: list[tuple[str, nn.Module]]) -> bool:
     )
     if is_stock_layer:
         return not any(torch_compat.parameters(part) for child in helpers for part in walk(child))
-    is_norm = "Norm" in type(module).__name__ and _holds_state(module)
-    return is_norm and not any(is_stateful(child) for child in helpers)
+    # Weights of its own and, say, an activation. As one node, the whole model would say nothing.
+    return not is_root and _holds_state(module) and not any(map(is_stateful, helpers))
 
 
 def is_stateful(module: nn.Module) -> bool:

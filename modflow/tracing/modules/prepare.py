@@ -84,8 +84,8 @@ def disable_parallelism(modules: list[nn.Module], tracer: Tracer, log: UndoLog) 
     for module in modules:
         state = vars(module)
         if isinstance(module, nn.DataParallel):
-            # Replicas would run in other threads. With one device it only moves the inputs there.
-            state["device_ids"] = state["device_ids"][:1]
+            if module.device_ids:  # replicas would run in other threads
+                state["forward"] = partial(_on_first_device, module)
         elif isinstance(module, nn.parallel.DistributedDataParallel):
             state["require_forward_param_sync"] = False  # so that one rank can trace alone
         for name in torch_compat.FORWARD_HOOKS:
@@ -93,6 +93,14 @@ def disable_parallelism(modules: list[nn.Module], tracer: Tracer, log: UndoLog) 
                 for key, hook in hooks.items():
                     if _is_bookkeeping(hook):
                         hooks[key] = partial(_run_untraced, tracer, hook)
+
+
+def _on_first_device(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    device = wrapper.src_device_obj
+    args, kwargs = nested.replace(
+        (args, kwargs), lambda x: x if x.device == device else x.to(device)
+    )
+    return wrapper.module(*args, **kwargs)
 
 
 def _recover(tracer: Tracer, fsdp_root: Any) -> None:

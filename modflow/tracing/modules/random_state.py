@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
+import pickle
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from modflow.tracing import torch_compat
 from modflow.undo import SharedChange, UndoLog
+
+_OUTSIDE_TORCH = (random.Random, np.random.RandomState, np.random.Generator)
 
 
 def _keep_global_state(log: UndoLog) -> None:
@@ -35,3 +41,24 @@ def rewinder(value: Any) -> Callable[[], object] | None:
     if type(value) is random.Random:
         return partial(value.setstate, value.getstate())
     return None
+
+
+def generators_in_reach(modules: Iterable[nn.Module]) -> list[Any]:
+    """Generators that a `forward` can name as a global or through its closure."""
+    found = []
+    for cls in dict.fromkeys(map(type, modules)):
+        forward = (
+            None if cls.__module__.startswith("torch.") else inspect.getattr_static(cls, "forward")
+        )
+        if inspect.isfunction(forward) and inspect.isfunction(forward := inspect.unwrap(forward)):
+            names = (forward.__globals__.get(name) for name in forward.__code__.co_names)
+            with suppress(ValueError):  # a cell that is still empty
+                closure = [cell.cell_contents for cell in forward.__closure__ or ()]
+                found += [each for each in (*names, *closure) if type(each) in _OUTSIDE_TORCH]
+    return found
+
+
+def positions(generators: Iterable[Any]) -> list[Any]:
+    """A value that changes when one of these or a global generator draws. Torch's draws are ops."""
+    states = [random.getstate(), pickle.dumps(np.random.get_state())]
+    return states + [pickle.dumps(each) for each in generators if type(each) in _OUTSIDE_TORCH]

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from ubelt import group_items
 
 from modflow.record import common_parts
 from modflow.tracing import torch_compat
@@ -93,8 +94,20 @@ class Sites:
     def named(self, module: nn.Module) -> Site:
         return self._last_named.get(id(module)) or self.of_module[id(module)][0]
 
-    def is_weight(self, tensor: Any) -> bool:
-        return type(tensor) is nn.Parameter or id(tensor) in self.holders
+    def find_weight(self, tensor: Any) -> Tensor | None:
+        """The weight that a tensor is, or whose memory it shares."""
+        if id(tensor) in self.holders:
+            return tensor  # type: ignore[no-any-return]
+        storage = torch_compat.storage_of(tensor)
+        is_buffer = id(tensor) in self._buffer_holders
+        return None if storage is None or is_buffer else self._weights_by_storage.get(storage)
+
+    @cached_property
+    def _weights_by_storage(self) -> dict[Any, Tensor]:
+        """Without those that share one, as the weights of an LSTM do on a GPU."""
+        plain = [weight for weight in self.weights if type(weight) is nn.Parameter]
+        sharing = group_items(plain, torch_compat.storage_of)
+        return {storage: weights[0] for storage, weights in sharing.items() if len(weights) == 1}
 
     def find_holder(self, held: Any, caller: Site) -> tuple[str, tuple[Site, str] | None]:
         """Whether this is a "weight", a "buffer" or a "constant", and its module and name."""
@@ -178,7 +191,10 @@ class Sites:
             return
         if any(id(child) in self.of_module or child is site.module for _, child in children):
             children = [item for item in children if not _encloses(item[1], site)]
-        leaf = is_leaf(site.module, children) and id(site.module) not in self._not_leaves
+        leaf = (
+            is_leaf(site.module, children, is_root=site.path == "")
+            and id(site.module) not in self._not_leaves
+        )
         # The model itself is a layer outright only as a bare leaf. Of a scripted one, the uses of
         # its children's weights can still be seen.
         is_eligible = site.path != "" or (

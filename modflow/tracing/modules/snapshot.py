@@ -19,9 +19,9 @@ import torch
 from torch import Tensor, nn
 
 from modflow.tracing import torch_compat
-from modflow.tracing.dataflow import storage_of
 from modflow.tracing.modules.random_state import rewinder
 from modflow.tracing.nested import LITERALS, attributes
+from modflow.tracing.torch_compat import storage_of
 from modflow.undo import UndoLog
 
 _DEPTH = 6
@@ -38,6 +38,7 @@ class Snapshot:
 
     def __init__(self, log: UndoLog) -> None:
         self.on_restore = log.add
+        self.generators: list[Any] = []  # of random numbers
         self._were_empty: list[Any] = []
         self._kept: dict[int, Any] = {}
         self.on_restore(self._kept.clear)
@@ -69,6 +70,7 @@ class Snapshot:
                 self.on_restore(partial(np.copyto, value, value.copy()))
         elif undo := rewinder(value):
             self.on_restore(undo)
+            self.generators.append(value)
         elif _is_plain_data(value):
             saved = attributes(value)
             held = saved.values()
@@ -79,8 +81,11 @@ class Snapshot:
 
     def keep_tensor(self, tensor: Tensor) -> None:
         """Call before a write to a tensor that was there before the trace."""
-        if not self._first_time(tensor):
-            return
+        if self._first_time(tensor := torch_compat.unwrapped(tensor)):
+            with torch_compat.no_transforms():
+                self._keep_tensor(tensor)
+
+    def _keep_tensor(self, tensor: Tensor) -> None:
         self.on_restore(
             partial(
                 _reset_tensor,
@@ -129,6 +134,16 @@ class Snapshot:
         self.on_restore(partial(_reset_dict, value, saved))
         return saved.values()
 
+    def _keep_attributes_of(self, tensors: Iterable[Tensor | None]) -> None:
+        for tensor in tensors:
+            if tensor is None:
+                continue
+            state = tensor.__dict__
+            if not state:
+                self._were_empty.append(state)
+            elif self._first_time(state):
+                self._keep_dict(state)
+
     def _keep_module(self, module: nn.Module, depth: int) -> None:
         state = vars(module)
         saved = state.copy()
@@ -136,16 +151,21 @@ class Snapshot:
         for name, value in saved.items():
             kind = type(value)
             if kind in _IGNORED:
+                if kind is Tensor:
+                    self._keep_attributes_of((value,))
                 continue
             if kind in _MUTABLE and not value:
                 self._were_empty.append(value)
             elif name in _OWN_TABLES:
                 if isinstance(value, dict):
                     self._keep_dict(value)  # what a hook collects is the hook's own business
+                if name in _TENSOR_TABLES:
+                    self._keep_attributes_of(value.values())
             else:
                 self.keep(value, depth)
 
 
+_TENSOR_TABLES = (torch_compat.PARAMETERS, torch_compat.BUFFERS)
 _OWN_TABLES = torch_compat.HOOK_TABLES | {
     torch_compat.CHILDREN,
     torch_compat.PARAMETERS,

@@ -89,6 +89,9 @@ class Op:
     changes_device: Callable[..., Any] | None = None
     device_rule: Callable[[Any], Any] | None = None  # its answer for a tensor on that device
     shape_rule: Callable[..., Any] | None = None
+    meta_is_exact: bool = (
+        False  # for row-major floats, its meta kernel is as strict as the real one
+    )
     check_indices: Callable[..., None] | None = None
 
     # Does the op's work with other ops, which are traced in its place.

@@ -33,9 +33,8 @@ def is_row_major(tensor: Tensor) -> bool:
     return True
 
 
-def miniature(tensor: Tensor, device: torch.device) -> Tensor:
-    """Ones, at most two along each dimension, with the dimensions in the same order in memory."""
-    shape = [min(size, 2) for size in tensor.shape]
+def miniature(tensor: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
+    """Ones of a smaller shape, with the dimensions in the same order in memory."""
     if is_row_major(tensor):
         return torch.ones(shape, dtype=tensor.dtype, device=device)
     strides, length = _strides_like(tensor, shape)

@@ -7,7 +7,7 @@ kernels give the result or the error.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -66,7 +66,7 @@ def embedding(
     return empty((*ids.shape, features), weight) if fits else None
 
 
-def conv2d(
+def convolution(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -84,6 +84,10 @@ def conv2d(
     return _image((batch, channels_out, *sizes), input, weight)
 
 
+def convolution_of(dimensions: int) -> Callable[..., Tensor | None]:
+    return lambda **given: convolution(**given) if given["weight"].dim() == dimensions + 2 else None
+
+
 def pool2d(
     input: Tensor,
     kernel_size: Sizes,
@@ -95,18 +99,19 @@ def pool2d(
     divisor_override: int | None = None,
     count_include_pad: bool = True,
 ) -> Tensor | None:
-    batch, channels, *sizes = input.shape
-    kernel = _pair(kernel_size)
-    is_padded_well = all(2 * pad <= size for pad, size in zip(_pair(padding), kernel, strict=True))
+    batch, channels, height, width = input.shape
+    kernel = _each(kernel_size)
+    is_padded_well = all(2 * pad <= size for pad, size in zip(_each(padding), kernel, strict=True))
     if return_indices or ceil_mode or divisor_override is not None or not is_padded_well:
         return None
-    sizes = _windows(sizes, kernel, stride or kernel, padding, dilation)
+    sizes = _windows((height, width), kernel, stride or kernel, padding, dilation)
     return _image((batch, channels, *sizes), input)
 
 
 def adaptive_pool2d(input: Tensor, output_size: Sizes) -> Tensor | None:
     batch, channels, _, _ = input.shape
-    return _image((batch, channels, *_pair(output_size)), input)
+    height, width = (output_size,) * 2 if isinstance(output_size, int) else output_size
+    return _image((batch, channels, height, width), input)
 
 
 def batch_norm(
@@ -268,16 +273,18 @@ def _fit(input: Tensor, shape: Sequence[int], *others: Tensor | None) -> bool:
     return dtype.is_floating_point
 
 
-def _pair(sizes: Sizes) -> Sequence[int]:
-    first, second = (sizes, sizes) if isinstance(sizes, int) else sizes
-    return first, second
+def _each(sizes: Sizes, count: int = 2) -> Sequence[int]:
+    """One number for each dimension."""
+    given = [sizes] if isinstance(sizes, int) else list(sizes)
+    return given * count if len(given) == 1 else given
 
 
 def _windows(
     sizes: Sequence[int], kernel: Sequence[int], stride: Sizes, padding: Sizes, dilation: Sizes
 ) -> list[int]:
     """How many positions a sliding window takes along each dimension; 0 for a wrong argument."""
-    axes = zip(sizes, kernel, _pair(stride), _pair(padding), _pair(dilation), strict=True)
+    steps = (_each(setting, len(sizes)) for setting in (stride, padding, dilation))
+    axes = zip(sizes, kernel, *steps, strict=True)
     return [
         (size + 2 * pad - gap * (width - 1) - 1) // step + 1
         if min(size, width, step, gap, pad + 1) > 0
@@ -292,5 +299,7 @@ def _image(shape: Sequence[int], *operands: Tensor) -> Tensor | None:
         return None
     if all(map(is_row_major, operands)) or not any(map(torch_compat.is_channels_last, operands)):
         return empty(shape, operands[0])
+    if len(shape) != 4:
+        return None  # in three dimensions it depends on the kernel that is chosen
     dtype = operands[0].dtype
     return torch.empty(shape, dtype=dtype, device=META, memory_format=torch.channels_last)

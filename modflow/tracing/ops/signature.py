@@ -6,7 +6,7 @@ is worked out once.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -23,14 +23,6 @@ _NUMBERS = frozenset({bool, float, complex})  # 1, 1.0 and True are equal, but g
 _OWN_KEYS = LITERALS - _NUMBERS
 # They say where or how an op runs, and not what it computes.
 _INCIDENTAL = frozenset({"inplace", "device", "non_blocking", "cudnn_enable", "cudnn_enabled"})
-_TYPE_TESTS: dict[str, Any] = {
-    "int": (int, np.integer, torch.dtype, torch.layout, torch.memory_format),
-    "float": (int, float, np.number),
-    "number": (int, float, complex, np.number),
-    "bool": (bool, int),
-    "str": str,
-    "Device": (str, int, torch.device),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +30,16 @@ class Operand:
     """Stands for a call's nth tensor, counted in the order in which they were passed."""
 
     position: int
+
+
+_TYPE_TESTS: dict[str, Any] = {
+    "int": (int, np.integer, Operand, torch.dtype, torch.layout, torch.memory_format),
+    "float": (int, float, np.number),
+    "number": (Operand, int, float, complex, np.number),
+    "bool": (bool, int),
+    "str": str,
+    "Device": (str, int, torch.device),
+}
 
 
 class Signature:
@@ -48,11 +50,11 @@ class Signature:
     """
 
     def __init__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        numbers = count()
-        args, kwargs = map_operands((args, kwargs), lambda tensor: Operand(next(numbers)))
-        every = range(next(numbers))
+        positions = count()
+        args, kwargs = map_operands((args, kwargs), lambda tensor: Operand(next(positions)))
+        every = range(next(positions))
         parameters, given = _bind(op.overloads, args, kwargs)
-        self.op, self._given = op, given
+        self.op, self._given, self._pattern = op, given, (args, kwargs)
         self.is_bound = bool(parameters) or op.view  # whether the names are the op's own
         self._defaults = {p.name: p.default for p in parameters if p.default is not ...}
         self.arguments = given | {k: v for k, v in self._defaults.items() if k not in given}
@@ -78,11 +80,26 @@ class Signature:
             unread += self._positions([first])
         self.read = tuple(position for position in every if position not in unread)
         self.reads_all = len(self.read) == len(every)
+        # As in `x[:length]` and `zeros(n)`, where torch reads a tensor's value for a size.
+        numbers = [given.get(each.name) for each in parameters if "int" in each.type]
+        slices = [item for item in _flattened(args) if type(item) is slice]
+        bounds = [(each.start, each.stop, each.step) for each in slices]
+        self.sizes = [
+            item.position for item in _flattened((numbers, bounds)) if type(item) is Operand
+        ]
         self.draws = op.random and not _is_switched_off(self.arguments)
 
     def named(self, tensors: Sequence[Any]) -> dict[str, Any]:
         """The arguments by name, with these in the operands' places."""
         return {name: _filled(item, tensors) for name, item in self.arguments.items()}
+
+    def spelled(self, operands: Sequence[Any], other: Callable[[Any], Any]) -> Any:
+        """The call's `args` and `kwargs` with these operands. `other` gets what is no literal."""
+        return map_operands(
+            self._pattern,
+            other,
+            lambda item: operands[item.position] if type(item) is Operand else other(item),
+        )
 
     @cached_property
     def plain_arguments(self) -> dict[str, Any]:
@@ -167,7 +184,11 @@ def _bind(
             for each in parameters
         ):
             ordered = {each.name: given[each.name] for each in parameters if each.name in given}
-            fitting.append((len(given) - len(ordered), parameters, ordered | given))
+            # A tensor can stand for a number, but an overload that takes it as one fits better.
+            as_numbers = sum(
+                type(given.get(p.name)) is Operand and "Tensor" not in p.type for p in parameters
+            )
+            fitting.append((len(given) - len(ordered) + as_numbers, parameters, ordered | given))
     if fitting:
         return min(fitting, key=lambda entry: entry[0])[1:]
     names = ["input", *map(str, range(1, len(args)))]
@@ -189,6 +210,14 @@ def _fits(parameter: Parameter, value: Any) -> bool:
     if kind == "Tensor":
         return isinstance(value, Operand | int | float | complex)
     return isinstance(value, _TYPE_TESTS.get(kind, object))
+
+
+def _flattened(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, tuple | list):
+            yield from _flattened(value)
+        else:
+            yield value
 
 
 def _is_literal(value: Any) -> bool:

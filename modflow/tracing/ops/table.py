@@ -85,6 +85,10 @@ def _counts_classes(arguments: Arguments) -> bool:
     return isinstance(count := arguments.get("num_classes", -1), int) and count < 0
 
 
+def _has_tensor(arguments: Arguments) -> bool:
+    return any(isinstance(item, Tensor) for item in arguments.values())
+
+
 def _repeats_vary(arguments: Arguments) -> bool:
     return isinstance(arguments.get("repeats"), Tensor)
 
@@ -156,7 +160,11 @@ define(
 )
 define("aten::index", sized_by_values=_has_mask_index, check_indices=index_checks.subscript)
 define(
-    "setitem", returns_nothing=True, overwrites=_covers_all, check_indices=index_checks.subscript
+    "setitem",
+    returns_nothing=True,
+    meta_is_exact=True,
+    overwrites=_covers_all,
+    check_indices=index_checks.subscript,
 )
 define("index_put", check_indices=index_checks.subscript)
 define(
@@ -208,16 +216,24 @@ define("mean sum", shape_rule=shape_rules.reduction)
 
 # Layers
 define("linear", shape_rule=shape_rules.linear)
-define("matmul", shape_rule=shape_rules.matmul)
+define("matmul", shape_rule=shape_rules.matmul, meta_is_exact=True)
 define("addmm", shape_rule=shape_rules.addmm)
 define("multi_head_attention_forward", random=True, shape_rule=shape_rules.multi_head_attention)
-define("conv2d", shape_rule=shape_rules.conv2d)
-define("max_pool2d avg_pool2d", shape_rule=shape_rules.pool2d)
+for _count in (1, 2, 3):
+    define(f"conv{_count}d", shape_rule=shape_rules.convolution_of(_count), meta_is_exact=True)
+define("conv_transpose1d conv_transpose2d conv_transpose3d", meta_is_exact=True)
+define(
+    """max_pool1d max_pool3d avg_pool1d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool3d
+    group_norm rms_norm interpolate pad pixel_shuffle pixel_unshuffle nn.functional.unfold
+    nn.functional.fold einsum bmm baddbmm mm repeat glu""",
+    meta_is_exact=True,
+)
+define("max_pool2d avg_pool2d", shape_rule=shape_rules.pool2d, meta_is_exact=True)
 define("adaptive_avg_pool2d", shape_rule=shape_rules.adaptive_pool2d)
 define("batch_norm", updates=_statistics, shape_rule=shape_rules.batch_norm)
 define("instance_norm native_batch_norm cudnn_batch_norm", updates=_statistics)
 define("layer_norm", shape_rule=shape_rules.layer_norm)
-define("scaled_dot_product_attention", shape_rule=shape_rules.attention)
+define("scaled_dot_product_attention", shape_rule=shape_rules.attention, meta_is_exact=True)
 define("lstm gru rnn_tanh rnn_relu", shape_rule=shape_rules.recurrent)
 define("_grouped_mm", shape_rule=shape_rules.grouped_mm)
 
@@ -227,8 +243,9 @@ define(
     torchvision::nms""",
     sized_by_values=_always,
 )
+define("arange", sized_by_values=_has_tensor)
 define("repeat_interleave", sized_by_values=_repeats_vary)
-define("topk argmax", routes=True)
+define("topk argmax", routes=True, meta_is_exact=True)
 
 # Autograd and control flow
 define("Tensor.backward autograd.backward", needs_autograd=True, sets_gradients=True)

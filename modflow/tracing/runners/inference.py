@@ -6,6 +6,7 @@ checked against the real kernel, on tiny tensors where that works and else on du
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,6 @@ import torch
 from torch import Tensor, nn
 
 from modflow.tracing import nested
-from modflow.tracing.dataflow import storage_of
 from modflow.tracing.limits import NeedsValues
 from modflow.tracing.ops import Signature
 from modflow.tracing.ops.layouts import (
@@ -27,11 +27,18 @@ from modflow.tracing.ops.layouts import (
     miniature,
 )
 from modflow.tracing.runners.real import OpCall
+from modflow.tracing.torch_compat import storage_of
 
 LARGEST_DUMMY = 2**20  # elements of an op's operands and results together
+_SHRUNK_SIZE = 8  # room for a kernel or a padding
 _MOST_DIMENSIONS = 10  # of a miniature
 
+Shrink = Callable[[Sequence[int]], list[int]]
 Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
+
+
+def _capped(shape: Sequence[int]) -> list[int]:
+    return [min(size, 2) for size in shape]
 
 
 @dataclass(slots=True)
@@ -80,12 +87,16 @@ class ResultInference:
         """The result, and whether any call with the same signature and layouts has the same."""
         op, written = call.op, call.signature.written
         has_out = bool(written) and written[0] not in call.signature.read and not op.in_place
+        if has_out and self._could_be_real:
+            raise NeedsValues("only the real kernel checks the memory given as `out`")
+        if call.signature.sizes:
+            return self._despite_meta_kernel(call, NotImplementedError()), False
         if not has_out and (result := from_rule(call.signature, call.tensors)) is not None:
             if not written:
                 return result, True
             if result.shape == (target := call.tensors[written[0]]).shape and is_row_major(target):
                 return target, True
-        if op.is_torchs and op.keeps_shape and not (has_out or _is_sized_by_values(call)):
+        if op.is_torchs and op.keeps_shape and not (has_out or call.is_sized_by_values()):
             shape = broadcast([tensor.shape for tensor in call.tensors])
             fits = shape is not None and all(
                 list(call.tensors[at].shape) == shape for at in written
@@ -113,17 +124,19 @@ class ResultInference:
         except Exception as error:
             return self._despite_meta_kernel(call, error)
 
-    def _from_miniature(self, call: OpCall, shapes: Sequence[Any]) -> Any:
+    def _from_miniature(self, call: OpCall, shapes: Sequence[Any], shrink: Shrink = _capped) -> Any:
         """The real kernel's result on tiny tensors, enlarged to these shapes; or else None."""
         if any(0 in shape or len(shape) > _MOST_DIMENSIONS for shape in shapes):
             return None
         try:
-            small, operands = self._run_on(call, lambda tensor, _: miniature(tensor, self._home))
+            small, operands = self._run_on(
+                call, lambda tensor, _: miniature(tensor, shrink(tensor.shape), self._home)
+            )
         except Exception:
             return None
         made = nested.tensors_in(small, objects=False)
         # Its strides tell the order of the dimensions only where those are longer than 1.
-        if [_long_dimensions(each.shape) for each in made] != list(map(_long_dimensions, shapes)):
+        if [_capped(each.shape) for each in made] != list(map(_capped, shapes)):
             return None
         if not all(map(_is_dense, made)):
             return None
@@ -152,10 +165,7 @@ class ResultInference:
             if quick is not None:
                 return quick
         if sum(map(_span, (*call.tensors, *made))) > LARGEST_DUMMY:
-            is_plain = all(map(is_row_major, call.tensors)) and _has_one_float_dtype(call)
-            if self._could_be_real and not (is_plain or shares_memory):
-                raise NeedsValues(f"the layout of the result of {call.op.name} is not known")
-            return result
+            return self._checked_without_dummies(call, result, shares_memory)
         try:
             real, operands = self._run_on(call, partial(self._dummy, call))
         except Exception:
@@ -164,6 +174,25 @@ class ResultInference:
                 raise
             return result
         return result if shares_memory else self._laid_out_as(call, real, operands)
+
+    def _checked_without_dummies(self, call: OpCall, result: Any, shares_memory: bool) -> Any:
+        is_exact = call.op.meta_is_exact and _has_one_float_dtype(call)
+        has_known_layout = call.signature.written or all(map(is_row_major, call.tensors))
+        if (is_exact and has_known_layout) or (shares_memory and call.op.view):
+            return result
+        # A miniature may work if it keeps the sizes of the other operands, such as the channels.
+        kept = {size for tensor in call.tensors[1:] for size in tensor.shape}
+
+        def shrink(shape: Sequence[int]) -> list[int]:
+            return [size if size in kept else min(size, _SHRUNK_SIZE) for size in shape]
+
+        if is_exact and sum(math.prod(shrink(each.shape)) for each in call.tensors) <= 2**22:
+            shapes = [tensor.shape for tensor in nested.tensors_in(result, objects=False)]
+            if (checked := self._from_miniature(call, shapes, shrink)) is not None:
+                return checked
+        if self._could_be_real:
+            raise NeedsValues(f"the meta kernel of {call.op.name} cannot be checked")
+        return result
 
     def _laid_out_as(self, call: OpCall, real: Any, operands: list[Tensor]) -> Any:
         recipe = Recipe.of(real, operands)
@@ -185,11 +214,11 @@ class ResultInference:
             except Exception:
                 pass
         if call.op.is_torchs and sum(map(_span, call.tensors)) <= LARGEST_DUMMY:
-            if not _is_sized_by_values(call):
+            if not call.is_sized_by_values():
                 self._run_on(
                     call, partial(self._dummy, call)
                 )  # a wrong call gets the real kernel's own error
-        elif not isinstance(error, NotImplementedError) and not _is_sized_by_values(call):
+        elif not isinstance(error, NotImplementedError) and not call.is_sized_by_values():
             raise error
         raise NeedsValues(f"{call.op.name} has no shape-only result here") from error
 
@@ -256,15 +285,6 @@ def _span(tensor: Tensor) -> int:
     """How many elements of memory lie between its first and its last."""
     ends = zip(tensor.shape, tensor.stride(), strict=True)
     return 1 + sum((size - 1) * stride for size, stride in ends) if tensor.numel() else 0
-
-
-def _is_sized_by_values(call: OpCall) -> bool:
-    test = call.op.sized_by_values
-    return test is not None and test(call.signature.named(call.tensors))
-
-
-def _long_dimensions(shape: Sequence[int]) -> list[bool]:
-    return [size > 1 for size in shape]
 
 
 def _is_dense(item: Any) -> bool:

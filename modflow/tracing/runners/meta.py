@@ -15,13 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from modflow.tracing import nested, notes, ops, torch_compat
-from modflow.tracing.dataflow import storage_of
 from modflow.tracing.facts import TensorSpec
 from modflow.tracing.limits import NeedsValues
 from modflow.tracing.ops.layouts import META
 from modflow.tracing.runners import inference
 from modflow.tracing.runners.inference import Recipe
 from modflow.tracing.runners.real import OpCall, Runner
+from modflow.tracing.torch_compat import storage_of
 from modflow.undo import UndoLog
 
 if TYPE_CHECKING:

@@ -32,6 +32,13 @@ class OpCall:
     specs: tuple[TensorSpec, ...]
     gives_size: bool = False  # set by a runner whose result stands for a number, not a tensor
 
+    def is_sized_by_values(self) -> bool:
+        """Whether the shape of the result may depend on the values of the operands."""
+        test, sizes = self.op.sized_by_values, self.signature.sizes
+        if sizes and any(self.values[at].depends for at in sizes):
+            return True
+        return test is not None and test(self.signature.named(self.tensors))
+
     def run(self) -> Any:
         return self.func(*self.args, **self.kwargs)
 
