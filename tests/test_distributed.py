@@ -39,6 +39,9 @@ def fully_sharded(rank):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
+    for method in ("record_event", "wait_event"):  # older torch shards on the CPU only with these
+        if not hasattr(torch.cpu.Stream, method):
+            setattr(torch.cpu.Stream, method, lambda *_: None)
     model, mesh = make_model(), init_device_mesh("cpu", (2,))
     expected = modflow.layer_graph(model, SIZE)
     for module in (*model.blocks, model):

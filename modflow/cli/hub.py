@@ -32,13 +32,14 @@ def build_from_hub(name: str, overrides: dict[str, Any], trust_remote_code: bool
         if wrong := sorted(unknown.keys() & overrides.keys()):
             hint = suggestion(wrong[0], config.to_dict())
             raise ModflowError(f"The config of {name} has no setting {wrong[0]!r}.{hint}")
+        base = transformers.PreTrainedModel  # on older torch, importing it under `meta` fails
         with torch.device("meta"):
             if own_code and trust_remote_code:
                 auto = max((key for key in own_code if key.startswith("AutoModel")), key=len)
                 return getattr(transformers, auto).from_config(config, **trust)
             for architecture in config.architectures or ():
                 cls = getattr(transformers, architecture, None)
-                if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel):
+                if isinstance(cls, type) and issubclass(cls, base):
                     return cls(config)
             return transformers.AutoModel.from_config(config, **trust)
     except ModflowError:

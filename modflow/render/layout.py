@@ -75,7 +75,7 @@ class Layout:
         A closed module hides all edges inside it. A closed repeat shows its first block, and hides
         the edges that touch a later one.
         """
-        hiding = None
+        hiding: Box | None = None
         for box in self._boxes_around[source]:
             if not box.start <= target < box.end:
                 break

@@ -28,7 +28,7 @@ def compute(
         pending += earlier
     placeholders = (node for node in nodes if node.op == "placeholder" and not facts_of(node).reads)
     values = dict(zip(placeholders, inputs, strict=False))
-    older = set()
+    older: set[Any] = set()
     for node in nodes:
         if node in needed and node not in values:
             facts = facts_of(node)

@@ -29,6 +29,6 @@ def show(status: Callable[[], str], log: UndoLog) -> None:
             print("\r" + " " * width, end="\r", file=stream, flush=True)
 
     thread = threading.Thread(target=report, daemon=True)
-    log.add(lambda: thread.is_alive() and thread.join())
+    log.add(lambda: thread.join() if thread.is_alive() else None)
     log.add(done.set)
     thread.start()

@@ -40,7 +40,7 @@ class OpRecorder(TorchFunctionMode):
         self.grad_mode = GradMode()
         self.used_autograd = False
         self.running: ops.Op | None = None
-        self.relay = torch_compat.KernelRelay()
+        self.relay = torch_compat.KernelRelay()  # type: ignore[no-untyped-call]
         self._builder, self._dataflow, self._calls = builder, dataflow, calls
         self._executor, self._budget, self._notes = executor, budget, notes
         self._ops: dict[Any, ops.Op] = {}

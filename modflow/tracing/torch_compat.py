@@ -137,7 +137,7 @@ def gradient_hooks(tensor: Tensor) -> dict[str, Any]:
 
 def swap_contents(first: Tensor, second: Tensor) -> None:
     """Let each of two objects be the other tensor, even if they are on different devices."""
-    torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(first, second)
 
 
 def is_channels_last(tensor: Tensor) -> bool:
@@ -197,7 +197,7 @@ def wrap_custom_functions(wrapper: Callable[..., Any], log: UndoLog) -> None:
     def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         return wrapper(cls, super(base, cls).apply, args, kwargs)
 
-    log.add(lambda: "apply" in vars(base) and delattr(base, "apply"))
+    log.add(lambda: delattr(base, "apply") if "apply" in vars(base) else None)
     base.apply = classmethod(apply)
 
 
@@ -251,9 +251,6 @@ class KernelRelay(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the default imports torch._dynamo, which takes seconds
-
-    def __init__(self) -> None:
-        super().__init__()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **(kwargs or {}))

@@ -211,7 +211,7 @@ class Tracer(fx.Tracer):
         torch_compat.keep_thread_state(log)  # which takes the two modes off again
         intercept.route_calls(self, log)
         self.recorder.relay.start()
-        self.recorder.__enter__()
+        self.recorder.__enter__()  # type: ignore[no-untyped-call]
         return self.root(
             *values[:positional], **{name: arguments[name] for name in names[positional:]}
         )

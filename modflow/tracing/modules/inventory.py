@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 
 from torch import Tensor, fx, nn
@@ -23,7 +23,8 @@ def tables(
     sites: Sites, attribute_nodes: Sequence[fx.Node]
 ) -> tuple[list[Module], list[Weight], list[Weight]]:
     """Make the three tables, and tell each node of a weight or buffer which row it is."""
-    weights, buffers, lineage = _Table(), _Table(), cache(_lineage)
+    weights, buffers = _Table(), _Table()
+    lineage: Callable[[type], tuple[str, ...]] = cache(_lineage)
     modules = []
     for site in sites.all:
         module = site.module
@@ -43,10 +44,10 @@ def tables(
     for facts in map(facts_of, attribute_nodes):
         if facts.role in ("weight", "buffer"):
             table, held = weights if facts.role == "weight" else buffers, facts.held
-            site, name = facts.holder or (None, "")
-            if site and id(held) not in table.positions:  # FSDP has swapped it since
-                held = dict(torch_compat.parameters(site.module)).get(name, held)
-            facts.row = table.row(held, site, name)
+            holder, name = facts.holder or (None, "")
+            if holder and id(held) not in table.positions:  # FSDP has swapped it since
+                held = dict(torch_compat.parameters(holder.module)).get(name, held)
+            facts.row = table.row(held, holder, name)
     return modules, weights.rows, buffers.rows
 
 

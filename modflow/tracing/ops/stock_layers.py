@@ -54,8 +54,10 @@ _LAYERS: dict[type, tuple[Any, Any, Callable[..., tuple[Any, ...] | None]]] = {
 
 def as_op(layer: nn.Module, forward: Any, x: Tensor) -> tuple[Any, tuple[Any, ...], Held] | None:
     """The function that `forward(x)` would call, its arguments, and the layer's tensors by name."""
-    own_forward, func, arguments = _LAYERS.get(type(layer)) or (None, None, None)
-    if arguments is None or getattr(forward, "__func__", None) is not own_forward:
+    if type(layer) not in _LAYERS:
+        return None
+    own_forward, func, arguments = _LAYERS[type(layer)]
+    if getattr(forward, "__func__", None) is not own_forward:
         return None
     if forward.__self__ is not layer or getattr(functional, func.__name__) is not func:
         return None
@@ -65,4 +67,4 @@ def as_op(layer: nn.Module, forward: Any, x: Tensor) -> tuple[Any, tuple[Any, ..
         args = arguments(layer, x, held)
     except KeyError:  # pruning and weight norm keep the weight elsewhere
         return None
-    return args and (func, args, held)  # type: ignore[return-value]
+    return None if args is None else (func, args, held)

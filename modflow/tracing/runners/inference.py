@@ -149,7 +149,7 @@ class ResultInference:
                 return enlarged(tensor, shape)
             # Unless the op says so, its miniature might be why an operand came back.
             is_sure = at in call.signature.written or (call.op.random and not call.signature.draws)
-            return call.tensors[at] if is_sure and tensor is operands[at] else None  # type: ignore[no-any-return]
+            return call.tensors[at] if is_sure and tensor is operands[at] else None
 
         results = list(map(full_size, made))
         return None if any(item is None for item in results) else _refilled(small, results)
