@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from modflow.analysis.diff import Diff, compare
-from modflow.errors import ModflowError
+from modflow.errors import ModflowError, check_choice
 from modflow.formats import json_format
 from modflow.graph import Fold, LayerGraph, from_record, view_of
-from modflow.options import Limits, ViewOptions
+from modflow.options import IGNORABLE, Limits, ViewOptions, check_flag
 from modflow.record import Record
 from modflow.traced import Trace
 from modflow.undo import without_collections
@@ -116,8 +116,14 @@ def load(path: str | os.PathLike[str]) -> LayerGraph:
     return json_format.read(path, from_record)
 
 
-def diff(a: LayerGraph, b: LayerGraph) -> Diff:
+def diff(
+    a: LayerGraph, b: LayerGraph, *, ignore: str | Collection[str] = (), renames: bool = False
+) -> Diff:
     """What changed from one model to another, whichever views are passed. False if nothing did.
+
+    Args:
+        ignore: What may differ: "batch", "dtype", "trainable" or "names".
+        renames: Whether to pair layers that have only another name, as in a wrapped model.
 
     Example:
         >>> import modflow
@@ -132,7 +138,13 @@ def diff(a: LayerGraph, b: LayerGraph) -> Diff:
             raise ModflowError(
                 f"diff compares graphs from layer_graph or load, not a {type(graph).__name__}."
             )
-    return compare(view_of(a), view_of(b))
+    ignored = (
+        list(ignore) if isinstance(ignore, Collection) and not isinstance(ignore, str) else [ignore]
+    )
+    for aspect in ignored:
+        check_choice("Each of ignore", aspect, IGNORABLE)
+    check_flag("renames", renames)
+    return compare(view_of(a), view_of(b), ignored, renames=renames)
 
 
 def _trace(

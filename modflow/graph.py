@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
 import networkx as nx
 
-from modflow.analysis import fusing, splitting
-from modflow.analysis.queries import Pattern, Queries
+from modflow.analysis import fanouts, fusing, splitting, unused
+from modflow.analysis.patterns import Pattern
+from modflow.analysis.queries import Queries
+from modflow.errors import ModflowError
 from modflow.formats import json_format, saving, tensorboard
-from modflow.options import Limits, ViewOptions
+from modflow.options import Limits, ViewOptions, check_flag
 from modflow.record import Record
 from modflow.render.picture import notebook
 from modflow.render.text import terminal
@@ -121,20 +123,56 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
         """The paths of module runs that are safe to fuse, such as `chains(Conv2d, BatchNorm2d)`.
 
         At every call of these modules, each result goes to the next alone, with no op between.
+        A class matches only modules that compute what it computes.
         """
         return fusing.chains(view_of(self).record, links)
 
-    def unused(self) -> dict[str, str]:
-        """Layers and loose parameters, each with "never ran" or "does not reach an output"."""
-        return self._queries.unused()
+    def fanouts(self, source: Pattern, target: Pattern) -> dict[str, list[str]]:
+        """Each source whose channels go to targets alone, such as a norm with its linear layers.
+
+        Only ops that rearrange values lie between. So a scale on the source's channels can be moved
+        into its targets. Both arguments are a class, a class name or a glob.
+        """
+        return fanouts.fanouts(view_of(self).record, source, target)
+
+    def unused(
+        self, *, grad: bool = False, loss: str | Sequence[str] | None = None
+    ) -> dict[str, str]:
+        """Layers and loose parameters, each with "never ran" or "does not reach an output".
+
+        Args:
+            grad: Instead, give each trainable parameter that gets no gradient, with the reason.
+            loss: With `grad`, the outputs that the loss is made from; all of them if None.
+        """
+        check_flag("grad", grad)
+        if grad:
+            return unused.without_gradient(view_of(self).record, loss)
+        if loss is not None:
+            raise ModflowError("loss applies to gradients. Call unused(grad=True, loss=...).")
+        return unused.unused_layers(view_of(self).record, self._queries.useful_steps())
+
+    def parameter_names(self, nodes: str | Iterable[str]) -> list[str]:
+        """The parameters of these nodes or modules, named as `model.named_parameters()` does."""
+        return self._queries.parameter_names(nodes)
 
     def cuts(self) -> list[splitting.Cut]:
         """The places where one activation carries everything onward."""
         return splitting.cuts(view_of(self).record)
 
-    def stages(self, n: int) -> list[splitting.Stage]:
-        """Split at cuts into `n` stages, the largest with as few parameters as possible."""
-        return splitting.stages(view_of(self).record, n)
+    def stages(
+        self,
+        n: int,
+        *,
+        by: Literal["params", "macs", "bytes"] = "params",
+        keep_whole: Pattern | Sequence[Pattern] = (),
+    ) -> list[splitting.Stage]:
+        """Split at cuts into `n` stages: the largest as small as it can be, and the rest even.
+
+        Args:
+            by: What to balance: parameters, multiply-adds or the bytes of the weights.
+            keep_whole: Classes, class names or globs of modules that no cut may part.
+        """
+        return splitting.stages(view_of(self).record, n, by, keep_whole)
 
     def copy(self, as_view: bool = False) -> LayerGraph:
         return self._sharing_trace(super().copy(as_view))
@@ -193,6 +231,8 @@ def _unpickle(nodes: Any, edges: Any, attributes: dict[str, Any], trace: str | N
     graph = LayerGraph()
     if trace is not None:
         graph = json_format.loads(trace.encode(), "The pickled graph", from_record)
+        if view_of(graph).record.operations is None:
+            attributes, nodes = json_format.with_later_attributes(graph, attributes, nodes)
         graph.clear()
     graph.graph.update(attributes)
     graph.update(edges, nodes)

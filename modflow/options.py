@@ -12,6 +12,8 @@ FOLDS = ("exact", "joins", "merge", "none")
 RUNS = ("auto", "real", "shapes", "symbolic")
 MODES = ("eval", "train", None)
 LAYER_POLICIES = ("stateful", "leaf")
+MEASURES = ("params", "macs", "bytes")
+IGNORABLE = ("batch", "dtype", "trainable", "names")
 STYLES = ("flow", "tree", "modules")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -42,3 +43,18 @@ def some(names: list[str]) -> str:
     return (
         ", ".join(names) if len(names) <= 3 else f"{', '.join(names[:2])} and {len(names) - 2} more"
     )
+
+
+def rounded(count: float) -> str:
+    """Three digits and a metric prefix, as in `4.09G`."""
+    count = float(f"{count:.3g}")
+    power = min(len(f"{count:.0f}") - 1, 18) // 3
+    return f"{count / 1000**power:g}{' kMGTPE'[power].strip()}"
+
+
+def macs_text(count: int | None) -> str:
+    return f"{rounded(count)} MACs" if count else ""
+
+
+def bytes_text(count: int) -> str:
+    return re.sub(r"[\d.]+", r"\g<0> ", rounded(count)) + "B"

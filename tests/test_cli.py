@@ -265,10 +265,11 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def test_each_hub_failure_has_its_own_message(tmp_path):
     pytest.importorskip("transformers")
     script = """
-import huggingface_hub.constants
+import huggingface_hub.constants, huggingface_hub.utils
 from modflow.cli.main import main
 main(["show", "hf:someone/gated"]), main(["show", "hf:someone/missing"])
 huggingface_hub.constants.HF_HUB_OFFLINE = True
+getattr(huggingface_hub.utils, "reset_sessions", int)()  # older versions look only once
 main(["show", "hf:someone/model"])
 """
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:

@@ -6,6 +6,7 @@ from copy import deepcopy
 import pytest
 import torch
 from torch import distributed, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import modflow
 from tests.helpers import SIZE, Net, Residual, edges
@@ -39,9 +40,10 @@ def fully_sharded(rank):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    for method in ("record_event", "wait_event"):  # older torch shards on the CPU only with these
-        if not hasattr(torch.cpu.Stream, method):
-            setattr(torch.cpu.Stream, method, lambda *_: None)
+    # On the CPU, older torch shards only with these two methods, and has no backward pass.
+    is_old = not hasattr(torch.cpu.Stream, "record_event")
+    if is_old:
+        torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
     model, mesh = make_model(), init_device_mesh("cpu", (2,))
     expected = modflow.layer_graph(model, SIZE)
     for module in (*model.blocks, model):
@@ -52,22 +54,34 @@ def fully_sharded(rank):
         assert all(a is b for a, b in zip(model.parameters(), weights, strict=True))
         with pytest.raises(modflow.TraceError):
             modflow.layer_graph(model, (2, 5))
-        check_trains_alike(model, make_model())
+        if is_old:
+            with torch.no_grad():
+                torch.testing.assert_close(model(x := torch.randn(SIZE)), make_model()(x))
+        else:
+            check_trains_alike(model, make_model())
 
 
-def pipelined(rank):
+def pipelined(rank, by="params"):
     from torch.distributed import pipelining
 
     model, x = make_model().eval(), torch.randn(4, 4)
-    stages = modflow.layer_graph(model, SIZE).stages(2)
+    stages = modflow.layer_graph(model, SIZE).stages(2, by=by)
     points = {stage.split_point: pipelining.SplitPoint.BEGINNING for stage in stages[1:]}
     pipe = pipelining.pipeline(deepcopy(model), (x[:2],), split_spec=points)
     held = sum(weight.numel() for weight in pipe.get_stage_module(rank).parameters())
     assert held == stages[rank].params
+    if by == "macs":
+        with FlopCounterMode(display=False) as counter:
+            deepcopy(pipe.get_stage_module(rank))(x[:2])
+        assert counter.get_total_flops() == 2 * stages[rank].macs
     schedule = pipelining.ScheduleGPipe(pipe.build_stage(rank, torch.device("cpu")), 2)
     output = schedule.step(x) if rank == 0 else schedule.step()
     if rank == 1:
         torch.testing.assert_close(output, model(x))
+
+
+def pipelined_by_macs(rank):
+    pipelined(rank, "macs")
 
 
 def work(rank, job, meeting_place):
@@ -79,6 +93,6 @@ def work(rank, job, meeting_place):
 
 
 @pytest.mark.skipif(not distributed.is_available(), reason="torch was built without distributed")
-@pytest.mark.parametrize("job", [data_parallel, fully_sharded, pipelined])
+@pytest.mark.parametrize("job", [data_parallel, fully_sharded, pipelined, pipelined_by_macs])
 def test_on_two_processes(job, tmp_path):
     torch.multiprocessing.spawn(work, (job, (tmp_path / "group").as_uri()), nprocs=2)

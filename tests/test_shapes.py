@@ -159,8 +159,11 @@ def test_a_weightless_mixture_of_experts(experts):
     model = weightless("MixtralForCausalLM", num_hidden_layers=2, experts_implementation=experts)
     graph = modflow.layer_graph(model)
     assert graph.unused() == {}
-    assert "model.layers.1.mlp.gate" in graph.producers("model.layers.1.mlp.experts")
-    assert any("assumed" in note for note in graph.graph["notes"]) == (experts == "eager")
+    is_fused = hasattr(model.model.layers[1], "mlp")  # since transformers 5
+    mixture = "model.layers.1." + ("mlp" if is_fused else "block_sparse_moe")
+    assert f"{mixture}.gate" in graph.producers(f"{mixture}.experts")
+    is_assumed = any("assumed" in note for note in graph.graph["notes"])
+    assert is_assumed == (experts == "eager" or not is_fused)
 
 
 def test_routing_is_assumed_only_with_a_note():

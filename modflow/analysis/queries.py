@@ -3,30 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from fnmatch import fnmatchcase
 from functools import cached_property
 
+from modflow.analysis.patterns import Pattern, fits, is_of_class
 from modflow.errors import ModflowError, suggestion
-from modflow.record import Module, Record, class_name, qualified_name
-
-Pattern = str | type | tuple[str | type, ...]
-
-NEVER_RAN = "never ran"
-DEAD_END = "does not reach an output"
-
-
-def is_of_class(module: Module, pattern: Pattern) -> bool:
-    if isinstance(pattern, tuple):
-        return any(is_of_class(module, each) for each in pattern)
-    if isinstance(pattern, str):
-        name = pattern.removeprefix("torch.").removeprefix("nn.")
-        return name in map(class_name, module.classes)
-    if not isinstance(pattern, type):
-        raise ModflowError(f"Give a class such as nn.Conv2d, or a name, not {pattern!r}.")
-    # torch has several classes of one name. A user's class may have been imported another way.
-    if pattern.__module__.startswith("torch."):
-        return qualified_name(pattern) in module.classes
-    return is_of_class(module, pattern.__name__)
+from modflow.record import Record, class_name
 
 
 class Queries:
@@ -64,50 +45,41 @@ class Queries:
         if not isinstance(pattern, str):
             return found
 
-        def fits(*names: str | None) -> bool:
-            return any(name and (name == pattern or fnmatchcase(name, pattern)) for name in names)
-
         found += [
             at
             for at, step in nodes.items()
-            if fits(step.name, (at in layers and layers[at].path) or None)
+            if fits(pattern, step.name, (at in layers and layers[at].path) or None)
         ]
-        found = found or [at for at, row in layers.items() if fits(*map(class_name, row.classes))]
+        found = found or [
+            at for at, row in layers.items() if fits(pattern, *map(class_name, row.classes))
+        ]
         if found or pattern.endswith("*"):
             return found
-        holders = {layer for path, layer in self._layers_holding.items() if fits(path)}
+        holders = {layer for path, layer in self._layers_holding.items() if fits(pattern, path)}
         return [at for layer in holders for at in self._calls_of.get(layer, ())]
 
-    def unused(self) -> dict[str, str]:
-        record = self.record
+    def useful_steps(self) -> set[int]:
+        """Those that reach an output."""
         outputs = {index for index, step in enumerate(self.steps) if step.kind == "output"}
-        useful = self._walk(outputs, False)
-        # By module (its first entry) and by weight: whether any use reaches an output.
-        ran: dict[int, bool] = {}
-        used: dict[int, bool] = {}
-        for index, step in enumerate(self.steps):
-            same = record.module_of(step.call).same
-            ran[same] = ran.get(same, False) or index in useful
-            for weight in record.weights_of(step):
-                used[weight] = used.get(weight, False) or index in useful
+        return self._walk(outputs, False)
 
-        verdicts: dict[str, str] = {}
-        for index, module in enumerate(record.modules):
-            if module.path is None or module.same != index or module.role == "part":
-                continue
-            if module.role == "layer":
-                entries = [(module.path or "<model>", ran.get(index))]
-            elif module.role == "leaf" and index and (held := record.weights_under(index)):
-                known = [used[weight] for weight in held if weight in used]
-                entries = [(module.path, any(known) if known else None)]
+    def parameter_names(self, nodes: str | Iterable[str]) -> list[str]:
+        record = self.record
+        if not isinstance(nodes, Iterable):
+            raise ModflowError(f"parameter_names takes node ids or paths, not {nodes!r}.")
+        weights: dict[int, None] = {}
+        for name in [nodes] if isinstance(nodes, str) else nodes:
+            if isinstance(name, str) and name in self._modules:  # whether or not it ran
+                held = record.weights_under(self._modules[name])
             else:
-                entries = [(record.weights[w].path or "", used.get(w)) for w in module.weights]
-            for path, reaches in entries:
-                if not reaches:
-                    verdicts[path] = NEVER_RAN if reaches is None else DEAD_END
-        # What ran comes first, in execution order; what never ran has none but the model's own.
-        order = {path: steps[0] for path, steps in self._calls_of.items()}
-        return dict(sorted(verdicts.items(), key=lambda item: order.get(item[0], len(self.steps))))
+                steps = (self.steps[index] for index in self._resolve(name)[0])
+                held = set().union(*map(record.weights_of, steps))
+            weights.update(dict.fromkeys(sorted(held)))
+        return [path for weight in weights if (path := record.weights[weight].path)]
+
+    @cached_property
+    def _modules(self) -> dict[str | None, int]:
+        return {module.path: at for at, module in enumerate(self.record.modules) if module.path}
 
     def _walk(
         self, starts: Iterable[int], forward: bool, passable: Callable[[int], bool] | None = None

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
 
 from ubelt import group_items
 
-from modflow.errors import ModflowError
-from modflow.options import is_count
+from modflow.analysis.balancing import Piece, balance
+from modflow.analysis.patterns import Pattern, select_modules
+from modflow.errors import ModflowError, check_choice
+from modflow.options import MEASURES, is_count
 from modflow.record import Record, Result, Shape
 
 
@@ -35,56 +37,68 @@ class Stage:
     nodes: list[str]
     params: int
     split_point: str | None
+    # Not compared, so that a stage still equals one that is made from the first three fields.
+    macs: int | None = field(default=None, compare=False)
+    weight_bytes: int | None = field(default=None, compare=False)
 
 
 def cuts(record: Record) -> list[Cut]:
     return list(_cuts_by_position(record).values())
 
 
-def stages(record: Record, n: int) -> list[Stage]:
+def stages(record: Record, n: int, by: str, keep_whole: Pattern | Sequence[Pattern]) -> list[Stage]:
     if not is_count(n, 1):
         raise ModflowError(f"The number of stages must be a whole number from 1, not {n!r}.")
-    found = _cuts_by_position(record)
+    check_choice("by", by, MEASURES)
+    if by == "macs" or (by == "bytes" and record.operations is None):
+        record.require_ops(f"stages(by={by!r})")
+    found = _cuts_outside(record, select_modules(record, keep_whole))  # type: ignore[arg-type]
     if n > len(found) + 1:
+        where = " outside what is kept whole" if keep_whole else ""
         raise ModflowError(
-            f"The model has {len(found)} cuts, so at most {len(found) + 1} stages, not {n}. "
+            f"The model has {len(found)} cuts{where}, so at most {len(found) + 1} stages, not {n}. "
             "cuts() lists them."
         )
+    macs = record.step_macs
+
+    def weights_in(start: int, end: int) -> set[int]:
+        return set().union(*map(record.weights_of, record.steps[start:end]))
+
+    def piece(start: int, end: int) -> Piece:
+        if macs is not None and by == "macs":
+            return {start: sum(macs[start:end])}
+        if by == "bytes":
+            return {at: record.bytes_of([at]) or 0 for at in weights_in(start, end)}
+        return {at: record.weights[at].size for at in weights_in(start, end)}
+
     bounds = [0, *found, len(record.steps)]
-    pieces = [record.steps[start:end] for start, end in pairwise(bounds)]
-    weights = [set().union(*map(record.weights_of, piece)) for piece in pieces]
-    total = record.count(set().union(*weights))[0]
-
-    def fits(most: int) -> bool:
-        return _pack(record, weights, most, n) is not None
-
-    starts = _pack(record, weights, bisect_left(range(total + 1), True, key=fits), n) or []
+    starts = [bounds[at] for at in balance([piece(*ends) for ends in pairwise(bounds)], n)]
     return [
         Stage(
-            [s.name for p in pieces[start:end] for s in p if s.kind in ("layer", "parameter")],
-            record.count(set().union(*weights[start:end]))[0],
-            found[bounds[start]].split_point if start else None,
+            [step.name for step in record.steps[start:end] if step.kind in ("layer", "parameter")],
+            record.count(weights := weights_in(start, end))[0],
+            found[start].split_point if start else None,
+            None if macs is None else sum(macs[start:end]),
+            record.bytes_of(weights),
         )
-        for start, end in pairwise([*starts, len(pieces)])
+        for start, end in pairwise([*starts, len(record.steps)])
     ]
 
 
-def _pack(record: Record, pieces: list[set[int]], most: int, n: int) -> list[int] | None:
-    """The first piece of each of exactly `n` stages of at most `most` parameters, or None."""
-    starts: list[int] = []
-    held: set[int] = set()
-    size = 0
-    for index, piece in enumerate(pieces):
-        more = record.count(piece - held)[0]
-        is_needed_alone = len(pieces) - index <= n - len(starts)
-        if not starts or size + more > most or is_needed_alone:
-            starts.append(index)
-            held, size, more = set(), 0, record.count(piece)[0]
-        held |= piece
-        size += more
-        if size > most or len(starts) > n:
-            return None
-    return starts
+def _cuts_outside(record: Record, whole: set[int]) -> dict[int, Cut]:
+    """The cuts that part no layers of any of these modules."""
+    found = _cuts_by_position(record)
+    if not whole:
+        return found
+    inside = {
+        part: index for index in sorted(whole, reverse=True) for part in record.subtree(index)
+    }
+    spans: dict[int, list[int]] = {}
+    for index, step in enumerate(record.steps):
+        if step.kind == "layer" and (module := record.calls[step.call].module) in inside:
+            spans.setdefault(inside[module], [index, index])[1] = index
+    covered = {at for first, last in spans.values() for at in range(first + 1, last + 1)}
+    return {position: cut for position, cut in found.items() if position not in covered}
 
 
 def _cuts_by_position(record: Record) -> dict[int, Cut]:
@@ -134,7 +148,9 @@ def _sole_carriers(record: Record) -> dict[int, Result]:
     alive: set[Result] = set()
     for index in range(len(steps)):
         if len(alive) == 1:
-            (carriers[index],) = alive
+            ((source, slot),) = alive
+            if steps[source].kind != "layer" or slot < steps[source].kept_slot:
+                carriers[index] = source, slot
         alive.difference_update(dying.get(index, ()))
         alive.update(born.get(index, ()))
     return carriers

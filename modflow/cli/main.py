@@ -8,17 +8,16 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import asdict
-from typing import Any
 
 from modflow import api
 from modflow.cli.parser import build_parser
+from modflow.cli.questions import answer
 from modflow.cli.values import parse_inputs, parse_settings
 from modflow.errors import PARTIAL_HINT, ModflowError
 from modflow.formats import json_format, saving
 from modflow.graph import LayerGraph, view_of
 from modflow.render.text import terminal
-from modflow.wording import plural, printable, shapes_text
+from modflow.wording import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,11 +47,13 @@ def _run(args: Namespace) -> tuple[str, int]:
     graphs = [graph, _graph(args.other, args)] if args.command == "diff" else [graph]
     _tell_notes(*graphs)
     if args.command == "diff":
-        difference = api.diff(*graphs)
+        difference = api.diff(graphs[0], graphs[1], ignore=args.ignore, renames=args.renames)
         text = json.dumps(difference.to_dict()) if args.json else str(difference)
         return text, 1 if difference else 0
-    data, lines = _answer(graph, args)
-    return json.dumps(data) if args.json else "\n".join(map(printable, lines)), 0
+    found = answer(graph, args)
+    for note in found.notes:
+        _tell(f"note: {note}")
+    return json.dumps(found.data) if args.json else "\n".join(map(printable, found.lines)), 0
 
 
 def _show(args: Namespace) -> str:
@@ -71,47 +72,6 @@ def _show(args: Namespace) -> str:
         return terminal.for_stdout(graph, view, args.style, args.collapse)
     _tell_notes(graph)
     return "\n".join(f"wrote {printable(path)}" for path in args.output)
-
-
-def _answer(graph: LayerGraph, args: Namespace) -> tuple[Any, list[str]]:
-    """The answer as data, and as lines."""
-    match args.command:
-        case "chains":
-            runs = graph.chains(*args.classes)
-            return runs, [" → ".join(run) for run in runs]
-        case "unused":
-            unused = graph.unused()
-            return unused, _aligned([[path, reason] for path, reason in unused.items()])
-        case "cuts":
-            cuts = graph.cuts()
-            rows = [
-                [
-                    cut.split_point or cut.before,
-                    shapes_text([cut.shape] if cut.shape else []),
-                    f"after {cut.after}",
-                ]
-                for cut in cuts
-            ]
-            return [asdict(cut) for cut in cuts], _aligned(rows)
-        case "stages":
-            stages = graph.stages(args.n)
-            rows = [
-                [
-                    f"stage {number}",
-                    plural(stage.params, "parameter"),
-                    plural(len(stage.nodes), "node"),
-                    f"from {stage.split_point or next(iter(stage.nodes), 'the input')}",
-                ]
-                for number, stage in enumerate(stages)
-            ]
-            return [asdict(stage) for stage in stages], _aligned(rows)
-        case "find":
-            nodes = graph.find(*args.pattern)
-        case "between":
-            nodes = graph.between(args.a, args.b)
-        case _:
-            nodes = getattr(graph, args.command)(args.node)
-    return nodes, nodes
 
 
 def _graph(spec: str, args: Namespace) -> LayerGraph:
@@ -145,11 +105,6 @@ def _graph(spec: str, args: Namespace) -> LayerGraph:
             layers=args.layers,
             limits=limits,
         )
-
-
-def _aligned(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _tell_notes(*graphs: LayerGraph) -> None:

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from modflow import __version__
 from modflow.errors import ModflowError, suggestion
-from modflow.options import FOLDS, LAYER_POLICIES, RUNS, STYLES
+from modflow.options import FOLDS, IGNORABLE, LAYER_POLICIES, MEASURES, RUNS, STYLES
 
 _MODELS = """\
 MODEL is one of:
@@ -30,8 +30,18 @@ COMMANDS: dict[str, tuple[str, tuple[str, ...], str]] = {
     "between": ("what lies on the way from A to B", ("a", "b"), f"{_RESNET} layer1 layer3"),
     "find": ("nodes by glob or class name", ("pattern",), f"{_RESNET} '*.downsample.*'"),
     "chains": ("runs that are safe to fuse", ("classes",), f"{_RESNET} Conv2d BatchNorm2d"),
+    "fanouts": (
+        "sources whose channels go to targets alone",
+        ("source", "target"),
+        "hf:openai-community/gpt2 LayerNorm Conv1D",
+    ),
+    "parameters": (
+        "the parameters of nodes or modules",
+        ("nodes",),
+        f"{_RESNET} --upstream layer3",
+    ),
     "unused": (
-        "layers that never ran or reach no output",
+        "layers that do nothing, or parameters without a gradient",
         (),
         "torchvision:googlenet -i 1,3,224,224",
     ),
@@ -76,13 +86,41 @@ def build_parser() -> argparse.ArgumentParser:
                 positional,
                 metavar=positional.upper(),
                 type=int if positional == "n" else str,
-                nargs="+" if positional in ("pattern", "classes") else None,
+                nargs="+" if positional in ("pattern", "classes", "nodes") else None,
             )
         command.add_argument("--json", action="store_true", help="print JSON, for scripts")
         if name == "show":
             _add_view_options(command)
+        _add_question_options(name, command)
         _add_trace_options(command)
     return parser
+
+
+def _add_question_options(name: str, command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    if name == "parameters":
+        add("--upstream", action="store_true", help="of all that reaches these instead")
+        add("--downstream", action="store_true", help="of all that these reach instead")
+    elif name == "unused":
+        add("--grad", action="store_true", help="list the parameters that get no gradient")
+        add(
+            "--loss",
+            action="append",
+            metavar="OUTPUT",
+            help="with --grad; repeatable (default: all)",
+        )
+    elif name == "stages":
+        add("--by", choices=MEASURES, default="params", help="what to balance (default: params)")
+        add(
+            "--keep-whole",
+            action="append",
+            default=[],
+            metavar="PATTERN",
+            help="modules not to cut; repeatable",
+        )
+    elif name == "diff":
+        add("--ignore", action="append", default=[], choices=IGNORABLE, help="repeatable")
+        add("--renames", action="store_true", help="pair layers that have only another name")
 
 
 def _add_view_options(command: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from modflow.views.view import View
 
 FORMAT = "modflow"
 _SIGNS_OF_DAMAGE = (KeyError, IndexError, TypeError, ValueError, AttributeError)
+_SINCE_VERSION_1 = ("macs", "weight_bytes", "out_bytes", "out_dtypes", "tied", "unknown_costs")
 _VIEW = ("depth", "fold", "reduce", "roll")
 _LIMITS = ("ops", "input_bytes", "edges", "growth_bytes")
 
@@ -77,7 +78,7 @@ def loads(content: bytes, path: str, make: Callable[[Record, ViewOptions, Limits
             record, options, Limits.parse({k: n for k, n in limits.items() if n is not None})
         )
         if "edited" in document:
-            _apply_edits(graph, document["edited"])
+            _apply_edits(graph, document["edited"], is_old=record.operations is None)
     except (*_SIGNS_OF_DAMAGE, ModflowError, nx.NetworkXException) as error:
         what = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ModflowError(f"{path} is damaged ({what}). Save the graph again.") from error
@@ -115,10 +116,25 @@ def _contents(graph: nx.DiGraph[str]) -> dict[str, Any]:
     }
 
 
-def _apply_edits(graph: nx.DiGraph[str], edited: dict[str, Any]) -> None:
+def with_later_attributes(rebuilt: nx.DiGraph[str], totals: Any, nodes: Any) -> tuple[Any, Any]:
+    """The contents of a graph from version 1, with the attributes that graphs have gained since."""
+
+    def completed(saved: dict[str, Any], fresh: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: fresh[name] for name in _SINCE_VERSION_1 if name in fresh} | saved
+
+    completed_nodes = [
+        (node, completed(facts, rebuilt.nodes.get(node, {}))) for node, facts in nodes
+    ]
+    return completed(totals, rebuilt.graph), completed_nodes
+
+
+def _apply_edits(graph: nx.DiGraph[str], edited: dict[str, Any], *, is_old: bool) -> None:
+    totals, nodes = edited["graph"], edited["nodes"]
+    if is_old:
+        totals, nodes = with_later_attributes(graph, totals, nodes)
     graph.clear()
-    graph.graph.update(edited["graph"])
-    for node, attributes in edited["nodes"]:
+    graph.graph.update(totals)
+    for node, attributes in nodes:
         for name in attributes.keys() & {"in_shapes", "out_shapes"}:
             attributes[name] = [tuple(shape) for shape in attributes[name]]
         graph.add_nodes_from([(node, attributes)])

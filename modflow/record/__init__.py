@@ -1,6 +1,6 @@
 """A whole trace as plain data: no tensors and no modules. Every view and answer comes from it."""
 
-from modflow.record.names import Ids, class_name, common_parts, qualified_name
+from modflow.record.names import Ids, class_name, common_parts, item_size, qualified_name
 from modflow.record.tables import (
     Call,
     Module,
@@ -26,5 +26,6 @@ __all__ = [
     "Weight",
     "class_name",
     "common_parts",
+    "item_size",
     "qualified_name",
 ]

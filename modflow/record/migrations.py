@@ -20,7 +20,7 @@ def migrate(document: Document) -> Document:
 
 def _from_version_1(document: Document) -> None:
     added: dict[str, Document] = {
-        "modules": {"buffers": [], "names": None},
+        "modules": {"buffers": [], "names": None, "forward_class": None},
         "weights": {"shape": None, "dtype": None, "same_memory": None},
         "calls": {"out_dtypes": None},
         "steps": {"out_dtypes": None},

@@ -1,8 +1,10 @@
-"""Names of classes, paths and nodes."""
+"""Names of classes, paths, nodes and dtypes."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
+from functools import cache
 from itertools import takewhile
 
 
@@ -37,3 +39,10 @@ class Ids:
                 node += "'"
             self._taken.add(node)
         return node, number
+
+
+@cache
+def item_size(dtype: str) -> int:
+    """Bytes for each element. A dtype's name has its bits; narrower ones are packed into a byte."""
+    bits = re.search(r"\d+", dtype)
+    return max(1, int(bits[0]) // 8) if bits else 1

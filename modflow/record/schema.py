@@ -75,6 +75,7 @@ _TABLES: dict[str, tuple[Callable[..., Any], dict[str, Reader]]] = {
             "weights": many(COUNT),
             "buffers": many(COUNT),
             "names": optional(many(TEXT)),
+            "forward_class": optional(COUNT),
         },
     ),
     "weights": (Weight, _WEIGHT),
@@ -121,6 +122,11 @@ _TABLES: dict[str, tuple[Callable[..., Any], dict[str, Reader]]] = {
             "arguments": optional(exactly(dict)),
             "grad_enabled": FLAG,
             "held": optional(COUNT),
+            "macs": optional(COUNT),
+            "axes": optional(many(optional(COUNT))),
+            "patterns": many(COUNT),
+            "writes": many(COUNT),
+            "detaches": FLAG,
         },
     ),
 }
@@ -178,6 +184,7 @@ def _references(record: Record) -> dict[str, Any]:
     return {
         "modules": record.modules and all(
             row.classes and below(at, row.parent) and row.same <= at
+            and below(len(row.classes), row.forward_class)
             and below(held["weight"], *row.weights) and below(held["buffer"], *row.buffers)
             and (row.names is None or len(row.names) == len(row.weights) + len(row.buffers))
             for at, row in enumerate(record.modules)
@@ -196,6 +203,7 @@ def _references(record: Record) -> dict[str, Any]:
         "operations": all(
             row.call < len(record.calls) and below(len(record.steps), row.step)
             and (row.kind not in held or (row.held is not None and row.held < held[row.kind]))
+            and below(len(row.operands), *row.writes) and (row.axes is None or row.operands)
             and all(is_earlier_result(result, at) for result in (*row.operands, *row.reads))
             for at, row in enumerate(operations)
         ),

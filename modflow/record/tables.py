@@ -5,7 +5,7 @@ A column or table that may be None was not yet kept by version 1 of the file for
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import networkx as nx
 
+from modflow.errors import ModflowError
 from modflow.record.constants import find_constants
-from modflow.record.names import class_name
+from modflow.record.names import class_name, item_size
 
 Shape = tuple[int, ...]
 Result = tuple[int, int]  # a row of `steps` or of `operations`, and which of its results
@@ -40,6 +41,7 @@ class Module:
     weights: tuple[int, ...]  # the parameters it holds itself
     buffers: tuple[int, ...]
     names: tuple[str, ...] | None  # its own for `weights`, then for `buffers`
+    forward_class: int | None  # the place in `classes` of the one that defines its `forward`
 
     @property
     def type(self) -> str:
@@ -86,6 +88,11 @@ class Step:
     weights: tuple[int, ...] = ()  # parameters used other than through a module's call
     floating: bool = True
 
+    @property
+    def kept_slot(self) -> int:
+        """The result that stands for what a layer keeps or writes, and does not return."""
+        return max(1, len(self.out_shapes))
+
 
 @dataclass(slots=True)
 class Operation:
@@ -101,6 +108,11 @@ class Operation:
     arguments: dict[str, Any] | None = None
     grad_enabled: bool = True
     held: int | None = None  # its row in `weights` or `buffers`
+    macs: int | None = 0  # None if they are not known
+    axes: tuple[int | None, ...] | None = None  # if it only rearranges: where each came from
+    patterns: tuple[int, ...] = ()  # the operands of which it takes only a shape, dtype or device
+    writes: tuple[int, ...] = ()  # the operands that it changes
+    detaches: bool = False
 
 
 @dataclass(eq=False, repr=False)
@@ -136,6 +148,76 @@ class Record:
     def constants(self) -> set[int]:
         """The steps that depend on no input and no weight, such as those that build a mask."""
         return find_constants(self.op_graph)
+
+    @property
+    def has_shapes_and_ops(self) -> bool:
+        return self.operations is not None and self.run != "symbolic"
+
+    def require_ops(self, question: str) -> list[Operation]:
+        if self.operations is None:
+            raise ModflowError(
+                f"{question} needs more than a file of version 1 holds. Trace the model again."
+            )
+        if self.run == "symbolic":
+            raise ModflowError(
+                f"{question} needs shapes and dtypes, and a symbolic run has none. Trace the "
+                "model again with an input, as in layer_graph(model, (1, 3, 224, 224))."
+            )
+        return self.operations
+
+    @cached_property
+    def readers(self) -> dict[int, list[int]]:
+        """For each operation that is read: those that read it."""
+        readers: dict[int, list[int]] = {}
+        for at, row in enumerate(self.operations or ()):
+            for source, _ in row.reads:
+                readers.setdefault(source, []).append(at)
+        return readers
+
+    @cached_property
+    def step_macs(self) -> list[int] | None:
+        """The multiply-adds of each step. Preparing a weight counts where it is first used."""
+        if self.operations is None or not self.has_shapes_and_ops:
+            return None
+        macs = [0] * len(self.steps)
+        for at, row in enumerate(self.operations):
+            if row.macs and macs:
+                user = at
+                while self.operations[user].step is None and user in self.readers:
+                    user = self.readers[user][0]
+                macs[self.operations[user].step or 0] += row.macs
+        return macs
+
+    @cached_property
+    def unknown_costs(self) -> list[str]:
+        """The ops whose multiply-adds are not known."""
+        operations = (self.has_shapes_and_ops and self.operations) or ()
+        return list(dict.fromkeys([row.name for row in operations if row.macs is None]))
+
+    @cached_property
+    def shared_memory(self) -> set[int]:
+        """The weights, as `memory_of` gives them, that are held under several paths."""
+        held = Counter([self.memory_of(at) for module in self.modules for at in module.weights])
+        return {weight for weight, count in held.items() if count > 1}
+
+    @cached_property
+    def _holders(self) -> dict[int, set[int]]:
+        """The module objects that hold each weight's memory."""
+        holders = defaultdict(set)
+        for module in self.modules:
+            for weight in module.weights:
+                holders[self.memory_of(weight)].add(module.same)
+        return holders
+
+    def memory_of(self, weight: int) -> int:
+        same = self.weights[weight].same_memory
+        return weight if same is None else same
+
+    def is_tied(self, module: int) -> bool:
+        """Whether another module holds one of this one's own weights."""
+        return any(
+            len(self._holders[self.memory_of(at)]) > 1 for at in self.modules[module].weights
+        )
 
     @cached_property
     def children(self) -> dict[int | None, list[int]]:
@@ -193,6 +275,12 @@ class Record:
             total += weight.size
             trainable += weight.size * weight.trainable
         return total, trainable
+
+    def bytes_of(self, weights: Iterable[int]) -> int | None:
+        if self.operations is None:
+            return None
+        rows = map(self.weights.__getitem__, weights)
+        return sum([row.size * item_size(row.dtype or "") for row in rows])
 
     def module_of(self, call: int) -> Module:
         return self.modules[self.calls[call].module]

@@ -10,7 +10,7 @@ from typing import Any
 
 import networkx as nx
 
-from modflow.wording import plural
+from modflow.wording import bytes_text, macs_text, plural
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,12 @@ def title(graph: nx.DiGraph[str]) -> str:
         parts.append(plural(facts["params"], "parameter"))
         if facts.get("trainable", facts["params"]) != facts["params"]:
             parts[-1] += f" ({facts['trainable']:,} trainable)"
+    if facts.get("weight_bytes"):
+        parts.append(bytes_text(facts["weight_bytes"]))
+    if facts.get("macs") or facts.get("unknown_costs"):
+        parts.append(macs_text(facts["macs"]) or "0 MACs")
+        if unknown := facts.get("unknown_costs"):
+            parts[-1] += f" without those of {', '.join(unknown)}"
     if facts.get("run") == "symbolic":
         parts.append("no shapes (symbolic)")
     return f"{graph.name or 'graph'}: {', '.join(parts)}"

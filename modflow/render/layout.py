@@ -119,13 +119,15 @@ class Layout:
         """The parameters of a stretch of nodes, each tensor once."""
         if self.view is None:
             return sum(facts.get("params", 0) for facts in self.facts[start:end])
-        record, weights = self.view.record, set()
-        for node in self.ids[start:end]:
-            if node in self.view.call:
-                weights |= record.weights_under(record.calls[self.view.call[node]].module)
-            elif node in self.view.step:
-                weights.update(record.steps[self.view.step[node]].weights)
-        return record.count(weights)[0]
+        return self.view.record.count(set().union(*map(self.view.weights, self.ids[start:end])))[0]
+
+    def macs(self, start: int, end: int) -> int:
+        return sum(facts.get("macs") or 0 for facts in self.facts[start:end])
+
+    def mean_macs(self, position: int) -> int:
+        """A shown node's multiply-adds; in a repeat whose blocks differ, their mean."""
+        copies = self.copies[position]
+        return sum(self.facts[copy].get("macs") or 0 for copy in copies) // len(copies)
 
     def type_of(self, box: Box) -> str:
         if box.items:

@@ -10,7 +10,7 @@ from modflow.views.reduce import N
 
 
 def roll(graph: nx.DiGraph[N]) -> nx.DiGraph[N]:
-    """Merge the layers that share a `path` into their first call, which gains a `calls` count."""
+    """Merge the layers that share a `path` into their first call, summing `calls` and `macs`."""
     first_call: dict[Hashable, N] = {}
     stand_in: dict[N, N] = {}
     rolled: nx.DiGraph[N] = nx.DiGraph()
@@ -21,6 +21,8 @@ def roll(graph: nx.DiGraph[N]) -> nx.DiGraph[N]:
             rolled.add_node(node, **attributes, calls=1)
         else:
             rolled.nodes[first]["calls"] += 1
+            if attributes.get("macs"):
+                rolled.nodes[first]["macs"] += attributes["macs"]
     for source, target, skip in graph.edges(data="skip", default=False):
         pair = stand_in[source], stand_in[target]
         earlier = rolled.get_edge_data(*pair, {"skip": True})

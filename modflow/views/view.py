@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import networkx as nx
 
 from modflow.errors import ModflowError
 from modflow.options import Limits, ViewOptions
-from modflow.record import Ids, Record, Shape, Step, class_name
+from modflow.record import Call, Ids, Record, Step, class_name
+from modflow.views import costs
 from modflow.views.fold import fold
 from modflow.views.group import group
 from modflow.views.reduce import edges
@@ -28,6 +30,12 @@ class View:
     call: dict[str, int] = field(default_factory=dict)  # for a layer
     hosted: dict[str, list[int]] = field(default_factory=dict)  # the ops folded into it
     inside: dict[str, list[int]] = field(default_factory=dict)  # for a call closed by `depth`
+
+    def weights(self, node: str) -> set[int]:
+        """Those that a node's parameter count is made of."""
+        if node in self.call:
+            return self.record.weights_under(self.record.calls[self.call[node]].module)
+        return set(self.record.steps[self.step[node]].weights) if node in self.step else set()
 
     def rebuilt(self, options: ViewOptions, limits: Limits | None = None) -> nx.DiGraph[str]:
         """A plain graph of the same trace, without the user's edits."""
@@ -60,7 +68,8 @@ def build(into: nx.DiGraph[str], record: Record, options: ViewOptions, limits: L
 
     result: nx.DiGraph[str] = nx.DiGraph() if options.roll else into
     op_ids = Ids(module.path for module in record.modules if module.path)
-    ids = {}
+    ids: dict[int, str] = {}
+    nodes: dict[str, dict[str, Any]] = {}
     for index, hosted in folding.hosted.items():
         step = record.steps[index]
         if index in grouped or step.kind == "layer":
@@ -70,17 +79,41 @@ def build(into: nx.DiGraph[str], record: Record, options: ViewOptions, limits: L
         else:
             node = op_ids.next(f"<op:{step.name}>")[0] if step.kind == "op" else step.name
             attributes = _step_attributes(record, step)
-        result.add_node(node, **attributes, ops=op_names(record, hosted))
+        attributes["ops"] = op_names(record, hosted) if hosted else []
+        nodes[node] = attributes
         ids[index], view.step[node], view.hosted[node] = node, index, hosted
-    for source, target, skip in found:
-        result.add_edge(ids[source], ids[target], skip=skip)
+    _add_costs_and_ties(view, nodes)
+    result.add_nodes_from(nodes.items())
+    result.add_edges_from(
+        [(ids[source], ids[target], {"skip": skip}) for source, target, skip in found]
+    )
     if options.roll:
         into.update(roll(result))
 
-    params, trainable = record.count(record.weights_under(0))
+    params, trainable = record.count(weights := record.weights_under(0))
     into.graph.update(name=record.name, params=params, trainable=trainable, **vars(options))
     into.graph.update(run=record.run, mode=record.mode, notes=list(record.notes))
+    macs = None if record.step_macs is None else sum(record.step_macs)
+    into.graph.update(macs=macs, weight_bytes=record.bytes_of(weights))
+    into.graph["unknown_costs"] = list(record.unknown_costs)
     return view
+
+
+def _add_costs_and_ties(view: View, nodes: dict[str, dict[str, Any]]) -> None:
+    record = view.record
+    members = {
+        node: (view.step[node], *view.hosted[node], *view.inside.get(node, ())) for node in nodes
+    }
+    macs = costs.macs_by_node(record, members)
+    first_call: dict[str | None, str] = {}
+    for node, attributes in nodes.items():
+        attributes["macs"] = macs and macs[node]
+        if attributes["params"] and attributes["path"] is not None:
+            first_call.setdefault(attributes["path"], node)
+    if record.shared_memory:
+        tied = costs.tied_nodes(record, {node: view.weights(node) for node in first_call.values()})
+        for attributes in nodes.values():
+            attributes["tied"] = list(tied.get(first_call.get(attributes["path"], ""), ()))
 
 
 def op_names(record: Record, steps: Iterable[int]) -> list[str]:
@@ -102,15 +135,13 @@ def op_names(record: Record, steps: Iterable[int]) -> list[str]:
 def _call_attributes(record: Record, index: int) -> dict[str, Any]:
     call = record.calls[index]
     module = record.modules[call.module]
-    attributes = _attributes(
-        "layer", module.type, record.scope(call.parent), call.in_shapes, call.out_shapes
-    )
-    attributes["params"], attributes["trainable"] = record.count(record.weights_under(call.module))
+    attributes = _attributes(record, "layer", module.type, call, record.weights_under(call.module))
     attributes.update(
         path=module.path,
         call=call.number,
-        bases=[class_name(base) for base in module.classes[1:]],
+        bases=list(_bases(module.classes)),
         config=module.config,
+        scope=record.scope(call.parent),
         aliases=record.aliases(call.module),
         functional=call.functional,
     )
@@ -118,19 +149,20 @@ def _call_attributes(record: Record, index: int) -> dict[str, Any]:
 
 
 def _step_attributes(record: Record, step: Step) -> dict[str, Any]:
-    kind_of = {"op": step.name, "parameter": "Parameter"}.get(step.kind, step.kind)
-    attributes = _attributes(
-        step.kind, kind_of, record.scope(step.call), step.in_shapes, step.out_shapes
-    )
-    if step.kind == "parameter":
-        attributes["params"], attributes["trainable"] = record.count(step.weights)
-        attributes["path"] = step.name if record.weights[step.weights[0]].path else None
+    is_parameter = step.kind == "parameter"
+    type_ = "Parameter" if is_parameter else step.name if step.kind == "op" else step.kind
+    attributes = _attributes(record, step.kind, type_, step, step.weights if is_parameter else ())
+    attributes["scope"] = record.scope(step.call)
+    if is_parameter and record.weights[step.weights[0]].path:
+        attributes["path"] = step.name
     return attributes
 
 
 def _attributes(
-    kind: str, type_: str, scope: str, in_shapes: Iterable[Shape], out_shapes: Iterable[Shape]
+    record: Record, kind: str, type_: str, row: Call | Step, weights: Collection[int]
 ) -> dict[str, Any]:
+    params, trainable = record.count(weights)
+    dtypes = row.out_dtypes if record.has_shapes_and_ops else None
     return {
         "kind": kind,
         "path": None,
@@ -138,14 +170,23 @@ def _attributes(
         "type": type_,
         "bases": [],
         "config": "",
-        "scope": scope,
-        "in_shapes": list(in_shapes),
-        "out_shapes": list(out_shapes),
-        "params": 0,
-        "trainable": 0,
+        "scope": "",
+        "in_shapes": list(row.in_shapes),
+        "out_shapes": list(row.out_shapes),
+        "out_dtypes": None if dtypes is None else list(dtypes),
+        "out_bytes": costs.total_bytes(row.out_shapes, dtypes),
+        "params": params,
+        "trainable": trainable,
+        "weight_bytes": record.bytes_of(weights),
         "aliases": [],
+        "tied": [],
         "functional": False,
     }
+
+
+@lru_cache(maxsize=256)
+def _bases(classes: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(map(class_name, classes[1:]))
 
 
 def _close_calls(record: Record, depth: int) -> tuple[nx.DiGraph[int], dict[int, int]]:

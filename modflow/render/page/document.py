@@ -18,7 +18,7 @@ from modflow.errors import LimitError
 from modflow.render.labels import FAMILIES, family, ops_text, title
 from modflow.render.layout import Layout
 from modflow.views.view import View
-from modflow.wording import printable, shapes_text, shorten
+from modflow.wording import macs_text, printable, shapes_text, shorten
 
 Edges = dict[str, list[tuple[int, int]]]  # "edges" and "skips", as pairs of positions
 
@@ -83,6 +83,8 @@ def _node(layout: Layout, node: str, facts: dict[str, Any]) -> dict[str, Any]:
         "brief": shorten(layout.brief(facts.get("ops", [])), 40),
         "aliases": ", ".join(facts.get("aliases", ())),
         "params": facts.get("params"),
+        "macs": macs_text(facts.get("macs")),
+        "tied": ", ".join(facts.get("tied", ())),
         "frozen": facts.get("params", 0) - facts.get("trainable", 0),
         "functional": facts.get("functional"),
     }

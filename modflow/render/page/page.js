@@ -177,6 +177,7 @@ function showDetails() {
     Type: node.type + (node.functional ? " (weights used without a call)" : ""),
     Configuration: node.config, Input: node.input, Output: node.output,
     Parameters: node.params?.toLocaleString("en"), Frozen: node.frozen?.toLocaleString("en"),
+    Cost: node.macs, "Shares weights with": node.tied,
     "Folded ops": node.ops, "Also named": node.aliases,
   };
   for (const [name, value] of Object.entries(facts)) {

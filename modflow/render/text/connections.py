@@ -11,7 +11,7 @@ from modflow.render.labels import family
 from modflow.render.layout import Layout, relative
 from modflow.render.text import lanes
 from modflow.render.text.table import Pen, Row
-from modflow.wording import shapes_text
+from modflow.wording import macs_text, shapes_text
 
 
 def flow_rows(layout: Layout) -> Iterator[Row]:
@@ -48,12 +48,25 @@ def _heading(layout: Layout, repeat: Repeat, drawing: str, level: int, prefix: s
     name, count = layout.heading(repeat)
     params = layout.params(repeat.start, repeat.end)
     indent = "┃ " * level + "┏ "
-    return Row(drawing, indent, relative(name, prefix), count, "", _count(params), spills=True)
+    return Row(
+        drawing,
+        indent,
+        relative(name, prefix),
+        count,
+        "",
+        _count(params),
+        spills=True,
+        macs=macs_text(layout.macs(repeat.start, repeat.end)),
+    )
 
 
 def _node(layout: Layout, position: int, drawing: str, indent: str, prefix: str) -> Row:
     facts = layout.facts[position]
     marks = ["functional"] if facts.get("functional") else []
+    if facts.get("tied"):
+        marks.append("tied")
+    if facts.get("trainable", 0) < facts.get("params", 0):
+        marks.append("partly frozen" if facts.get("trainable") else "frozen")
     if facts.get("calls", 1) > 1:
         marks.append(f"{facts['calls']} calls")
     extra = " ".join([*(f"[{mark}]" for mark in marks), layout.brief(layout.ops(position))])
@@ -66,6 +79,7 @@ def _node(layout: Layout, position: int, drawing: str, indent: str, prefix: str)
         _count(facts.get("params", 0)),
         extra.strip(),
         style=family(facts).terminal,
+        macs=macs_text(layout.mean_macs(position)),
     )
 
 

@@ -12,7 +12,7 @@ from modflow.analysis.repeats.modules import ModuleRepeats
 from modflow.record import Record
 from modflow.render.labels import family
 from modflow.render.text.table import Pen, Row
-from modflow.wording import plural, shapes_text
+from modflow.wording import macs_text, plural, shapes_text
 
 
 def module_rows(record: Record, collapse: bool | None, depth: int | None) -> Iterator[Row]:
@@ -28,6 +28,7 @@ class _Tree:
         self.weights = cache(record.weights_under)
         self.repeats = ModuleRepeats(record, self._shown)
         self.ran = cache(self._ran)
+        self.macs = _macs_by_module(record)
         self.used = {weight for step in record.steps for weight in step.weights}
 
     def rows(self, alike: list[int], level: int) -> Iterator[Row]:
@@ -46,6 +47,7 @@ class _Tree:
             name=label + module.type + (f"({module.config})" if module.config else ""),
             shape=shapes_text(calls[0].out_shapes, most=1) if calls else "",
             params=f"{total:,}" if total else "",
+            macs=macs_text(sum(self.macs[index] for index in alike)),
             extra=", ".join(self.marks(first)),
             style=family(classes).terminal if module.role == "layer" else "",
         )
@@ -66,6 +68,8 @@ class _Tree:
         total, trainable = self.record.count(self.weights(index))
         if trainable < total:
             yield "partly frozen" if trainable else "frozen"
+        if self.record.is_tied(index):
+            yield "tied"
         if aliases := self.record.aliases(index):
             yield f"also {', '.join(aliases)}"
 
@@ -83,12 +87,27 @@ class _Tree:
         return *shapes, *(mark for mark in self.marks(index) if not mark.startswith("also "))
 
 
+def _macs_by_module(record: Record) -> list[int]:
+    """Those of each module's calls, with all that lies under it in the hierarchy."""
+    macs = [0] * len(record.modules)
+    for step, count in zip(record.steps, record.step_macs or (), strict=False):
+        modules = (record.calls[call].module for call in record.enclosing(step.call))
+        macs[next(at for at in modules if record.modules[at].path is not None)] += count
+    for index, module in reversed(list(enumerate(record.modules))):
+        if module.parent is not None:
+            macs[module.parent] += macs[index]
+    return macs
+
+
 def module_lines(rows: list[Row], pen: Pen) -> Iterator[str]:
     """Figures first, in columns, so that a long configuration can run on to the right."""
     shape = max(len(pen.text(row.shape)) for row in rows)
     params = max(len(row.params) for row in rows)
+    macs = max(len(row.macs) for row in rows)
     for row in rows:
         figures = f"{pen.text(row.shape):<{shape}}  {row.params:>{params}}  "
+        if macs and (pen.width is None or pen.width > 2 * (shape + params + macs + 6)):
+            figures += f"{row.macs:>{macs}}  "
         name, marks = (
             pen.text(row.indent + row.name),
             pen.text(f"  [{row.extra}]" * bool(row.extra)),

@@ -32,6 +32,7 @@ class Row:
     extra: str = ""
     remark: str = ""
     style: str = ""
+    macs: str = ""
     spills: bool = False  # whether the type may run on into the empty shape column
     next_indent: str | None = None  # for the lines of a remark before its last
 
@@ -72,12 +73,12 @@ class Pen:
 
 def lines(rows: list[Row], pen: Pen) -> Iterator[str]:
     cells = [
-        [pen.text(cell) for cell in (r.indent + r.name, r.type, r.shape, r.params, r.extra)]
+        [pen.text(cell) for cell in (r.indent + r.name, r.type, r.shape, r.params, r.macs, r.extra)]
         for r in rows
     ]
     left = max((len(row.drawing) for row in rows), default=0)
     left += _GAP if left else 0
-    wanted = [0] * 5
+    wanted = [0] * 6
     spill = 0
     for row, texts in zip(rows, cells, strict=True):
         for column, text in enumerate(texts):
@@ -108,28 +109,40 @@ def lines(rows: list[Row], pen: Pen) -> Iterator[str]:
 def _columns(row: Row, texts: list[str], widths: list[int], pen: Pen) -> str:
     if row.spills and widths[2]:
         widths = [widths[0], widths[1] + _GAP * bool(widths[1]) + widths[2], 0, *widths[3:]]
-    styles = ("bold" if row.spills else "", row.style, "", "", "dim")
+    styles = ("bold" if row.spills else "", row.style, "", "", "", "dim")
     parts = []
     for column, (text, width) in enumerate(zip(texts, widths, strict=True)):
         if width:
             text = pen.cut(text, width, middle=column == 0)
             padding, painted = " " * (width - _width(text)), pen.paint(text, styles[column])
-            parts.append(padding + painted if column == 3 else painted + padding)
+            parts.append(padding + painted if column in (3, 4) else painted + padding)
     return (" " * _GAP).join(parts)
 
 
 def _fit(wanted: list[int], room: int, *, may_cut_names: bool) -> list[int]:
     """Give way in order of importance. A number is shown whole or not at all."""
-    widths = list(wanted)
-    name, type_, shape, params, extra = range(5)
-    steps = [(extra, 20), (type_, 14), (shape, 18), (extra, 8), (type_, 12), (extra, 0)]
+    name, type_, shape, params, macs, extra = range(6)
+    steps = [(extra, 20), (type_, 14)]
+    widths, over = _narrowed(wanted, steps, room)
+    if over <= 0:
+        return widths
+    steps = [(macs, 0), *steps, (shape, 18), (extra, 8), (type_, 12), (extra, 0)]
     if may_cut_names:
         steps += [(name, 40), (params, 0), (type_, 0), (name, 24), (shape, 0), (name, 4)]
+    return _narrowed(wanted, steps, room)[0]
+
+
+def _narrowed(wanted: list[int], steps: list[tuple[int, int]], room: int) -> tuple[list[int], int]:
+    """The widths after as many steps as it takes, and by how much they are still too wide."""
+    widths = list(wanted)
+
+    def excess() -> int:
+        return sum(width + _GAP for width in widths if width) - _GAP - room
+
     for column, least in steps:
-        over = sum(width + _GAP for width in widths if width) - _GAP - room
-        if over > 0:
+        if (over := excess()) > 0:
             widths[column] = min(widths[column], max(least, widths[column] - over) if least else 0)
-    return widths
+    return widths, excess()
 
 
 def _width(text: str) -> int:

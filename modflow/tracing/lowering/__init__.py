@@ -8,7 +8,7 @@ from modflow.record import Record
 from modflow.tracing.facts import run_facts
 from modflow.tracing.limits import OverLimit
 from modflow.tracing.lowering import findings
-from modflow.tracing.lowering.operations import lower_operations
+from modflow.tracing.lowering.operations import OperationLowering
 from modflow.tracing.lowering.steps import StepLowering
 
 _PARTIAL_NODES = 20_000  # the start of an endless run shows it, and the refusal comes sooner
@@ -16,20 +16,23 @@ _PARTIAL_NODES = 20_000  # the start of an endless run shows it, and the refusal
 
 def lower(graph: fx.Graph) -> Record:
     run, nodes = run_facts(graph), list(graph.nodes)
-    is_endless = run.failure is not None and isinstance(run.failure.error, OverLimit)
-    if is_endless:
+    if run.failure is not None and isinstance(run.failure.error, OverLimit):
         del nodes[_PARTIAL_NODES:]
-    lowering = StepLowering(run)
-    lowering.add_all(nodes)
-    operations, rearranging = lower_operations(run, nodes, lowering.step_of)
+    steps, operations = StepLowering(run), OperationLowering(run)
+    steps.add_all(nodes)
+    for node in nodes:
+        operations.add(node, steps.step_of.get(node))
+    outputs = (index for index, step in enumerate(steps.steps) if step.kind == "output")
+    for index, (_, sources) in zip(outputs, run.outputs, strict=False):
+        operations.add_output(steps.steps[index].name, index, sources)
     record = Record(
         modules=run.modules,
         weights=run.weights,
         buffers=run.buffers,
-        calls=lowering.calls,
-        steps=lowering.steps,
-        operations=operations,
-        rearranging=rearranging,
+        calls=steps.calls,
+        steps=steps.steps,
+        operations=operations.operations,
+        rearranging=sorted(operations.rearranging),
         run=run.runner,
         mode=run.mode,
         notes=list(run.notes),

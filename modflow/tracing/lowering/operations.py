@@ -2,64 +2,106 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Sequence
 
 from torch import fx
 
-from modflow.record import Operation, Result, qualified_name
-from modflow.tracing.facts import BODY, KEY, Facts, RunFacts
+from modflow.record import Operation, Result, TensorType, qualified_name
+from modflow.tracing.facts import BODY, KEY, Facts, RunFacts, TensorSpec, facts_of
+from modflow.tracing.ops import Kind, Signature
+from modflow.tracing.ops.axes import Axes
+from modflow.tracing.ops.costs import Extent
 
 
-def lower_operations(
-    run: RunFacts, nodes: Iterable[fx.Node], step_of: Mapping[fx.Node, int]
-) -> tuple[list[Operation], list[str]]:
-    """The table, and the names of those of its ops that only rearrange values."""
-    lowering = _Lowering(run)
-    for node in nodes:
-        step = step_of.get(node)
-        if BODY in node.meta:
-            lowering.add(node.meta[BODY].nodes, step)
-        lowering.add((node,), step)
-    return lowering.operations, sorted(lowering.rearranging)
+class OperationLowering:
+    """Makes `operations` from a run's nodes, and names the ops among them that only rearrange."""
 
-
-class _Lowering:
     def __init__(self, run: RunFacts) -> None:
-        self._modules = run.modules
         self.operations: list[Operation] = []
         self.rearranging: set[str] = set()
+        self._run = run
         # For each node, the result that it is, and all whose values it holds. These differ once
         # its memory has been written to.
         self._result: dict[fx.Node, Result] = {}
         self._flows: dict[fx.Node, tuple[Result, ...]] = {}
+        self._derived: dict[Hashable, tuple[int | None, Axes | None]] = {}
 
-    def add(self, nodes: Iterable[fx.Node], step: int | None) -> None:
-        for node in nodes:
-            facts: Facts = node.meta[KEY]
+    def add(self, node: fx.Node, step: int | None) -> None:
+        """Add a node of the outer graph, with its body."""
+        for each in (*node.meta[BODY].nodes, node) if BODY in node.meta else (node,):
+            facts: Facts = each.meta[KEY]
             if facts.made_by is not None:
-                self._copy(node, facts.made_by)
+                self._copy(each, facts.made_by)
+            elif facts.role in ("op", "escape"):
+                self._append(each, self._op_row(facts, step))
             elif facts.role == "layer" and facts.signature:
-                self._add_stock_layer(node, facts, step)
+                self._add_stock_layer(each, facts, step)
             elif facts.role in ("alias", "layer", "hidden"):
-                self._pass_on(node, facts)
-            elif facts.results or facts.role != "constant":
-                self._add_row(node, facts, step)
+                self._pass_on(each, facts)
+            elif facts.role != "output" and facts.results:
+                self._append(each, self._other_row(facts, step))
+
+    def add_output(self, name: str, step: int, nodes: Sequence[fx.Node]) -> None:
+        results = tuple([facts_of(node).results[0].type for node in nodes])
+        operands = tuple(map(self._result.get, nodes))
+        row = Operation("output", name, 0, step, results, operands, self._all_flows(nodes))
+        self.operations.append(row)
+
+    def _append(self, node: fx.Node, row: Operation) -> None:
+        result = self._result[node] = len(self.operations), 0
+        self._flows[node] = (result,)
+        self.operations.append(row)
+
+    def _op_row(self, facts: Facts, step: int | None) -> Operation:
+        signature = facts.signature
+        assert signature is not None
+        op, key = signature.op, (signature, *facts.operand_specs, *facts.results[:1])
+        if key not in self._derived:
+            self._derived[key] = _macs(signature, facts), _axes(signature, facts)
+            if op.rearranges:
+                self.rearranging.add(op.name)
+        return Operation(
+            "escape" if facts.role == "escape" else "op",
+            op.qualified_name,
+            facts.call.index,
+            step,
+            _types(facts.results),
+            tuple(map(self._result.get, facts.operands)),
+            self._all_flows(facts.reads),
+            signature.plain_arguments,
+            facts.grad_enabled,
+            None,
+            *self._derived[key],
+            signature.patterns,
+            signature.written,
+            op.detaches,
+        )
+
+    def _other_row(self, facts: Facts, step: int | None) -> Operation:
+        name = qualified_name(facts.held) if facts.role == "function" else facts.name
+        row = Operation(facts.role, name, facts.call.index, step, _types(facts.results))
+        if facts.role == "function":
+            row.operands = tuple(map(self._result.get, facts.operands))
+            row.reads, row.grad_enabled = self._all_flows(facts.reads), facts.grad_enabled
+        elif facts.role in ("weight", "buffer"):
+            row.held = facts.row
+        return row
 
     def _add_stock_layer(self, node: fx.Node, facts: Facts, step: int | None) -> None:
         """The rows that its body would have given."""
-        module, first = self._modules[facts.call.site.index], len(self.operations)
+        module, first = self._run.modules[facts.call.site.index], len(self.operations)
         rows, count = (*module.weights, *module.buffers), len(module.weights)
         for name, spec in zip(facts.held, facts.operand_specs[1:], strict=True):
             at = (module.names or ()).index(name)
-            kind = "weight" if at < count else "buffer"
-            self.operations.append(
-                Operation(
-                    kind, "", facts.call.index, step, (spec.type,), (), (), None, True, rows[at]
-                )
+            row = Operation(
+                "weight" if at < count else "buffer", "", facts.call.index, step, (spec.type,)
             )
+            row.held = rows[at]
+            self.operations.append(row)
         held = tuple([(at, 0) for at in range(first, len(self.operations))])
-        row = self._add_row(node, facts, step)
-        row.kind, row.operands, row.reads = "op", row.operands + held, row.reads + held
+        row = self._op_row(facts, step)
+        row.operands, row.reads = row.operands + held, row.reads + held
+        self._append(node, row)
 
     def _copy(self, node: fx.Node, source: fx.Node) -> None:
         if source in self._result:
@@ -74,34 +116,41 @@ class _Lowering:
         if facts.slot:  # one of an op's several results
             result = self._result[node] = self._result[source][0], facts.slot
             self._flows[node] = (result,)
-            return
-        self._result[node] = self._result[source]
-        self._flows[node] = self._all_flows(facts.reads)
-
-    def _add_row(self, node: fx.Node, facts: Facts, step: int | None) -> Operation:
-        results, signature = tuple([spec.type for spec in facts.results]), facts.signature
-        if signature is not None:
-            op = signature.op
-            row = Operation(facts.role, op.qualified_name, facts.call.index, step, results)
-            row.arguments = signature.plain_arguments
-            if op.rearranges:
-                self.rearranging.add(op.name)
-        elif facts.role in ("weight", "buffer"):
-            row = Operation(facts.role, "", facts.call.index, step, results, held=facts.row)
         else:
-            name = qualified_name(facts.held) if facts.role == "function" else facts.name
-            row = Operation(facts.role, name, facts.call.index, step, results)
-        if facts.operands:
-            row.operands = tuple([self._result.get(operand) for operand in facts.operands])
-            row.reads = self._all_flows(facts.reads)
-            row.grad_enabled = facts.grad_enabled
-        result = self._result[node] = len(self.operations), 0
-        self._flows[node] = (result,)
-        self.operations.append(row)
-        return row
+            self._result[node] = self._result[source]
+            self._flows[node] = self._all_flows(facts.reads)
 
-    def _all_flows(self, nodes: Iterable[fx.Node]) -> tuple[Result, ...]:
-        flows: tuple[Result, ...] = ()
-        for node in nodes:
-            flows += self._flows.get(node, ())
-        return flows
+    def _all_flows(self, nodes: Sequence[fx.Node]) -> tuple[Result, ...]:
+        if len(nodes) == 1:
+            return self._flows.get(nodes[0], ())
+        return tuple([result for node in nodes for result in self._flows.get(node, ())])
+
+
+def _types(specs: Iterable[TensorSpec]) -> tuple[TensorType, ...]:
+    return tuple([spec.type for spec in specs])
+
+
+def _macs(signature: Signature, facts: Facts) -> int | None:
+    """None if they are not known."""
+    op = signature.op
+    if op.cost is None:
+        is_opaque = op.kind is Kind.POINTER or (op.may_be_heavy and facts.role != "escape")
+        return None if is_opaque else 0
+    shapes = [spec.type.shape for spec in (*facts.operand_specs, *facts.results[:1])]
+    known = [shape for shape in shapes if shape is not None]
+    if len(known) < len(shapes) or any(spec.stride is None for spec in facts.operand_specs):
+        return None  # symbolic, ragged or sparse
+    try:
+        return op.cost(known.pop(), **signature.named(list(map(Extent, known))))
+    except (TypeError, ValueError, LookupError, AttributeError):
+        return None  # a form of the call that the formula does not know
+
+
+def _axes(signature: Signature, facts: Facts) -> Axes | None:
+    rule = signature.op.rearranges
+    if rule is None or signature.read != (0,) or signature.has_index_list or not facts.results:
+        return None
+    before, after = facts.operand_specs[0], facts.results[0]
+    if before.stride is None or after.stride is None:
+        return None
+    return rule(before.type.shape, before.stride, after.type.shape, after.stride)

@@ -163,7 +163,8 @@ class StepLowering:
         step.out_dtypes = lowered.out_dtypes
         carried = _Carried(self._add(step, node), is_activation=True)
         if body is not None:
-            self._of_body[body] = carried
+            kept = {(len(self.steps) - 1, step.kept_slot): None}
+            self._of_body[body] = _Carried(kept, is_activation=True)
         return carried
 
     def _add_op(self, node: fx.Node, facts: Facts) -> _Carried:

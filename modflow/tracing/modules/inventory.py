@@ -24,14 +24,15 @@ def tables(
 ) -> tuple[list[Module], list[Weight], list[Weight]]:
     """Make the three tables, and tell each node of a weight or buffer which row it is."""
     weights, buffers = _Table(), _Table()
-    lineage: Callable[[type], tuple[str, ...]] = cache(_lineage)
+    lineage: Callable[[type], tuple[tuple[str, ...], int]] = cache(_lineage)
     modules = []
     for site in sites.all:
         module = site.module
         parameters, kept = torch_compat.parameters(module), torch_compat.buffers(module)
+        classes, forward_class = lineage(site.cls)
         row = Module(
             site.path,
-            lineage(site.cls),
+            classes,
             _config(module),
             site.role,
             site.parent.index if site.parent else None,
@@ -39,6 +40,7 @@ def tables(
             tuple([weights.row(held, site, name) for name, held in parameters]),
             tuple([buffers.row(held, site, name) for name, held in kept]),
             tuple([name for name, _ in parameters + kept]),
+            forward_class,
         )
         modules.append(row)
     for facts in map(facts_of, attribute_nodes):
@@ -69,8 +71,11 @@ class _Table:
         return position
 
 
-def _lineage(cls: type) -> tuple[str, ...]:
-    return tuple(qualified_name(base) for base in cls.__mro__[:-1])
+def _lineage(cls: type) -> tuple[tuple[str, ...], int]:
+    """The names of a class and its bases, and the place of the first that defines `forward`."""
+    bases = cls.__mro__[:-1]
+    defining = next(at for at, base in enumerate(bases) if "forward" in vars(base))
+    return tuple(map(qualified_name, bases)), defining
 
 
 def _config(module: nn.Module) -> str:

@@ -69,7 +69,8 @@ class Op:
     updates: Callable[[Arguments], Sequence[str]] | None = None  # what it writes undeclared
 
     # Values
-    rearranges: bool = False  # it only moves or casts the values of its first operand
+    rearranges: Callable[..., Any] | None = None  # if it only moves or casts values: see `axes`
+    cost: Callable[..., int] | None = None
     mixes_data: bool = False  # a layer's weight in it is data, and the op no call of that layer
     random: bool = False
     sized_by_values: Callable[[Arguments], bool] | None = None
@@ -78,6 +79,7 @@ class Op:
     returns_nothing: bool = False
 
     # Gradients
+    detaches: bool = False
     needs_autograd: bool = False
     sets_gradients: bool = False
     reads_gradient: bool = False
@@ -99,6 +101,7 @@ class Op:
 
     namespace: str = "aten"  # that of all torch's own ops, which depend on their arguments alone
     is_listed: bool = False  # whether it has an entry
+    may_be_heavy: bool = False  # without a `cost`: whether it may do multiply-adds all the same
     is_metadata: bool = False
     is_escape: bool = False
     in_place: bool = False

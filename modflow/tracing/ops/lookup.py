@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from modflow.tracing import torch_compat
-from modflow.tracing.ops import expansions
+from modflow.tracing.ops import costs, expansions
 from modflow.tracing.ops.entry import ESCAPE_KINDS, METADATA_KINDS, Op, Parameter
 from modflow.tracing.ops.table import ENTRIES
 
@@ -83,6 +83,7 @@ def _read_function(func: Any) -> Op:
         keeps_shape=entry.keeps_shape or torch.Tag.pointwise in tags,
         random=entry.random or torch.Tag.nondeterministic_seeded in tags,
         returns_nothing=entry.returns_nothing or is_foreach,
+        may_be_heavy=not entry.is_listed and (namespace != "aten" or costs.may_be_heavy(name)),
         expand=expansions.foreach if is_foreach else entry.expand,
         takes_functions=torch_compat.is_higher_order(func),
         overloads=_python_overloads(func) or tuple(map(_schema_parameters, schemas)),

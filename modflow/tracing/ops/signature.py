@@ -79,6 +79,12 @@ class Signature:
         ):
             unread += self._positions([first])
         self.read = tuple(position for position in every if position not in unread)
+        self.patterns = tuple(position for position in unread if position not in self.written)
+        self.has_index_list = op.check_indices is not None and any(
+            isinstance(part, list | bool)
+            for item in args[1:]
+            for part in (item if type(item) is tuple else (item,))
+        )
         self.reads_all = len(self.read) == len(every)
         # As in `x[:length]` and `zeros(n)`, where torch reads a tensor's value for a size.
         numbers = [given.get(each.name) for each in parameters if "int" in each.type]

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from modflow.tracing.ops import devices, expansions, index_checks, shape_rules
+from modflow.tracing.ops import axes, costs, devices, expansions, index_checks, shape_rules
 from modflow.tracing.ops.entry import Arguments, Kind, Op, Reads
 
 ENTRIES: dict[Any, Op] = {}
@@ -126,35 +127,40 @@ define("data_ptr const_data_ptr Tensor.__cuda_array_interface__", kind=Kind.POIN
 # New tensors that are patterned on another
 define(
     """zeros_like ones_like empty_like full_like rand_like randn_like randint_like Tensor.new
-    new_zeros new_ones new_empty new_full new_tensor new_empty_strided _shape_as_tensor""",
+    new_zeros new_ones new_empty new_full new_empty_strided _shape_as_tensor""",
     reads=Reads.ALL_BUT_FIRST,
 )
 
+define("new_tensor", reads=Reads.ALL_BUT_FIRST, detaches=True)
+
 # Views, copies and casts
-define("view reshape transpose permute unsqueeze squeeze expand flatten unflatten", rearranges=True)
-define("t movedim clone tensor", rearranges=True)
-define("contiguous", rearranges=True, keeps_shape=True)
-define("detach", rearranges=True, keeps_values=True)
-define(
-    "T mT Tensor.data Tensor.float Tensor.half Tensor.double Tensor.bfloat16 Tensor.long",
-    view=True,
-    rearranges=True,
-)
-define("type_as", reads=Reads.FIRST, view=True, rearranges=True, changes_device=devices.to)
-define("expand_as view_as reshape_as", reads=Reads.FIRST, view=True, rearranges=True)
+define("transpose permute unsqueeze squeeze expand t movedim", rearranges=axes.by_strides)
+define("T mT", view=True, rearranges=axes.by_strides)
+define("expand_as", reads=Reads.FIRST, view=True, rearranges=axes.by_strides)
+define("view reshape flatten unflatten", rearranges=axes.by_order)
+define("view_as reshape_as", reads=Reads.FIRST, view=True, rearranges=axes.by_order)
 define("resize_as", reads=Reads.FIRST, view=True)
-define("to", reads=Reads.FIRST, view=True, rearranges=True, changes_device=devices.to)
+
+_copy = partial(define, rearranges=axes.by_position)
+_copy("clone")
+_copy("contiguous", keeps_shape=True)
+_copy("tensor Tensor.__deepcopy__", detaches=True)
+_copy("detach", keeps_values=True, detaches=True)
+_copy("Tensor.data", view=True, detaches=True)
+_copy("Tensor.float Tensor.half Tensor.double Tensor.bfloat16 Tensor.long", view=True)
+_copy("to type_as", reads=Reads.FIRST, view=True, changes_device=devices.to)
+_copy("Tensor.type", view=True, changes_device=devices.cast)
+_copy("Tensor.pin_memory", view=True, changes_device=devices.pin)
 for _type in ("cpu", "cuda", "xpu"):
-    define(f"Tensor.{_type}", view=True, rearranges=True, changes_device=devices.to_type(_type))
-define("Tensor.type", view=True, rearranges=True, changes_device=devices.cast)
-define("Tensor.pin_memory", view=True, rearranges=True, changes_device=devices.pin)
+    _copy(f"Tensor.{_type}", view=True, changes_device=devices.to_type(_type))
+
 define("broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d", reads=Reads.ONE_EACH)
 
 # Indexing
 define(
     "getitem",
     view=True,
-    rearranges=True,
+    rearranges=axes.by_strides,
     sized_by_values=_has_mask_index,
     check_indices=index_checks.subscript,
 )
@@ -215,27 +221,52 @@ define("gumbel_softmax", random=True)
 define("mean sum", shape_rule=shape_rules.reduction)
 
 # Layers
-define("linear", shape_rule=shape_rules.linear)
-define("matmul", shape_rule=shape_rules.matmul, meta_is_exact=True)
-define("addmm", shape_rule=shape_rules.addmm)
-define("multi_head_attention_forward", random=True, shape_rule=shape_rules.multi_head_attention)
+define("linear", shape_rule=shape_rules.linear, cost=costs.linear)
+define("bilinear", cost=costs.bilinear)
+define(
+    "torch.matmul linalg.matmul Tensor.matmul Tensor.__matmul__ aten::matmul",
+    shape_rule=shape_rules.matmul,
+    meta_is_exact=True,
+    cost=costs.product,
+)
+define("Tensor.__rmatmul__", meta_is_exact=True, cost=costs.reflected_product)
+define("addmm", shape_rule=shape_rules.addmm, meta_is_exact=True, cost=costs.product)
+define("mm bmm baddbmm mv addmv dot vdot inner", meta_is_exact=True, cost=costs.product)
+define("addbmm", cost=costs.summed_products)
+define("tensordot", meta_is_exact=True, cost=costs.tensordot)
+define("einsum", meta_is_exact=True, cost=costs.einsum)
+define(
+    "multi_head_attention_forward",
+    random=True,
+    shape_rule=shape_rules.multi_head_attention,
+    cost=costs.multi_head_attention,
+)
 for _count in (1, 2, 3):
-    define(f"conv{_count}d", shape_rule=shape_rules.convolution_of(_count), meta_is_exact=True)
-define("conv_transpose1d conv_transpose2d conv_transpose3d", meta_is_exact=True)
+    _rule = shape_rules.convolution_of(_count)
+    define(f"conv{_count}d", shape_rule=_rule, meta_is_exact=True, cost=costs.convolution)
+    define(f"conv_transpose{_count}d", meta_is_exact=True, cost=costs.transposed_convolution)
+define("convolution _convolution", cost=costs.convolution)
 define(
     """max_pool1d max_pool3d avg_pool1d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool3d
     group_norm rms_norm interpolate pad pixel_shuffle pixel_unshuffle nn.functional.unfold
-    nn.functional.fold einsum bmm baddbmm mm repeat glu""",
+    nn.functional.fold repeat glu""",
     meta_is_exact=True,
 )
+define("torchvision::roi_align torchvision::roi_pool")  # listed, so that they are known to be free
 define("max_pool2d avg_pool2d", shape_rule=shape_rules.pool2d, meta_is_exact=True)
 define("adaptive_avg_pool2d", shape_rule=shape_rules.adaptive_pool2d)
 define("batch_norm", updates=_statistics, shape_rule=shape_rules.batch_norm)
 define("instance_norm native_batch_norm cudnn_batch_norm", updates=_statistics)
 define("layer_norm", shape_rule=shape_rules.layer_norm)
-define("scaled_dot_product_attention", shape_rule=shape_rules.attention, meta_is_exact=True)
-define("lstm gru rnn_tanh rnn_relu", shape_rule=shape_rules.recurrent)
-define("_grouped_mm", shape_rule=shape_rules.grouped_mm)
+define(
+    "scaled_dot_product_attention",
+    shape_rule=shape_rules.attention,
+    meta_is_exact=True,
+    cost=costs.attention,
+)
+define("lstm gru rnn_tanh rnn_relu", shape_rule=shape_rules.recurrent, cost=costs.recurrent)
+define("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", cost=costs.recurrent_cell)
+define("_grouped_mm", shape_rule=shape_rules.grouped_mm, cost=costs.grouped_product)
 
 # Selection by values
 define(

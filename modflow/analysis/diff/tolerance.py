@@ -1,0 +1,46 @@
+"""What counts as equal in one comparison."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from modflow.record import Record
+
+_MODE_ARGUMENTS = frozenset({"training", "train", "dropout_p", "use_input_stats", "momentum"})
+_EXTREME = 6e4  # from about here on, a number is likely to be the limit of some dtype
+
+
+class Tolerance:
+    """Leaves out what the caller ignores, and what only one of the two records holds."""
+
+    def __init__(self, a: Record, b: Record, ignore: Collection[str]) -> None:
+        # A symbolic trace has no shapes, and spells some ops otherwise.
+        self.has_shapes = "symbolic" not in (a.run, b.run)
+        self.has_ops = a.has_shapes_and_ops and b.has_shapes_and_ops
+        self.sees_dtypes = self.has_ops and "dtype" not in ignore
+        self.sees_training = "trainable" not in ignore
+        self.unseen_arguments = _MODE_ARGUMENTS if a.mode != b.mode else frozenset()
+        if not self.sees_dtypes:
+            self.unseen_arguments |= {"dtype"}
+        self._batches = (_batch_size(a), _batch_size(b)) if "batch" in ignore else (1, 1)
+
+    def same(self, before: Any, after: Any) -> bool:
+        """For shapes and arguments. With the batch ignored, a number may grow as the batch did."""
+        if before == after:
+            return True
+        if isinstance(before, dict) and isinstance(after, dict):
+            return before.keys() == after.keys() and all(
+                self.same(before[k], after[k]) for k in before
+            )
+        if isinstance(before, list | tuple) and isinstance(after, list | tuple):
+            return len(before) == len(after) and all(map(self.same, before, after))
+        if type(before) is type(after) is int:
+            return bool(before * self._batches[1] == after * self._batches[0])
+        is_limit = type(before) is type(after) is float and min(abs(before), abs(after)) > _EXTREME
+        return is_limit and not self.sees_dtypes and before * after > 0
+
+
+def _batch_size(record: Record) -> int:
+    shapes = (shape for step in record.steps if step.kind == "input" for shape in step.out_shapes)
+    return next((shape[0] for shape in shapes if shape), 1)

@@ -1,0 +1,155 @@
+"""Layers that do nothing for the output, and parameters that get no gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from modflow.errors import ModflowError, suggestion
+from modflow.record import Operation, Record, Result
+
+NEVER_RAN = "never ran"
+DEAD_END = "does not reach an output"
+
+NEVER_USED = "never used"
+DETACHED = "detached"
+NO_GRAD = "under no_grad"
+INTEGERS = "behind integers"
+NOT_IN_LOSS = "not in the loss"
+_FLOWS = ""
+
+
+def unused_layers(record: Record, useful: set[int]) -> dict[str, str]:
+    """`useful` are the steps that reach an output."""
+    # By module (its first entry) and by weight: whether any use reaches an output.
+    ran: dict[int, bool] = {}
+    used: dict[int, bool] = {}
+    first_step: dict[str | None, int] = {}
+    for index, step in enumerate(record.steps):
+        module = record.module_of(step.call)
+        ran[module.same] = ran.get(module.same, False) or index in useful
+        first_step.setdefault(
+            module.path or "<model>" if step.kind == "layer" else step.name, index
+        )
+        for weight in record.weights_of(step):
+            used[weight] = used.get(weight, False) or index in useful
+    buffers = _buffer_uses(record, useful)
+
+    verdicts: dict[str, str] = {}
+    for index, module in enumerate(record.modules):
+        if module.path is None or module.same != index or module.role == "part":
+            continue
+        if module.role == "layer":
+            held = (at for part in record.subtree(index) for at in record.modules[part].buffers)
+            uses = [ran.get(index), *map(buffers.get, held)]
+            entries = [(module.path or "<model>", uses)]
+        elif module.role == "leaf" and index and (weights := record.weights_under(index)):
+            entries = [(module.path, list(map(used.get, weights)))]
+        else:
+            entries = [(record.weights[at].path or "", [used.get(at)]) for at in module.weights]
+        for path, uses in entries:
+            if not any(uses):
+                verdicts[path] = DEAD_END if False in uses else NEVER_RAN
+    # What ran comes first, in execution order; what never ran has none but the model's own.
+    return dict(
+        sorted(verdicts.items(), key=lambda item: first_step.get(item[0], len(record.steps)))
+    )
+
+
+def _buffer_uses(record: Record, useful: set[int]) -> dict[int | None, bool]:
+    operations = record.operations or []
+    uses: dict[int | None, bool] = {}
+    for at, row in enumerate(operations):
+        for reader in record.readers.get(at, ()) if row.kind == "buffer" else ():
+            step = operations[reader].step
+            is_useful = step is None or step in useful or record.steps[step].kind == "output"
+            uses[row.held] = uses.get(row.held, False) or is_useful
+    return uses
+
+
+def without_gradient(record: Record, loss: str | Sequence[str] | None) -> dict[str, str]:
+    """Follow the gradient back from the loss, and name what stops it short of each parameter."""
+    operations = record.require_ops("unused(grad=True)")
+    requires_grad: set[int] = set()
+    for at, row in enumerate(operations):
+        is_trainable = row.kind == "weight" and record.weights[row.held or 0].trainable
+        sources = (row.operands if row.kind == "function" else None) or ()
+        edges = _edges(operations, at, is_cut_off=False)
+        passing = (s for s, barrier in edges if barrier == _FLOWS and (not sources or s in sources))
+        if is_trainable or any(source in requires_grad for source, _ in passing):
+            requires_grad.add(at)
+
+    verdicts = dict.fromkeys(_losses(operations, loss), _FLOWS)
+    by_weight: dict[int | None, str] = {}
+    for at in reversed(range(len(operations))):
+        row = operations[at]
+        verdict = verdicts.get(at, DETACHED if row.kind == "escape" else NOT_IN_LOSS)
+        if row.kind == "weight" and (at in verdicts or at in record.readers):
+            by_weight[row.held] = _better(by_weight.get(row.held), verdict)
+        is_cut_off = row.kind == "function" and at not in requires_grad
+        for (source, _), barrier in _edges(operations, at, is_cut_off=is_cut_off):
+            reason = verdict if verdict == NOT_IN_LOSS else barrier or verdict
+            verdicts[source] = _better(verdicts.get(source), reason)
+    return {
+        weight.path: by_weight.get(at, NEVER_USED)
+        for at, weight in enumerate(record.weights)
+        if weight.trainable and weight.path and by_weight.get(at) != _FLOWS
+    }
+
+
+def _better(earlier: str | None, later: str) -> str:
+    """One way for the gradient is enough. Failing that, a barrier says more than its absence."""
+    return later if earlier in (None, NOT_IN_LOSS) or later == _FLOWS else earlier
+
+
+def _edges(
+    operations: list[Operation], at: int, *, is_cut_off: bool
+) -> Iterator[tuple[Result, str]]:
+    """What an op takes, each with what keeps the gradient from passing back to it."""
+    row = operations[at]
+    barrier = (
+        NO_GRAD if not row.grad_enabled else DETACHED if row.detaches or is_cut_off else _FLOWS
+    )
+    for position, operand in enumerate(row.operands):
+        if operand is not None and position not in row.patterns:
+            # A tensor that is changed in place under `no_grad` keeps its history.
+            keeps_history = position in row.writes and not row.detaches
+            passes = _FLOWS if keeps_history else barrier
+            yield operand, INTEGERS if _is_integer(operations, operand) else passes
+    for result in row.reads:
+        if result not in row.operands:
+            writer = operations[result[0]]
+            is_unseen = writer.writes and _is_detached_view(
+                operations, writer.operands[writer.writes[0]]
+            )
+            yield result, DETACHED if is_unseen else barrier
+
+
+def _is_integer(operations: list[Operation], result: Result) -> bool:
+    dtypes = [each.dtype or "" for each in operations[result[0]].results[result[1] :][:1]]
+    return not all("float" in dtype or "complex" in dtype for dtype in dtypes)
+
+
+def _is_detached_view(operations: list[Operation], result: Result | None) -> bool:
+    """Autograd does not see a write through `.data` or `detach()`."""
+    while result is not None:
+        row = operations[result[0]]
+        if row.detaches:
+            return True
+        result = row.operands[0] if row.axes is not None or row.writes else None
+    return False
+
+
+def _losses(operations: list[Operation], loss: str | Sequence[str] | None) -> list[int]:
+    outputs = {row.name: at for at, row in enumerate(operations) if row.kind == "output"}
+    if loss is None:
+        return list(outputs.values())
+    found = []
+    for name in loss if isinstance(loss, list | tuple) else [loss]:
+        at = outputs.get(str(name), outputs.get(f"<output:{name}>"))
+        if at is None:
+            hint = suggestion(name, outputs) or f" The outputs are {', '.join(outputs)}."
+            raise ModflowError(
+                f"loss must name an output of the model, and {name!r} does not.{hint}"
+            )
+        found.append(at)
+    return found

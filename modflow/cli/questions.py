@@ -1,0 +1,108 @@
+"""Asking a graph the question that a command names."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from modflow.graph import LayerGraph
+from modflow.wording import bytes_text, macs_text, plural, shapes_text, some
+
+_UNEVEN = 1.25  # the largest stage over the mean
+
+
+@dataclass
+class Answer:
+    data: Any
+    lines: list[str]
+    notes: list[str] = field(default_factory=list)
+
+
+def answer(graph: LayerGraph, args: Namespace) -> Answer:
+    match args.command:
+        case "chains":
+            runs = graph.chains(*args.classes)
+            return Answer(runs, [" → ".join(run) for run in runs])
+        case "fanouts":
+            found = graph.fanouts(args.source, args.target)
+            return Answer(found, [f"{source} → {', '.join(fed)}" for source, fed in found.items()])
+        case "parameters":
+            return _parameters(graph, args)
+        case "unused":
+            unused = graph.unused(grad=args.grad, loss=args.loss)
+            return Answer(unused, _aligned([[path, reason] for path, reason in unused.items()]))
+        case "cuts":
+            return _cuts(graph)
+        case "stages":
+            return _stages(graph, args)
+        case "find":
+            nodes = graph.find(*args.pattern)
+        case "between":
+            nodes = graph.between(args.a, args.b)
+        case _:
+            nodes = getattr(graph, args.command)(args.node)
+    return Answer(nodes, nodes)
+
+
+def _parameters(graph: LayerGraph, args: Namespace) -> Answer:
+    walks = [graph.upstream] * args.upstream + [graph.downstream] * args.downstream
+    nodes = [node for walk in walks for name in args.nodes for node in walk(name)]
+    names = graph.parameter_names(nodes if walks else args.nodes)
+    plain = graph.view(depth=None, fold="exact", reduce=True, roll=False)
+    chosen = set(nodes if walks else plain.find(*args.nodes, *(f"{n}.*" for n in args.nodes)))
+    tied = [
+        other
+        for node in plain
+        if node in chosen
+        for other in plain.nodes[node]["tied"]
+        if other not in chosen
+    ]
+    notes = (
+        [f"some of these are also the weights of {some(list(dict.fromkeys(tied)))}"] if tied else []
+    )
+    return Answer(names, names, notes)
+
+
+def _cuts(graph: LayerGraph) -> Answer:
+    cuts = graph.cuts()
+    rows = [
+        [
+            cut.split_point or cut.before,
+            shapes_text([cut.shape] if cut.shape else []),
+            f"after {cut.after}",
+        ]
+        for cut in cuts
+    ]
+    return Answer([asdict(cut) for cut in cuts], _aligned(rows))
+
+
+def _stages(graph: LayerGraph, args: Namespace) -> Answer:
+    stages = graph.stages(args.n, by=args.by, keep_whole=args.keep_whole)
+    rows = [
+        [
+            f"stage {number}",
+            plural(stage.params, "parameter"),
+            bytes_text(stage.weight_bytes) if stage.weight_bytes else "",
+            macs_text(stage.macs),
+            plural(len(stage.nodes), "node"),
+            f"from {stage.split_point or next(iter(stage.nodes), 'the input')}",
+        ]
+        for number, stage in enumerate(stages)
+    ]
+    sizes = [getattr(stage, "weight_bytes" if args.by == "bytes" else args.by) for stage in stages]
+    notes = []
+    if max(sizes) * len(sizes) > _UNEVEN * sum(sizes):
+        largest = sizes.index(max(sizes))
+        notes.append(
+            f"the cuts allow no even split: by {args.by}, stage {largest} is "
+            f"{max(sizes) * len(sizes) / sum(sizes):.1f} times the mean"
+        )
+    if args.by == "macs" and (unknown := graph.graph.get("unknown_costs")):
+        notes.append(f"the cost of {', '.join(unknown)} is not known, and is left out")
+    return Answer([asdict(stage) for stage in stages], _aligned(rows), notes)
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -1,0 +1,30 @@
+"""Where the dimensions go in an op that only rearranges values.
+
+A rule takes the shape and strides of the operand and of the result. For each dimension of the
+result it gives the operand's dimension that lies there whole and in order, or None.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+Sizes = Sequence[int]
+Axes = tuple[int | None, ...]
+
+
+def by_strides(shape: Sizes, strides: Sizes, new_shape: Sizes, new_strides: Sizes) -> Axes:
+    """For a view, in which a dimension keeps its size and its stride."""
+    places = {pair: axis for axis, pair in enumerate(zip(shape, strides, strict=True))}
+    return tuple(map(places.get, zip(new_shape, new_strides, strict=True)))
+
+
+def by_position(shape: Sizes, strides: Sizes, new_shape: Sizes, new_strides: Sizes) -> Axes:
+    """For a copy or a cast."""
+    return tuple(range(len(shape))) if shape == new_shape else (None,) * len(new_shape)
+
+
+def by_order(shape: Sizes, strides: Sizes, new_shape: Sizes, new_strides: Sizes) -> Axes:
+    """For a reshape, in which a dimension keeps its size and the number of elements after it."""
+    steps = ([prod(each[at + 1 :]) for at in range(len(each))] for each in (shape, new_shape))
+    return by_strides(shape, next(steps), new_shape, next(steps))
