@@ -349,7 +349,7 @@ def sameness(subject):
     return 2
 
 
-CHECKS = (costs, mutations, gradients, freezing, fanouts, chains, sameness)
+CHECKS = (costs, mutations, gradients, freezing, fanouts, sameness, chains)
 
 
 def check(name, checks=CHECKS):

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ubelt import group_items
 
 from modflow.analysis.behaviour import Behaviour
 from modflow.analysis.patterns import Pattern, is_of_class, select_modules
-from modflow.record import Record, Shape
+from modflow.record import Record, Shape, TensorType
 
 _CHANNELS_FIRST = ("_ConvNd", "_NormBase", "GroupNorm")
 
 
 def fanouts(record: Record, source: Pattern, target: Pattern) -> dict[str, list[str]]:
     record.require_ops("fanouts")
-    finder = _Finder(record, select_modules(record, target), target)
-    sources, found = select_modules(record, source), {}
+    finder = _Finder(record, select_modules(record, target, may_be_absent=True), target)
+    sources, found = select_modules(record, source, may_be_absent=True), {}
     for steps in finder.steps_of.values():
         index = record.calls[record.steps[steps[0]].call].module
         path = record.modules[index].path
@@ -83,7 +85,9 @@ class _Finder:
         call = self._record.calls[self._record.steps[step].call]
         return not call.functional and not self._record.is_tied(call.module)
 
-    def _channel_axis(self, step: int, results: tuple, *, is_input: bool = False) -> int | None:  # type: ignore[type-arg]
+    def _channel_axis(
+        self, step: int, results: Sequence[TensorType], *, is_input: bool = False
+    ) -> int | None:
         record, call = self._record, self._record.steps[step].call
         shape: Shape = results[0].shape or () if results else ()
         weights = [record.weights[at].shape or () for at in record.module_of(call).weights]

@@ -34,17 +34,23 @@ def fits(glob: str, *names: str | None) -> bool:
     return any(name and (name == glob or fnmatchcase(name, glob)) for name in names)
 
 
-def select_modules(record: Record, pattern: Pattern) -> set[int]:
-    """The modules of a class, or whose path fits. A glob that fits no path is tried on classes."""
+def select_modules(record: Record, pattern: Pattern, *, may_be_absent: bool = False) -> set[int]:
+    """The modules of a class, or whose path fits. A glob that fits no path is tried on classes.
+
+    A name that fits nothing is an error. So is such a glob, unless it `may_be_absent`.
+    """
     if isinstance(pattern, tuple | list):
-        return set().union(*(select_modules(record, each) for each in pattern))
+        return set().union(
+            *(select_modules(record, each, may_be_absent=may_be_absent) for each in pattern)
+        )
     modules = list(enumerate(record.modules))
     found = {at for at, module in modules if is_of_class(module, pattern)}
     if not isinstance(pattern, str):
         return found
     found |= {at for at, module in modules if fits(pattern, module.path)}
     found = found or {at for at, row in modules if fits(pattern, *map(class_name, row.classes))}
-    if not found:
+    is_glob = any(mark in pattern for mark in "*?[")
+    if not found and not (is_glob and may_be_absent):
         raise no_such_class(record, pattern)
     return found
 

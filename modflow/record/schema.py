@@ -127,6 +127,7 @@ _TABLES: dict[str, tuple[Callable[..., Any], dict[str, Reader]]] = {
             "patterns": many(COUNT),
             "writes": many(COUNT),
             "detaches": FLAG,
+            "sized_by_values": FLAG,
         },
     ),
 }

@@ -113,6 +113,7 @@ class Operation:
     patterns: tuple[int, ...] = ()  # the operands of which it takes only a shape, dtype or device
     writes: tuple[int, ...] = ()  # the operands that it changes
     detaches: bool = False
+    sized_by_values: bool = False  # its results may have other shapes with other weights or inputs
 
 
 @dataclass(eq=False, repr=False)

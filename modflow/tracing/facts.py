@@ -63,6 +63,7 @@ class Facts:
     operands: Sequence[fx.Node] = ()  # an op's tensors, in order
     operand_specs: Sequence[TensorSpec] = ()
     grad_enabled: bool = True
+    sized_by_values: bool = False
     name: str = ""  # of an input
     slot: int = 0  # which of several results it picks
     made_by: fx.Node | None = None  # for a layer's result, its node in the body

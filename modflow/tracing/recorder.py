@@ -152,6 +152,8 @@ class OpRecorder(TorchFunctionMode):
         facts = Facts(
             role, module_call, reads, results, signature, operands, call.specs, grad_enabled
         )
+        if depends & SIZED_BY_VALUES:
+            facts.sized_by_values = True
         node = builder.add(facts, op.fx_op, op.fx_target, op.name, *self._spelled(call, operands))
 
         if is_escape:

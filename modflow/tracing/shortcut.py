@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from modflow.tracing import ops, torch_compat
 from modflow.tracing.builder import GraphBuilder
-from modflow.tracing.dataflow import WEIGHT, Dataflow
+from modflow.tracing.dataflow import SIZED_BY_VALUES, WEIGHT, Dataflow
 from modflow.tracing.facts import Facts, ModuleCall
 from modflow.tracing.ops.stock_layers import as_op
 from modflow.tracing.recorder import OpRecorder
@@ -54,6 +54,7 @@ class Shortcut:
         call.results = (dataflow.spec(result),)
         grad_enabled = self._recorder.grad_mode.enabled
         facts = Facts("layer", call, reads, call.results, signature, reads, specs, grad_enabled)
+        facts.sized_by_values = bool(value.depends & SIZED_BY_VALUES)
         facts.held = [names[id(tensor)] for tensor in tensors[1:]]
         node = self._builder.add_layer(facts, reads, {})
         dataflow.bind(result, call.results[0], node, value.depends | WEIGHT)

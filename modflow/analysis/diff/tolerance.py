@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from modflow.record import Record
@@ -24,6 +24,7 @@ class Tolerance:
         if not self.sees_dtypes:
             self.unseen_arguments |= {"dtype"}
         self._batches = (_batch_size(a), _batch_size(b)) if "batch" in ignore else (1, 1)
+        self._from_values = set(_sizes_from_values(a, b))
 
     def same(self, before: Any, after: Any) -> bool:
         """For shapes and arguments. With the batch ignored, a number may grow as the batch did."""
@@ -36,9 +37,20 @@ class Tolerance:
         if isinstance(before, list | tuple) and isinstance(after, list | tuple):
             return len(before) == len(after) and all(map(self.same, before, after))
         if type(before) is type(after) is int:
-            return bool(before * self._batches[1] == after * self._batches[0])
+            is_scaled = before * self._batches[1] == after * self._batches[0]
+            return is_scaled or (before, after) in self._from_values
         is_limit = type(before) is type(after) is float and min(abs(before), abs(after)) > _EXTREME
         return is_limit and not self.sees_dtypes and before * after > 0
+
+
+def _sizes_from_values(a: Record, b: Record) -> Iterator[tuple[int, int]]:
+    """Pairs of sizes that differ only because values do, such as the number of boxes found."""
+    rows = ([row for row in each.operations or () if row.sized_by_values] for each in (a, b))
+    for first, second in zip(*rows, strict=False):
+        if (first.name, first.call) != (second.name, second.call):
+            return
+        for old, new in zip(first.results, second.results, strict=False):
+            yield from zip(old.shape or (), new.shape or (), strict=False)
 
 
 def _batch_size(record: Record) -> int:

@@ -75,6 +75,7 @@ class OperationLowering:
             signature.patterns,
             signature.written,
             op.detaches,
+            facts.sized_by_values,
         )
 
     def _other_row(self, facts: Facts, step: int | None) -> Operation:
