@@ -41,7 +41,9 @@ class Busy(nn.Module):
 def process_state():
     return {
         "nn.Module": dict(vars(nn.Module)),
-        "Function": torch.autograd.Function.__base__.apply,
+        "Function": [
+            dict(vars(cls)) for cls in (Reverse, torch.autograd.function.BackwardCFunction)
+        ],
         "modes": (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()),
         "torch functions": torch._C._is_torch_function_enabled(),
         "dispatch keys": str(torch._C._dispatch_tls_local_exclude_set()),

@@ -91,7 +91,7 @@ class Observation:
 
         def tagged(name, given):
             def tag(path, item):
-                parts = [name, *(str(next(iter(vars(key).values()))) for key in path)]
+                parts = [name, *(str(key).strip("[].'") for key in path)]
                 return self._cut(item, f"<input:{'.'.join(parts)}>") if tensors(item) else item
 
             return tree_map_with_path(tag, given)

@@ -298,3 +298,20 @@ def test_a_closed_pipe_is_silent():
     done = python("-m", "modflow", "show", "tests/data/version1.json", **streams)
     os.close(writer)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_questions_for_acting_on_a_saved_graph(run, capsys):
+    run("show", *NET, "-a", "skip=False", "-o", "net.json")
+    assert run("fanouts", "net.json", "*Norm", "Linear") == "norm → head\n"
+    assert run("parameters", "net.json", "--upstream", "norm").split() == ["a.weight", "a.bias"]
+    assert json.loads(run("unused", "net.json", "--grad", "--loss", "<output>", "--json")) == {
+        "spare.weight": "never used"
+    }
+    stages = json.loads(run("stages", "net.json", "2", "--by", "macs", "--json"))
+    assert [stage["macs"] for stage in stages] == [32, 16]
+    assert "at most 1 stages" in run("stages", "net.json", "2", "--keep-whole", "Net", status=2)
+    assert main(["stages", "net.json", "3"]) == 0
+    assert "the cuts allow no even split: by params, stage 0" in capsys.readouterr().err
+    other = ["diff", "net.json", "old/model.py:Net", "-a", "skip=False", "-i", "3,4", "--renames"]
+    run(*other, status=1)
+    assert run(*other, "--ignore", "batch") == "no difference\n"

@@ -100,7 +100,7 @@ def test_flatten_copies_a_channels_last_tensor(between, size):
 
 def test_a_sample_of_torchs_own_ops_and_modules():
     pytest.importorskip("expecttest")
-    names = """op:add op:cat op:matmul op:index_add op:sort op:linalg.qr op:nonzero op:reshape
+    names = """op:add op:cat op:matmul op:index_add op:sort op:linalg.qr op:nonzero op:__rmatmul__
         op:nn.functional.conv2d op:nn.functional.pad.reflect op:nn.functional.max_pool2d
         op:nn.functional.scaled_dot_product_attention module:nn.BatchNorm2d module:nn.GRU"""
     done = python("-m", "benchmarks.agreement", "--most=3", "--jobs=1", *names.split())

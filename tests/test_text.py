@@ -22,13 +22,13 @@ def fork():
 
 def test_flow():
     assert fork().to_text().splitlines() == [
-        "Net: 3 layers, 5 edges, 60 parameters",
+        "Net: 3 layers, 5 edges, 60 parameters, 240 B, 96 MACs",
         "●    <input:x>          2×4",
         "├─╮",
-        "│ ●  a          Linear  2×4  20  relu",
-        "● │  b          Linear  2×4  20  add",
+        "│ ●  a          Linear  2×4  20  32 MACs  relu",
+        "● │  b          Linear  2×4  20  32 MACs  add",
         "├─╯",
-        "●    c          Linear  2×4  20",
+        "●    c          Linear  2×4  20  32 MACs",
         "●    <output>           2×4",
     ]
 
@@ -50,12 +50,12 @@ def test_modules():
     model.twin = model.a.requires_grad_(False)
     linear = "Linear(in_features=4, out_features=4, bias=True)"
     assert modflow.layer_graph(model, SIZE).to_text("modules").splitlines()[1:] == [
-        "2×4  120  Net  [partly frozen]",
-        f"2×4   20    (a): {linear}  [2 calls, frozen, also twin]",
-        f"      20    (b): {linear}  [never ran]",
-        "2×4   80    (blocks): Sequential",
-        f"2×4   80      (0-3): 4 x {linear}",
-        f"      20    (twin): {linear}  [frozen, also a]",
+        "2×4  120  192 MACs  Net  [partly frozen]",
+        f"2×4   20   64 MACs    (a): {linear}  [2 calls, frozen, also twin]",
+        f"      20              (b): {linear}  [never ran]",
+        "2×4   80  128 MACs    (blocks): Sequential",
+        f"2×4   80  128 MACs      (0-3): 4 x {linear}",
+        f"      20              (twin): {linear}  [frozen, also a]",
     ]
 
 
@@ -83,7 +83,7 @@ def test_colour_is_for_terminals_that_want_it(monkeypatch):
 @pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
 def test_ascii_where_lanes_cannot_be_encoded(monkeypatch, encoding):
     lines = printed(fork(), monkeypatch, io.TextIOWrapper, encoding).splitlines()
-    assert lines[2:4] == ["+-.", "| *  a          Linear  2x4  20  relu"]
+    assert lines[2:4] == ["+-.", "| *  a          Linear  2x4  20  32 MACs  relu"]
 
 
 @pytest.mark.parametrize("style", ["flow", "tree", "modules"])

@@ -93,12 +93,12 @@ class OpRecorder(TorchFunctionMode):
             self.running = None
 
     def record_custom_function(
-        self, function: type, apply: Callable[..., Any], args: Any, kwargs: Any
+        self, function: type, forward: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
-        """Run an `autograd.Function`, and mark its results as having a gradient of their own."""
+        """Run an `autograd.Function`'s forward. Its results have a gradient of their own."""
         self.grad_mode.custom_functions += 1
         try:
-            result = apply(*args, **kwargs)
+            result = forward(*args, **kwargs)
         finally:
             self.grad_mode.custom_functions -= 1
         if self.running is None:
@@ -110,7 +110,8 @@ class OpRecorder(TorchFunctionMode):
                     made = self._builder.source(tensor, value)
                     node = self._builder.after_custom_function(made, inputs, value.spec, function)
                     facts_of(node).grad_enabled = self.grad_mode.enabled
-                    self._builder.rebind(value, node, value.depends)
+                    if not any(tensor is item for item in given):  # torch returns a view of those
+                        self._builder.rebind(value, node, value.depends)
         return result
 
     def _add(self, call: OpCall, result: Any, written: Sequence[int], is_computed: bool) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterable
-from functools import lru_cache, partial
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 import torch
@@ -188,17 +188,34 @@ def force_eager(log: UndoLog) -> None:
 
 
 def wrap_custom_functions(wrapper: Callable[..., Any], log: UndoLog) -> None:
-    """Have each `autograd.Function` run as `wrapper(cls, apply, args, kwargs)`.
+    """Have the `forward` of each `autograd.Function` run as `wrapper(cls, forward, args, kwargs)`.
 
-    `Function.apply` ends in its base's, so this also sees an `apply` that was looked up earlier.
+    Models often keep `Function.apply` under another name, so wrapping that would miss calls. But
+    every call makes a context object before it looks up `forward`.
     """
-    base: Any = torch.autograd.function._SingleLevelFunction
+    context: Any = torch.autograd.function.BackwardCFunction
+    wrapped: set[Any] = set()
 
-    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(cls, super(base, cls).apply, args, kwargs)
+    def on_new_context(self: Any, *_: Any, **__: Any) -> None:
+        cls = self._forward_cls
+        if (forward := cls.forward) not in wrapped:
 
-    log.add(lambda: delattr(base, "apply") if "apply" in vars(base) else None)
-    base.apply = classmethod(apply)
+            @wraps(forward)
+            def watched(*args: Any, **kwargs: Any) -> Any:
+                return wrapper(cls, forward, args, kwargs)
+
+            wrapped.add(watched)
+            _replace_attribute(cls, "forward", staticmethod(watched), log)
+
+    _replace_attribute(context, "__init__", on_new_context, log)
+
+
+def _replace_attribute(cls: type, name: str, value: Any, log: UndoLog) -> None:
+    if name in vars(cls):
+        log.add(partial(setattr, cls, name, vars(cls)[name]))
+    else:
+        log.add(lambda: delattr(cls, name) if name in vars(cls) else None)
+    setattr(cls, name, value)
 
 
 def finish_fsdp_setup(module: Any) -> None:

@@ -44,15 +44,15 @@ def _watch_calls(log: UndoLog) -> None:
         tracer.sites.name(site)
         return original(site.module, *args, **kwargs)
 
-    def apply_function(function: type, apply: Any, args: Any, kwargs: Any) -> Any:
+    def call_function(function: type, forward: Any, args: Any, kwargs: Any) -> Any:
         tracer = _thread.tracer
         if tracer is None:
-            return apply(*args, **kwargs)
-        return tracer.recorder.record_custom_function(function, apply, args, kwargs)
+            return forward(*args, **kwargs)
+        return tracer.recorder.record_custom_function(function, forward, args, kwargs)
 
     log.add(partial(setattr, nn.Module, torch_compat.CALL, original))
     setattr(nn.Module, torch_compat.CALL, call)
-    torch_compat.wrap_custom_functions(apply_function, log)
+    torch_compat.wrap_custom_functions(call_function, log)
     log.add(partial(sys.setrecursionlimit, sys.getrecursionlimit()))
     sys.setrecursionlimit(min(sys.getrecursionlimit() * _FRAMES_PER_FRAME, 2**31 - 1))
 

@@ -94,6 +94,7 @@ class Op:
     meta_is_exact: bool = (
         False  # for row-major floats, its meta kernel is as strict as the real one
     )
+    checks_values: bool = False  # it fails on some floats, which only a real run can tell
     check_indices: Callable[..., None] | None = None
 
     # Does the op's work with other ops, which are traced in its place.

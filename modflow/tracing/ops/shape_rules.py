@@ -71,7 +71,7 @@ def convolution(
     weight: Tensor,
     bias: Tensor | None,
     stride: Sizes,
-    padding: Sizes,
+    padding: Sizes | str,
     dilation: Sizes,
     groups: int,
 ) -> Tensor | None:
@@ -80,7 +80,11 @@ def convolution(
     fits = channels == per_group * groups and channels_out % groups == 0
     if not (fits and input.dtype is weight.dtype and _fit(input, (channels_out,), bias)):
         return None
-    sizes = _windows(sizes, kernel, stride, padding, dilation)
+    if padding == "same" and set(_each(stride)) == {1} and min(_each(dilation)) > 0:
+        kernel, padding = [1] * len(kernel), 0
+    if isinstance(padding, str) and padding != "valid":
+        return None
+    sizes = _windows(sizes, kernel, stride, 0 if isinstance(padding, str) else padding, dilation)
     return _image((batch, channels_out, *sizes), input, weight)
 
 

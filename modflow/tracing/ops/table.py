@@ -218,6 +218,7 @@ define(
     random=True,
 )
 define("gumbel_softmax", random=True)
+define("multinomial", checks_values=True)
 define("mean sum", shape_rule=shape_rules.reduction)
 
 # Layers
@@ -243,7 +244,7 @@ define(
 )
 for _count in (1, 2, 3):
     _rule = shape_rules.convolution_of(_count)
-    define(f"conv{_count}d", shape_rule=_rule, meta_is_exact=True, cost=costs.convolution)
+    define(f"conv{_count}d", shape_rule=_rule, cost=costs.convolution)
     define(f"conv_transpose{_count}d", meta_is_exact=True, cost=costs.transposed_convolution)
 define("convolution _convolution", cost=costs.convolution)
 define(

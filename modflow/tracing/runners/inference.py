@@ -87,8 +87,8 @@ class ResultInference:
         """The result, and whether any call with the same signature and layouts has the same."""
         op, written = call.op, call.signature.written
         has_out = bool(written) and written[0] not in call.signature.read and not op.in_place
-        if has_out and self._could_be_real:
-            raise NeedsValues("only the real kernel checks the memory given as `out`")
+        if (has_out or op.checks_values) and self._could_be_real:
+            raise NeedsValues("only the real kernel checks these values, or the memory of `out`")
         if call.signature.sizes:
             return self._despite_meta_kernel(call, NotImplementedError()), False
         if not has_out and (result := from_rule(call.signature, call.tensors)) is not None:

@@ -1,0 +1,205 @@
+"""What `diff` sees, and what it must not."""
+
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import modflow
+from tests.helpers import ROOT, SIZE, Net, Residual, large, weightless
+
+
+def graph(model, size=SIZE, **options):
+    return modflow.layer_graph(model, size, **options)
+
+
+def lines(a, b, **options):
+    return str(modflow.diff(a, b, **options)).splitlines()[1:]
+
+
+def attending(heads=2, **options):
+    def body(self, x):
+        y = self.a(x).view(1, 2, heads, -1).transpose(1, 2)
+        return (
+            functional.scaled_dot_product_attention(y, y, y, **options)
+            .transpose(1, 2)
+            .reshape(SIZE)
+        )
+
+    return nn.Sequential(large(body))
+
+
+class Activated(nn.LayerNorm):
+    def __init__(self, act):
+        super().__init__(4)
+        self.act = act
+
+    def forward(self, x):
+        return self.act(super().forward(x))
+
+
+def tied():
+    model = large(lambda m, x: m.b(m.a(x)))
+    model.b.weight = model.a.weight
+    return model
+
+
+def frozen():
+    model = large(lambda m, x: m.b(m.a(x)))
+    model.a.requires_grad_(False)
+    return model
+
+
+def in_no_grad(self, x):
+    with torch.no_grad():
+        return self.b(self.a(x))
+
+
+def passing(order):
+    inner = Net(lambda m, x: m.a(x[0] - x[1]), "a")
+    return large(lambda m, x: m.inner((m.a(x), m.b(x))[::order]), inner=inner)
+
+
+PLAIN = large(lambda m, x: m.b(m.a(x)))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "said"),
+    [
+        (attending(2), attending(4), "~ 0: view size=(1, 2, 2, -1) → (1, 2, 4, -1)"),
+        (
+            attending(),
+            attending(is_causal=True),
+            "~ 0: scaled_dot_product_attention is_causal=default → True",
+        ),
+        (
+            *(nn.Sequential(nn.TransformerEncoderLayer(4, n, 8)) for n in (2, 4)),
+            "~ 0.self_attn: multi_head_attention_forward num_heads=2 → 4",
+        ),
+        (*(nn.Sequential(Activated(act)) for act in (nn.ReLU(), nn.GELU())), "~ 0: relu → gelu"),
+        (
+            nn.Sequential(nn.Linear(4, 4), nn.MaxPool1d(2)),
+            nn.Sequential(nn.Linear(4, 4), nn.MaxPool1d(3, 2, 1)),
+            "~ 1: max_pool1d kernel_size=2 → 3",
+        ),
+        (
+            large(lambda m, x: m.a(x).softmax(0)),
+            large(lambda m, x: m.a(x).softmax(1)),
+            "~ Net: softmax dim=0 → 1",
+        ),
+        (
+            large(lambda m, x: 1 - m.a(x)),
+            large(lambda m, x: m.a(x) - 1),
+            "~ Net: sub reflected=True → default",
+        ),
+        (
+            large(lambda m, x: (y := m.a(x)) - m.b(y)),
+            large(lambda m, x: torch.sub(*[y := m.a(x), m.b(y)][::-1])),
+            "~ Net: sub of a, b → sub of b, a",
+        ),
+        (passing(1), passing(-1), "~ inner: sub of a, b → sub of b, a"),
+        (
+            nn.Sequential(nn.Linear(4, 4)),
+            nn.Sequential(nn.Linear(4, 4)).double(),
+            "~ <input:input>, 0, <output>: dtype float32 → float64",
+        ),
+        (PLAIN, tied(), "~ b: tied to a"),
+        (PLAIN, frozen(), "~ a: frozen"),
+        (PLAIN, large(in_no_grad), "~ a, b: linear → linear without gradients"),
+    ],
+)
+def test_a_change_is_seen_and_said_briefly(first, second, said):
+    before, after = graph(first), graph(second)
+    found = lines(before, after)
+    assert said in found and len(found) <= 3, found
+    assert modflow.diff(after, before) and not modflow.diff(before, graph(first, run="real"))
+
+
+def test_another_spelling_is_no_difference():
+    first = large(lambda m, x: m.b(functional.softmax(functional.relu(m.a(x)), dim=1)))
+    second = large(lambda m, x: m.b(m.act(m.a(x)).softmax(1)), act=nn.ReLU(inplace=True))
+    assert not modflow.diff(graph(first), graph(second))
+
+
+def test_another_mode_is_no_difference():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout())
+    assert not modflow.diff(graph(model), graph(model, mode="train"))
+
+
+def test_sizes_that_depend_on_values_are_no_difference():
+    def build(rows):
+        model = Net(
+            lambda m, x: m.b((y := x[m.keep > 0]).view(len(y), 4)),
+            keep=nn.Parameter(torch.arange(8.0) - rows),
+        )
+        return graph(model, (8, 4))
+
+    assert build(2).nodes["b"]["out_shapes"] != build(4).nodes["b"]["out_shapes"]
+    assert not modflow.diff(build(2), build(4))
+
+
+def test_what_can_be_ignored():
+    def llama(batch=1, dtype=torch.float32, trainable=True, heads=4):
+        sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": heads}
+        model = weightless("LlamaForCausalLM", **sizes).to(dtype).requires_grad_(trainable)
+        return graph(model, (batch, 5))
+
+    plain = llama(2)
+    others = {
+        "batch": llama(3),
+        "dtype": llama(2, torch.bfloat16),
+        "trainable": llama(2, trainable=False),
+    }
+    for aspect, other in others.items():
+        assert not modflow.diff(plain, other, ignore=[aspect]), aspect
+        assert modflow.diff(plain, other, ignore=others.keys() - {aspect})
+    assert modflow.diff(plain, llama(3, heads=8), ignore=list(others))
+    with pytest.raises(modflow.ModflowError, match="Did you mean 'dtype'"):
+        modflow.diff(plain, plain, ignore="dtypes")
+
+
+def test_a_wrapped_model(resnet18, resnet):
+    wrapped = graph(nn.DataParallel(resnet18), (1, 3, 224, 224))
+    assert "renames=True" in lines(resnet, wrapped)[-1]
+    found = modflow.diff(resnet, wrapped, renames=True)
+    assert found.renamed == {node: f"module.{node}" for node in resnet.find("Module")}
+    assert str(found).splitlines() == [
+        "ResNet → DataParallel: 0 added, 0 removed, 41 renamed, 0 changed, 0 edges rewired",
+        "= * → module.*",
+    ]
+    assert not modflow.diff(resnet, wrapped, ignore=["names"])
+
+
+def test_a_change_is_seen_through_a_rename():
+    first = nn.Sequential(Residual(), Residual(), nn.Linear(4, 2))
+    second = Net(
+        lambda m, x: m.net(x),
+        "",
+        net=nn.Sequential(Residual(), Residual(act=nn.LeakyReLU()), nn.Linear(4, 3)),
+    )
+    found = modflow.diff(graph(first), graph(second), renames=True)
+    assert (found.added, found.removed, found.renamed["2"]) == ([], [], "net.2")
+    assert list(found.changed) == ["net.1.fc", "net.2", "<output>"]
+
+
+def test_3000_residual_blocks():
+    blocks = [Residual() for _ in range(3000)]
+    first = graph(nn.Sequential(*blocks), run="shapes")
+    assert not modflow.diff(first, first)
+    blocks[-1].forward = lambda x: blocks[-1].fc(blocks[-1].norm(x)).relu()
+    found = modflow.diff(first, graph(nn.Sequential(*blocks), run="shapes"))
+    assert len(found.edges_removed) == 3000 and len(str(found).splitlines()) <= 4
+
+
+def test_a_version_1_file_is_compared_by_what_both_hold():
+    old, new = (modflow.load(ROOT / f"tests/data/version{n}.json") for n in (1, 2))
+    assert not modflow.diff(old, new) and not modflow.diff(new, old)
+    assert modflow.diff(old, graph(PLAIN))
+
+
+def test_a_pickled_diff_from_before_there_were_ops():
+    found = modflow.diff(graph(PLAIN), graph(PLAIN))
+    del vars(found)["ops"], vars(found)["renamed"]
+    assert str(pickle.loads(pickle.dumps(found))) == "no difference"
