@@ -69,7 +69,8 @@ class Subject:
         finally:
             for module, table in children:
                 module._modules.update(table)
-            self.model.load_state_dict(state)
+            for name, held in self.model.state_dict().items():
+                held.copy_(state[name])
 
 
 def costs(subject):

@@ -140,6 +140,15 @@ def test_sizes_that_depend_on_values_are_no_difference():
     assert not modflow.diff(build(2), build(4))
 
 
+def test_a_change_is_seen_after_a_size_that_depends_on_values():
+    def build(heads):
+        return graph(
+            Net(lambda m, x: m.a(x[x[:, 0] > -9]).view(-1, heads, 4 // heads).softmax(2).sum())
+        )
+
+    assert "view size=(-1, 2, 2) → (-1, 4, 1)" in str(modflow.diff(build(2), build(4)))
+
+
 def test_what_can_be_ignored():
     def llama(batch=1, dtype=torch.float32, trainable=True, heads=4):
         sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": heads}

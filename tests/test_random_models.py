@@ -151,7 +151,9 @@ def test_a_random_model_with_transforms_and_copies(seed):
 
 
 def test_the_random_models_catch_a_tracer_that_misses_writes(monkeypatch):
-    monkeypatch.setattr("modflow.tracing.dataflow.Dataflow.write", lambda *args, **kwargs: None)
+    monkeypatch.setattr(
+        "modflow.tracing.recording.dataflow.Dataflow.write", lambda *args, **kwargs: None
+    )
     models = map(random_model, range(30))
     assert any(set(modflow.layer_graph(m, SIZE, reduce=False).edges) != true for m, true in models)
 

@@ -74,4 +74,4 @@ class Behaviour:
         ops = [(at, row) for at, row in enumerate(self._operations) if row.kind == "op"]
         last = {row.call: at for at, row in ops}
         used = (row for at, row in ops if at in readers or at == last[row.call])
-        return group_items(used, lambda row: row.call)  # type: ignore[no-any-return]
+        return group_items(used, lambda row: row.call)

@@ -32,7 +32,9 @@ class _Finder:
         layers = [at for at, step in enumerate(record.steps) if step.kind == "layer"]
         self.steps_of: dict[int, list[int]] = group_items(layers, self._object)
         ops = [at for at, row in enumerate(self._operations) if row.kind in ("op", "function")]
-        self._rows_of: dict[int, list[int]] = group_items(ops, lambda at: self._operations[at].step)
+        self._rows_of: dict[int | None, list[int]] = group_items(
+            ops, lambda at: self._operations[at].step
+        )
 
     def targets_of(self, steps: list[int]) -> list[str] | None:
         """The paths that the calls of one module feed, or None if they also go elsewhere."""

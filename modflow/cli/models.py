@@ -20,7 +20,7 @@ import torch
 
 from modflow.cli.hub import build_from_hub
 from modflow.errors import ModflowError, import_extra, suggestion
-from modflow.tracing.call_site import innermost
+from modflow.tracing.recording.call_site import innermost
 
 _FORMS = "torchvision:NAME, timm:NAME, hf:REPO, package.module:Name, file.py:Name or a saved .json"
 _CHECKPOINTS = (".pt", ".pth", ".pkl", ".pickle", ".bin", ".ckpt", ".safetensors", ".tar")

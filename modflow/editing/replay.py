@@ -10,6 +10,7 @@ from torch import fx, nn
 
 from modflow.errors import ModflowError
 from modflow.tracing.facts import BODY, KEY, RUN, Facts
+from modflow.tracing.replay import unavailable
 
 _RESERVED = frozenset({*dir(fx.GraphModule), *vars(nn.Module()), "meta"})
 
@@ -21,13 +22,15 @@ def graph_module(traced: fx.Graph, targets: dict[str, Any]) -> fx.GraphModule:
     names = {target: _safe_name(target, position) for position, target in enumerate(targets)}
     for node in traced.nodes:
         facts: Facts | None = node.meta.get(KEY)  # the user may have added nodes
+        if _is_escape(node) or (
+            node.users and all(map(_is_escape, node.users)) and node.target is unavailable
+        ):
+            continue
         if facts and facts.role == "hidden":
             raise ModflowError(
                 f"This trace cannot be replayed: in {facts.call.scope}, {facts.name}. "
                 "Its graph is still right."
             )
-        if facts and facts.role == "escape":
-            continue
         copied = copies[node] = graph.node_copy(node, copies.__getitem__)
         copied.meta = {key: item for key, item in node.meta.items() if key not in (KEY, BODY, RUN)}
         if node.op in ("get_attr", "call_module"):
@@ -45,6 +48,11 @@ def collect_targets(graph: fx.Graph) -> dict[str, Any]:
                 node.target = f"<{node.name}>"
                 targets[node.target] = held
     return targets
+
+
+def _is_escape(node: fx.Node) -> bool:
+    """What Python did with such a value is fixed in the graph, so a replay need not read it."""
+    return KEY in node.meta and node.meta[KEY].role == "escape"
 
 
 def _safe_name(target: str, position: int) -> str:

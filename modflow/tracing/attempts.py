@@ -12,16 +12,18 @@ from torch import Tensor, fx, nn
 
 from modflow.errors import ModflowError, TraceError, check_choice
 from modflow.options import MODES, RUNS, Limits
-from modflow.tracing import leaks, notes, progress, torch_compat
+from modflow.tracing import progress, torch_compat
 from modflow.tracing.facts import Failure, run_facts
 from modflow.tracing.failure import explain, other_guesses
 from modflow.tracing.inputs.arguments import check_model, choose_example
 from modflow.tracing.inputs.example import LARGEST_REAL, Example
-from modflow.tracing.limits import NeedsValues, OverLimit, Stop
 from modflow.tracing.modules import intercept
 from modflow.tracing.modules.layers import LayerChoice, has_packed_weights, matcher
 from modflow.tracing.modules.random_state import shared_random_state
 from modflow.tracing.nested import tensors_in
+from modflow.tracing.recording import notes
+from modflow.tracing.recording.limits import NeedsValues, OverLimit, Stop
+from modflow.tracing.runners import leaks
 from modflow.tracing.runners.meta import MetaRunner
 from modflow.tracing.runners.real import Runner
 from modflow.tracing.runners.symbolic import SymbolicRunner
@@ -133,14 +135,13 @@ class _Attempts:
 
     def _attempt(self, plan: _Plan) -> _Attempt:
         tracer = self.tracer = Tracer(self._runner(plan), plan.settings)
-        on_meta, repaired = plan.run == "shapes" and plan.meta_inputs, []
+        on_meta = plan.run == "shapes" and plan.meta_inputs
 
         def repair() -> None:
             if hasattr(tracer, "graph"):  # or else it was interrupted before anything ran
                 real_inputs = partial(plan.example.make, on_meta=False)
-                errors = tracer.executor.errors
-                nodes = tracer.builder.all_nodes
-                repaired.append(leaks.repair(tracer.dataflow, nodes, real_inputs, errors))
+                nodes, errors = tracer.builder.all_nodes, tracer.executor.errors
+                self.has_leaked |= not leaks.repair(tracer.dataflow, nodes, real_inputs, errors)
 
         def run(log: UndoLog) -> fx.Graph:
             if plan.run == "shapes":
@@ -149,7 +150,6 @@ class _Attempts:
             return tracer.trace(self.modules[0], plan.example.make(on_meta=on_meta), count)
 
         facts = run_facts(graph := undoing(run))
-        self.has_leaked |= not all(repaired)
         if self.has_leaked:
             facts.notes.append(notes.LEAKED)
         return _Attempt(plan, tracer, graph, facts.failure)
@@ -190,11 +190,8 @@ class _Attempts:
         return None
 
     def _after_failure(self, attempt: _Attempt) -> _Plan | None:
-        plan, tracer, error = (
-            attempt.plan,
-            attempt.tracer,
-            attempt.failure and attempt.failure.error,
-        )
+        plan, tracer = attempt.plan, attempt.tracer
+        error = attempt.failure and attempt.failure.error
         if isinstance(error, OverLimit) or plan.run == "symbolic":
             return None
         if plan.run == "shapes" and self.may_compute:

@@ -10,10 +10,10 @@ from torch import fx, nn
 
 from modflow.errors import PARTIAL_HINT, LimitError, TraceError
 from modflow.options import over_limit
-from modflow.tracing import call_site
 from modflow.tracing.facts import Failure, facts_of, run_facts, shapes_of
 from modflow.tracing.inputs.example import Example, Generated, signature, unwrap
-from modflow.tracing.limits import NeedsValues, OverLimit, Stop
+from modflow.tracing.recording import call_site
+from modflow.tracing.recording.limits import NeedsValues, OverLimit, Stop
 from modflow.wording import plural
 
 _ENDLESS = {

@@ -11,25 +11,26 @@ import torch
 from torch import Tensor, fx, nn
 
 from modflow.options import Limits
-from modflow.tracing import nested, notes, torch_compat
-from modflow.tracing.boundary import Boundary
-from modflow.tracing.builder import GraphBuilder
-from modflow.tracing.dataflow import Dataflow
-from modflow.tracing.executor import Executor
+from modflow.tracing import nested, torch_compat
 from modflow.tracing.facts import RUN, ModuleCall, RunFacts, facts_of
 from modflow.tracing.inputs.declared import symbolic_example
-from modflow.tracing.limits import Budget, Stop
 from modflow.tracing.modules import intercept, inventory, prepare, random_state
 from modflow.tracing.modules.calls import CallStack
 from modflow.tracing.modules.copies import copy_layer
 from modflow.tracing.modules.layers import Matcher, is_stateful, matcher, walk
 from modflow.tracing.modules.sites import Site, Sites
 from modflow.tracing.modules.snapshot import Snapshot
-from modflow.tracing.notes import Notes
-from modflow.tracing.recorder import OpRecorder
+from modflow.tracing.recording import notes
+from modflow.tracing.recording.boundary import Boundary
+from modflow.tracing.recording.builder import GraphBuilder
+from modflow.tracing.recording.dataflow import Dataflow
+from modflow.tracing.recording.executor import Executor
+from modflow.tracing.recording.limits import Budget, Stop
+from modflow.tracing.recording.notes import Notes
+from modflow.tracing.recording.recorder import OpRecorder
+from modflow.tracing.recording.shortcut import Shortcut
 from modflow.tracing.runners.real import Runner
 from modflow.tracing.runners.symbolic import SymbolicRunner
-from modflow.tracing.shortcut import Shortcut
 from modflow.undo import UndoLog, undoing
 
 
@@ -64,7 +65,7 @@ class Tracer(fx.Tracer):
         """Run `root` on these arguments, of which the first `positional` go by position.
 
         The graph has one `call_module` node for each call of a layer, with what ran inside it as
-        the graph `meta["body"]`. If `forward` fails, the graph ends there and `failure` says why.
+        the graph `meta["body"]`. If `forward` fails, the graph ends there; see `run_facts`.
         """
         if concrete_args is None:
             example = symbolic_example(root, {})

@@ -40,7 +40,7 @@ def summarize(
     ).items():
         yield f"= {pairs[0][0]} → {pairs[0][1]}" if len(pairs) == 1 else f"= {before}* → {after}*"
     yield from _changes(found.changed)
-    for (before, after), modules in group_items(found.ops, found.ops.get).items():
+    for (before, after), modules in group_items(found.ops, found.ops.__getitem__).items():
         name, equals, _ = before.partition("=")
         yield f"~ {some(modules)}: {before} → {after.removeprefix(name + '=' if equals else '')}"
     yield from _rewirings("-", found.edges_removed)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
-from modflow.record import Record
+from modflow.record import Operation, Record, Shape
 
 _MODE_ARGUMENTS = frozenset({"training", "train", "dropout_p", "use_input_stats", "momentum"})
 _EXTREME = 6e4  # from about here on, a number is likely to be the limit of some dtype
@@ -24,7 +24,8 @@ class Tolerance:
         if not self.sees_dtypes:
             self.unseen_arguments |= {"dtype"}
         self._batches = (_batch_size(a), _batch_size(b)) if "batch" in ignore else (1, 1)
-        self._from_values = set(_sizes_from_values(a, b))
+        self._from_values: set[tuple[int, int]] = set()
+        self._learn_sizes_from_values(a, b)
 
     def same(self, before: Any, after: Any) -> bool:
         """For shapes and arguments. With the batch ignored, a number may grow as the batch did."""
@@ -42,15 +43,23 @@ class Tolerance:
         is_limit = type(before) is type(after) is float and min(abs(before), abs(after)) > _EXTREME
         return is_limit and not self.sees_dtypes and before * after > 0
 
+    def _learn_sizes_from_values(self, a: Record, b: Record) -> None:
+        """Find the sizes that differ only because values do, such as the number of boxes found."""
+        rows = ([row for row in each.operations or () if row.sized_by_values] for each in (a, b))
+        for first, second in zip(*rows, strict=False):
+            if (first.name, first.call) != (second.name, second.call):
+                return
+            if self.same(first.arguments, second.arguments) and self.same(
+                _operand_shapes(a, first), _operand_shapes(b, second)
+            ):
+                for old, new in zip(first.results, second.results, strict=False):
+                    self._from_values.update(zip(old.shape or (), new.shape or (), strict=False))
 
-def _sizes_from_values(a: Record, b: Record) -> Iterator[tuple[int, int]]:
-    """Pairs of sizes that differ only because values do, such as the number of boxes found."""
-    rows = ([row for row in each.operations or () if row.sized_by_values] for each in (a, b))
-    for first, second in zip(*rows, strict=False):
-        if (first.name, first.call) != (second.name, second.call):
-            return
-        for old, new in zip(first.results, second.results, strict=False):
-            yield from zip(old.shape or (), new.shape or (), strict=False)
+
+def _operand_shapes(record: Record, row: Operation) -> list[Shape | None]:
+    rows = record.operations or []
+    sources = filter(None, row.operands)
+    return [each.shape for at, slot in sources for each in rows[at].results[slot : slot + 1]]
 
 
 def _batch_size(record: Record) -> int:

@@ -6,10 +6,10 @@ from torch import fx
 
 from modflow.record import Record
 from modflow.tracing.facts import run_facts
-from modflow.tracing.limits import OverLimit
 from modflow.tracing.lowering import findings
 from modflow.tracing.lowering.operations import OperationLowering
 from modflow.tracing.lowering.steps import StepLowering
+from modflow.tracing.recording.limits import OverLimit
 
 _PARTIAL_NODES = 20_000  # the start of an endless run shows it, and the refusal comes sooner
 

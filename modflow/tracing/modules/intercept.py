@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from modflow.errors import ModflowError
-from modflow.tracing import notes, torch_compat
+from modflow.tracing import torch_compat
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.sites import Site
+from modflow.tracing.recording import notes
 from modflow.undo import SharedChange, UndoLog
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from torch.nn.parameter import is_lazy
 
 from modflow.record import Module, Weight, qualified_name
 from modflow.tracing import torch_compat
-from modflow.tracing.dataflow import dtype_name
 from modflow.tracing.facts import facts_of
 from modflow.tracing.modules.sites import Site, Sites
+from modflow.tracing.recording.dataflow import dtype_name
 from modflow.tracing.torch_compat import storage_of
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # differs from run to run

@@ -16,10 +16,10 @@ from modflow.record import Shape
 
 # Torch's other kernels of these kinds have no formula. They are named, not counted as nothing.
 _HEAVY = re.compile(
-    r"mm|matmul|conv(?!ert)|attention|transformer|rnn|lstm|gru|linear|linalg|dot|dist$|kron"
+    r"mm($|_)|matmul|conv(?!ert)|attention|transformer|rnn|lstm|gru|linear|linalg|dot|dist$|kron"
     r"|cholesky|solve|inverse|svd|^qr|^lu|det$|lowrank|matrix_|^cov$|corrcoef|affine_grid"
 )
-_NORMS = re.compile(r"norm$|upsample|comm")
+_LIGHT = re.compile(r"norm$|upsample")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class Extent:
 
 
 def may_be_heavy(name: str) -> bool:
-    return bool(_HEAVY.search(name)) and not _NORMS.search(name.replace("gamma", "norm"))
+    return bool(_HEAVY.search(name)) and not _LIGHT.search(name)
 
 
 def product(result: Shape, /, **given: Any) -> int:
@@ -66,7 +66,7 @@ def bilinear(result: Shape, /, weight: Extent, **_: Any) -> int:
 def tensordot(result: Shape, /, **given: Any) -> int:
     left, right = [item for item in given.values() if type(item) is Extent][:2]
     # The summed dimensions are in both operands, and each of the others in one and in the result.
-    summed = round((left.size * right.size / max(prod(result), 1)) ** 0.5)
+    summed: int = round((left.size * right.size / max(prod(result), 1)) ** 0.5)
     return prod(result) * summed
 
 
@@ -95,7 +95,7 @@ def _sizes(subscripts: str, operand: Extent) -> dict[str | int, int]:
     """By letter, or by place from the end within `...`. Dimensions of size 1 only broadcast."""
     before, _, after = subscripts.partition("...")
     keys = [*before, *range(len(before) + len(after) - len(operand.shape), 0), *after]
-    return {key: size for key, size in zip(keys, operand.shape, strict=True) if size != 1}  # type: ignore[misc]
+    return {key: size for key, size in zip(keys, operand.shape, strict=True) if size != 1}
 
 
 def convolution(
@@ -119,7 +119,7 @@ def multi_head_attention(
     projections = (query.size + key.size + value.size + prod(result)) * width
     sources = given["static_k"].shape[1] if given["static_k"] else key.shape[0]
     sources += (given["bias_k"] is not None) + bool(given["add_zero_attn"])
-    return projections + 2 * query.size * sources  # type: ignore[no-any-return]
+    return projections + 2 * query.size * sources
 
 
 def recurrent(result: Shape, /, params: Sequence[Extent], **_: Any) -> int:

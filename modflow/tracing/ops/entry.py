@@ -69,7 +69,7 @@ class Op:
     updates: Callable[[Arguments], Sequence[str]] | None = None  # what it writes undeclared
 
     # Values
-    rearranges: Callable[..., Any] | None = None  # if it only moves or casts values: see `axes`
+    rearranges: Callable[..., tuple[int | None, ...]] | None = None  # see `axes.py`
     cost: Callable[..., int] | None = None
     mixes_data: bool = False  # a layer's weight in it is data, and the op no call of that layer
     random: bool = False

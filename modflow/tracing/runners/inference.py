@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, nn
 
 from modflow.tracing import nested
-from modflow.tracing.limits import NeedsValues
 from modflow.tracing.ops import Signature
 from modflow.tracing.ops.layouts import (
     META,
@@ -26,6 +25,8 @@ from modflow.tracing.ops.layouts import (
     meta_twin,
     miniature,
 )
+from modflow.tracing.recording.dataflow import Value
+from modflow.tracing.recording.limits import NeedsValues
 from modflow.tracing.runners.real import OpCall
 from modflow.tracing.torch_compat import storage_of
 
@@ -89,6 +90,8 @@ class ResultInference:
         has_out = bool(written) and written[0] not in call.signature.read and not op.in_place
         if (has_out or op.checks_values) and self._could_be_real:
             raise NeedsValues("only the real kernel checks these values, or the memory of `out`")
+        if self._could_be_real and any(map(_was_never_real, call.tensors, call.values)):
+            raise NeedsValues("it reads a meta tensor of its own")
         if call.signature.sizes:
             return self._despite_meta_kernel(call, NotImplementedError()), False
         if not has_out and (result := from_rule(call.signature, call.tensors)) is not None:
@@ -215,9 +218,8 @@ class ResultInference:
                 pass
         if call.op.is_torchs and sum(map(_span, call.tensors)) <= LARGEST_DUMMY:
             if not call.is_sized_by_values():
-                self._run_on(
-                    call, partial(self._dummy, call)
-                )  # a wrong call gets the real kernel's own error
+                # A wrong call gets the real kernel's own error.
+                self._run_on(call, partial(self._dummy, call))
         elif not isinstance(error, NotImplementedError) and not call.is_sized_by_values():
             raise error
         raise NeedsValues(f"{call.op.name} has no shape-only result here") from error
@@ -295,7 +297,11 @@ def _is_dense(item: Any) -> bool:
     )
 
 
-def _is_known_integer(tensor: Tensor, value: Any) -> bool:
+def _was_never_real(tensor: Tensor, value: Value) -> bool:
+    return tensor.is_meta and value.memory.creator is None
+
+
+def _is_known_integer(tensor: Tensor, value: Value) -> bool:
     return not (value.spec.is_floating or tensor.is_meta or value.memory.is_stale)
 
 

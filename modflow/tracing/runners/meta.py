@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from modflow.tracing import nested, notes, ops, torch_compat
+from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.facts import TensorSpec
-from modflow.tracing.limits import NeedsValues
 from modflow.tracing.ops.layouts import META
+from modflow.tracing.recording import notes
+from modflow.tracing.recording.limits import NeedsValues
 from modflow.tracing.runners import inference
 from modflow.tracing.runners.inference import Recipe
 from modflow.tracing.runners.real import OpCall, Runner

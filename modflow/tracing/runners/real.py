@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from modflow.tracing.dataflow import Value
 from modflow.tracing.facts import ModuleCall, TensorSpec
 from modflow.tracing.ops import Op, Signature
+from modflow.tracing.recording.dataflow import Value
 from modflow.undo import UndoLog
 
 if TYPE_CHECKING:

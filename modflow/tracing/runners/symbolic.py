@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, fx
 
-from modflow.tracing import call_site, nested, notes, ops, torch_compat
-from modflow.tracing.dataflow import UNKNOWN, WEIGHT
+from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.facts import ModuleCall
+from modflow.tracing.recording import call_site, notes
+from modflow.tracing.recording.dataflow import UNKNOWN, WEIGHT
 from modflow.tracing.runners.real import OpCall, Runner
 from modflow.undo import UndoLog
 

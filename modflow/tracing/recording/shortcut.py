@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from modflow.tracing import ops, torch_compat
-from modflow.tracing.builder import GraphBuilder
-from modflow.tracing.dataflow import SIZED_BY_VALUES, WEIGHT, Dataflow
 from modflow.tracing.facts import Facts, ModuleCall
 from modflow.tracing.ops.stock_layers import as_op
-from modflow.tracing.recorder import OpRecorder
+from modflow.tracing.recording.builder import GraphBuilder
+from modflow.tracing.recording.dataflow import SIZED_BY_VALUES, WEIGHT, Dataflow
+from modflow.tracing.recording.recorder import OpRecorder
 from modflow.tracing.runners.real import Runner
 
 _PLAIN = (nn.Parameter, Tensor)

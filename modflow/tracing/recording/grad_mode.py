@@ -11,7 +11,7 @@ from types import FrameType
 
 import torch
 
-from modflow.tracing.call_site import is_plumbing, is_users
+from modflow.tracing.recording.call_site import is_plumbing, is_users
 
 _SWITCHES = torch.no_grad.__enter__.__code__.co_filename
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from modflow.tracing import call_site
-from modflow.tracing.dataflow import CHANCE, INPUT, MASK, SIZED_BY_VALUES
 from modflow.tracing.modules.calls import CallStack
 from modflow.tracing.ops import Kind, Op
+from modflow.tracing.recording import call_site
+from modflow.tracing.recording.dataflow import CHANCE, INPUT, MASK, SIZED_BY_VALUES
 
 BRANCH = "a branch was chosen by a tensor's values; another input may differ"
 LEFT_TORCH = "values left torch ({}); edges may be missing, and another input may differ"

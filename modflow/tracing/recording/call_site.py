@@ -12,8 +12,10 @@ from types import FrameType
 
 import torch
 
+import modflow
+
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_MODFLOW = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MODFLOW = os.path.dirname(modflow.__file__) + os.sep
 _PLUMBING = (_MODFLOW, *(_TORCH + name for name in ("overrides.py", "_tensor.py")))
 # These read values to check arguments and pick kernels, which moves no edge.
 _TORCH_CHECKS = tuple(_TORCH + name for name in ("nn" + os.sep, "distributions", "ao", "__init__"))

@@ -9,10 +9,10 @@ import torch
 from torch import fx, nn
 
 from modflow.tracing import nested
-from modflow.tracing.builder import GraphBuilder
-from modflow.tracing.dataflow import DATA, MASK, Dataflow, Value
 from modflow.tracing.facts import BODY, Facts, ModuleCall, facts_of
 from modflow.tracing.inputs.guesses import is_mask
+from modflow.tracing.recording.builder import GraphBuilder
+from modflow.tracing.recording.dataflow import DATA, MASK, Dataflow, Value
 from modflow.tracing.replay import Template, rebuild
 
 

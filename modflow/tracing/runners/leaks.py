@@ -17,9 +17,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from modflow.tracing import interpreter, torch_compat
-from modflow.tracing.dataflow import Dataflow, Memory
+from modflow.tracing import torch_compat
 from modflow.tracing.modules.snapshot import Snapshot
+from modflow.tracing.recording.dataflow import Dataflow, Memory
+from modflow.tracing.runners import interpreter
 from modflow.undo import UndoLog, undoing
 
 

@@ -10,15 +10,16 @@ from typing import Any
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from modflow.tracing import nested, notes, ops, torch_compat
-from modflow.tracing.builder import GraphBuilder
-from modflow.tracing.dataflow import CHANCE, INPUT, SIZED_BY_VALUES, Dataflow
-from modflow.tracing.executor import Executor
+from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.facts import Facts, TensorSpec, facts_of
-from modflow.tracing.grad_mode import GradMode
-from modflow.tracing.limits import Budget
 from modflow.tracing.modules.calls import CallStack
-from modflow.tracing.notes import Notes
+from modflow.tracing.recording import notes
+from modflow.tracing.recording.builder import GraphBuilder
+from modflow.tracing.recording.dataflow import CHANCE, INPUT, SIZED_BY_VALUES, Dataflow
+from modflow.tracing.recording.executor import Executor
+from modflow.tracing.recording.grad_mode import GradMode
+from modflow.tracing.recording.limits import Budget
+from modflow.tracing.recording.notes import Notes
 from modflow.tracing.runners.real import OpCall
 
 
@@ -124,37 +125,17 @@ class OpRecorder(TorchFunctionMode):
             if not is_escape:
                 return result
 
-        operands = reads = list(map(builder.source, call.tensors, call.values))
-        depends = CHANCE if signature.draws else 0
-        if signature.reads_all:
-            for value in call.values:
-                depends |= value.depends
-        else:
-            reads = [operands[at] for at in signature.read]
-            for at, value in enumerate(call.values):
-                depends |= (
-                    value.depends if at in signature.read else value.depends & SIZED_BY_VALUES
-                )
-        if depends and call.is_sized_by_values():
-            depends |= SIZED_BY_VALUES
-            self._any_sized_by_values = True
-        if op.reads_gradient:
-            passes = [item for item in self._backward_passes if _reaches(operands[0], item[0])]
-            reads = [*reads, *(node for node, _ in passes)]
-            depends = reduce(or_, (bits for _, bits in passes), depends)
-        if op.keeps_values and op.overwrites and not reads:
-            reads, depends = self._sources_of_memory(call.tensors[0])
-
-        if call.gives_size:
-            reads, depends = [], 0
+        operands = list(map(builder.source, call.tensors, call.values))
+        reads, depends = self._inputs(call, operands)
         role = "escape" if is_escape else "alias" if call.gives_size else "op"
         results = list(map(self._dataflow.spec, made or [call.tensors[at] for at in written]))
         module_call, grad_enabled = self._calls.current, self.grad_mode.enabled
         facts = Facts(
             role, module_call, reads, results, signature, operands, call.specs, grad_enabled
         )
-        if depends & SIZED_BY_VALUES:
-            facts.sized_by_values = True
+        if depends & SIZED_BY_VALUES and all(spec.type.shape == () for spec in results):
+            depends &= ~SIZED_BY_VALUES
+        facts.sized_by_values = bool(depends & SIZED_BY_VALUES)
         node = builder.add(facts, op.fx_op, op.fx_target, op.name, *self._spelled(call, operands))
 
         if is_escape:
@@ -167,6 +148,32 @@ class OpRecorder(TorchFunctionMode):
         if written:
             self._add_writes(call, written, made, node, depends)
         return self._bind_results(call, result, results, node, depends) if made else result
+
+    def _inputs(self, call: OpCall, operands: list[fx.Node]) -> tuple[list[fx.Node], int]:
+        """The nodes that an op reads, and what its result depends on."""
+        op, signature, values = call.op, call.signature, call.values
+        if call.gives_size:
+            return [], 0
+        reads, depends = operands, CHANCE if signature.draws else 0
+        if signature.reads_all:
+            for value in values:
+                depends |= value.depends
+        else:
+            reads = [operands[at] for at in signature.read]
+            for at, value in enumerate(values):
+                depends |= value.depends & (~0 if at in signature.read else SIZED_BY_VALUES)
+        if op.in_place and values and not op.keeps_values:  # the target keeps its shape
+            depends = depends & ~SIZED_BY_VALUES | values[0].depends & SIZED_BY_VALUES
+        elif depends and call.is_sized_by_values():
+            depends |= SIZED_BY_VALUES
+            self._any_sized_by_values = True
+        if op.reads_gradient:
+            passes = [item for item in self._backward_passes if _reaches(operands[0], item[0])]
+            reads = [*reads, *(node for node, _ in passes)]
+            depends = reduce(or_, (bits for _, bits in passes), depends)
+        if op.keeps_values and op.overwrites and not reads:
+            return self._sources_of_memory(call.tensors[0])
+        return reads, depends
 
     def _sources_of_memory(self, tensor: Any) -> tuple[list[fx.Node], int]:
         """For a tensor that was handed a bare storage, as `copy.copy` does it."""
@@ -198,7 +205,8 @@ class OpRecorder(TorchFunctionMode):
         builder = self._builder
         for at in written:
             tensor, value = call.tensors[at], call.values[at]
-            value.spec, value.memory.was_changed = self._dataflow.spec(tensor), True
+            value.spec = self._dataflow.spec(tensor)
+            value.memory.was_changed |= not call.op.keeps_values
             # A layer's own counters and statistics carry nothing from one call to the next.
             is_private = builder.body is not None and value.memory.is_older and not depends & INPUT
             if not call.op.keeps_values and not is_private:

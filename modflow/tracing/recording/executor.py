@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from modflow.tracing import torch_compat
 from modflow.tracing.facts import Failure
-from modflow.tracing.limits import Stop
 from modflow.tracing.modules.calls import CallStack
 from modflow.tracing.modules.snapshot import Snapshot, same_bytes
 from modflow.tracing.ops import Kind
 from modflow.tracing.ops.index_checks import BadIndex
+from modflow.tracing.recording.limits import Stop
 from modflow.tracing.runners.real import OpCall, Runner, has_values
 
 _LARGE = 2**20  # bytes

@@ -9,10 +9,10 @@ from typing import Any
 from torch import fx, nn
 
 from modflow.tracing import nested, torch_compat
-from modflow.tracing.dataflow import Dataflow, Value
 from modflow.tracing.facts import KEY, Facts, TensorSpec
 from modflow.tracing.modules.calls import CallStack
 from modflow.tracing.modules.sites import Sites
+from modflow.tracing.recording.dataflow import Dataflow, Value
 from modflow.tracing.replay import after_custom_function, after_writes, unavailable
 
 
