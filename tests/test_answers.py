@@ -275,6 +275,7 @@ def test_parameter_names_and_ties():
         graph.parameter_names("c") == ["a.weight", "c.bias"]
         and len(graph.parameter_names(["block"])) == 4
     )
+    assert graph.parameter_names("c.bias") == ["c.bias"]
     assert dict(graph.nodes(data="tied"))["a"] == ["c"] and graph.nodes["block.fc"]["tied"] == []
     for name in graph.parameter_names("a"):
         model.get_parameter(name).requires_grad_(False)

@@ -211,3 +211,12 @@ def test_imports_point_one_way():
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("modflow."):
                 assert rank[node.module.split(".")[1]] <= rank[own], f"{path}: {node.module}"
+
+
+def test_the_names_that_saved_graph_modules_import():
+    from modflow.tracing import nested, replay
+
+    x = torch.ones(1)
+    template = replay.Template({"y": [x]}, [x])
+    rebuilt = replay.rebuild(template, replay.after_writes(x + 1))
+    assert nested.pick(rebuilt, (("item", "y"), ("item", 0))) == 2

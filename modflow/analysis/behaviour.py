@@ -63,9 +63,7 @@ class Behaviour:
         # Its weights go in as they are, which weight norm and pruning would not let them.
         own = {"weight": module.weights, "buffer": module.buffers}
         sources = [self._operations[result[0]] for result in ops[0].operands[1:] if result]
-        is_unchanged = len(ops[0].reads) >= len(sources) and all(
-            (source, 0) in ops[0].reads for source, _ in filter(None, ops[0].operands[1:])
-        )
+        is_unchanged = set(ops[0].operands[1:]) <= set(ops[0].reads)
         return is_unchanged and all(row.held in own.get(row.kind, ()) for row in sources)
 
     @cached_property

@@ -71,6 +71,8 @@ class Queries:
         for name in [nodes] if isinstance(nodes, str) else nodes:
             if isinstance(name, str) and name in self._modules:  # whether or not it ran
                 held = record.weights_under(self._modules[name])
+            elif isinstance(name, str) and name in self._weights:
+                held = {self._weights[name]}
             else:
                 steps = (self.steps[index] for index in self._resolve(name)[0])
                 held = set().union(*map(record.weights_of, steps))
@@ -80,6 +82,14 @@ class Queries:
     @cached_property
     def _modules(self) -> dict[str | None, int]:
         return {module.path: at for at, module in enumerate(self.record.modules) if module.path}
+
+    @cached_property
+    def _weights(self) -> dict[str | None, int]:
+        return {
+            path: weight
+            for at, module in enumerate(self.record.modules)
+            for path, weight in zip(self.record.weight_paths(at), module.weights, strict=True)
+        }
 
     def _walk(
         self, starts: Iterable[int], forward: bool, passable: Callable[[int], bool] | None = None

@@ -115,13 +115,11 @@ def _edges(
             keeps_history = position in row.writes and not row.detaches
             passes = _FLOWS if keeps_history else barrier
             yield operand, INTEGERS if _is_integer(operations, operand) else passes
-    for result in row.reads:
-        if result not in row.operands:
-            writer = operations[result[0]]
-            is_unseen = writer.writes and _is_detached_view(
-                operations, writer.operands[writer.writes[0]]
-            )
-            yield result, DETACHED if is_unseen else barrier
+    for result in row.writers:
+        writer = operations[result[0]]
+        targets = (writer.operands[position] for position in writer.writes)
+        is_unseen = any(_is_detached_view(operations, target) for target in targets)
+        yield result, DETACHED if is_unseen else barrier
 
 
 def _is_integer(operations: list[Operation], result: Result) -> bool:

@@ -115,6 +115,12 @@ class Operation:
     detaches: bool = False
     sized_by_values: bool = False  # its results may have other shapes with other weights or inputs
 
+    @property
+    def writers(self) -> list[Result]:
+        """What it reads without being passed it: earlier writes to its operands' memory."""
+        passed = set(self.operands)
+        return [result for result in self.reads if result not in passed]
+
 
 @dataclass(eq=False, repr=False)
 class Record:

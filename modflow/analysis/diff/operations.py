@@ -89,9 +89,8 @@ class _Side:
                 operands = [
                     each for place, each in enumerate(row.operands) if place not in row.patterns
                 ]
-                writers = [each for each in row.reads if each not in row.operands]
                 sources = (
-                    [self._source(each, owner) for each in part] for part in (operands, writers)
+                    [self._source(each, owner) for each in part] for part in (operands, row.writers)
                 )
                 ops = self.ops.setdefault(owner, [])
                 self._places[at] = len(ops)
@@ -129,6 +128,9 @@ class _Side:
         row = self._rows[at]
         if self._is_cast(row):
             return self._source(row.reads[0], owner)
+        step = record.steps[row.step] if row.step is not None else None
+        if step and step.kind in ("input", "parameter"):
+            return _Source(self._nodes.get(step.name), step.name)
         if row.kind in ("weight", "buffer"):
             path = (record.weights if row.kind == "weight" else record.buffers)[row.held or 0].path
             is_tied = (
@@ -138,10 +140,7 @@ class _Side:
             return _Source(None if is_tied else (row.kind, name), path or row.kind)
         if row.kind == "constant":
             return _Source(row.kind, "a constant")
-        step = record.steps[row.step] if row.step is not None else None
         name = step.name if step and step.kind != "op" else row.name
-        if row.kind == "input":
-            return _Source(self._nodes.get(name), name)
         origin = self._owners[row.call]
         if origin == owner:
             return _Source((self._places.get(at), slot), name)
