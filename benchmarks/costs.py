@@ -49,7 +49,7 @@ def beside_the_counter():
             return modflow.layer_graph(model, input_data=x).graph["macs"]
 
         count(), trace()
-        own, other = speed.seconds(trace, 11), speed.seconds(count, 11)
+        own, other = speed.seconds(trace, 11), speed.seconds(count, 5)
         ratios.append(other / own)
         print(f"| {name} | {own * 1000:.1f} ms | {other * 1000:.1f} ms | {other / own:.1f} |")
     print(f"| geometric mean | | | {statistics.geometric_mean(ratios):.1f} |")

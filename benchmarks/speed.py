@@ -82,7 +82,7 @@ def time_tool(tool):
                 calls[tool](*given)  # imports and other first-call costs are no tool's figure
             except Exception:
                 continue
-            repeats = 3 if tool == "torchlens" else 15
+            repeats = {"modflow": 15, "torchview": 5, "torchlens": 1}[tool]
             times.append(seconds(lambda given=given: calls[tool](*given), repeats))
         best[name] = min(times, default=None)
     return best
@@ -133,7 +133,7 @@ def measure_llama():
     ids = torch.randint(1000, (1, 128))
     memory = peak_megabytes(lambda: modflow.layer_graph(model, input_data=ids))
     own = seconds(lambda: modflow.layer_graph(model, input_data=ids), 5)
-    return own, memory, seconds(lambda: torch.export.export(model, (ids.to("meta"),)), 3)
+    return own, memory, seconds(lambda: torch.export.export(model, (ids.to("meta"),)), 1)
 
 
 def llama():
@@ -159,7 +159,7 @@ def measure_depth(depth):
     def call():
         return modflow.layer_graph(model, (1, 32)).to_text()
 
-    return peak_megabytes(call), seconds(call, 3 if depth > 10_000 else 7)
+    return peak_megabytes(call), seconds(call, 1 if depth > 10_000 else 5)
 
 
 def depth():

@@ -14,8 +14,9 @@ Axes = tuple[int | None, ...]
 
 
 def by_strides(shape: Sizes, strides: Sizes, new_shape: Sizes, new_strides: Sizes) -> Axes:
-    """For a view, in which a dimension keeps its size and its stride."""
-    places = {pair: axis for axis, pair in enumerate(zip(shape, strides, strict=True))}
+    """For a view, in which a dimension keeps its size and its stride. At size 1 any stride does."""
+    pairs = enumerate(zip(shape, strides, strict=True))
+    places = {pair: axis for axis, pair in pairs if pair[0] > 1}
     return tuple(map(places.get, zip(new_shape, new_strides, strict=True)))
 
 
