@@ -344,7 +344,7 @@ def sameness(subject):
     assert not found, f"a real run differs: {found}"
     with torch.no_grad():
         for weight in subject.model.parameters():
-            weight.copy_(weight.flatten()[torch.randperm(weight.numel())].view_as(weight))
+            weight.copy_(weight.roll(1))
     found = modflow.diff(subject.graph, subject.trace())
     assert not found, f"other weights differ: {found}"
     return 2
