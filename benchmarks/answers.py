@@ -346,6 +346,8 @@ def sameness(subject):
         for weight in subject.model.parameters():
             weight.copy_(weight.roll(1))
     found = modflow.diff(subject.graph, subject.trace())
+    if found and any("another input may differ" in note for note in subject.graph.graph["notes"]):
+        return 1  # values steer its branches, and the graph says so
     assert not found, f"other weights differ: {found}"
     return 2
 

@@ -122,8 +122,16 @@ def test_saving_and_view_options(run):
         (["unused"], {"spare": "never ran"}, "spare  never ran"),
         (
             ["stages", "1"],
-            [{"nodes": ["a", "norm", "head"], "params": 38, "split_point": None}],
-            "stage 0  38 parameters  3 nodes  from a",
+            [
+                {
+                    "nodes": ["a", "norm", "head"],
+                    "params": 38,
+                    "split_point": None,
+                    "macs": 48,
+                    "weight_bytes": 152,
+                }
+            ],
+            "stage 0  38 parameters  152 B  48 MACs  3 nodes  from a",
         ),
     ],
 )

@@ -323,3 +323,11 @@ def test_the_random_state_of_an_accelerator_is_restored(name, monkeypatch):
     monkeypatch.setattr(backend, "set_rng_state", lambda state, at: states.update({at: state}))
     modflow.layer_graph(Net(lambda m, x: (states.update({1: "drawn"}), m.a(x))[1]), SIZE)
     assert states == {0: "first", 1: "second"}
+
+
+def test_autocast_gives_true_dtypes_or_a_note():
+    model = large(lambda m, x: m.a(x))
+    with torch.autocast("cpu"):
+        assert modflow.layer_graph(model, SIZE).nodes["a"]["out_dtypes"] == ["bfloat16"]
+        (note,) = modflow.layer_graph(model.to("meta"), SIZE).graph["notes"]
+    assert "autocast does not apply" in note

@@ -198,7 +198,8 @@ def test_a_graph_module():
 def test_the_callers_context(context):
     model = chain(b=nn.BatchNorm1d(4))
     with context():
-        check(model, CHAIN, replay=False, mode="train")
+        runs = ("real", "auto" if torch.is_autocast_enabled("cpu") else "shapes")
+        check(model, CHAIN, runs=runs, replay=False, mode="train")
     assert model.b.num_batches_tracked == 0
     model(torch.randn(SIZE)).sum().backward()
 

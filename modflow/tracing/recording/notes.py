@@ -21,6 +21,7 @@ LEAKED = (
     "a tensor without values is still held outside the model, as by a cache or a hook; "
     "drop it before the model runs"
 )
+AUTOCAST = "autocast does not apply to shape-only tensors, so dtypes are those without it"
 NOT_A_TENSOR = "a symbolic value was tested for its type; a real run may differ"
 
 

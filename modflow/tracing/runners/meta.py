@@ -54,7 +54,7 @@ class MetaRunner(Runner):
         self._scratch: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
 
     def start(self, tracer: Tracer, arguments: dict[str, Any], log: UndoLog) -> dict[str, Any]:
-        self._notes = tracer.notes
+        self._notes, self._root = tracer.notes, tracer.calls.current.scope
         return arguments
 
     def skips(self, call: OpCall) -> bool:
@@ -94,6 +94,8 @@ class MetaRunner(Runner):
         for tensor, spec in zip(call.tensors, call.specs, strict=True):
             if type(tensor) not in _PLAIN or spec.stride is None:
                 raise NeedsValues(f"a {type(tensor).__name__} of its kind has no shape-only form")
+        if autocast:
+            self._notes.add(self._root, notes.AUTOCAST)
         if op.asserts:
             return None
         if op.keeps_values and not call.tensors[0].is_meta:
