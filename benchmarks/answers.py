@@ -211,7 +211,7 @@ def freezing(subject):
     """Freeze what lies upstream of a middle layer. A step must change no layer there but others."""
     model, graph = subject.model, subject.graph
     layers = [node for node, kind in graph.nodes(data="kind") if kind == "layer"]
-    upstream = graph.upstream(layers[len(layers) // 2]) if layers else []
+    upstream = max(map(graph.upstream, layers[len(layers) // 2 :][:8]), key=len, default=[])
     paths = {graph.nodes[node]["path"] for node in upstream if graph.nodes[node]["kind"] == "layer"}
     tied = {other for node in upstream for other in graph.nodes[node]["tied"]}
     loose = [node for node in upstream if graph.nodes[node]["kind"] == "parameter"]
