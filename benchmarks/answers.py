@@ -6,6 +6,7 @@ many things it tried, and raises AssertionError if one was wrong. Exits with 1 i
 
 import argparse
 import functools
+import math
 import sys
 import tempfile
 from collections import Counter
@@ -355,10 +356,10 @@ def sameness(subject):
 CHECKS = (costs, mutations, gradients, freezing, fanouts, sameness, chains)
 
 
-def check(name, checks=CHECKS):
+def check(name, checks=CHECKS, most_macs=math.inf):
     """For each check, how many things it tried, or else why it failed."""
     subject, results = Subject(*catalog.build(name)), {}
-    for each in checks:
+    for each in checks if subject.graph.graph["macs"] <= most_macs else ():
         try:
             results[each.__name__] = each(subject)
         except Exception as error:
@@ -366,9 +367,13 @@ def check(name, checks=CHECKS):
     return results
 
 
-def work(names, checks):
+def work(names, checks, most_macs):
     torch.set_num_threads(1)
-    return [(name, check(name, [c for c in CHECKS if c.__name__ in checks])) for name in names]
+    torch.set_flush_denormal(True)  # random weights give many, and they are slow
+    return [
+        (name, check(name, [c for c in CHECKS if c.__name__ in checks], most_macs))
+        for name in names
+    ]
 
 
 def main():
@@ -376,14 +381,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("globs", nargs="*", default=["*"], help="such as 'timm:*'")
     parser.add_argument("--checks", nargs="+", choices=all_checks, default=all_checks)
+    parser.add_argument("--most-macs", type=float, default=math.inf, help="skip heavier models")
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     names = [name for name in catalog.names() if any(fnmatch(name, glob) for glob in options.globs)]
     batches = [names[at : at + 20] for at in range(0, len(names), 20)]
     models, things, failed = Counter(), Counter(), Counter()
     with ThreadPoolExecutor(options.jobs) as pool:
-        results = pool.map(lambda batch: alone(work, batch, options.checks), batches)
+        results = pool.map(
+            lambda batch: alone(work, batch, options.checks, options.most_macs), batches
+        )
         for name, found in chain.from_iterable(results):
+            models["all"] += bool(found)
             for key, result in found.items():
                 if isinstance(result, str):
                     failed[key] += 1
@@ -391,7 +400,7 @@ def main():
                 else:
                     models[key] += result > 0
                     things[key] += result
-    print(f"\n| of {len(names)} models | right | things tried | wrong |\n|---|---:|---:|---:|")
+    print(f"\n| of {models['all']} models | right | things tried | wrong |\n|---|---:|---:|---:|")
     for key in options.checks:
         print(f"| {key} | {models[key]} | {things[key]:,} | {failed[key]} |")
     return int(bool(failed))
