@@ -293,7 +293,7 @@ def other_heads(name, func, args, kwargs):
         halves = (each.unflatten(-1, (2, -1)).movedim(-2, 2).flatten(1, 2) for each in args[:3])
         return func(*halves).unflatten(1, (-1, 2)).movedim(2, -2).flatten(-2)
 
-    if name == "multi_head_attention_forward" and args[4] > 1:
+    if name == "multi_head_attention_forward" and args[4] > 1 and kwargs["attn_mask"] is None:
         return lambda: func(*args[:4], 1, *args[5:], **kwargs)
     is_even = name == "scaled_dot_product_attention" and args[0].shape[1::2] == args[2].shape[1::2]
     return is_even and args[0].dim() == 4 and args[0].shape[-1] % 2 == 0 and with_one_more_split

@@ -235,6 +235,7 @@ def by_an_error_from_a_helper(self, x):
     ("body", "note"),
     [
         (by_a_later_size, "a size that depends"),
+        (lambda m, x: [m.a(x) for _ in (x[:1, 0] > -9).nonzero()].pop(), "a size that depends"),
         (lambda m, x: m.a(x) if len(x[: (x > -9).all(1).sum()]) else m.b(x), "another input"),
         (by_a_caught_error, "a branch"),
         (by_an_error_from_a_helper, "a branch"),

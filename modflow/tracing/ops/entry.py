@@ -74,6 +74,7 @@ class Op:
     mixes_data: bool = False  # a layer's weight in it is data, and the op no call of that layer
     random: bool = False
     sized_by_values: Callable[[Arguments], bool] | None = None
+    counts_rows: Callable[[Arguments], bool] | None = None  # Python learns a size, as in a loop
     routes: bool = False  # it picks among options, as the router of a mixture of experts does
     asserts: bool = False
     returns_nothing: bool = False

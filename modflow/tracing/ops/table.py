@@ -277,6 +277,7 @@ define(
 )
 define("arange", sized_by_values=_has_tensor)
 define("repeat_interleave", sized_by_values=_repeats_vary)
+define("unbind", counts_rows=lambda arguments: not arguments.get("dim"))
 define("topk argmax", routes=True, meta_is_exact=True)
 
 # Autograd and control flow

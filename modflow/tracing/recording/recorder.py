@@ -79,6 +79,8 @@ class OpRecorder(TorchFunctionMode):
             values = list(map(self._dataflow.value, tensors))
             specs = tuple([value.spec for value in values])
             call = OpCall(op, signature, func, args, kwargs, tensors, values, specs)
+            if op.counts_rows and op.counts_rows(signature.arguments):
+                self._note_size_read(tensors)
             if op.takes_functions:
                 self._notes.add_here(notes.INSIDE_OP.format(op.name))
             if not op.is_escape and self._executor.runner.skips(call):
