@@ -193,6 +193,7 @@ def gradients(subject):
     for change in changes if layers else changes[:1]:
         middle = model.get_submodule(layers[len(layers) // 2]) if layers else nn.Identity()
         with middle.register_forward_hook(lambda module, args, y, change=change: change(y)):
+            model.train().eval()  # models drop their caches here
             answer = subject.trace().unused(grad=True)
             model.zero_grad()
             try:
@@ -353,7 +354,8 @@ def sameness(subject):
     return 2
 
 
-CHECKS = (costs, mutations, gradients, freezing, fanouts, sameness, chains)
+# The first two only trace. After a true run, a model with a cache is no longer the same.
+CHECKS = (sameness, mutations, costs, gradients, freezing, fanouts, chains)
 
 
 def check(name, checks=CHECKS, most_macs=math.inf):
