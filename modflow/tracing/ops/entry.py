@@ -95,6 +95,7 @@ class Op:
     meta_is_exact: bool = (
         False  # for row-major floats, its meta kernel is as strict as the real one
     )
+    has_gates: bool = False  # its weights' sizes are multiples, which a miniature would not keep
     checks_values: bool = False  # it fails on some floats, which only a real run can tell
     check_indices: Callable[..., None] | None = None
 

@@ -265,8 +265,13 @@ define(
     meta_is_exact=True,
     cost=costs.attention,
 )
-define("lstm gru rnn_tanh rnn_relu", shape_rule=shape_rules.recurrent, cost=costs.recurrent)
-define("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", cost=costs.recurrent_cell)
+define(
+    "lstm gru rnn_tanh rnn_relu",
+    shape_rule=shape_rules.recurrent,
+    cost=costs.recurrent,
+    has_gates=True,
+)
+define("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", cost=costs.recurrent_cell, has_gates=True)
 define("_grouped_mm", shape_rule=shape_rules.grouped_mm, cost=costs.grouped_product)
 
 # Selection by values
