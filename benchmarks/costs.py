@@ -48,7 +48,12 @@ def beside_the_counter():
         def trace(model=model, x=x):
             return modflow.layer_graph(model, input_data=x).graph["macs"]
 
-        count(), trace()
+        try:
+            count()
+        except RuntimeError:  # the model reads values, which `meta` has not
+            print(f"| {name} | | fails | |")
+            continue
+        trace()
         own, other = speed.seconds(trace, 11), speed.seconds(count, 5)
         ratios.append(other / own)
         print(f"| {name} | {own * 1000:.1f} ms | {other * 1000:.1f} ms | {other / own:.1f} |")

@@ -19,6 +19,7 @@ from modflow.options import Limits, ViewOptions, check_flag
 from modflow.record import Record
 from modflow.render.picture import notebook
 from modflow.render.text import terminal
+from modflow.undo import without_collections
 from modflow.views.view import View, build
 
 Fold = Literal["exact", "joins", "merge", "none"]
@@ -218,7 +219,7 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
 
 def from_record(record: Record, options: ViewOptions, limits: Limits) -> LayerGraph:
     graph = LayerGraph()
-    graph._view = build(graph, record, options, limits)
+    graph._view = without_collections(lambda: build(graph, record, options, limits))
     return graph
 
 
