@@ -57,6 +57,7 @@ def fully_sharded(rank):
         if is_old:
             with torch.no_grad():
                 torch.testing.assert_close(model(x := torch.randn(SIZE)), make_model()(x))
+            model.reshard()  # the backward pass would
         else:
             check_trains_alike(model, make_model())
 
