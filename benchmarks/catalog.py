@@ -5,6 +5,7 @@
 
 import inspect
 import re
+from fnmatch import fnmatch
 
 import torch
 
@@ -123,6 +124,10 @@ def names():
         "diffusers:UNet2DConditionModel",
         "torch_geometric:GAT",
     ]
+
+
+def matching(globs):
+    return [name for name in names() if any(fnmatch(name, glob) for glob in globs)]
 
 
 def build(name):

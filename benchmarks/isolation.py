@@ -9,7 +9,10 @@ import json
 import subprocess
 import sys
 import tempfile
+import traceback
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 
@@ -33,6 +36,28 @@ def alone(function, *args):
                 f"{function.__name__}{args} ended with {done.returncode}:\n{done.stderr}"
             )
         return json.loads(result.read_text())
+
+
+def over_zoo(check, names, jobs):
+    """Each name with what `check(name)` returns, or with the text of its exception."""
+    path = Path(check.__code__.co_filename).stem, check.__name__
+    batches = [names[at : at + 20] for at in range(0, len(names), 20)]
+    with ThreadPoolExecutor(jobs) as pool:
+        for results in pool.map(partial(alone, _check_each, *path), batches):
+            yield from results
+
+
+def _check_each(module, function, names):
+    import torch
+
+    torch.set_num_threads(1)
+    check, results = getattr(importlib.import_module(f"{__package__}.{module}"), function), []
+    for name in names:
+        try:
+            results.append((name, check(name)))
+        except Exception:
+            results.append((name, traceback.format_exc(limit=-2)))
+    return results
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ all that the kernels carried into a layer's result must be in the graph too, and
 import inspect
 import weakref
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -193,6 +194,11 @@ def disagreements(model, graph, args=(), kwargs=None):
                 source = next(iter(sources))
                 problems.append(f"invented edge {names.get(source, source)} -> {name}")
     return problems
+
+
+def bare(replayed):
+    """A graph module's graph alone, which cannot turn to the model."""
+    return partial(type(replayed).forward, replayed)
 
 
 def replay_mismatch(model, replayed, args=(), kwargs=None):

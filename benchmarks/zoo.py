@@ -11,7 +11,6 @@ import sys
 import tempfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from fnmatch import fnmatch
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -72,7 +71,7 @@ def check(name):
     found["autograd"] = "; ".join(oracle.disagreements(model, graph, args, kwargs)[:3]) or None
     try:
         replayed = modflow.trace(model, **example).graph_module()
-        found["replays"] = oracle.replay_mismatch(model, replayed, args, kwargs)
+        found["replays"] = oracle.replay_mismatch(model, oracle.bare(replayed), args, kwargs)
     except modflow.ModflowError as error:
         found["replays"] = str(error)
     return found, {"run": graph.graph["run"], "notes": graph.graph["notes"]}
@@ -127,7 +126,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--notes", action="store_true", help="print each graph's notes")
     options = parser.parse_args()
-    names = [name for name in catalog.names() if any(fnmatch(name, glob) for glob in options.globs)]
+    names = catalog.matching(options.globs)
     passed = defaultdict(lambda: defaultdict(int))
     for tool in options.tools:
         for name, found, facts in results_of(tool, names, options.jobs):

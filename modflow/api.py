@@ -18,6 +18,7 @@ from modflow.undo import without_collections
 if TYPE_CHECKING:
     import torch
 
+    from modflow.tracing.inputs.example import Example
     from modflow.tracing.modules.layers import LayerChoice
 
     DType = torch.dtype | str | None
@@ -68,7 +69,7 @@ def layer_graph(
     example = input_size, input_data, input_kwargs, dtypes
 
     def trace_and_view() -> LayerGraph:
-        _, record = _trace(model, example, mode, run, layers, bounds, keep_layers=False)
+        _, _, record = _trace(model, example, mode, run, layers, bounds, keep_layers=False)
         return from_record(record, options, bounds)
 
     return without_collections(trace_and_view)
@@ -156,7 +157,7 @@ def _trace(
     limits: Limits,
     *,
     keep_layers: bool,
-) -> tuple[torch.fx.Graph, Record]:
+) -> tuple[torch.fx.Graph, Example, Record]:
     from modflow.tracing.attempts import trace_model  # imports torch
     from modflow.tracing.lowering import lower
 
@@ -165,4 +166,4 @@ def _trace(
     if outcome.error is not None:
         outcome.error.partial = from_record(record, ViewOptions(), limits)
         raise outcome.error
-    return outcome.graph, record
+    return outcome.graph, outcome.example, record

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from modflow.graph import Fold, LayerGraph, from_record
@@ -10,7 +10,9 @@ from modflow.options import Limits, ViewOptions
 from modflow.record import Record
 
 if TYPE_CHECKING:
-    from torch import fx
+    from torch import fx, nn
+
+    from modflow.tracing.inputs.example import Example
 
 
 class Trace:
@@ -28,14 +30,15 @@ class Trace:
         ['<input:input>', '0', '<output>']
     """
 
-    def __init__(self, graph: fx.Graph, record: Record, limits: Limits) -> None:
-        from modflow.editing import replay
-        from modflow.tracing.facts import add_public_meta
+    def __init__(self, graph: fx.Graph, example: Example, record: Record, limits: Limits) -> None:
+        from modflow.editing.replay.build import Unedited
+        from modflow.tracing.facts import add_public_meta, run_facts
 
         add_public_meta(graph)
         self.graph, self.notes, self.run = graph, list(record.notes), record.run
         self._record, self._limits = record, limits
-        self._targets = replay.collect_targets(graph)
+        self._facts, self._example = run_facts(graph), example
+        self._unedited = Unedited(graph, example)
 
     def layer_graph(
         self,
@@ -51,14 +54,37 @@ class Trace:
         return from_record(self._record, options, Limits.parse(limits, self._limits))
 
     def graph_module(self) -> fx.GraphModule:
-        """A module that repeats the traced run. It shares the model's weights and buffers.
+        """The graph as a module, on the model's weights and buffers.
 
-        It takes the arguments that the model was given, and keeps every branch, size and Python
-        value of that run.
+        It gives the model's result or raises a `ModflowError`. A call that may take another way
+        than the traced one, as with another size or branch, goes to a copy of the model.
         """
-        from modflow.editing import replay
+        from modflow.editing.replay.build import graph_module
 
-        return replay.graph_module(self.graph, self._targets)
+        return graph_module(self.graph, self._unedited, self._facts, self._example, self._limits)
+
+    def extract(
+        self, outputs: str | Sequence[str], inputs: str | Sequence[str] | None = None
+    ) -> nn.Module:
+        """A module that runs a part of the model, on the weights of that part.
+
+        Args:
+            outputs: A node's id or a module's path, whose result it returns. A list gives a dict.
+            inputs: The calls whose results it takes, besides any of the model's own inputs by
+                keyword. Without them it takes what the model takes.
+
+        Example:
+            >>> import modflow, torch
+            >>> from torch import nn
+            >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+            >>> traced, x = modflow.trace(model, (1, 4)), torch.ones(5, 4)
+            >>> head, tail = traced.extract("1"), traced.extract("2", inputs="1")
+            >>> list(tail.state_dict()), torch.equal(tail(head(x)), model(x))
+            (['2.weight', '2.bias'], True)
+        """
+        from modflow.editing.extraction.build import extract
+
+        return extract(self._facts, self._record, self._example, outputs, inputs)
 
     def __repr__(self) -> str:
         return f"<Trace {self._record.name}: {len(self.graph.nodes)} nodes>"

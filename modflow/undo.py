@@ -23,6 +23,10 @@ class UndoLog:
         self._pending: list[Undo] = []
         self.add: Callable[[Undo], None] = self._pending.append
 
+    def forget(self) -> None:
+        """Let the changes so far stand."""
+        self._pending.clear()
+
     def run(self) -> None:
         """Undo everything, last first. An interrupt or an error waits until that is done."""
         postponed: BaseException | None = None

@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 from pathlib import Path
@@ -74,7 +75,9 @@ def check(model, expected, x=None, *, runs=("real", "shapes"), notes=0, replay=T
     for run in runs if replay else ():
         traced = modflow.trace(model, input_data=(x,), run=run, **options)
         traced.graph.lint()
-        assert oracle.replay_mismatch(model.eval(), traced.graph_module(), (x,)) is None
+        assert (
+            oracle.replay_mismatch(model.eval(), oracle.bare(traced.graph_module()), (x,)) is None
+        )
     return graphs[0]
 
 
@@ -91,6 +94,19 @@ def weightless(class_name, **settings):
     cls = getattr(pytest.importorskip("transformers"), class_name)
     with torch.device("meta"):
         return cls(cls.config_class(**settings))
+
+
+def tiny_llama():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def saved_and_loaded(module):
+    torch.save(module, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=False)
 
 
 HOSTILE = "a\"b'c<b>&amp;</script><script>alert(1)</script>[red]{{data}}|`#;\\N\n\x1b[31m\0"

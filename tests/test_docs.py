@@ -19,7 +19,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize("module", [modflow.api, modflow.graph])
+@pytest.mark.parametrize("module", [modflow.api, modflow.graph, modflow.traced])
 def test_docstrings(module):
     results = doctest.testmod(module)
     assert results.attempted and not results.failed
@@ -58,7 +58,8 @@ def test_links_lead_somewhere_and_every_name_is_documented():
     for page in PAGES:
         for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
             assert (page.parent / link).exists(), f"{page.name}: {link}"
-    methods = [name for name in vars(modflow.LayerGraph) if not name.startswith("_")]
+    members = [*vars(modflow.LayerGraph), *vars(modflow.Trace)]
+    methods = [name for name in members if not name.startswith("_")]
     for names, page in (([*modflow.__all__, *methods], "api.md"), (COMMANDS, "command.md")):
         text = (ROOT / "docs" / page).read_text("utf-8")
         assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []

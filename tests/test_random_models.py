@@ -138,7 +138,7 @@ def test_a_random_model(seed):
     assert set(real.edges) == expected
     assert contents(shapes) == contents(real)
     assert list(symbolic.edges) == list(real.edges)
-    replayed = modflow.trace(model, SIZE).graph_module()
+    replayed = oracle.bare(modflow.trace(model, SIZE).graph_module())
     assert oracle.replay_mismatch(model, replayed, (torch.randn(SIZE),)) is None
 
 

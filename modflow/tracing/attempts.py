@@ -36,6 +36,7 @@ _SMALL = 2**18  # weights and input elements together, below which computing is 
 @dataclass
 class Outcome:
     graph: fx.Graph
+    example: Example
     error: TraceError | None = None
 
 
@@ -114,12 +115,11 @@ class _Attempts:
         while plan is not None:
             attempt = self._with_best_guess(plan)
             plan = self._after_failure(attempt) if attempt.failure else self._after_success(attempt)
+        graph, example = attempt.graph, attempt.plan.example
         if attempt.failure is None:
-            return Outcome(attempt.graph)
-        model, example = self.modules[0], attempt.plan.example
-        return Outcome(
-            attempt.graph, explain(attempt.graph, model, example, weightless=self.weightless)
-        )
+            return Outcome(graph, example)
+        error = explain(graph, self.modules[0], example, weightless=self.weightless)
+        return Outcome(graph, example, error)
 
     def _with_best_guess(self, plan: _Plan) -> _Attempt:
         """Change one guessed input at a time, and keep each change that gets the run further."""

@@ -39,6 +39,9 @@ class ModuleCall:
     scope: str  # the path of the innermost registered module; the root goes by its class
     inputs: Sequence[TensorSpec] = ()
     results: Sequence[TensorSpec] = ()
+    # These are kept only for a `Trace`.
+    returned: Sequence[fx.Node] = ()  # all that made or wrote to what it returned
+    end: int = 0  # how many of `RunFacts.nodes` there were when it returned
 
 
 @dataclass(slots=True, eq=False)
@@ -64,10 +67,11 @@ class Facts:
     operand_specs: Sequence[TensorSpec] = ()
     grad_enabled: bool = True
     sized_by_values: bool = False
-    name: str = ""  # of an input
+    name: str = ""  # of an input; for an escape, its line
+    is_check: bool = False  # an escape that can only make the run fail or warn
     slot: int = 0  # which of several results it picks
     made_by: fx.Node | None = None  # for a layer's result, its node in the body
-    held: Any = None  # what a `get_attr` or `call_module` stands for; see also `Shortcut`
+    held: Any = None  # what a `get_attr` or `call_module` stands for, or an escape gave
     holder: tuple[Site, str] | None = None  # the module and the name of a weight or buffer
     row: int = 0  # a weight's or buffer's place in `RunFacts`
 
@@ -80,6 +84,18 @@ class Failure:
     call: ModuleCall
     suspects: Sequence[fx.Node] = ()  # the tensors of the op, or else those of the call
     index_bound: int | None = None  # if the one suspect is an index that reached this
+
+
+@dataclass
+class Unrecorded:
+    """What the run did, outside its layers, that no node repeats."""
+
+    reads_sizes: bool = False
+    switches_autocast: bool = False
+    steers_gradients: bool = False
+    has_state: bool = False  # it changed Python objects, or drew random numbers in Python
+    # Sizes that depend on values, in layers too: the tensor, the reader, and the nodes until then.
+    sizes_from_values: list[tuple[fx.Node, ModuleCall, int]] = field(default_factory=list)
 
 
 @dataclass
@@ -96,6 +112,8 @@ class RunFacts:
     # Each of the model's results: its label, and the nodes of its tensors.
     outputs: list[tuple[str, list[fx.Node]]] = field(default_factory=list)
     failure: Failure | None = None  # what ended the run early
+    nodes: Sequence[fx.Node] = ()  # as `all_nodes` gave them before any edit
+    unrecorded: Unrecorded = field(default_factory=Unrecorded)
 
 
 def facts_of(node: fx.Node) -> Facts:

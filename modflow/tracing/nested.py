@@ -77,6 +77,14 @@ def tensors_in(value: Any, *, objects: bool = True) -> list[Any]:
     return [tensor for _, tensor in leaves(value, objects=objects)]
 
 
+def has_numbers(value: Any) -> bool:
+    """Whether a result holds anything but tensors and None, such as a size."""
+    if value is None or isinstance(value, TENSORS):
+        return False
+    parts = fields(value)
+    return parts is None or any(has_numbers(part) for _, part in parts)
+
+
 def results(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, list[Any]]]:
     """A model's outputs: each tensor by itself, and each other object that holds some as one."""
     parts = None if isinstance(value, TENSORS) else fields(value)

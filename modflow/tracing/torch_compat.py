@@ -26,10 +26,14 @@ no_transforms: Callable[[], Any] = torch._C._DisableFuncTorch
 is_any_transform_active = torch._C._are_functorch_transforms_active  # `vmap`, `grad`, `jvp`
 is_transformed = _functorch.is_functorch_wrapped_tensor
 
+_function_mode_count = torch._C._len_torch_function_stack
+
 CALL = "_call_impl"  # the method behind `module(...)`, hooks included
 COMPILED_CALL = "_compiled_call_impl"  # its replacement after `module.compile()`
 CONV_FORWARD = "_conv_forward"
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+GRAPH = "_graph"  # of a GraphModule
+UNSAVED_BUFFERS = "_non_persistent_buffers_set"
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 HOOK_TABLES = frozenset(name for name in vars(nn.Module()) if "hooks" in name)
 
@@ -161,6 +165,26 @@ def accelerators_in_use() -> list[Any]:
     """Modules such as `torch.cuda`. Asking one that is not in use would start it."""
     backends = [backend for backend in (torch.cuda, torch.xpu) if backend.is_initialized()]
     return [*backends, torch.mps] if torch.backends.mps.is_available() else backends
+
+
+def autocast_state() -> tuple[Any, ...]:
+    """The dtype that autocast has on each type of device; empty if it is off everywhere."""
+    if not torch._C._is_any_autocast_enabled():
+        return ()
+    types = ("cpu", "cuda", "xpu", "mps")
+    return tuple(torch.is_autocast_enabled(t) and torch.get_autocast_dtype(t) for t in types)
+
+
+def tensor_without_storage(cls: type, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[arg-type]
+
+
+def remove_function_mode(mode: Any) -> None:
+    """Take a mode off the stack, wherever on it that is."""
+    stack = [torch._C._pop_torch_function_stack() for _ in range(_function_mode_count())]
+    for other in reversed(stack):
+        if other is not mode:
+            torch._C._push_on_torch_function_stack(other)
 
 
 def keep_thread_state(log: UndoLog) -> None:

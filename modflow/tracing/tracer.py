@@ -16,7 +16,7 @@ from modflow.tracing.facts import RUN, ModuleCall, RunFacts, facts_of
 from modflow.tracing.inputs.declared import symbolic_example
 from modflow.tracing.modules import intercept, inventory, prepare, random_state
 from modflow.tracing.modules.calls import CallStack
-from modflow.tracing.modules.copies import copy_layer
+from modflow.tracing.modules.copies import copy_layer, has_other_settings
 from modflow.tracing.modules.layers import Matcher, is_stateful, matcher, walk
 from modflow.tracing.modules.sites import Site, Sites
 from modflow.tracing.modules.snapshot import Snapshot
@@ -114,6 +114,8 @@ class Tracer(fx.Tracer):
                 if is_layer:
                     node, result = self.boundary.finish_layer(call, *fx_args, result)
                     facts_of(node).held = self._layer_copies.get(site)
+                if self.settings.keep_layers:
+                    self._note_return(call, result)
             return result
         except BaseException as error:
             self.executor.fail(error, list(map(self.dataflow.known, given)))
@@ -184,6 +186,7 @@ class Tracer(fx.Tracer):
         self.calls.current.inputs = self._specs(tensors)
         failure, drawn = None, random_state.positions(self.snapshot.generators)
         log.add(self.boundary.forget_inputs)
+        unrecorded = self.recorder.unrecorded
         try:
             result = undoing(partial(self._follow, arguments, positional))
             if self.executor.failure and isinstance(self.executor.failure.error, Stop):
@@ -200,10 +203,14 @@ class Tracer(fx.Tracer):
             )
         if drawn != random_state.positions(self.snapshot.generators)[: len(drawn)]:
             self.notes.add(self.calls.current.scope, notes.CHANCE_OUTSIDE)
+            unrecorded.has_state = True
+        if self.settings.keep_layers and self.snapshot.has_changed():
+            unrecorded.has_state = True
         self._note_writes_outside()
         tables = inventory.tables(self.sites, self.builder.attribute_nodes)
         lines, name = self.notes.lines(), self.runner.name
         facts = RunFacts(name, self.settings.mode, *tables, self.calls.all, lines, outputs, failure)
+        facts.nodes, facts.unrecorded = self.builder.all_nodes, unrecorded
         output.meta[RUN] = facts
         return self.graph
 
@@ -231,10 +238,22 @@ class Tracer(fx.Tracer):
         self.calls.return_to(call.parent or call)  # they are the caller's
         fx_args = self.create_arg(args), self.create_arg(kwargs) if kwargs else {}
         self.calls.return_to(call)
-        if self.settings.keep_layers and call.site not in self._layer_copies:
-            self._layer_copies[call.site] = copy_layer(call.site.module)
+        if self.settings.keep_layers:
+            self.recorder.note_autocast()
+            if call.site not in self._layer_copies:
+                self._layer_copies[call.site] = copy_layer(call.site.module)
+            elif has_other_settings(self._layer_copies[call.site], call.site.module):
+                self.recorder.unrecorded.has_state = True
         self.builder.open_body()
         return fx_args
+
+    def _note_return(self, call: ModuleCall, result: Any) -> None:
+        returned: list[fx.Node | None] = []
+        for value in map(self.dataflow.value, nested.tensors_in(result)):
+            returned += (value.node or value.memory.creator, *value.memory.writes[value.seen :])
+        call.returned, call.end = list(filter(None, returned)), len(self.builder.all_nodes)
+        if call.site.role == "layer" and nested.has_numbers(result):
+            self.recorder.unrecorded.reads_sizes = True
 
     def _specs(self, tensors: Any) -> list[Any]:
         return [self.dataflow.value(tensor).spec for tensor in tensors]

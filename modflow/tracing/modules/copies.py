@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from modflow.tracing import torch_compat
+from modflow.tracing.nested import LITERALS
 
 
 def copy_layer(module: nn.Module) -> nn.Module:
@@ -19,6 +20,16 @@ def copy_layer(module: nn.Module) -> nn.Module:
             if not type(hook).__module__.startswith("torch.nn.utils"):  # weight norm, pruning
                 del hooks[key]
     return copied
+
+
+def has_other_settings(copied: nn.Module, module: nn.Module) -> bool:
+    """Whether a plain attribute was set since the copy was made."""
+    before = vars(copied)
+    return any(
+        before.get(name) is not value
+        for name, value in vars(module).items()
+        if type(value) in LITERALS or isinstance(value, torch.Tensor)
+    )
 
 
 def _copy_tree(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:

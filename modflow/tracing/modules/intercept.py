@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import types
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -101,7 +102,7 @@ def route_calls(tracer: Tracer, log: UndoLog) -> None:
                 site.forward = _Forward(tracer, site, forward)
                 log.add(partial(setattr, site, "forward", None))  # sites outlive the tracer
     for sites in tracer.sites.of_module.values():
-        _reroute_bound_forwards(vars(sites[0].module))
+        reroute_bound_forwards(vars(sites[0].module), lambda each: type(each) is _Forward)
     _watched_calls.hold(log)
     if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled yet
         _eager.hold(log)
@@ -109,13 +110,13 @@ def route_calls(tracer: Tracer, log: UndoLog) -> None:
     _thread.tracer = tracer
 
 
-def _reroute_bound_forwards(state: dict[str, Any]) -> None:
-    """`self.step = self.child.forward` was bound before the trace, and would bypass it."""
+def reroute_bound_forwards(state: dict[str, Any], is_wrapper: Callable[[Any], bool]) -> None:
+    """`self.step = self.child.forward` was bound before that `forward` was wrapped."""
     if types.MethodType in map(type, state.values()):
         for name, value in state.items():
             if type(value) is types.MethodType and isinstance(value.__self__, nn.Module):
-                watched = vars(value.__self__).get("forward")
-                if isinstance(watched, _Forward) and watched.__wrapped__ == value:
+                watched: Any = vars(value.__self__).get("forward")
+                if is_wrapper(watched) and watched.__wrapped__ == value:
                     state[name] = watched
 
 

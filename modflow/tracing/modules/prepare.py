@@ -32,12 +32,11 @@ def _sharded(modules: list[nn.Module]) -> list[Any]:
     return [module for module in modules if isinstance(module, fsdp.FSDPModule)] if fsdp else []
 
 
-def set_mode(modules: list[nn.Module], mode: str | None, snapshot: Snapshot) -> None:
-    if mode is None:
-        return
+def set_mode(modules: list[nn.Module], mode: str | None, snapshot: Snapshot) -> bool:
+    """Returns whether a `train` of the model's own wrote to a tensor."""
     training = mode == "train"
-    if all(module.training == training for module in modules):
-        return
+    if mode is None or all(module.training == training for module in modules):
+        return False
     overriding = []
     for module in modules:
         if isinstance(module, torch.jit.ScriptModule):  # its flag lives in C++
@@ -48,10 +47,11 @@ def set_mode(modules: list[nn.Module], mode: str | None, snapshot: Snapshot) -> 
             if _overrides_train(type(module)):
                 overriding.append(module)
     # An override may keep a norm frozen or merge weights. The outermost goes last, and wins.
-    with _WriteGuard(snapshot), torch.no_grad():
+    with (guard := _WriteGuard(snapshot)), torch.no_grad():
         for module in reversed(overriding):
             with suppress(Exception):  # as when a module refers to its parent; the flags are set
                 type(module).train(module, training)
+    return guard.saw_write
 
 
 def _overrides_train(cls: type[nn.Module]) -> bool:
@@ -132,9 +132,11 @@ def _run_untraced(tracer: Tracer, hook: Callable[..., Any], module: nn.Module, *
 class _WriteGuard(torch.overrides.TorchFunctionMode):
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot, self._signatures = snapshot, ops.Signatures()
+        self.saw_write = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         signature, tensors = self._signatures.of(ops.lookup(func), args, kwargs or {})
         for position in signature.written:
             self._snapshot.keep_tensor(tensors[position])
+            self.saw_write = True
         return func(*args, **(kwargs or {}))

@@ -12,6 +12,7 @@ from argparse import Namespace
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -40,8 +41,10 @@ class Snapshot:
         self.on_restore = log.add
         self.generators: list[Any] = []  # of random numbers
         self._were_empty: list[Any] = []
+        self._contents: list[tuple[Any, Any]] = []  # each object or container, and what it held
         self._kept: dict[int, Any] = {}
         self.on_restore(self._kept.clear)
+        self.on_restore(self._contents.clear)
         self.on_restore(self._empty_again)
 
     def keep_modules(self, modules: Iterable[nn.Module]) -> None:
@@ -63,6 +66,7 @@ class Snapshot:
         elif isinstance(value, list | set | deque):
             held = list(value)
             self.on_restore(partial(_refill, value, held))
+            self._contents.append((value, held))
         elif isinstance(value, tuple):
             held = value
         elif isinstance(value, np.ndarray):
@@ -75,9 +79,14 @@ class Snapshot:
             saved = attributes(value)
             held = saved.values()
             self.on_restore(partial(_reset_attributes, value, saved))
+            self._contents.append((value, saved))
         for item in held:
             if type(item) not in _IGNORED:
                 self.keep(item, depth - 1)
+
+    def has_changed(self) -> bool:
+        """Whether any object or container now holds other things, the tracer's own aside."""
+        return any(self._were_empty) or any(starmap(_holds_other_things, self._contents))
 
     def keep_tensor(self, tensor: Tensor) -> None:
         """Call before a write to a tensor that was there before the trace."""
@@ -132,6 +141,7 @@ class Snapshot:
     def _keep_dict(self, value: dict[Any, Any]) -> Iterable[Any]:
         saved = dict(value)
         self.on_restore(partial(_reset_dict, value, saved))
+        self._contents.append((value, saved))
         return saved.values()
 
     def _keep_attributes_of(self, tensors: Iterable[Tensor | None]) -> None:
@@ -148,6 +158,7 @@ class Snapshot:
         state = vars(module)
         saved = state.copy()
         self.on_restore(partial(_reset_module, module, type(module), saved))
+        self._contents.append((state, saved))
         for name, value in saved.items():
             kind = type(value)
             if kind in _IGNORED:
@@ -166,6 +177,13 @@ class Snapshot:
 
 
 _TENSOR_TABLES = (torch_compat.PARAMETERS, torch_compat.BUFFERS)
+_SET_BY_TRACER = {
+    "forward",
+    "training",
+    torch_compat.CHILDREN,
+    torch_compat.PARAMETERS,
+    torch_compat.COMPILED_CALL,
+}
 _OWN_TABLES = torch_compat.HOOK_TABLES | {
     torch_compat.CHILDREN,
     torch_compat.PARAMETERS,
@@ -199,6 +217,20 @@ def _has_own_dispatch(tensor: Tensor) -> bool:
 
 def _same(now: Any, saved: Any) -> bool:
     return len(now) == len(saved) and all(map(operator.is_, now, saved))
+
+
+def _holds_other_things(holder: Any, saved: Any) -> bool:
+    if not isinstance(saved, dict):
+        return not _same(holder, saved)
+    now = holder if isinstance(holder, dict) else attributes(holder)
+    return any(
+        name not in _SET_BY_TRACER and not _is_same(dict.get(now, name), saved.get(name))
+        for name in ({*now, *saved} if len(now) != len(saved) else saved)
+    )
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    return first is second or (type(first) is type(second) in LITERALS and first == second)
 
 
 def _refill(container: Any, saved: list[Any]) -> None:

@@ -124,6 +124,11 @@ class Op:
         return self.name if self.is_torchs else f"{self.namespace}::{self.name}"
 
     @property
+    def gives_plain_values(self) -> bool:
+        """For an escape: whether it gives truth values or numbers, and not memory."""
+        return self.kind not in (Kind.MEMORY, Kind.POINTER)
+
+    @property
     def may_leak(self) -> bool:
         """Whether a number that it returns could be a tensor's value."""
         is_predicate = self.is_torchs and self.name.startswith(("is_", "sym_", "has_", "use_"))

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
@@ -19,7 +19,6 @@ _MODFLOW = os.path.dirname(modflow.__file__) + os.sep
 _PLUMBING = (_MODFLOW, *(_TORCH + name for name in ("overrides.py", "_tensor.py")))
 # These read values to check arguments and pick kernels, which moves no edge.
 _TORCH_CHECKS = tuple(_TORCH + name for name in ("nn" + os.sep, "distributions", "ao", "__init__"))
-_TRACER = os.path.join(_MODFLOW, "tracing", "tracer.py")
 
 
 def is_users(frame: FrameType) -> bool:
@@ -37,8 +36,7 @@ def is_plumbing(frame: FrameType) -> bool:
 
 def users_line() -> str:
     """The innermost line of the user's code that is running."""
-    frames = list(_model_frames())
-    frame = next(filter(is_users, frames), frames[0])
+    frame = next(filter(is_users, _model_frames()), None) or sys._getframe()
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
@@ -53,7 +51,7 @@ def innermost(places: Iterable[tuple[FrameType, int]]) -> str:
 
 
 def is_only_a_check() -> bool:
-    """Whether the value being read can only make the run fail, and not take another way."""
+    """Whether the value being read can only make the run fail or warn, and not take another way."""
     frames = [frame for frame in _model_frames() if not is_plumbing(frame)]
     if not frames or frames[0].f_code.co_filename.startswith(_TORCH_CHECKS):
         return True
@@ -70,9 +68,9 @@ def is_in_a_module() -> bool:
 
 
 def _model_frames() -> Iterator[FrameType]:
-    """The stack from here up to where the tracer called the model."""
+    """The stack from here up to where modflow called the model."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and (frame.f_code.co_name, frame.f_code.co_filename) != ("_follow", _TRACER):
+    while frame and not (frame.f_code.co_name == "_follow" and is_plumbing(frame)):
         yield frame
         frame = frame.f_back
 
@@ -82,7 +80,25 @@ def _only_raises(statement: ast.stmt | None, line: int) -> bool:
         return True
     if not isinstance(statement, ast.If) or line > (statement.test.end_lineno or 0):
         return False
-    return any(isinstance(last, ast.Raise) for last in statement.body[-1:] + statement.orelse[-1:])
+    ends = statement.body[-1:] + statement.orelse[-1:]
+    return any(isinstance(last, ast.Raise) for last in ends) or _only_warns(statement)
+
+
+def _only_warns(statement: ast.If) -> bool:
+    """Whether it does nothing but put a text together and pass it to a warning."""
+    last = statement.body[-1]
+    call = last.value if isinstance(last, ast.Expr) else None
+    if statement.orelse or not isinstance(call, ast.Call) or "warn" not in ast.unparse(call.func):
+        return False
+    return all(map(_only_makes_text, statement.body[:-1]))
+
+
+def _only_makes_text(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.If):
+        return all(map(_only_makes_text, statement.body + statement.orelse))
+    value = statement.value if isinstance(statement, ast.Assign | ast.AugAssign) else None
+    is_literal = isinstance(value, ast.Constant) and isinstance(value.value, str)
+    return is_literal or isinstance(value, ast.JoinedStr)
 
 
 def _would_catch(frame: FrameType) -> bool:
@@ -97,9 +113,15 @@ def _would_catch(frame: FrameType) -> bool:
 
 def _statements_around(frame: FrameType) -> list[ast.stmt]:
     """Those that hold the running line, from the outside in. None are known without the source."""
+    linecache.lazycache(frame.f_code.co_filename, frame.f_globals)
+    return _statements_at(frame.f_code, frame.f_code.co_filename, frame.f_lineno)
+
+
+@lru_cache(maxsize=2**10)
+def _statements_at(code: CodeType, filename: str, line: int) -> list[ast.stmt]:
+    """`code` is part of the key, since a file may be changed and imported again."""
     found: list[ast.stmt] = []
-    code, line = frame.f_code, frame.f_lineno
-    node = _parsed("".join(linecache.getlines(code.co_filename, frame.f_globals)))
+    node = _parsed("".join(linecache.getlines(filename)))
     while node is not None:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             found.clear()  # a `try` around a definition catches nothing of its calls

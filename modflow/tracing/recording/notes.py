@@ -53,8 +53,7 @@ class Notes:
         # note only if it then is, and so reaches nothing.
         if op.kind is Kind.TRUTH and depends == MASK and not call_site.is_in_a_module():
             return
-        if not call_site.is_only_a_check():
-            self.add_here(BRANCH if op.kind is Kind.TRUTH else LEFT_TORCH.format(op.name))
+        self.add_here(BRANCH if op.kind is Kind.TRUTH else LEFT_TORCH.format(op.name))
 
     def lines(self) -> list[str]:
         lines = []

@@ -11,9 +11,9 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from modflow.tracing import nested, ops, torch_compat
-from modflow.tracing.facts import Facts, TensorSpec, facts_of
+from modflow.tracing.facts import Facts, TensorSpec, Unrecorded, facts_of
 from modflow.tracing.modules.calls import CallStack
-from modflow.tracing.recording import notes
+from modflow.tracing.recording import call_site, notes
 from modflow.tracing.recording.builder import GraphBuilder
 from modflow.tracing.recording.dataflow import CHANCE, INPUT, SIZED_BY_VALUES, Dataflow
 from modflow.tracing.recording.executor import Executor
@@ -21,6 +21,8 @@ from modflow.tracing.recording.grad_mode import GradMode
 from modflow.tracing.recording.limits import Budget
 from modflow.tracing.recording.notes import Notes
 from modflow.tracing.runners.real import OpCall
+
+_SIZE = ops.Kind.SIZE  # looking up a member is slow, and this path is hot
 
 
 class OpRecorder(TorchFunctionMode):
@@ -40,6 +42,8 @@ class OpRecorder(TorchFunctionMode):
     ) -> None:
         self.grad_mode = GradMode()
         self.used_autograd = False
+        self.unrecorded = Unrecorded()
+        self._autocast = torch_compat.autocast_state()
         self.running: ops.Op | None = None
         self.relay = torch_compat.KernelRelay()  # type: ignore[no-untyped-call]
         self._builder, self._dataflow, self._calls = builder, dataflow, calls
@@ -58,8 +62,10 @@ class OpRecorder(TorchFunctionMode):
             self.used_autograd = True
         if op.is_metadata:
             self._budget.count_read()
-            if self._any_sized_by_values and op.kind is ops.Kind.SIZE:
-                self._note_size_read(args)
+            if op.kind is _SIZE:
+                self.unrecorded.reads_sizes |= self._builder.body is None
+                if self._any_sized_by_values:
+                    self._note_size_read(args)
             return self._executor.runner.read_metadata(op, func, args, kwargs)
         if op.expand:
             with self:
@@ -68,7 +74,14 @@ class OpRecorder(TorchFunctionMode):
                 return result
         if op.sets_grad_mode:
             self.grad_mode.switch(*args, **kwargs)
+        if self._builder.body is None:
+            self.unrecorded.steers_gradients |= op.sets_grad_mode or op.needs_autograd
+            self.note_autocast()
         return self.record(op, func, args, kwargs)
+
+    def note_autocast(self) -> None:
+        if torch_compat.autocast_state() != self._autocast:
+            self.unrecorded.switches_autocast = True
 
     def record(self, op: ops.Op, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Carry out one op and add its node."""
@@ -99,6 +112,7 @@ class OpRecorder(TorchFunctionMode):
         self, function: type, forward: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         """Run an `autograd.Function`'s forward. Its results have a gradient of their own."""
+        self.unrecorded.steers_gradients |= self._builder.body is None
         self.grad_mode.custom_functions += 1
         try:
             result = forward(*args, **kwargs)
@@ -141,7 +155,10 @@ class OpRecorder(TorchFunctionMode):
         node = builder.add(facts, op.fx_op, op.fx_target, op.name, *self._spelled(call, operands))
 
         if is_escape:
-            self._notes.values_were_read(op, depends, in_layer=builder.body is not None)
+            facts.name, facts.is_check = call_site.users_line(), call_site.is_only_a_check()
+            facts.held = result if op.gives_plain_values else None
+            if not facts.is_check:
+                self._notes.values_were_read(op, depends, in_layer=builder.body is not None)
             return result
         if op.sets_gradients and not written:
             self._backward_passes.append((node, depends))
@@ -255,9 +272,11 @@ class OpRecorder(TorchFunctionMode):
 
     def _note_size_read(self, args: Sequence[Any]) -> None:
         value = self._dataflow.known(args[0]) if args else None
-        is_sized_by_values = value is not None and value.depends & SIZED_BY_VALUES
-        if is_sized_by_values and self._builder.body is None:
-            self._notes.size_was_read()
+        if value and value.node and value.depends & SIZED_BY_VALUES:
+            position = len(self._builder.all_nodes)
+            self.unrecorded.sizes_from_values.append((value.node, self._calls.current, position))
+            if self._builder.body is None:
+                self._notes.size_was_read()
 
 
 def _reaches(source: fx.Node, target: fx.Node) -> bool:

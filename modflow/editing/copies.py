@@ -1,0 +1,143 @@
+"""Copies of a whole model that run as it does, on its weights, without touching it."""
+
+from __future__ import annotations
+
+import copy
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from modflow.tracing import torch_compat
+from modflow.tracing.modules import prepare
+from modflow.tracing.modules.layers import walk
+from modflow.tracing.modules.snapshot import Snapshot
+from modflow.tracing.nested import LITERALS
+from modflow.undo import UndoLog, undoing
+
+_CONTAINERS = (dict, OrderedDict, list, set, tuple)
+
+
+class ModelCopier:
+    """Copies modules and whatever refers to them. Tensors and all other objects are shared.
+
+    `deepcopy` would copy configs and what hooks collect, and leave closures on the original.
+    """
+
+    def __init__(self) -> None:
+        self._copies: dict[int, Any] = {}
+        self._originals: list[Any] = []  # kept alive, so that their ids stay theirs
+        self._unfilled: list[tuple[nn.Module, nn.Module]] = []
+
+    def copy(self, module: nn.Module) -> nn.Module:
+        """The same module gives the same copy."""
+        copied: nn.Module = self._value(module)
+        while self._unfilled:  # no recursion, as models nest deeply
+            original, blank = self._unfilled.pop()
+            state = {name: self._value(item) for name, item in vars(original).items()}
+            state.pop(torch_compat.COMPILED_CALL, None)
+            vars(blank).update(state)
+        return copied
+
+    def _value(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in LITERALS:
+            return value
+        if kind in _CONTAINERS and not value:
+            return kind()
+        if id(value) not in self._copies:
+            self._originals.append(value)
+            self._copies[id(value)] = value  # for what refers to itself
+            self._copies[id(value)] = self._copy(value)
+        return self._copies[id(value)]
+
+    def _copy(self, value: Any) -> Any:
+        kind = type(value)
+        if isinstance(value, torch.jit.ScriptModule):
+            return _copy_scripted(value)
+        if isinstance(value, nn.Module):
+            self._unfilled.append((value, blank := object.__new__(kind)))
+            return blank
+        if kind is dict or kind is OrderedDict:
+            return kind((key, self._value(item)) for key, item in value.items())
+        if kind in _CONTAINERS:
+            return kind(map(self._value, value))
+        if kind is types.MethodType and isinstance(value.__self__, nn.Module):
+            return kind(value.__func__, self._value(value.__self__))
+        if kind is partial:
+            parts = map(self._value, (value.func, *value.args))
+            copied = partial(*parts, **self._value(value.keywords))
+            vars(copied).update(self._value(vars(value)))
+            return copied
+        return self._function(value) if kind is types.FunctionType else value
+
+    def _function(self, function: Any) -> Any:
+        cells = tuple(map(self._cell, function.__closure__ or ()))
+        if all(new is old for new, old in zip(cells, function.__closure__ or (), strict=True)):
+            return function
+        copied = types.FunctionType(
+            function.__code__, function.__globals__, None, function.__defaults__, cells
+        )
+        copied.__kwdefaults__ = function.__kwdefaults__
+        vars(copied).update(vars(function))
+        return copied
+
+    def _cell(self, cell: Any) -> Any:
+        with suppress(ValueError):  # it is empty
+            held = cell.cell_contents
+            is_code = isinstance(held, nn.Module | types.MethodType | types.FunctionType)
+            if is_code and (copied := self._value(held)) is not held:
+                return types.CellType(copied)
+        return cell
+
+
+def _copy_scripted(module: nn.Module) -> nn.Module:
+    copied = copy.deepcopy(module)
+    for (_, _, held), (table, name, _) in zip(slots(module), list(slots(copied)), strict=True):
+        table[name] = held
+    return copied
+
+
+def slots(root: nn.Module) -> Iterator[tuple[Any, str, Tensor]]:
+    """Each place that holds a parameter or a buffer: the table, the name and the tensor."""
+    for module in walk(root):
+        yield from own_slots(module)
+
+
+def own_slots(module: nn.Module) -> Iterator[tuple[Any, str, Tensor]]:
+    for kind in (torch_compat.PARAMETERS, torch_compat.BUFFERS):
+        table = getattr(module, kind)
+        yield from [(table, name, held) for name, held in table.items() if held is not None]
+
+
+def swap_tensors(root: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+    """Replace parameters and buffers. Those that were one tensor still are."""
+    changed: dict[int, Tensor] = {}
+    for table, name, held in list(slots(root)):
+        if id(held) not in changed:
+            changed[id(held)] = change(held)
+        table[name] = changed[id(held)]
+    for module in walk(root):
+        for held in vars(module).values():
+            if type(held) is list and held and id(held[0]) in changed:  # as in an LSTM
+                held[:] = [changed.get(id(item), item) for item in held]
+
+
+def set_training(root: nn.Module, training: bool) -> None:
+    """Like `train`. One that would write to weights, as to merge them, only sets the flags."""
+    modules = list(walk(root))
+
+    def attempt(log: UndoLog) -> list[bool]:
+        (snapshot := Snapshot(log)).keep_modules(modules)
+        if not prepare.set_mode(modules, "train" if training else "eval", snapshot):
+            log.forget()
+        return [module.training for module in modules]
+
+    for module, flag in zip(modules, undoing(attempt), strict=True):
+        if module.training != flag:
+            module.training = flag

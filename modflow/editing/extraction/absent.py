@@ -1,0 +1,278 @@
+"""Tensors that have a shape but no values, and what ops make of them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from modflow.tracing import nested, ops, torch_compat
+from modflow.tracing.recording import call_site
+from modflow.tracing.runners import inference
+
+Spec = tuple[tuple[int, ...], torch.dtype, torch.device]
+UNSIZED = 1  # in `sources`: the shape too depends on absent values
+_MOST_REMEMBERED = 20_000
+
+
+class Absent(Tensor):
+    """Stands for a weight that was left out, an input that was not given, or what comes of them.
+
+    `sources` has a bit for each of those. `value` is set once the caller has supplied the tensor.
+    """
+
+    spec: Spec
+    sources: int
+    value: Tensor | None = None
+
+    def __new__(cls, spec: Spec, sources: int) -> Absent:
+        self: Absent = torch_compat.tensor_without_storage(cls, *spec)
+        self.spec, self.sources = spec, sources
+        return self
+
+    def __init__(self, spec: Spec, sources: int) -> None:
+        pass
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (active.absence or Absence({}, Memory())).apply(func, args, kwargs or {})
+
+    __torch_dispatch__ = __torch_function__  # TorchScript and extensions come this way
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Absent, (self.spec, self.sources)
+
+    def __deepcopy__(self, memo: Any) -> Absent:
+        return Absent(self.spec, self.sources)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"<absent tensor of shape {self.spec[0]}>"
+
+
+class Missing(BaseException):
+    """Absent values were needed. It is no `Exception`, so that the model does not catch it."""
+
+    def __init__(self, sources: int, line: str = "") -> None:
+        self.sources, self.line = sources, line
+
+
+class UnknownSize(BaseException):
+    """The size of an absent tensor was read, and is known to be wrong."""
+
+
+class Memory(dict[Hashable, Any]):
+    """Results that were worked out in earlier runs. A copy starts empty."""
+
+    def __init__(self) -> None:
+        self.signatures = ops.Signatures()
+
+    def trim(self) -> None:
+        if len(self) > _MOST_REMEMBERED:
+            self.clear()
+            self.signatures = ops.Signatures()
+
+    def __reduce__(self) -> Any:
+        return Memory, ()
+
+
+class Absence:
+    """Carries out the ops on absent tensors for one run, and knows what Python learned from them.
+
+    `answers` has what each line got when it read values in the trace.
+    """
+
+    def __init__(self, answers: Mapping[str, Any], memory: Memory) -> None:
+        self.skipping = 0  # how many calls are running whose results are not needed
+        self.size_was_read = False
+        self.sizes_are_wrong = False
+        self.assumed = 0  # the sources of the values that skipped code was only assumed to read
+        self.surprises = 0  # counts what a remembered result would not repeat
+        self._answers, self._memory = answers, memory
+        self._written = _WrittenTo()
+
+    def close(self) -> None:
+        if self._written.storages:
+            torch_compat.remove_function_mode(self._written)
+
+    def sources_of(self, tensor: Tensor) -> int:
+        if type(tensor) is Absent:
+            return tensor.sources if tensor.value is None else 0
+        return self._written.sources_of(tensor) if self._written.storages else 0
+
+    def note_size_read(self, sources: int = 0) -> None:
+        if not self.skipping:
+            if sources & UNSIZED:
+                raise Missing(sources, call_site.users_line())
+            if self.sizes_are_wrong:
+                raise UnknownSize
+            self.size_was_read = True
+
+    def apply(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        op = ops.lookup(func)
+        signature, tensors = self._memory.signatures.of(op, args, kwargs)
+        if any(type(tensor) is Absent and tensor.value is not None for tensor in tensors):
+            args, kwargs = nested.map_operands((args, kwargs), supplied)
+            return func(*args, **kwargs)
+        with torch_compat.no_function_modes():
+            if op.kind is ops.Kind.TEXT:
+                return repr(args[0])
+            if op.is_metadata:
+                if op.kind is ops.Kind.SIZE:
+                    self.note_size_read(self.sources_of(tensors[0]))
+                return func(*args, **kwargs)
+            sources = 0
+            for at in (*signature.read, *signature.written):
+                sources |= self.sources_of(tensors[at])
+            if op.asserts:
+                return None
+            if op.is_escape:
+                return self._read_values(op, func, args, kwargs, sources)
+            if sources:
+                return self._without_values(signature, func, args, kwargs, tensors, sources)
+        if not op.changes_device:
+            self.note_size_read(UNSIZED & max(map(self.sources_of, tensors)))
+        args, kwargs = nested.map_operands((args, kwargs), _zeros_if_absent)
+        return func(*args, **kwargs)
+
+    def _read_values(self, op: ops.Op, func: Any, args: Any, kwargs: Any, sources: int) -> Any:
+        line = call_site.users_line()
+        key = answer_key(line, op)
+        if key in self._answers and call_site.is_only_a_check():
+            return self._answers[key]
+        if not self.skipping:
+            raise Missing(sources, line)
+        self.assumed |= sources
+        if key in self._answers and op.kind is ops.Kind.TRUTH:
+            return self._answers[key]
+        return _on_zeros(func, args, kwargs)
+
+    def _without_values(
+        self,
+        signature: ops.Signature,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        tensors: Any,
+        sources: int,
+    ) -> Any:
+        op = signature.op
+        key = signature, tuple(map(spec_of, tensors)), torch_compat.autocast_state()
+        result = self._memory.get(key)
+        if result is None:
+            by_values = op.sized_by_values and op.sized_by_values(signature.named(tensors))
+            if by_values or signature.sizes:
+                self.surprises += 1
+                result, sources = _on_zeros(func, args, kwargs), sources | UNSIZED
+            else:
+                result = _result_like(signature, func, args, kwargs, tensors)
+            if type(result) in (bool, int, float) and op.may_leak:
+                return self._read_values(op, func, args, kwargs, sources)
+            result = nested.replace(result, lambda tensor: Absent(spec_of(tensor), 0))
+            if not (by_values or signature.sizes):
+                self._memory[key] = result
+        for at in signature.written:
+            self._write(tensors[at], sources)
+        if signature.written and type(result) is Absent:
+            target = tensors[signature.written[0]]
+            if spec_of(target) == result.spec:
+                return target
+        return renewed(result, sources)
+
+    def _write(self, target: Tensor, sources: int) -> None:
+        if type(target) is Absent:
+            target.sources |= sources & ~UNSIZED
+            return
+        self.surprises += 1
+        if not self._written.storages:
+            self._written.__enter__()  # type: ignore[no-untyped-call]
+        self._written.storages[torch_compat.storage_of(target)] = sources & ~UNSIZED
+
+
+class _WrittenTo(TorchFunctionMode):
+    """Has ordinary tensors count as absent once a write to their memory was skipped."""
+
+    def __init__(self) -> None:
+        self.storages: dict[Any, int] = {}
+
+    def sources_of(self, tensor: Tensor) -> int:
+        with torch_compat.no_function_modes():
+            is_plain = type(tensor) is not Absent
+            return self.storages.get(torch_compat.storage_of(tensor), 0) if is_plain else 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def as_absent(tensor: Tensor) -> Tensor:
+            sources = self.sources_of(tensor)
+            return Absent(spec_of(tensor), sources) if sources else tensor
+
+        if any(map(self.sources_of, nested.tensors_in((args, kwargs), objects=False))):
+            args, kwargs = nested.map_operands((args, kwargs), as_absent)
+        return func(*args, **(kwargs or {}))
+
+
+class _Active(threading.local):
+    absence: Absence | None = None
+
+
+active = _Active()
+
+
+def answer_key(line: str, op: ops.Op) -> str:
+    return f"{line} {op.name}"
+
+
+def spec_of(tensor: Tensor) -> Spec:
+    if type(tensor) is Absent:
+        return tensor.spec
+    return tuple(tensor.shape), tensor.dtype, tensor.device
+
+
+def supplied(tensor: Tensor) -> Tensor:
+    return tensor.value if type(tensor) is Absent and tensor.value is not None else tensor
+
+
+def renewed(result: Any, sources: int) -> Any:
+    """A result of absent tensors, with new ones in their places."""
+    return nested.replace(result, lambda tensor: Absent(tensor.spec, sources))
+
+
+def _result_like(
+    signature: ops.Signature, func: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor]
+) -> Any:
+    """Tensors with the shapes, dtypes and devices of the op's results."""
+    specs = list(map(spec_of, tensors))
+    if signature.op.changes_device:
+        empties = [torch.empty([0] * len(shape), dtype=t, device=d) for shape, t, d in specs]
+        args, kwargs = signature.spelled(empties, lambda item: item)
+        moved = func(*args, **kwargs)
+        return Absent((specs[0][0], *spec_of(moved)[1:]), 0) if isinstance(moved, Tensor) else moved
+    if torch_compat.autocast_state() or "device" in kwargs:
+        return _on_zeros(func, args, kwargs)
+    device = next((device for _, _, device in specs if device.type != "cpu"), specs[0][2])
+    try:
+        metas = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype, _ in specs]
+        result = inference.from_rule(signature, metas)
+        if result is None:
+            meta_args, meta_kwargs = signature.spelled(metas, lambda item: item)
+            result = func(*meta_args, **meta_kwargs)
+    except Exception:  # it has no meta kernel, or the real one gives the proper error
+        return _on_zeros(func, args, kwargs)
+    return nested.replace(result, lambda each: Absent((tuple(each.shape), each.dtype, device), 0))
+
+
+def _zeros_if_absent(tensor: Tensor) -> Tensor:
+    if type(tensor) is not Absent:
+        return tensor
+    shape, dtype, device = tensor.spec
+    return torch.zeros((), dtype=dtype, device=device).expand(shape)
+
+
+def _on_zeros(func: Any, args: Any, kwargs: Any) -> Any:
+    """Run the real kernel. It gets copies, as it may write to its operands."""
+    args, kwargs = nested.map_operands(
+        (args, kwargs), lambda x: _zeros_if_absent(x).detach().clone()
+    )
+    return func(*args, **kwargs)

@@ -1,0 +1,207 @@
+"""From a trace and names to an extracted module."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from modflow.editing import copies
+from modflow.editing.extraction.absent import Absent, Memory, answer_key, spec_of
+from modflow.editing.extraction.module import Extracted, Extraction, Originals
+from modflow.editing.extraction.needs import Cuts, Needs, is_data_input, upstream
+from modflow.editing.extraction.places import Place, Places
+from modflow.editing.extraction.run import Point, Tap, copied, is_tapped
+from modflow.errors import ModflowError
+from modflow.record import Record
+from modflow.tracing import torch_compat
+from modflow.tracing.facts import RunFacts, facts_of, shapes_of
+from modflow.tracing.inputs.example import Example, Generated
+from modflow.tracing.modules.intercept import reroute_bound_forwards
+from modflow.tracing.modules.layers import walk
+from modflow.tracing.modules.sites import Site
+
+Names = str | Sequence[str]
+
+
+def extract(
+    run: RunFacts, record: Record, example: Example, outputs: Names, inputs: Names | None
+) -> Extracted:
+    places = Places(run, record)
+    ends = _find(places, "outputs", outputs)
+    starts = [] if inputs is None else _find(places, "inputs", inputs)
+    needs = Needs(run, ends, starts)
+    if starts:
+        record.require_ops("extract(inputs=)")
+        Cuts(run, places, ends).check(starts, needs)
+
+    copier = copies.ModelCopier()
+    model = copier.copy(run.calls[0].site.module)
+    if run.mode is not None:
+        copies.set_training(model, run.mode == "train")
+    names: dict[int, str] = {}
+    listed, left_out = _choose_weights(run, needs, starts, copier)
+    originals = _leave_out(run.calls[0].site, model, left_out, names)
+    extraction = Extraction(
+        model,
+        _install_taps(run, needs, starts, ends, copier),
+        [place.name for place in ends],
+        not isinstance(outputs, str),
+        {place.name: list(shapes_of(_results(place))) for place in starts},
+        _blank_arguments(example, names) if starts else {},
+        len(example.args),
+        names,
+        _answers(run),
+        originals,
+        Memory(),
+        [],
+    )
+    return Extracted(extraction, listed)
+
+
+def _find(places: Places, option: str, names: Names) -> list[Place]:
+    listed = list(names) if isinstance(names, list | tuple) else [names]
+    if not listed:
+        raise ModflowError(f"{option} is empty. Name a node or a module, such as 'layer3'.")
+    return list({place.name: place for place in map(places.find, listed)}.values())
+
+
+def _results(place: Place) -> Sequence[Any]:
+    return facts_of(place.nodes[0]).results if place.op else place.call.results
+
+
+def _choose_weights(
+    run: RunFacts, needs: Needs, starts: Sequence[Place], copier: copies.ModelCopier
+) -> tuple[set[tuple[int, str]], set[int]]:
+    """What the module lists, and the ids of the tensors that it leaves out.
+
+    What is neither stays at hand: the trace did not use it, or chose its way by values.
+    """
+    live = {call.site for call in needs.calls}
+    ran = {call.site for call in run.calls}
+    steered = {call.site for node, call in needs.steering if _carries_data(node)}
+    read = {id(facts_of(node).held) for node in run.nodes if node.op == "get_attr"}
+    before = upstream(node for place in starts for node in place.nodes)
+    skipped = {id(facts_of(node).held) for node in before if node.op == "get_attr"}
+    needed = [facts_of(node) for node in needs.nodes if node.op == "get_attr"]
+    holders = {facts.holder for facts in needed}
+    kept = {id(facts.held) for facts in needed}
+    listed: set[tuple[int, str]] = set()
+    left_out: set[int] = set()
+
+    # Each site, with the nearest around it that ran, and whether any around it is steered.
+    pending = [(run.calls[0].site, run.calls[0].site, False)]
+    while pending:
+        site, caller, is_steered = pending.pop()
+        caller, is_steered = site if site in ran else caller, is_steered or site in steered
+        pending += [(child, caller, is_steered) for child in site.children.values()]
+        module = copier.copy(site.module)
+        is_whole = site.layer in live or _is_scripted(site)
+        for table, name, held in copies.own_slots(module):
+            is_spare = caller in live and id(held) not in read
+            if is_whole or (site, name) in holders or (is_spare and caller in steered):
+                listed.add((id(table), name))
+                kept.add(id(held))
+            elif is_spare or (is_steered and id(held) not in skipped):
+                kept.add(id(held))
+            else:
+                left_out.add(id(held))
+        table = getattr(module, torch_compat.CHILDREN)
+        for name, child in site.children.items():
+            if is_whole or child in live:
+                listed.add((id(table), name))
+    return listed, left_out - kept
+
+
+def _carries_data(node: Any) -> bool:
+    return any(is_data_input(each) or facts_of(each).role == "weight" for each in upstream([node]))
+
+
+def _is_scripted(site: Site) -> bool:
+    return isinstance(site.module, torch.jit.ScriptModule)
+
+
+def _leave_out(
+    root: Site, model: nn.Module, left_out: set[int], names: dict[int, str]
+) -> Originals:
+    original = root.module
+    paths = {id(held): path for path, held in _named_tensors(original)}
+    originals = Originals()
+
+    def blank(held: Tensor) -> Tensor:
+        bit = _next_bit(names, paths.get(id(held), "a weight"))
+        originals[bit] = weakref.ref(held)
+        return Absent(spec_of(held), bit) if id(held) in left_out else held
+
+    copies.swap_tensors(model, blank)
+    return originals
+
+
+def _named_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
+    return [*nn.Module.named_buffers(model), *nn.Module.named_parameters(model)]
+
+
+def _next_bit(names: dict[int, str], name: str) -> int:
+    bit = 2 << len(names)  # the lowest is `UNSIZED`
+    names[bit] = name
+    return bit
+
+
+def _install_taps(
+    run: RunFacts,
+    needs: Needs,
+    starts: Sequence[Place],
+    ends: Sequence[Place],
+    copier: copies.ModelCopier,
+) -> set[Tap]:
+    taps: dict[int, tuple[nn.Module, Tap]] = {}
+
+    def tap(module: nn.Module) -> Tap:
+        return taps.setdefault(id(module), (copier.copy(module), Tap()))[1]
+
+    live = {id(call.site.module) for call in needs.calls}
+    end = max(place.end for place in ends)
+    for call in run.calls:
+        if call.site.path and id(call.site.module) not in live and call.end <= end:
+            tap(call.site.module).is_skipped = True
+    for is_input, places in ((True, starts), (False, ends)):
+        for place in places:
+            call = place.call
+            if call.site.path is None:
+                raise ModflowError(
+                    f"{place.name!r} lies in a module that the model does not list, and that may "
+                    "be made anew in each run. Name the call around it, or one inside it."
+                )
+            number = sum(c.site.module is call.site.module for c in run.calls[: call.index + 1])
+            point = Point(place.name, is_input, number, place.op, place.label)
+            tap(call.site.module).points.append(point)
+            for inner in run.calls if place.op else ():  # so that their ops are not counted
+                if inner.parent is call:
+                    tap(inner.site.module)
+    for module, each in taps.values():
+        each.install(module)
+    for module in walk(copier.copy(run.calls[0].site.module)):
+        reroute_bound_forwards(vars(module), is_tapped)
+    return {each for _, each in taps.values()}
+
+
+def _blank_arguments(example: Example, names: dict[int, str]) -> dict[str, Any]:
+    def blank(name: str, given: Any) -> Any:
+        bit = _next_bit(names, name)
+        if isinstance(given, Generated):
+            return Absent((given.shape, given.dtypes[0], example.device), bit)
+        return copied(given, lambda tensor: Absent(spec_of(tensor), bit))
+
+    return {name: blank(name, given) for name, given in example.named.items()}
+
+
+def _answers(run: RunFacts) -> dict[str, Any]:
+    """What each line got that read a tensor's values."""
+    return {
+        answer_key(facts.name, facts.signature.op): facts.held
+        for facts in map(facts_of, run.nodes)
+        if facts.role == "escape" and facts.signature and facts.held is not None
+    }
