@@ -305,6 +305,21 @@ def test_a_size_that_a_stride_hides_is_not_guessed():
         tail(model.a(x))
 
 
+def test_a_size_that_the_cut_does_not_show_at_all():
+    def body(m, x):
+        return m.b(m.a(nn.functional.interpolate(x, (4, 4)))) * x.shape[-1]
+
+    model, x = large(body), torch.randn(1, 3, 20, 20)
+    traced = modflow.trace(model, (1, 3, 8, 8))
+    features, tail = traced.extract("a")(x), traced.extract("<output>", inputs="a")
+    assert_close(tail(features), model(x))
+    assert_close(tail(features.clone(), x=x), model(x))
+    with pytest.raises(ModflowError, match=r"does not tell\. Pass x= too"):
+        tail(features.clone())
+    probe = traced.extract("b", inputs="a")
+    assert_close(probe(features.clone()), model.b(features))
+
+
 @pytest.mark.parametrize("size", [(2, 8), (3, 8), (1, 13)])
 def test_a_transformer_with_another_length_and_mask(size):
     model, ids, mask = tiny_llama(), torch.randint(96, size), torch.ones(size, dtype=torch.long)
@@ -313,7 +328,7 @@ def test_a_transformer_with_another_length_and_mask(size):
     head = saved_and_loaded(traced.extract("model.layers.0"))
     tail = saved_and_loaded(traced.extract("<output:logits>", inputs="model.layers.0"))
     mask[0, :3] = 0
-    features = head(ids, attention_mask=mask)
+    features = head(ids, attention_mask=mask).clone()
     assert_close(tail(features, attention_mask=mask), model(ids, attention_mask=mask).logits)
     assert not any("layers.0" in name or "embed" in name for name in tail.state_dict())
     with pytest.raises(ModflowError, match="'attention_mask'"):
@@ -323,7 +338,7 @@ def test_a_transformer_with_another_length_and_mask(size):
 def test_a_transformer_without_a_mask_needs_no_keyword():
     model, ids = tiny_llama(), torch.randint(96, (3, 11))
     traced = modflow.trace(model, (1, 8))
-    features = traced.extract("model.layers.0")(ids)
+    features = traced.extract("model.layers.0")(ids).clone()
     assert_close(traced.extract("lm_head", inputs="model.layers.0")(features), model(ids).logits)
 
 

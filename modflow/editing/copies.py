@@ -70,8 +70,8 @@ class ModelCopier:
         if kind is types.MethodType and isinstance(value.__self__, nn.Module):
             return kind(value.__func__, self._value(value.__self__))
         if kind is partial:
-            parts = map(self._value, (value.func, *value.args))
-            copied = partial(*parts, **self._value(value.keywords))
+            func, *args = map(self._value, (value.func, *value.args))
+            copied = partial(func, *args, **self._value(value.keywords))
             vars(copied).update(self._value(vars(value)))
             return copied
         return self._function(value) if kind is types.FunctionType else value

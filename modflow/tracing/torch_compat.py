@@ -176,7 +176,7 @@ def autocast_state() -> tuple[Any, ...]:
 
 
 def tensor_without_storage(cls: type, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[arg-type]
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
 def remove_function_mode(mode: Any) -> None:

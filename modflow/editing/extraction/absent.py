@@ -41,7 +41,8 @@ class Absent(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (active.absence or Absence({}, Memory())).apply(func, args, kwargs or {})
 
-    __torch_dispatch__ = __torch_function__  # TorchScript and extensions come this way
+    # TorchScript and extensions come this way.
+    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return Absent, (self.spec, self.sources)
@@ -49,7 +50,7 @@ class Absent(Tensor):
     def __deepcopy__(self, memo: Any) -> Absent:
         return Absent(self.spec, self.sources)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<absent tensor of shape {self.spec[0]}>"
 
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from modflow.editing import copies
 from modflow.editing.extraction.absent import Absent, Memory, answer_key, spec_of
-from modflow.editing.extraction.module import Extracted, Extraction, Originals
+from modflow.editing.extraction.extraction import Extraction, Originals
+from modflow.editing.extraction.module import Extracted
 from modflow.editing.extraction.needs import Cuts, Needs, is_data_input, upstream
 from modflow.editing.extraction.places import Place, Places
 from modflow.editing.extraction.run import Point, Tap, copied, is_tapped
@@ -45,13 +46,15 @@ def extract(
     names: dict[int, str] = {}
     listed, left_out = _choose_weights(run, needs, starts, copier)
     originals = _leave_out(run.calls[0].site, model, left_out, names)
+    bits = {name: _next_bit(names, name) for name in example.named}
     extraction = Extraction(
         model,
         _install_taps(run, needs, starts, ends, copier),
         [place.name for place in ends],
         not isinstance(outputs, str),
         {place.name: list(shapes_of(_results(place))) for place in starts},
-        _blank_arguments(example, names) if starts else {},
+        {name: _blank(example, name, bits[name]) if starts else None for name in bits},
+        bits,
         len(example.args),
         names,
         _answers(run),
@@ -188,14 +191,11 @@ def _install_taps(
     return {each for _, each in taps.values()}
 
 
-def _blank_arguments(example: Example, names: dict[int, str]) -> dict[str, Any]:
-    def blank(name: str, given: Any) -> Any:
-        bit = _next_bit(names, name)
-        if isinstance(given, Generated):
-            return Absent((given.shape, given.dtypes[0], example.device), bit)
-        return copied(given, lambda tensor: Absent(spec_of(tensor), bit))
-
-    return {name: blank(name, given) for name, given in example.named.items()}
+def _blank(example: Example, name: str, bit: int) -> Any:
+    given = example.named[name]
+    if isinstance(given, Generated):
+        return Absent((given.shape, given.dtypes[0], example.device), bit)
+    return copied(given, lambda tensor: Absent(spec_of(tensor), bit))
 
 
 def _answers(run: RunFacts) -> dict[str, Any]:

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import torch
@@ -13,41 +10,16 @@ from torch import Tensor, nn
 
 from modflow.editing import copies
 from modflow.editing.extraction import sizes
-from modflow.editing.extraction.absent import Absent, Memory, Missing, UnknownSize, spec_of
-from modflow.editing.extraction.run import Run, Tap, copied
+from modflow.editing.extraction.absent import Absent, Missing, spec_of
+from modflow.editing.extraction.extraction import Extraction
+from modflow.editing.extraction.run import copied
+from modflow.editing.extraction.tail import TailCall
 from modflow.errors import ModflowError
-from modflow.record import Shape
 from modflow.tracing import nested, torch_compat
 from modflow.tracing.modules.layers import walk
-from modflow.wording import plural, shapes_text, some
+from modflow.wording import some
 
 _TABLES = (torch_compat.CHILDREN, torch_compat.PARAMETERS, torch_compat.BUFFERS)
-
-
-class Originals(dict[int, weakref.ref[Tensor]]):
-    """The model's tensors by their bits, for as long as they live. A copy has none."""
-
-    def __reduce__(self) -> Any:
-        return Originals, ()
-
-
-@dataclass(eq=False, repr=False)
-class Extraction:
-    """All that an `Extracted` runs on. `model` is a whole copy, with absent weights."""
-
-    model: nn.Module
-    taps: set[Tap]
-    outputs: list[str]
-    as_dict: bool
-    inputs: dict[str, list[Shape]]  # with their traced shapes
-    arguments: dict[str, Any]  # the traced call's, with absent tensors
-    positional: int  # how many of those go by position
-    names: dict[int, str]  # of the weights and arguments, by their bits
-    answers: dict[str, Any]
-    originals: Originals
-    memory: Memory
-    # A module of the copy that is listed in part, and the one that lists that part.
-    listings: list[tuple[nn.Module, nn.Module]]
 
 
 class Extracted(nn.Module):
@@ -115,14 +87,18 @@ class Extracted(nn.Module):
         return self
 
     def _results(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        extraction = self._extraction
         objects = [item for item in (*args, *kwargs.values()) if not _is_plain(item)]
         tensors = [] if objects else nested.tensors_in((args, kwargs), objects=False)
         versions = list(map(torch_compat.version, tensors))
         while True:
             try:
-                if self._extraction.inputs:
-                    return self._run_tail(args, dict(kwargs))
-                (run := self._new_run({})).start(self._extraction.model, args, kwargs)
+                if extraction.inputs:
+                    return TailCall(extraction, args, kwargs).results()
+                (run := extraction.new_run({})).start(extraction.model, args, kwargs)
+                sizes.remember(
+                    run.results, dict(zip(extraction.arguments, args, strict=False)) | kwargs
+                )
                 return run.results
             except Missing as missing:
                 self._take_from_model(missing)
@@ -132,74 +108,11 @@ class Extracted(nn.Module):
                     "but its arguments may have been changed on the way. Call it with new ones."
                 )
 
-    def _new_run(self, given: Mapping[str, Any]) -> Run:
-        each = self._extraction
-        return Run(each.taps, len(each.outputs), given, each.answers, each.memory)
-
-    def _run_tail(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        extraction = self._extraction
-        given = self._given(args, kwargs)
-        blanks = {name: item for name, item in extraction.arguments.items() if name not in kwargs}
-        before = [shape for shapes in extraction.inputs.values() for shape in shapes]
-        after = _shapes(list(given.values()))
-        for name in extraction.arguments.keys() & kwargs.keys():
-            if len(old := _shapes(extraction.arguments[name])) == len(_shapes(kwargs[name])):
-                before, after = before + old, after + _shapes(kwargs[name])
-        key = "sizes", tuple(after), tuple(kwargs)
-        known = [extraction.memory[key]] if key in extraction.memory else []
-        cause: Exception | None = None
-        for change in chain(known, sizes.guesses(blanks, before, after)):
-            named = {name: sizes.resized(blank, change) for name, blank in blanks.items()} | kwargs
-            first = [
-                named.pop(name) for name in list(extraction.arguments)[: extraction.positional]
-            ]
-            run = self._new_run(given)
-            try:
-                run.start(extraction.model, first, named)
-            except UnknownSize:
-                continue
-            except Exception as error:
-                if run.supplied or isinstance(error, ModflowError):
-                    raise
-                cause = error
-                continue
-            if unused := [name for name in given if name not in run.supplied]:
-                raise ModflowError(
-                    f"{unused[0]!r} did not run for this input, so its result has no place."
-                )
-            extraction.memory[key] = change
-            return run.results
-        raise ModflowError(self._unknown_sizes(blanks, given, cause)) from cause
-
-    def _given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The results of the input calls: in order, by keyword, or as a head's dict."""
-        names = list(self._extraction.inputs)
-        if len(args) == 1 and type(args[0]) is dict and args[0].keys() == set(names):
-            return {name: args[0][name] for name in names}
-        rest = [kwargs.pop(name) for name in names[len(args) :] if name in kwargs]
-        if len(args) + len(rest) != len(names):
-            raise ModflowError(
-                f"This module takes {plural(len(names), 'result')}, of {', '.join(names)}, and got "
-                f"{len(args) + len(rest)}. The model's own inputs go by keyword."
-            )
-        return dict(zip(names, (*args, *rest), strict=True))
-
-    def _unknown_sizes(self, blanks: Mapping[str, Any], given: Any, cause: Exception | None) -> str:
-        traced = [shape for shapes in self._extraction.inputs.values() for shape in shapes]
-        keywords = [f"{name}=" for name, blank in blanks.items() if nested.tensors_in(blank)]
-        advice = f"Pass {' and '.join(keywords)} too, which tells the sizes." if keywords else ""
-        return (
-            f"No input to the model was found that leads to {shapes_text(_shapes(given))} at "
-            f"{', '.join(given)}; the trace had {shapes_text(traced)}. "
-            f"{f'The model raised {cause!r}. ' if cause else ''}"
-            f"{advice or 'The results must come from the same inputs as those passed by keyword.'}"
-        )
-
     def _take_from_model(self, missing: Missing) -> None:
         """Hold the weights that another branch needs, or say what the caller must do."""
         extraction, where = self._extraction, f" at {missing.line}" if missing.line else ""
         names = {bit: name for bit, name in extraction.names.items() if bit & missing.sources}
-        if keywords := [name for bit, name in names.items() if self._is_argument(bit)]:
+        if keywords := [name for name, bit in extraction.bits.items() if bit in names]:
             raise ModflowError(
                 f"This part still needs the model's input {' and '.join(map(repr, keywords))}"
                 f"{where}. Pass it by keyword, as {keywords[0]}=…"
@@ -226,10 +139,6 @@ class Extracted(nn.Module):
         copies.swap_tensors(extraction.model, lambda held: _original(held, originals))
         extraction.memory.clear()
         self._list(listed)
-
-    def _is_argument(self, bit: int) -> bool:
-        blanks = nested.tensors_in(self._extraction.arguments)
-        return any(blank.sources == bit for blank in blanks)
 
     def _whole_modules(self) -> list[nn.Module]:
         partial = {id(listing) for _, listing in self._extraction.listings}
@@ -265,7 +174,7 @@ class Extracted(nn.Module):
                 listing = object.__new__(type(module))
                 vars(listing).update({k: v for k, v in vars(module).items() if k != "forward"})
             if listing is not None:
-                unsaved = getattr(module, torch_compat.UNSAVED_BUFFERS, set())
+                unsaved: set[str] = getattr(module, torch_compat.UNSAVED_BUFFERS, set())
                 vars(listing).update(tables, training=module.training)
                 vars(listing)[torch_compat.UNSAVED_BUFFERS] = unsaved
                 extraction.listings.append((module, listing))
@@ -294,10 +203,6 @@ class Extracted(nn.Module):
                             shown[name] = own[name]
 
 
-def _shapes(value: Any) -> list[Shape]:
-    return [spec_of(tensor)[0] for tensor in nested.tensors_in(value, objects=False)]
-
-
 def _is_plain(value: Any) -> bool:
     """Whether a run can change an argument only by writing to a tensor."""
     if type(value) is tuple:
@@ -306,4 +211,4 @@ def _is_plain(value: Any) -> bool:
 
 
 def _original(held: Tensor, originals: Mapping[int, Any]) -> Tensor:
-    return originals.get(held.sources, held) if type(held) is Absent else held  # type: ignore[no-any-return]
+    return originals.get(held.sources, held) if type(held) is Absent else held

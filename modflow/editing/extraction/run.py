@@ -262,7 +262,7 @@ def _key(value: Any, tensors: list[Tensor]) -> Hashable | None:
         tensors.append(value)
         spec = absent.spec_of(tensor := absent.supplied(value))
         is_count = not (spec[1].is_floating_point or spec[1] is torch.bool)
-        return None if is_count and type(tensor) is not Absent else (type(tensor), spec)
+        return None if is_count and type(tensor) is not Absent else (type(tensor) is Absent, spec)
     if kind is not tuple and kind is not torch.Size:
         tensors += nested.tensors_in(value, objects=False)
         return None

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from itertools import islice, product
 from typing import Any
 
-from modflow.editing.extraction.absent import Absent
+from torch.utils.weak import WeakIdKeyDictionary
+
+from modflow.editing.extraction.absent import Absent, renewed, spec_of
 from modflow.editing.extraction.run import copied
 from modflow.record import Shape
 from modflow.tracing import nested
@@ -15,6 +17,7 @@ from modflow.tracing import nested
 _MOST_GUESSES = 24
 Change = dict[tuple[int, int], int]  # from a dimension and its traced size to its new size
 _LIST = -1  # the dimension that a list of samples is
+_origins: Any = WeakIdKeyDictionary()
 
 
 def guesses(blanks: Any, before: Sequence[Shape], after: Sequence[Shape]) -> Iterator[Change]:
@@ -44,7 +47,37 @@ def guesses(blanks: Any, before: Sequence[Shape], after: Sequence[Shape]) -> Ite
         yield {}
 
 
-def resized(blank: Any, change: Change) -> Any:
+def resized(blanks: Mapping[str, Any], change: Change) -> dict[str, Any]:
+    return {name: _resized(blank, change) for name, blank in blanks.items()}
+
+
+def enlarged(blanks: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """The same inputs at twice the length, and at twice the height and width."""
+    shapes = [blank.spec[0] for blank in nested.tensors_in(blanks)]
+    for count in (1, 2):
+        last = [pair for shape in shapes for pair in list(enumerate(shape))[1:][-count:]]
+        if last:
+            yield resized(blanks, {pair: 2 * pair[1] for pair in last})
+
+
+def remember(results: Any, arguments: Mapping[str, Any]) -> None:
+    """Note from inputs of which sizes these results came, in case that a tail is given them."""
+    specs = nested.replace(dict(arguments), lambda tensor: Absent(spec_of(tensor), 0))
+    plain = {name: item for name, item in specs.items() if type(item) is Absent or _is_list(item)}
+    for tensor in nested.tensors_in(results, objects=False):
+        _origins[tensor] = plain
+
+
+def recall(given: Any, blanks: Mapping[str, Any], bits: Mapping[str, int]) -> dict[str, Any] | None:
+    """The blanks in their true sizes, if these results came straight from an extracted module."""
+    origin: Any = next(filter(None, map(_origins.get, nested.tensors_in(given, objects=False))), {})
+    if any(name not in origin and nested.tensors_in(blank) for name, blank in blanks.items()):
+        return None
+    known = {name: renewed(origin[name], bits[name]) for name in blanks.keys() & origin.keys()}
+    return {**resized(blanks, {}), **known}
+
+
+def _resized(blank: Any, change: Change) -> Any:
     def resize(tensor: Absent) -> Absent:
         shape = tuple(change.get(pair, pair[1]) for pair in enumerate(tensor.spec[0]))
         return Absent((shape, *tensor.spec[1:]), tensor.sources)
@@ -56,5 +89,8 @@ def resized(blank: Any, change: Change) -> Any:
 
 def _is_samples(value: Any) -> bool:
     """A list of tensors of one shape, as detectors take their images."""
-    is_tensors = type(value) is list and all(type(item) is Absent for item in value)
-    return is_tensors and len({item.spec for item in value}) == 1
+    return _is_list(value) and len({item.spec for item in value}) == 1
+
+
+def _is_list(value: Any) -> bool:
+    return type(value) in (list, tuple) and all(type(item) is Absent for item in value)

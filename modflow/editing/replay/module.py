@@ -73,7 +73,7 @@ class Replay(fx.GraphModule):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         if self._fallback:
             nn.Module._apply(self._fallback.model, fn)
-        return super()._apply(fn, recurse)
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
     def _guarded(self, /, *args: Any, **kwargs: Any) -> Any:
         basis, bare = self._basis, partial(type(self).forward, self, *args, **kwargs)
@@ -133,7 +133,7 @@ class Replay(fx.GraphModule):
         )
 
     def _with_fallback(self, work: Callable[[nn.Module], Any]) -> Any:
-        """The copy gets the replay's layers and tensors first, and hands back those that it sets."""
+        """The copy gets the replay's layers and tensors first, and hands back what it sets."""
         assert self._fallback is not None
         places = []
         for path, table, name in self._fallback.links:

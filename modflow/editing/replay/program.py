@@ -32,17 +32,20 @@ class Instruction(NamedTuple):
     kwargs: Any
 
     def arguments(self, values: dict[str, Any]) -> Any:
-        return fx.node.map_aggregate(
-            (self.args, self.kwargs),
-            lambda item: values[item.name] if type(item) is Earlier else item,
-        )
+        def value(item: Any) -> Any:
+            return values[item.name] if type(item) is Earlier else item
+
+        return fx.node.map_aggregate((self.args, self.kwargs), value)
 
     def __reduce__(self) -> Any:
         return Instruction, (self.name, self.op, _by_name(self.target), self.args, self.kwargs)
 
 
 def instruction(node: fx.Node, target: Any, args: Any, kwargs: Any) -> Instruction:
-    args, kwargs = fx.node.map_arg((args, kwargs), lambda each: Earlier(each.name))
+    def earlier(source: fx.Node) -> Any:
+        return Earlier(source.name)
+
+    args, kwargs = fx.node.map_arg((args, kwargs), earlier)
     return Instruction(node.name, node.op, target, args, kwargs)
 
 
