@@ -115,12 +115,13 @@ def middle_cut(traced, output):
     return None, None
 
 
-def run_tail(head, tail, args, kwargs, names):
+def run_tail(head, tail, args, kwargs, names, carry):
     """Pass the tail no more of the model's inputs than it asks for."""
     features, named, passed = call(head, *args, **kwargs), dict(zip(names, args)) | kwargs, {}  # noqa: B905
     while True:
         try:
-            return call(tail, features, **passed)
+            with torch.no_grad():
+                return tail(carry(features), **cloned(passed))
         except modflow.ModflowError as error:
             asked = [name for name in named if name not in passed and repr(name) in str(error)]
             if not asked:
@@ -166,7 +167,9 @@ def check(name):
         found[f"graph_module{label}"] = verdict(replayed, oracle.tensors(whole))
         if tail is not None:
             joined = partial(run_tail, traced.extract(cut), tail, given, named, names)
-            found[f"head and tail{label}"] = verdict(joined, pick(whole))
+            found[f"head and tail{label}"] = verdict(partial(joined, lambda x: x), pick(whole))
+            # A copy, like features from a file, says nothing of the input that it came from.
+            found[f"tail alone{label}"] = verdict(partial(joined, cloned), pick(whole))
     if tail is None and graph.cuts():
         found["head and tail"] = REFUSED, "no call ends at a cut"
     return found

@@ -58,7 +58,7 @@ def test_a_head_and_a_tail_make_resnet(resnet, size):
     head, tail = traced.extract("layer3"), traced.extract("fc", inputs="layer3")
     assert_close(head(x), hooked(model, "layer3", (x,)))
     for _ in range(2):  # the second call uses what the first remembered
-        assert_close(tail(head(x)), model(x))
+        assert_close(tail(head(x).clone()), model(x))
     assert [*head.state_dict(), *tail.state_dict()] == list(model.state_dict())
     assert all(weight is model.get_parameter(name) for name, weight in tail.named_parameters())
     assert fingerprint(model) == before
@@ -290,6 +290,12 @@ def test_a_skipped_write_never_reaches_a_result():
     assert_close(tail(model.a(x := torch.randn(SIZE))), model(x))
     with pytest.raises(ModflowError, match="needs the model's input 'x'"):
         tail(torch.randn(3, 4))
+
+
+def test_a_tail_that_reads_no_size_takes_any():
+    model = nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.Identity(), nn.Conv2d(4, 2, 1))
+    tail, x = modflow.trace(model, (1, 3, 16, 16)).extract("2", inputs="0"), torch.randn(1, 3, 9, 9)
+    assert_close(tail(model[0](x)), model(x))
 
 
 def test_a_size_that_a_stride_hides_is_not_guessed():

@@ -88,7 +88,8 @@ class Absence:
 
     def __init__(self, answers: Mapping[str, Any], memory: Memory) -> None:
         self.skipping = 0  # how many calls are running whose results are not needed
-        self.size_was_read = False
+        self.size_was_read = False  # by code that is needed
+        self.skipped_size_reads = 0
         self.sizes_are_wrong = False
         self.assumed = 0  # the sources of the values that skipped code was only assumed to read
         self.surprises = 0  # counts what a remembered result would not repeat
@@ -105,7 +106,9 @@ class Absence:
         return self._written.sources_of(tensor) if self._written.storages else 0
 
     def note_size_read(self, sources: int = 0) -> None:
-        if not self.skipping:
+        if self.skipping:
+            self.skipped_size_reads += 1
+        else:
             if sources & UNSIZED:
                 raise Missing(sources, call_site.users_line())
             if self.sizes_are_wrong:

@@ -184,6 +184,7 @@ class Run:
             return absent.renewed(known[0], known[1] | sources)
 
         surprises, assumed, state = absence.surprises, absence.assumed, vars(module).copy()
+        size_reads = absence.skipped_size_reads
         absence.skipping, absence.assumed = absence.skipping + 1, 0
         try:
             result = forward(*args, **kwargs)
@@ -193,13 +194,12 @@ class Run:
         made = nested.tensors_in(result)
         is_changed = any(state.get(name) is not item for name, item in vars(module).items())
         is_all_absent = all(map(absence.sources_of, made)) and not nested.has_numbers(result)
-        if not (is_all_absent or is_given):
-            # Numbers and ordinary tensors carry onward what it learned from sizes and values.
+        if is_changed or not (is_all_absent or is_given):
+            # Attributes, numbers and ordinary tensors carry onward what it learned.
             if own_assumed and not absence.skipping:
                 raise Missing(own_assumed)
-            absence.note_size_read()
-        elif is_changed:
-            absence.note_size_read()
+            if absence.skipped_size_reads > size_reads:
+                absence.note_size_read()
         for tensor in made:
             if type(tensor) is Absent and tensors and tensor.spec == absent.spec_of(tensors[0]):
                 tensor.sources &= ~absent.UNSIZED | sources
@@ -257,7 +257,7 @@ def _key(value: Any, tensors: list[Tensor]) -> Hashable | None:
     """What a skipped call's result follows from. None if it could change this, or count by it."""
     kind = type(value)
     if kind in nested.LITERALS:
-        return kind, value
+        return kind.__name__, value
     if isinstance(value, Tensor):
         tensors.append(value)
         spec = absent.spec_of(tensor := absent.supplied(value))
