@@ -9,6 +9,8 @@ from fnmatch import fnmatch
 
 import torch
 
+from benchmarks import networks
+
 IMAGE = (1, 3, 224, 224)
 TORCHVISION = {
     **dict.fromkeys(
@@ -123,6 +125,8 @@ def names():
         *(f"transformers:{name}" for kind in TRANSFORMERS.values() for name in kind.split()),
         "diffusers:UNet2DConditionModel",
         "torch_geometric:GAT",
+        "networks:YoloLike",
+        "networks:UNet",
     ]
 
 
@@ -248,7 +252,12 @@ def _torch_geometric(name):
     return model, (torch.randn(10, 8), torch.randint(10, (2, 30))), {}
 
 
+def _networks(name):
+    return getattr(networks, name)(), (torch.randn(1, 3, 128, 128),), {}
+
+
 _BUILDERS = {
+    "networks": _networks,
     "torchvision": _torchvision,
     "timm": _timm,
     "transformers": _transformers,

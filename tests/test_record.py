@@ -200,7 +200,7 @@ def test_a_column_that_is_not_known_is_no_damage(tmp_path):
 
 
 # Each may import from those before it.
-ORDER = """errors wording undo options record views analysis render formats graph tracing editing
+ORDER = """errors wording undo options channels record views analysis render formats graph tracing editing
     traced api cli __init__ __main__"""
 
 

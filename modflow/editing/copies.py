@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -24,18 +24,22 @@ _CONTAINERS = (dict, OrderedDict, list, set, tuple)
 
 
 class ModelCopier:
-    """Copies modules and whatever refers to them. Tensors and all other objects are shared.
+    """Copies modules and whatever refers to them. `deepcopy` would leave closures on the original.
 
-    `deepcopy` would copy configs and what hooks collect, and leave closures on the original.
+    Tensors and all other objects are shared. Given `tensors` to put in the places of the model's,
+    by their ids, it shares nothing that can be copied.
     """
 
-    def __init__(self) -> None:
-        self._copies: dict[int, Any] = {}
+    def __init__(self, tensors: Mapping[int, Tensor] | None = None) -> None:
+        self._is_deep = tensors is not None
+        self._copies: dict[int, Any] = dict(tensors or {})
         self._originals: list[Any] = []  # kept alive, so that their ids stay theirs
         self._unfilled: list[tuple[nn.Module, nn.Module]] = []
 
     def copy(self, module: nn.Module) -> nn.Module:
         """The same module gives the same copy."""
+        for each in walk(module) if self._is_deep else ():
+            self._value(each)  # so that `deepcopy` finds it
         copied: nn.Module = self._value(module)
         while self._unfilled:  # no recursion, as models nest deeply
             original, blank = self._unfilled.pop()
@@ -52,14 +56,15 @@ class ModelCopier:
             return kind()
         if id(value) not in self._copies:
             self._originals.append(value)
-            self._copies[id(value)] = value  # for what refers to itself
+            if kind in _CONTAINERS or kind in (partial, types.FunctionType):
+                self._copies[id(value)] = value  # for what refers to itself
             self._copies[id(value)] = self._copy(value)
         return self._copies[id(value)]
 
     def _copy(self, value: Any) -> Any:
         kind = type(value)
         if isinstance(value, torch.jit.ScriptModule):
-            return _copy_scripted(value)
+            return copy.deepcopy(value) if self._is_deep else _copy_scripted(value)
         if isinstance(value, nn.Module):
             self._unfilled.append((value, blank := object.__new__(kind)))
             return blank
@@ -74,7 +79,11 @@ class ModelCopier:
             copied = partial(func, *args, **self._value(value.keywords))
             vars(copied).update(self._value(vars(value)))
             return copied
-        return self._function(value) if kind is types.FunctionType else value
+        if kind is types.FunctionType:
+            return self._function(value)
+        with suppress(Exception):  # a lock, a file, or a tensor with a history
+            return copy.deepcopy(value, self._copies) if self._is_deep else value
+        return value
 
     def _function(self, function: Any) -> Any:
         cells = tuple(map(self._cell, function.__closure__ or ()))

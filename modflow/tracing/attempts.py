@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from modflow.errors import ModflowError, TraceError, check_choice
 from modflow.options import MODES, RUNS, Limits
 from modflow.tracing import progress, torch_compat
-from modflow.tracing.facts import Failure, run_facts
+from modflow.tracing.facts import Failure, RunFacts, run_facts
 from modflow.tracing.failure import explain, other_guesses
 from modflow.tracing.inputs.arguments import check_model, choose_example
 from modflow.tracing.inputs.example import LARGEST_REAL, Example
@@ -89,6 +89,18 @@ def trace_model(
         attempts = _Attempts(modules, example, chosen_run)
         progress.show(attempts.status, log)
         return attempts.best(settings)
+
+    return undoing(trace)
+
+
+def trace_again(model: nn.Module, example: Example, earlier: RunFacts, limits: Limits) -> Outcome:
+    """Trace a model that is like an earlier one, on the example that was settled for that."""
+
+    def trace(log: UndoLog) -> Outcome:
+        modules = intercept.claim(model, log)
+        shared_random_state.hold(log)
+        attempts = _Attempts(modules, example, "real" if earlier.runner == "real" else "auto")
+        return attempts.best(Settings(earlier.mode, limits=limits, keep_layers=True))
 
     return undoing(trace)
 

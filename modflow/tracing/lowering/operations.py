@@ -57,7 +57,7 @@ class OperationLowering:
         assert signature is not None
         op, key = signature.op, (signature, *facts.operand_specs, *facts.results[:1])
         if key not in self._derived:
-            self._derived[key] = _macs(signature, facts), _axes(signature, facts)
+            self._derived[key] = macs_of(facts), _axes(signature, facts)
             if op.rearranges:
                 self.rearranging.add(op.name)
         return Operation(
@@ -131,8 +131,10 @@ def _types(specs: Iterable[TensorSpec]) -> tuple[TensorType, ...]:
     return tuple([spec.type for spec in specs])
 
 
-def _macs(signature: Signature, facts: Facts) -> int | None:
-    """None if they are not known."""
+def macs_of(facts: Facts) -> int | None:
+    """An op's multiply-adds, or None if they are not known."""
+    signature = facts.signature
+    assert signature is not None
     op = signature.op
     if op.cost is None:
         is_opaque = op.kind is Kind.POINTER or (op.may_be_heavy and facts.role != "escape")

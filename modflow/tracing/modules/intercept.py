@@ -66,6 +66,10 @@ _claims_lock = threading.RLock()
 _claims_changed = threading.Condition(_claims_lock)
 
 
+def current_tracer() -> Tracer | None:
+    return _thread.tracer
+
+
 def claim(model: nn.Module, log: UndoLog) -> list[nn.Module]:
     """Wait until no other thread is tracing any of the model's modules, and return them."""
     if _thread.has_claim:

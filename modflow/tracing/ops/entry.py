@@ -102,6 +102,7 @@ class Op:
     # Does the op's work with other ops, which are traced in its place.
     expand: Callable[..., Any] | None = None
 
+    channels: Callable[..., Any] | None = None  # from `channels/table.py`
     namespace: str = "aten"  # that of all torch's own ops, which depend on their arguments alone
     is_listed: bool = False  # whether it has an entry
     may_be_heavy: bool = False  # without a `cost`: whether it may do multiply-adds all the same

@@ -14,6 +14,8 @@ from torch import Tensor
 
 from modflow.tracing import torch_compat
 from modflow.tracing.ops import costs, expansions
+from modflow.tracing.ops.channels.computing import pointwise
+from modflow.tracing.ops.channels.table import RULES
 from modflow.tracing.ops.entry import ESCAPE_KINDS, METADATA_KINDS, Op, Parameter
 from modflow.tracing.ops.table import ENTRIES
 
@@ -39,6 +41,7 @@ def lookup_attribute(attribute: str, *, setter: bool = False) -> Op:
         entry,
         name=f"set_{attribute}" if setter else attribute,
         view=True,
+        channels=None if setter else RULES.get(descriptor),
         in_place=setter,
         keeps_values=setter and attribute not in ("real", "imag"),
         overloads=((Parameter("input"), Parameter("value", default=None)),),
@@ -71,6 +74,7 @@ def _read_function(func: Any) -> Op:
     schemas = list(map(torch_compat.schema, overloads))
     tags = {tag for overload in overloads for tag in overload.tags}
     is_foreach = namespace == "aten" and spelled.startswith("_foreach_")
+    is_pointwise = namespace == "aten" and torch.Tag.pointwise in tags
     method = _method_name(func, spelled)
     return _completed(
         entry,
@@ -81,6 +85,7 @@ def _read_function(func: Any) -> Op:
         view=entry.view or any(map(_returns_view, schemas[:1])),
         keeps_values=in_place and (entry.keeps_values or torch.Tag.inplace_view in tags),
         keeps_shape=entry.keeps_shape or torch.Tag.pointwise in tags,
+        channels=RULES.get(dispatcher_name or func, pointwise if is_pointwise else None),
         random=entry.random or torch.Tag.nondeterministic_seeded in tags,
         returns_nothing=entry.returns_nothing or is_foreach,
         may_be_heavy=not entry.is_listed and (namespace != "aten" or costs.may_be_heavy(name)),

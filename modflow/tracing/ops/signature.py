@@ -51,7 +51,11 @@ class Signature:
 
     def __init__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         positions = count()
-        args, kwargs = map_operands((args, kwargs), lambda tensor: Operand(next(positions)))
+
+        def operand(item: Any) -> Any:
+            return Operand(next(positions)) if isinstance(item, (*TENSORS, Operand)) else item
+
+        args, kwargs = map_operands((args, kwargs), operand, operand)
         every = range(next(positions))
         parameters, given = _bind(op.overloads, args, kwargs)
         self.op, self._given, self._pattern = op, given, (args, kwargs)
@@ -94,6 +98,10 @@ class Signature:
             item.position for item in _flattened((numbers, bounds)) if type(item) is Operand
         ]
         self.draws = op.random and not _is_switched_off(self.arguments)
+
+    def with_arguments(self, change: Callable[[Any], Any]) -> Signature:
+        """That of a call whose `args` and `kwargs` are changed, but not its operands."""
+        return Signature(self.op, *change(self._pattern))
 
     def named(self, tensors: Sequence[Any]) -> dict[str, Any]:
         """The arguments by name, with these in the operands' places."""
@@ -211,11 +219,15 @@ def _fits(parameter: Parameter, value: Any) -> bool:
     if value is None or not kind:
         return kind != parameter.type or kind in ("", "Tensor") or parameter.default is not ...
     if kind.startswith("List["):
-        return isinstance(value, tuple | list) or ("Tensor" not in kind and type(value) is int)
+        return isinstance(value, tuple | list) or ("Tensor" not in kind and _is_whole(value))
     kind = kind.removesuffix("]")
     if kind == "Tensor":
         return isinstance(value, Operand | int | float | complex)
     return isinstance(value, _TYPE_TESTS.get(kind, object))
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
 
 
 def _flattened(values: Iterable[Any]) -> Iterator[Any]:

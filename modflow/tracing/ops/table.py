@@ -28,12 +28,12 @@ def define(names: str, **facts: Any) -> None:
     """
     entry = Op(is_listed=True, **facts)
     for name in names.split():
-        for key in _keys(name):
+        for key in keys(name):
             if ENTRIES.setdefault(key, entry) is not entry:
                 raise ValueError(f"{name} has two entries")
 
 
-def _keys(name: str) -> Iterator[Any]:
+def keys(name: str) -> Iterator[Any]:
     if "::" in name:
         yield name
     elif "." in name:
@@ -49,7 +49,7 @@ def _keys(name: str) -> Iterator[Any]:
             # Not `getattr` on modules: torch imports and warns in its `__getattr__`.
             holders = (vars(torch), vars(nn.functional), vars(nn.init), vars(operator))
             for found in (getattr(Tensor, spelling, None), *(h.get(spelling) for h in holders)):
-                if found is not None and not isinstance(found, type | torch.dtype):
+                if found is not None and not isinstance(found, type | torch.dtype | list):
                     yield found
 
 

@@ -61,6 +61,12 @@ def is_only_a_check() -> bool:
     return not any(_would_catch(frame) for frame in frames if is_users(frame))
 
 
+def is_torchs_choice() -> bool:
+    """Whether the running code is torch's own, which tests sizes only to choose a kernel."""
+    frame = next((frame for frame in _model_frames() if not is_plumbing(frame)), None)
+    return frame is not None and frame.f_code.co_filename.startswith(_TORCH_CHECKS)
+
+
 def is_in_a_module() -> bool:
     """Whether the code that is reading a value has a module at hand, and so could choose layers."""
     reader = next(frame for frame in _model_frames() if not is_plumbing(frame))

@@ -1,0 +1,1 @@
+"""Which channels connect, and models with fewer of them."""

@@ -1,0 +1,197 @@
+"""Applying the channel rules to every op of a run."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import count
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from modflow.editing import copies
+from modflow.editing.pruning.numbers import Number, NumberedRun, map_numbers
+from modflow.tracing import ops, torch_compat
+from modflow.tracing.facts import Facts, TensorSpec, facts_of
+from modflow.tracing.inputs import example
+from modflow.tracing.modules.sites import Site
+from modflow.tracing.ops.channels.moving import Axes
+from modflow.tracing.ops.channels.system import Axis, AxisSystem, Dims
+
+
+class Count(NamedTuple):
+    """`number` must be `sign` times the size of `axes` together, plus `other`."""
+
+    number: int
+    axes: Sequence[Axis]
+    sign: int
+    other: int
+    place: str
+
+
+@dataclass
+class Held:
+    """A parameter or a buffer that the run uses."""
+
+    tensor: Tensor
+    axes: Axes
+    site: Site
+    name: str
+
+
+class _Slot(int):
+    """A whole number among an op's arguments, which knows its place there."""
+
+    place: int
+
+
+class Following:
+    """Owns the axes of every tensor in a run, and what the ops demand of them and of numbers."""
+
+    def __init__(self, numbered: NumberedRun, model: nn.Module) -> None:
+        self.system, self.run, self._numbered = AxisSystem(), numbered.run, numbered
+        self.held: dict[int, Held] = {}  # by the tensor's id, in the order of first use
+        self.counts = [Count(a, (), 1, b, place) for a, b, place in numbered.equalities]
+        self.results: dict[fx.Node, list[Axes]] = {}
+        self.read: dict[fx.Node, list[Axis]] = {}  # by the ops that do a layer's work
+        self.made: dict[fx.Node, list[Axis]] = {}
+        self.inputs: dict[Axis, str] = {}
+        self._own = {id(held) for _, _, held in copies.slots(model)}
+        self._slotted = cache(_with_slots)
+        for node in self.run.nodes:
+            self.results[node] = self._follow(node, facts_of(node))
+        self._pin_outputs(model)
+        self._pin_shared_memory(model)
+
+    def axes_of(self, node: fx.Node) -> Axes:
+        return next(iter(self.results[node]), ())
+
+    def _follow(self, node: fx.Node, facts: Facts) -> list[Axes]:
+        system = self.system
+        if facts.signature is not None:
+            return self._follow_op(node, facts, facts.signature)
+        if facts.role in ("weight", "buffer") and facts.holder and id(facts.held) in self._own:
+            return [self._hold(facts.held, *facts.holder, facts.results[0])]
+        if facts.role == "output" or not facts.results:
+            return []
+        if facts.made_by is not None:
+            return self.results[facts.made_by]
+        earlier = (facts.operands if facts.role == "alias" else ()) or facts.reads
+        if facts.role in ("alias", "function", "hidden") and earlier and node.op != "get_attr":
+            found = self.results[earlier[0]][facts.slot :][:1]
+            if self._fit(found, facts.results):
+                return found
+        if facts.role == "layer":
+            return []  # its results are picked
+        system.reason = f"a tensor in {facts.call.scope} is no parameter or buffer"
+        if facts.role == "input":
+            system.reason = f"they are the model's input {facts.name}"
+        system.pin(*(axis for each in earlier for axes in self.results[each] for axis in axes))
+        fixed = [system.fixed(spec.type.shape or ()) for spec in facts.results]
+        if facts.role == "input":
+            self.inputs |= dict.fromkeys(fixed[0], facts.name)
+        return fixed
+
+    def _hold(self, tensor: Tensor, site: Site, name: str, spec: TensorSpec) -> Axes:
+        if id(tensor) not in self.held:
+            axes = tuple(map(self.system.new, spec.type.shape or ()))
+            self.held[id(tensor)] = Held(tensor, axes, site, name)
+            is_plain = type(tensor) in (Tensor, nn.Parameter) and spec.stride is not None
+            if (
+                not is_plain
+                or tensor.is_quantized
+                or isinstance(site.module, torch.jit.ScriptModule)
+            ):
+                self.system.reason = f"{site.join(name)} is scripted, sparse, sharded or quantized"
+                self.system.pin(*axes)
+        return self.held[id(tensor)].axes
+
+    def _follow_op(self, node: fx.Node, facts: Facts, signature: ops.Signature) -> list[Axes]:
+        system, op = self.system, signature.op
+        line = self._numbered.lines.get(node)
+        place = f"{facts.call.scope} at {line}" if line else facts.call.scope
+        system.reason = f"{op.name} pins them, in {place}"
+        system.counts, system.read, system.made = [], [], []
+        system.uses_indices = any(facts_of(user).slot and user.users for user in node.users)
+        operands = [
+            Dims(self.axes_of(operand), spec.type.shape or (), spec.dtype)
+            for operand, spec in zip(facts.operands, facts.operand_specs, strict=True)
+        ]
+        numbers = self._numbered.numbers.get(node, [])
+        results = (
+            None if facts.role == "escape" else self._apply(signature, operands, facts.results)
+        )
+        counted = set()
+        if results is None:
+            if not facts.is_check:
+                system.pin(*(axis for operand in operands for axis in operand.axes))
+            results = [system.fixed(spec.type.shape or ()) for spec in facts.results]
+        else:
+            for slot, axes, sign in system.counts:
+                is_known = type(slot) is _Slot and numbers
+                counted.add(slot.place if is_known else None)
+                number = numbers[slot.place] if is_known else int(slot)
+                self.counts.append(Count(number, axes, sign, 0, place))
+            if system.read or system.made:
+                self.read[node], self.made[node] = system.read, system.made
+        for at, number in enumerate(numbers):
+            if type(number) is Number and at not in counted:
+                self.counts.append(Count(number, (), 1, int(number), place))
+        return results
+
+    def _apply(
+        self, signature: ops.Signature, operands: list[Dims], specs: Sequence[TensorSpec]
+    ) -> list[Axes] | None:
+        rule = signature.op.channels
+        if (
+            rule is None
+            or signature.sizes
+            or any(len(each.axes) != len(each.shape) for each in operands)
+        ):
+            return None
+        arguments = self._slotted(signature).named(operands)
+        if isinstance(arguments.pop("out", None), Dims):
+            return None
+        try:
+            found = rule(self.system, [spec.type.shape for spec in specs], **arguments)
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, StopIteration):
+            return None  # a form of the call that the rule does not know
+        results = found if isinstance(found, list) else [found]
+        return results if self._fit(results, specs) else None
+
+    def _fit(self, results: list[Axes], specs: Sequence[TensorSpec]) -> bool:
+        shapes = [tuple([self.system.sizes[axis] for axis in axes]) for axes in results]
+        return shapes == [spec.type.shape for spec in specs]
+
+    def _pin_outputs(self, model: nn.Module) -> None:
+        """An object that the model takes back under the same name is its state, such as a cache."""
+        taken = {parameter.name for parameter in example.signature(example.unwrap(model))}
+        for label, nodes in self.run.outputs:
+            if label not in taken or len(nodes) == 1:
+                self.system.reason = f"they are the model's output {label}".rstrip()
+                self.system.pin(*(axis for node in nodes for axis in self.axes_of(node)))
+
+    def _pin_shared_memory(self, model: nn.Module) -> None:
+        """Several tensors on one memory would be cut apart. The weights of an LSTM only lie in one."""
+        sharing = defaultdict(set)
+        for _, _, held in copies.slots(model):
+            if type(held) in (Tensor, nn.Parameter) and (storage := torch_compat.storage_of(held)):
+                sharing[storage, held.storage_offset()].add(id(held))
+        for keys in sharing.values():
+            for held in (self.held[key] for key in keys if len(keys) > 1 and key in self.held):
+                self.system.reason = f"{held.site.join(held.name)} shares another tensor's memory"
+                self.system.pin(*held.axes)
+
+
+def _with_slots(signature: ops.Signature) -> ops.Signature:
+    places = count()
+
+    def slot(number: int) -> _Slot:
+        made = _Slot(number)
+        made.place = next(places)
+        return made
+
+    return signature.with_arguments(lambda pattern: map_numbers(pattern, slot))

@@ -1,0 +1,242 @@
+"""A second trace, in which each whole number knows the sizes and attributes that it was made from.
+
+The graph has `view(1, 197, 12, 64)`. Whether heads can go depends on where the 12 came from.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+
+from modflow.editing.copies import ModelCopier
+from modflow.options import Limits
+from modflow.tracing import ops, torch_compat
+from modflow.tracing.attempts import trace_again
+from modflow.tracing.facts import RunFacts, facts_of, run_facts
+from modflow.tracing.inputs.example import Example
+from modflow.tracing.modules import intercept
+from modflow.tracing.modules.layers import walk
+from modflow.tracing.recording import call_site
+
+Lookup = Callable[[Any], int]
+
+
+class Attribute(NamedTuple):
+    module: int  # its place in `walk`
+    name: str
+    item: int | None  # in a tuple or list
+    value: int
+
+
+class Size(NamedTuple):
+    node: fx.Node
+    dim: int
+
+
+class Number(int):
+    """`compute` gives its value for other values of its `leaves`."""
+
+    compute: Callable[[Lookup], int]
+    leaves: frozenset[Attribute | Size]
+    log: Callable[..., Any]
+
+    @classmethod
+    def of(cls, value: int, compute: Any, leaves: frozenset[Any], log: Any) -> Number:
+        number = cls(value)
+        number.compute, number.leaves, number.log = compute, leaves, log
+        return number
+
+    def __eq__(self, other: object) -> bool:
+        is_equal = int(self) == (int(other) if type(other) is Number else other)
+        if is_equal is True and isinstance(other, int):
+            self.log(self, other)
+        return is_equal
+
+    def __ne__(self, other: object) -> bool:
+        is_equal = self == other
+        return not is_equal if isinstance(is_equal, bool) else is_equal == 0
+
+    def __hash__(self) -> int:
+        self.log(self, int(self), is_key=True)
+        return hash(int(self))
+
+    def __float__(self) -> float:
+        self.log(self, int(self))
+        return float(int(self))
+
+    def __neg__(self) -> int:
+        return 0 - self
+
+    def __reduce__(self) -> Any:
+        return int, (int(self),)
+
+
+def _arithmetic(op: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
+    if not isinstance(first, int | float) or not isinstance(second, int | float):
+        return NotImplemented
+    known = [each for each in (first, second) if type(each) is Number]
+    result = op(*(int(each) if type(each) is Number else each for each in (first, second)))
+    if type(result) is not int:  # as in a scale, which must stay what it is
+        for each in known:
+            each.log(each, int(each))
+        return result
+
+    def compute(lookup: Lookup) -> int:
+        return op(value_of(first, lookup), value_of(second, lookup))  # type: ignore[no-any-return]
+
+    return Number.of(result, compute, known[0].leaves | known[-1].leaves, known[0].log)
+
+
+for _name in ("add", "sub", "mul", "floordiv", "mod", "truediv", "pow"):
+    _op = getattr(operator, _name)
+    setattr(Number, f"__{_name}__", lambda a, b, op=_op: _arithmetic(op, a, b))
+    setattr(Number, f"__r{_name}__", lambda a, b, op=_op: _arithmetic(op, b, a))
+
+
+def value_of(number: int, lookup: Lookup) -> int:
+    return number.compute(lookup) if type(number) is Number else number
+
+
+def leaves_of(number: int) -> frozenset[Attribute | Size]:
+    return number.leaves if type(number) is Number else frozenset()
+
+
+def map_numbers(value: Any, change: Callable[[int], Any]) -> Any:
+    kind = type(value)
+    if kind is int or kind is Number:
+        return change(value)
+    if kind is tuple or kind is list or kind is torch.Size:
+        items = [map_numbers(item, change) for item in value]
+        return items if kind is list else tuple(items)
+    if kind is slice:
+        return slice(*map_numbers((value.start, value.stop, value.step), change))
+    if kind is dict:
+        return {key: map_numbers(item, change) for key, item in value.items()}
+    return value
+
+
+@dataclass(eq=False)
+class NumberedRun:
+    run: RunFacts
+    modules: list[nn.Module]  # those that ran, in the order of the model's
+    numbers: dict[fx.Node, list[int]] = field(default_factory=dict)  # in each op's arguments
+    lines: dict[fx.Node, str] = field(default_factory=dict)
+    # What the code found equal, or needs to stay as it is: two numbers, and the place.
+    equalities: list[tuple[int, int, str]] = field(default_factory=list)
+
+
+def trace_numbers(run: RunFacts, example: Example, limits: Limits) -> NumberedRun:
+    """Numbers refuse to be keys at first, so that caches such as einops' are passed by."""
+    for may_be_keys in (False, True):
+        model = ModelCopier().copy(run.calls[0].site.module)
+        watcher = _Watcher(NumberedRun(run, list(walk(model))), may_be_keys)
+        for position, module in enumerate(watcher.found.modules):
+            watcher.mark_attributes(position, module)
+        forward = partial(watcher.run, model.forward)
+        forward.__wrapped__ = model.forward  # type: ignore[attr-defined]
+        vars(model)["forward"] = forward
+        outcome = trace_again(model, example, run, limits)
+        if outcome.error is None:
+            watcher.found.run = run_facts(outcome.graph)
+            return watcher.found
+    raise outcome.error  # type: ignore[misc]
+
+
+class _Watcher(TorchFunctionMode):
+    """Lies above the tracer's recorder, which gets plain numbers."""
+
+    def __init__(self, found: NumberedRun, may_be_keys: bool) -> None:
+        self.found, self._may_be_keys = found, may_be_keys
+        self._tracer: Any = None
+
+    def mark_attributes(self, position: int, module: nn.Module) -> None:
+        def mark(name: str, item: int | None, value: Any) -> Any:
+            if type(value) is not int or value < 2:
+                return value
+            return self._leaf(Attribute(position, name, item, value), value)
+
+        state = vars(module)
+        for name, value in state.items():
+            if type(value) in (tuple, list, torch.Size) and int in map(type, value):
+                state[name] = type(value)([mark(name, *pair) for pair in enumerate(value)])
+            elif type(value) is int:
+                state[name] = mark(name, None, value)
+
+    def run(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._tracer = intercept.current_tracer()
+        self.found.equalities.clear()  # of an attempt that failed
+        try:
+            self.__enter__()  # type: ignore[no-untyped-call]
+            return forward(*args, **kwargs)
+        finally:
+            torch_compat.remove_function_mode(self)
+            self._tracer = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = ops.lookup(func)
+        if op.is_metadata and len(args) == 1 and not kwargs:
+            result = func(*args)
+            if op.kind is not ops.Kind.SIZE:
+                return result
+            if func is Tensor.__len__:  # `len` gives a plain number, whatever it is handed
+                self._log(self._size(args[0], result, 0), result)
+                return result
+            return self._size(args[0], result, None)
+        numbers: list[int] = []
+
+        def plain(number: int) -> int:
+            numbers.append(number)
+            return int(number)
+
+        args, kwargs = map_numbers((args, kwargs or {}), plain)
+        nodes = self._tracer.builder.all_nodes
+        start = len(nodes)
+        result = func(*args, **kwargs)
+        if op.kind is ops.Kind.SIZE:
+            return self._size(args[0], result, numbers[0] if numbers else None)
+        made = [node for node in nodes[start:] if facts_of(node).signature]
+        for node in made:
+            self.found.lines[node] = call_site.users_line()
+        if len(made) == 1 and facts_of(made[0]).signature.op is op:  # type: ignore[union-attr]
+            self.found.numbers[made[0]] = numbers
+        else:
+            for number in numbers:
+                self._log(number, int(number))
+        return result
+
+    def _size(self, tensor: Any, result: Any, dim: int | None) -> Any:
+        with torch_compat.no_function_modes():
+            if not isinstance(tensor, Tensor) or tensor.is_nested:
+                return result
+            node = self._tracer.create_arg(tensor)
+            sizes = [
+                n if n < 2 else self._leaf(Size(node, at), n) for at, n in enumerate(tensor.shape)
+            ]
+            if isinstance(result, torch.Size):
+                return torch.Size(sizes)
+            if dim is not None:
+                return sizes[dim]
+            total = 1
+            for size in sizes:
+                total = total * size
+            return total * (result // tensor.numel()) if tensor.numel() else result
+
+    def _leaf(self, leaf: Hashable, value: int) -> Number:
+        return Number.of(value, lambda lookup: lookup(leaf), frozenset([leaf]), self._log)
+
+    def _log(self, first: int, second: int, *, is_key: bool = False) -> None:
+        if self._tracer is None or not leaves_of(first):
+            return
+        if not leaves_of(second) and call_site.is_torchs_choice():
+            return
+        if is_key and not self._may_be_keys:
+            raise TypeError("unhashable type: 'Number'")
+        place = f"{self._tracer.calls.current.scope} at {call_site.users_line()}"
+        self.found.equalities.append((first, second, place))

@@ -1,0 +1,1 @@
+"""How ops tie the dimensions of their operands and results together."""
