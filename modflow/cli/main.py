@@ -6,18 +6,21 @@ import json
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from typing import Any, TypeVar
 
 from modflow import api
 from modflow.cli.parser import build_parser
-from modflow.cli.questions import answer
+from modflow.cli.questions import Answer, answer, channels
 from modflow.cli.values import parse_inputs, parse_settings
 from modflow.errors import PARTIAL_HINT, ModflowError
 from modflow.formats import json_format, saving
 from modflow.graph import LayerGraph, view_of
 from modflow.render.text import terminal
 from modflow.wording import printable
+
+T = TypeVar("T")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,6 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(args: Namespace) -> tuple[str, int]:
     if args.command == "show":
         return _show(args), 0
+    if args.command == "channels":
+        return _answer_text(_channels(args), args), 0
     graph = _graph(args.model, args)
     graphs = [graph, _graph(args.other, args)] if args.command == "diff" else [graph]
     _tell_notes(*graphs)
@@ -50,10 +55,28 @@ def _run(args: Namespace) -> tuple[str, int]:
         difference = api.diff(graphs[0], graphs[1], ignore=args.ignore, renames=args.renames)
         text = json.dumps(difference.to_dict()) if args.json else str(difference)
         return text, 1 if difference else 0
-    found = answer(graph, args)
+    return _answer_text(answer(graph, args), args), 0
+
+
+def _answer_text(found: Answer, args: Namespace) -> str:
     for note in found.notes:
         _tell(f"note: {note}")
-    return json.dumps(found.data) if args.json else "\n".join(map(printable, found.lines)), 0
+    return json.dumps(found.data) if args.json else "\n".join(map(printable, found.lines))
+
+
+def _channels(args: Namespace) -> Answer:
+    if _is_saved_graph(args.model):
+        raise ModflowError(
+            f"{args.model} is a saved graph, and channels needs the model. Name that instead."
+        )
+
+    def follow(*model: Any, **options: Any) -> Answer:
+        traced = api.trace(*model, **options)
+        found = channels(traced.channel_groups(), with_fixed=args.fixed or args.json)
+        found.notes += traced.notes
+        return found
+
+    return _with_model(follow, args.model, args)
 
 
 def _show(args: Namespace) -> str:
@@ -74,28 +97,35 @@ def _show(args: Namespace) -> str:
     return "\n".join(f"wrote {printable(path)}" for path in args.output)
 
 
+def _is_saved_graph(spec: str) -> bool:
+    return spec.lower().endswith(".json") and not spec.startswith("hf:")
+
+
 def _graph(spec: str, args: Namespace) -> LayerGraph:
+    if not _is_saved_graph(spec):
+        return _with_model(api.layer_graph, spec, args)
+    is_default = (args.mode, args.run, args.layers) == ("eval", "auto", "stateful")
+    is_given = args.input or args.dtype or args.arg or args.kwarg
+    if args.command != "diff" and (is_given or not is_default):
+        raise ModflowError(
+            f"{spec} is a finished trace, so options for the model and its input do not "
+            "apply. Leave them out, or trace the model again."
+        )
+    graph, limits = api.load(spec), parse_settings(args.limit, "--limit")
+    return graph.view(limits=limits) if limits else graph
+
+
+def _with_model(trace: Callable[..., T], spec: str, args: Namespace) -> T:
     input_size, dtypes = parse_inputs(args.input, args.dtype)
     arguments, limits = parse_settings(args.arg, "--arg"), parse_settings(args.limit, "--limit")
     keywords = parse_settings(args.kwarg, "--kwarg")
-    if spec.lower().endswith(".json") and not spec.startswith("hf:"):
-        is_default = (args.mode, args.run, args.layers) == ("eval", "auto", "stateful")
-        if args.command != "diff" and (
-            input_size or dtypes or arguments or keywords or not is_default
-        ):
-            raise ModflowError(
-                f"{spec} is a finished trace, so options for the model and its input do not "
-                "apply. Leave them out, or trace the model again."
-            )
-        graph = api.load(spec)
-        return graph.view(limits=limits) if limits else graph
 
     from modflow.cli.models import opened  # imports torch
 
     trust = {"trust_pickle": args.trust_pickle, "trust_remote_code": args.trust_remote_code}
     # What the model prints must not end up in the answer.
     with redirect_stdout(sys.stderr), opened(spec, arguments, **trust) as model:
-        return api.layer_graph(
+        return trace(
             model,
             input_size,
             input_kwargs=keywords,

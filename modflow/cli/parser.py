@@ -47,6 +47,7 @@ COMMANDS: dict[str, tuple[str, tuple[str, ...], str]] = {
     ),
     "cuts": ("places where one activation carries everything", (), "hf:openai-community/gpt2"),
     "stages": ("the most even split into N stages", ("n",), "hf:openai-community/gpt2 4"),
+    "channels": ("the groups of channels that can be pruned", (), _RESNET),
     "diff": ("what changed; exits 1 if anything did", ("other",), "net.json model.py:Net -i 1,8"),
 }
 
@@ -118,6 +119,8 @@ def _add_question_options(name: str, command: argparse.ArgumentParser) -> None:
             metavar="PATTERN",
             help="modules not to cut; repeatable",
         )
+    elif name == "channels":
+        add("--fixed", action="store_true", help="list the fixed groups too, with the reasons")
     elif name == "diff":
         add("--ignore", action="append", default=[], choices=IGNORABLE, help="repeatable")
         add("--renames", action="store_true", help="pair layers that have only another name")

@@ -6,6 +6,7 @@ from argparse import Namespace
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from modflow.channels import ChannelGroup
 from modflow.graph import LayerGraph
 from modflow.wording import bytes_text, macs_text, plural, shapes_text, some
 
@@ -62,6 +63,26 @@ def _parameters(graph: LayerGraph, args: Namespace) -> Answer:
         [f"some of these are also the weights of {some(list(dict.fromkeys(tied)))}"] if tied else []
     )
     return Answer(names, names, notes)
+
+
+def channels(groups: list[ChannelGroup], *, with_fixed: bool) -> Answer:
+    rows = [
+        [
+            group.name,
+            plural(group.size, "unit"),
+            plural(len(group.members), "member"),
+            plural(group.params, "parameter"),
+            macs_text(group.macs),
+            f"fixed: {group.fixed}" if group.fixed else "",
+        ]
+        for group in groups
+        if with_fixed or not group.fixed
+    ]
+    # Not `asdict`, which would copy every list of indices.
+    data = [vars(group) | {"members": list(map(vars, group.members))} for group in groups]
+    hidden = len(groups) - len(rows)
+    notes = [f"{plural(hidden, 'group')} cannot change; --fixed says why"] if hidden else []
+    return Answer(data, _aligned(rows), notes)
 
 
 def _cuts(graph: LayerGraph) -> Answer:

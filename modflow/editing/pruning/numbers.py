@@ -94,6 +94,18 @@ def _arithmetic(op: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
     return Number.of(result, compute, known[0].leaves | known[-1].leaves, known[0].log)
 
 
+def _order(op: Callable[[Any, Any], bool], number: Number, other: Any) -> bool:
+    """A number that the code tests must stay, if the answer would be another at a size of 1."""
+    if type(other) is Number:
+        return op(int(number), int(other))
+    result = op(int(number), other)
+    if type(result) is bool and result != op(min(1, int(number)), other):
+        number.log(number, int(number))
+    return result
+
+
+for _name in ("lt", "le", "gt", "ge"):
+    setattr(Number, f"__{_name}__", lambda a, b, op=getattr(operator, _name): _order(op, a, b))
 for _name in ("add", "sub", "mul", "floordiv", "mod", "truediv", "pow"):
     _op = getattr(operator, _name)
     setattr(Number, f"__{_name}__", lambda a, b, op=_op: _arithmetic(op, a, b))

@@ -149,6 +149,17 @@ def split(s: AxisSystem, out: Shapes, /, dim: int = 0, **given: Any) -> list[Axe
     return [with_axis(input.axes, dim, part) for part in parts]
 
 
+def split_at(s: AxisSystem, out: Shapes, /, input: Dims, dim: int = 0, **given: Any) -> list[Axes]:
+    (indices,) = given.values()
+    if isinstance(indices, int):
+        return chunk(s, out, input, indices, dim)
+    parts = [s.new(shape[dim]) for shape in out]
+    s.join(input.axes[dim], parts)
+    for at, index in enumerate(indices, 1):
+        _count_bound(s, index, parts[:at], parts[at:])
+    return [with_axis(input.axes, dim, part) for part in parts]
+
+
 def unbind(s: AxisSystem, out: Shapes, /, input: Dims, dim: int = 0, **_: Any) -> list[Axes]:
     axes = list(input.axes)
     s.pin(axes.pop(dim))

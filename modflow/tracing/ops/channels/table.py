@@ -27,7 +27,7 @@ follow(
 follow(
     """add sub mul div truediv floordiv mod torch.rsub where masked_fill copy fill and or xor invert
     relu6 mish elu selu celu leaky_relu hardswish hardsigmoid hardtanh softplus softsign logsigmoid
-    threshold hardshrink softshrink tanhshrink neg pow _weight_norm""",
+    threshold hardshrink softshrink tanhshrink neg pow _weight_norm multiply divide subtract negative""",
     computing.pointwise,
 )
 
@@ -45,6 +45,7 @@ follow("cat concat concatenate", moving.cat)
 follow("stack", moving.stack)
 follow("chunk", moving.chunk)
 follow("split split_with_sizes", moving.split)
+follow("tensor_split", moving.split_at)
 follow("unbind select", moving.unbind)
 follow("narrow", moving.narrow)
 follow("getitem", moving.getitem)
