@@ -11,6 +11,7 @@ import signal
 import statistics
 import sys
 from collections import Counter
+from contextlib import ExitStack
 
 import torch
 from torch import nn
@@ -43,6 +44,22 @@ def randomize(model):
             elif is_even:
                 is_scale = held.flatten()[0] > 0 or name.endswith("var")
                 held.uniform_(0.7, 1.3) if is_scale else held.add_(torch.randn_like(held) / 10)
+    return model
+
+
+def calibrate(model, args, kwargs):
+    """Give each batch norm statistics of the size of its input, or the signal would die out."""
+
+    def adjust(norm, given):
+        if getattr(norm, "running_var", None) is not None and (spread := given[0].std()) > 0:
+            norm.running_var.uniform_(0.7, 1.3).mul_(spread**2 + given[0].mean() ** 2)
+            norm.running_mean.normal_(0, 0.1).mul_(spread)
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if hasattr(module, "running_var"):
+                hooks.enter_context(module.register_forward_pre_hook(adjust))
+        call(model, *args, **kwargs)
     return model
 
 
@@ -155,12 +172,21 @@ def attempt(function):
 def check(name):
     model, args, kwargs = catalog.build(name)
     example = {"input_data": args, "input_kwargs": kwargs}
-    traced = modflow.trace(randomize(model), **example)
+    traced = modflow.trace(calibrate(randomize(model), args, kwargs), **example)
     groups = [group for group in traced.channel_groups() if not group.fixed]
     expected, found = results(call(model, *args, **kwargs)), {}
 
     def same(pruned, expected):
         return difference(expected, results(call(pruned, *args, **kwargs)))
+
+    def shuffling():
+        shuffled = traced.prune(keep=shuffles(groups))
+        problem = same(shuffled, expected)
+        if first := next((group.members[0].path for group in groups if group.size > 3), None):
+            tensor_at(shuffled, first).data.copy_(tensor_at(model, first))
+        is_seen = first and same(shuffled, expected)
+        found["with the first member left unshuffled, that check fails"] = None if is_seen else "no"
+        return problem
 
     def removal():
         quiet, keep, expected = silenced(model, groups, args, kwargs)
@@ -173,9 +199,7 @@ def check(name):
         found["loses 40% of its multiply-adds"] = None if left <= 0.6 else f"{1 - left:.0%}"
         return trains(pruned, args, kwargs, expected)
 
-    found["shuffling changes nothing"] = attempt(
-        lambda: same(traced.prune(keep=shuffles(groups)), expected)
-    )
+    found["shuffling changes nothing"] = attempt(shuffling)
     found["removing silent units changes nothing"] = attempt(removal)
     found["runs at ratio 0.5"] = attempt(halving)
     return found

@@ -1,4 +1,4 @@
-"""The groups of channels that `Trace.channel_groups` returns. Importing this does not import torch."""
+"""What `Trace.channel_groups` returns. Importing this does not import torch."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Member:
 class ChannelGroup:
     """Units that can be removed or reordered one by one: channels, heads or a convolution's groups.
 
-    `fixed` is None, or says why they cannot. `params` and `macs` are what all the units account for.
+    `fixed` is None, or says why they cannot. `params` and `macs` are those of all its units.
     """
 
     name: str

@@ -200,8 +200,8 @@ def test_a_column_that_is_not_known_is_no_damage(tmp_path):
 
 
 # Each may import from those before it.
-ORDER = """errors wording undo options channels record views analysis render formats graph tracing editing
-    traced api cli __init__ __main__"""
+ORDER = """errors wording undo options channels record views analysis render formats graph
+    tracing editing traced api cli __init__ __main__"""
 
 
 def test_imports_point_one_way():

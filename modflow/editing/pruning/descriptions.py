@@ -1,4 +1,4 @@
-"""Attributes that describe a module's sizes without its `forward` using them, as `out_features` does.
+"""Attributes that describe a module's sizes, and that `forward` does not use: `out_features`.
 
 Only their names and values tell what they mean. They cannot change a result.
 """

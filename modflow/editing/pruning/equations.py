@@ -14,7 +14,7 @@ from modflow.tracing.ops.channels.system import Axis
 
 
 def find_units(following: Following, pins: Mapping[Axis, str]) -> Units:
-    """Try other sizes for all groups. Where the code would not follow, tie or pin, and try again."""
+    """Try other sizes for all groups. Where the code would not follow, tie or pin, and repeat."""
     pins, ties = dict(pins), list[Tie]()
     tied: set[int] = set()
     for count in following.counts:
@@ -48,7 +48,7 @@ def _why(count: Count) -> str:
 
 
 class Solution:
-    """The attributes that fit these numbers of units, and the places of the counts that none fit."""
+    """The attributes that fit these numbers of units, and the counts that none fit."""
 
     def __init__(self, following: Following, units: Units, counts: Mapping[int, int]) -> None:
         self.values: dict[Attribute, int] = {}
@@ -86,7 +86,8 @@ class Solution:
         if self._holds(count):
             return True
         for leaf in sorted(unknowns, key=lambda leaf: (leaf.value, leaf)):  # heads, not their size
-            for self.values[leaf] in self._guesses(leaf, count):
+            for guess in self._guesses(leaf, count):
+                self.values[leaf] = guess
                 if self._holds(count):
                     return True
             self.values[leaf] = leaf.value
@@ -96,8 +97,8 @@ class Solution:
         """Code adds to, multiplies and divides a size, so these find it if it can be found."""
         left, right = self._sides(count)
         if left and right:
-            guesses = (leaf.value * right // left, leaf.value * left // right)
-            guesses += (leaf.value + right - left, leaf.value + left - right)  # type: ignore[assignment]
+            guesses = [leaf.value * right // left, leaf.value * left // right]
+            guesses += [leaf.value + right - left, leaf.value + left - right]
             yield from (guess for guess in guesses if guess > 0)
 
     def _holds(self, count: Count) -> bool:

@@ -175,11 +175,11 @@ class Following:
                 self.system.pin(*(axis for node in nodes for axis in self.axes_of(node)))
 
     def _pin_shared_memory(self, model: nn.Module) -> None:
-        """Several tensors on one memory would be cut apart. The weights of an LSTM only lie in one."""
+        """Two tensors with the very same values in memory would be cut apart."""
         sharing = defaultdict(set)
-        for _, _, held in copies.slots(model):
-            if type(held) in (Tensor, nn.Parameter) and (storage := torch_compat.storage_of(held)):
-                sharing[storage, held.storage_offset()].add(id(held))
+        for _, _, each in copies.slots(model):
+            if type(each) in (Tensor, nn.Parameter) and (storage := torch_compat.storage_of(each)):
+                sharing[storage, each.storage_offset()].add(id(each))
         for keys in sharing.values():
             for held in (self.held[key] for key in keys if len(keys) > 1 and key in self.held):
                 self.system.reason = f"{held.site.join(held.name)} shares another tensor's memory"

@@ -100,7 +100,7 @@ class Channels:
         return {id(held): path for path, held in named}
 
     def _pins_for_unrouted(self) -> Iterator[tuple[Axis, str]]:
-        """With other weights, a model that chooses by values may choose a layer that did not run."""
+        """Once pruned, a model that chooses by values may choose a layer that did not run."""
         following, run = self.following, self.following.run
         escapes = (f for f in map(facts_of, run.nodes) if f.role == "escape" and not f.is_check)
         calls = {facts.call for facts in escapes} | {
@@ -183,9 +183,10 @@ class Channels:
             layout = self._layouts[axis] = {}
             own = units.of(axis) if axis != ONE else np.zeros(0, dtype=int)
             groups = units.groups[own]
-            for group, share in units.shares(axis).items():
-                places = np.flatnonzero(groups == group)
-                layout[group] = places[np.argsort(own[places], kind="stable")].reshape(-1, share)
+            found = {group: np.flatnonzero(groups == group) for group in units.shares(axis)}
+            for group, places in sorted(found.items(), key=lambda item: item[1][0]):
+                ordered = places[np.argsort(own[places], kind="stable")]
+                layout[group] = ordered.reshape(units.sizes[group], -1)
             if len(places := np.flatnonzero(groups == FIXED)):
                 layout[axis, int(own[places[0]])] = places[:, None]
         return self._layouts[axis]

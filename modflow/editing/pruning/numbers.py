@@ -105,15 +105,16 @@ def _order(op: Callable[[Any, Any], bool], number: Number, other: Any) -> bool:
 
 
 for _name in ("lt", "le", "gt", "ge"):
-    setattr(Number, f"__{_name}__", lambda a, b, op=getattr(operator, _name): _order(op, a, b))
+    _op = getattr(operator, _name)
+    setattr(Number, f"__{_name}__", lambda a, b, op=_op: _order(op, a, b))
 for _name in ("add", "sub", "mul", "floordiv", "mod", "truediv", "pow"):
     _op = getattr(operator, _name)
     setattr(Number, f"__{_name}__", lambda a, b, op=_op: _arithmetic(op, a, b))
     setattr(Number, f"__r{_name}__", lambda a, b, op=_op: _arithmetic(op, b, a))
 
 
-def value_of(number: int, lookup: Lookup) -> int:
-    return number.compute(lookup) if type(number) is Number else number
+def value_of(number: Any, lookup: Lookup) -> int:
+    return number.compute(lookup) if type(number) is Number else int(number)
 
 
 def leaves_of(number: int) -> frozenset[Attribute | Size]:

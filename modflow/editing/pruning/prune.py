@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 import torch
@@ -95,7 +96,7 @@ def _set_attributes(model: nn.Module, values: Mapping[Attribute, int]) -> None:
 
 
 def _check(pruned: nn.Module, channels: Channels, resized: Callable[[Axis], int]) -> None:
-    """Run it. Each op must give the shapes that the groups foretell, unless values steer the run."""
+    """Run it. Each op must give the shapes that the groups foretell, until values steer."""
     following = channels.following
     outcome = trace_again(pruned, channels.example, following.run, channels.limits)
     advice = "Keep another number of units there, or skip the groups that it uses."
@@ -113,11 +114,15 @@ def _check(pruned: nn.Module, channels: Channels, resized: Callable[[Axis], int]
         expected = old and [tuple(map(resized, axes)) for axes in following.results[old]]
         found = new and list(shapes_of(facts_of(new).results))
         if expected != found or old.target != new.target:
-            facts = facts_of(old or new)
             raise ModflowError(
-                f"The pruned model takes another way in {facts.call.scope}: {facts.signature.op.name} "
-                f"gives {shapes_text(found or ())}, not {shapes_text(expected or ())}. {advice}"
+                f"The pruned model takes another way in {facts_of(old or new).call.scope}. It has "
+                f"{_described(new, found)}, and not {_described(old, expected)}. {advice}"
             )
+
+
+def _described(node: fx.Node | None, shapes: Any) -> str:
+    signature = node and facts_of(node).signature
+    return f"{signature.op.name} to {shapes_text(shapes)}" if signature else "no op"
 
 
 def _first_steering(run: RunFacts) -> set[fx.Node]:
@@ -137,9 +142,10 @@ def _warn_of_idle_layers(channels: Channels, plan: Plan) -> None:
     axes = enumerate(channels.following.system.sizes) if channels.idle else ()
     sizes = {size for axis, size in axes if not changed.isdisjoint(channels.units.shares(axis))}
     ran = {call.site for call in channels.following.run.calls}
-    idle = {}
+    idle: dict[str, None] = {}
     for site, name, held in channels.idle:
-        if not sizes.isdisjoint(held.shape):
+        is_spare_buffer = site in ran and not isinstance(held, nn.Parameter)
+        if not is_spare_buffer and not sizes.isdisjoint(held.shape):
             path = site.join(name)
             while site.parent and site not in ran and site.layer not in ran:
                 path, site = site.path, site.parent
@@ -147,7 +153,7 @@ def _warn_of_idle_layers(channels: Channels, plan: Plan) -> None:
     if idle:
         warnings.warn(
             f"{some(list(idle))} did not run in the trace, and may depend on the channels that "
-            "changed. They were left as they are. To prune them too, trace with an input and a mode "
-            "in which they run, such as mode='train'.",
-            stacklevel=3,
+            "changed. They were left as they are. To prune them too, trace with an input and a "
+            "mode in which they run, such as mode='train'.",
+            stacklevel=4,
         )

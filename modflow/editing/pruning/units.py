@@ -50,7 +50,7 @@ class Units:
 
     def of(self, axis: Axis) -> Array:
         """The unit of each index. Those of fixed indices are in the group `FIXED`."""
-        return self._labels[self._elements(axis)]  # type: ignore[no-any-return]
+        return self._labels[self._elements(axis)]
 
     def reason(self, unit: int) -> str:
         return self._reasons[unit]

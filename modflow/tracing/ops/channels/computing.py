@@ -49,7 +49,7 @@ def linear(s: AxisSystem, out: Shapes, /, input: Dims, weight: Dims, bias: Any =
 def embedding(s: AxisSystem, out: Shapes, /, weight: Dims, **given: Any) -> Axes:
     s.pin(weight.axes[0])
     s.made.append(weight.axes[1])
-    return (*given.get("input", given.get("indices")).axes, weight.axes[1])
+    return (*(given.get("input") or given["indices"]).axes, weight.axes[1])
 
 
 def matmul(s: AxisSystem, out: Shapes, /, **given: Any) -> Axes:

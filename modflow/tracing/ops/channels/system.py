@@ -28,8 +28,8 @@ class Dims:
 class AxisSystem:
     """Collects what the rules find. An axis is a list of indices, and many dimensions share one.
 
-    A rule takes the system, the shapes of the op's results and its arguments. It returns the axes of
-    the result, or a list of those. If it raises, nothing that the op touches may change.
+    A rule takes the system, the shapes of the op's results and its arguments. It returns the axes
+    of the result, or a list of those. If it raises, nothing that the op touches may change.
     """
 
     def __init__(self) -> None:

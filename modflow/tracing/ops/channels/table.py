@@ -27,7 +27,8 @@ follow(
 follow(
     """add sub mul div truediv floordiv mod torch.rsub where masked_fill copy fill and or xor invert
     relu6 mish elu selu celu leaky_relu hardswish hardsigmoid hardtanh softplus softsign logsigmoid
-    threshold hardshrink softshrink tanhshrink neg pow _weight_norm multiply divide subtract negative""",
+    threshold hardshrink softshrink tanhshrink neg pow _weight_norm
+    multiply divide subtract negative""",
     computing.pointwise,
 )
 
