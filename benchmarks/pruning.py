@@ -30,7 +30,7 @@ PATIENCE = 25  # seconds for Torch-Pruning
 def results(value):
     """The tensors in an output, without a cache, whose heads are reordered with the model's."""
     if hasattr(value, "keys"):
-        value = [value[key] for key in value if key not in ("past_key_values", "cache_params")]
+        value = [part for part in value.values() if "Cache" not in type(part).__name__]
     return oracle.tensors(value)
 
 
