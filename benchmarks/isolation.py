@@ -38,10 +38,10 @@ def alone(function, *args):
         return json.loads(result.read_text())
 
 
-def over_zoo(check, names, jobs):
+def over_zoo(check, names, jobs, batch=20):
     """Each name with what `check(name)` returns, or with the text of its exception."""
     path = Path(check.__code__.co_filename).stem, check.__name__
-    batches = [names[at : at + 20] for at in range(0, len(names), 20)]
+    batches = [names[at : at + batch] for at in range(0, len(names), batch)]
     with ThreadPoolExecutor(jobs) as pool:
         for results in pool.map(partial(alone, _check_each, *path), batches):
             yield from results

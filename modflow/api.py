@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from modflow.analysis.diff import Diff, compare
@@ -30,12 +30,13 @@ Run = Literal["auto", "real", "shapes", "symbolic"]
 
 
 def layer_graph(
-    model: torch.nn.Module,
+    model: Callable[..., Any],
     input_size: InputSize | None = None,
     *,
     input_data: Any = None,
     input_kwargs: Mapping[str, Any] | None = None,
     dtypes: DTypes = None,
+    modules: Mapping[str, torch.nn.Module] | None = None,
     mode: Mode = "eval",
     run: Run = "auto",
     layers: LayerChoice = "stateful",
@@ -48,10 +49,12 @@ def layer_graph(
     """Trace a model, and return the graph of which layers feed which. The model is left as it was.
 
     Args:
+        model: A module, one of its methods, an object that holds modules, or a function.
         input_size: A shape with its batch dimension, a list of shapes or a dict of shapes.
         input_data: A tuple or list of arguments, a mapping of keywords, or one argument.
         input_kwargs: More keyword arguments for `forward`.
         dtypes: For `input_size`: one dtype, a list or a dict. Worked out from the model if None.
+        modules: For a function: those that it uses, by the names at which paths are to start.
         mode: "eval", "train", or None for each module as it is.
         run: "real" computes, "shapes" does not, "symbolic" needs no input, "auto" chooses.
         layers: "stateful", "leaf", a tuple of classes or a function (path, module) -> bool.
@@ -69,19 +72,20 @@ def layer_graph(
     example = input_size, input_data, input_kwargs, dtypes
 
     def trace_and_view() -> LayerGraph:
-        _, _, record = _trace(model, example, mode, run, layers, bounds, keep_layers=False)
+        _, _, record = _trace(model, modules, example, mode, run, layers, bounds, keep_layers=False)
         return from_record(record, options, bounds)
 
     return without_collections(trace_and_view)
 
 
 def trace(
-    model: torch.nn.Module,
+    model: Callable[..., Any],
     input_size: InputSize | None = None,
     *,
     input_data: Any = None,
     input_kwargs: Mapping[str, Any] | None = None,
     dtypes: DTypes = None,
+    modules: Mapping[str, torch.nn.Module] | None = None,
     mode: Mode = "eval",
     run: Run = "auto",
     layers: LayerChoice = "stateful",
@@ -100,7 +104,9 @@ def trace(
     """
     example, bounds = (input_size, input_data, input_kwargs, dtypes), Limits.parse(limits)
     return without_collections(
-        lambda: Trace(*_trace(model, example, mode, run, layers, bounds, keep_layers=True), bounds)
+        lambda: Trace(
+            *_trace(model, modules, example, mode, run, layers, bounds, keep_layers=True), bounds
+        )
     )
 
 
@@ -150,6 +156,7 @@ def diff(
 
 def _trace(
     model: Any,
+    modules: Any,
     example: tuple[Any, Any, Any, Any],
     mode: Mode,
     run: Run,
@@ -158,10 +165,12 @@ def _trace(
     *,
     keep_layers: bool,
 ) -> tuple[torch.fx.Graph, Example, Record]:
-    from modflow.tracing.attempts import trace_model  # imports torch
-    from modflow.tracing.lowering import lower
+    from modflow.tracing.lowering import lower  # imports torch
+    from modflow.tracing.start import trace_model
 
-    outcome = trace_model(model, *example, mode, run, layers, limits, keep_layers=keep_layers)
+    outcome = trace_model(
+        model, *example, mode, run, layers, limits, keep_layers=keep_layers, modules=modules
+    )
     record = lower(outcome.graph)
     if outcome.error is not None:
         outcome.error.partial = from_record(record, ViewOptions(), limits)

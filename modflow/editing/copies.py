@@ -13,9 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from modflow.errors import ModflowError
 from modflow.tracing import torch_compat
+from modflow.tracing.inputs.target import Holder
 from modflow.tracing.modules import prepare
 from modflow.tracing.modules.layers import walk
+from modflow.tracing.modules.offload import is_offloaded
 from modflow.tracing.modules.snapshot import Snapshot
 from modflow.tracing.nested import LITERALS
 from modflow.undo import UndoLog, undoing
@@ -110,6 +113,30 @@ def _copy_scripted(module: nn.Module) -> nn.Module:
     for (_, _, held), (table, name, _) in zip(slots(module), list(slots(copied)), strict=True):
         table[name] = held
     return copied
+
+
+class MethodCall(nn.Module):
+    """Calls a method of a model, which it does not list."""
+
+    def __init__(self, model: nn.Module, method: Callable[..., Any]) -> None:
+        super().__init__()
+        self.bound = partial(method, model)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.bound(*args, **kwargs)
+
+
+def check_can_be_copied(root: nn.Module, purpose: str) -> None:
+    if isinstance(root, Holder):
+        raise ModflowError(
+            f"{purpose} needs a module or its method, and {type(root).__name__} is none: its code "
+            "would still use the original modules. Trace one of those, or put the code in a module."
+        )
+    if is_offloaded(list(walk(root))):
+        raise ModflowError(
+            f"{purpose} needs the weights in the model, and these are offloaded. "
+            "Load the model without offloading."
+        )
 
 
 def slots(root: nn.Module) -> Iterator[tuple[Any, str, Tensor]]:

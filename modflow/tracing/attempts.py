@@ -1,30 +1,26 @@
-"""One trace from start to end: choosing how to run, and trying again where that can help."""
+"""Tracing one example: choosing how to run, and trying again where that can help."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from modflow.errors import ModflowError, TraceError, check_choice
-from modflow.options import MODES, RUNS, Limits
-from modflow.tracing import progress, torch_compat
-from modflow.tracing.facts import Failure, RunFacts, run_facts
+from modflow.errors import ModflowError, TraceError
+from modflow.tracing import torch_compat
+from modflow.tracing.facts import Failure, run_facts
 from modflow.tracing.failure import explain, other_guesses
-from modflow.tracing.inputs.arguments import check_model, choose_example
 from modflow.tracing.inputs.example import LARGEST_REAL, Example
-from modflow.tracing.modules import intercept
-from modflow.tracing.modules.layers import LayerChoice, has_packed_weights, matcher
-from modflow.tracing.modules.random_state import shared_random_state
+from modflow.tracing.modules.layers import has_packed_weights
+from modflow.tracing.modules.offload import Offloaded
 from modflow.tracing.nested import tensors_in
 from modflow.tracing.recording import notes
 from modflow.tracing.recording.limits import NeedsValues, OverLimit, Stop
 from modflow.tracing.runners import leaks
 from modflow.tracing.runners.meta import MetaRunner
+from modflow.tracing.runners.offloaded import OffloadedRunner
 from modflow.tracing.runners.real import Runner
 from modflow.tracing.runners.symbolic import SymbolicRunner
 from modflow.tracing.tracer import Settings, Tracer
@@ -63,57 +59,20 @@ class _Attempt:
         return self.failure is None, self.tracer.budget.ops, is_range
 
 
-def trace_model(
-    model: Any,
-    input_size: Any,
-    input_data: Any,
-    input_kwargs: Mapping[str, Any] | None,
-    dtypes: Any,
-    mode: str | None,
-    run: str,
-    layers: LayerChoice,
-    limits: Limits,
-    *,
-    keep_layers: bool,
-) -> Outcome:
-    check_model(model)
-    check_choice("mode", mode, MODES)
-    check_choice("run", run, RUNS)
-    settings = Settings(mode, matcher(layers), limits, keep_layers=keep_layers)
-
-    def trace(log: UndoLog) -> Outcome:
-        modules = intercept.claim(model, log)
-        shared_random_state.hold(log)
-        example, chosen_run = choose_example(model, input_size, input_data, input_kwargs, run)
-        example.fit_to(modules, dtypes, limits.input_bytes)
-        attempts = _Attempts(modules, example, chosen_run)
-        progress.show(attempts.status, log)
-        return attempts.best(settings)
-
-    return undoing(trace)
-
-
-def trace_again(model: nn.Module, example: Example, earlier: RunFacts, limits: Limits) -> Outcome:
-    """Trace a model that is like an earlier one, on the example that was settled for that."""
-
-    def trace(log: UndoLog) -> Outcome:
-        modules = intercept.claim(model, log)
-        shared_random_state.hold(log)
-        attempts = _Attempts(modules, example, "real" if earlier.runner == "real" else "auto")
-        return attempts.best(Settings(earlier.mode, limits=limits, keep_layers=True))
-
-    return undoing(trace)
-
-
-class _Attempts:
+class Attempts:
     """The retry policy. Each attempt is a new `Tracer`, which leaves the model as it was."""
 
-    def __init__(self, modules: list[nn.Module], example: Example, run: str) -> None:
+    def __init__(
+        self, modules: list[nn.Module], example: Example, run: str, offloaded: Offloaded
+    ) -> None:
+        self.offloaded = offloaded
         self.modules, self.example, self.run = modules, example, run
         self.weights = [held for module in modules for _, held in torch_compat.parameters(module)]
         buffers = (held for module in modules for _, held in torch_compat.buffers(module))
         tensors = (*self.weights, *buffers, *tensors_in(example.named))
-        self.weightless = any(tensor.is_meta for tensor in tensors)
+        self.weightless = any(
+            each.is_meta and id(each) not in offloaded.loaders for each in tensors
+        )
         self.may_compute = run == "auto" and not self.weightless
         self.has_leaked = False
         self.tracer: Tracer | None = None
@@ -158,8 +117,12 @@ class _Attempts:
         def run(log: UndoLog) -> fx.Graph:
             if plan.run == "shapes":
                 log.add(repair)
-            count = len(plan.example.args)
-            return tracer.trace(self.modules[0], plan.example.make(on_meta=on_meta), count)
+            example = plan.example
+            for holder, name, value in example.settings:
+                log.add(partial(setattr, holder, name, getattr(holder, name)))
+                setattr(holder, name, value)
+            arguments = example.make(on_meta=on_meta)
+            return tracer.trace(self.modules[0], arguments, len(example.args), example.method)
 
         facts = run_facts(graph := undoing(run))
         if self.has_leaked:
@@ -188,7 +151,9 @@ class _Attempts:
         if plan.run == "shapes":
             device, routing = self.example.device, plan.assume_routing
             return MetaRunner(device, could_be_real=self.may_compute, assume_routing=routing)
-        return SymbolicRunner() if plan.run == "symbolic" else Runner()
+        if plan.run == "symbolic":
+            return SymbolicRunner()
+        return OffloadedRunner(self.offloaded) if self.offloaded.devices else Runner()
 
     def _after_success(self, attempt: _Attempt) -> _Plan | None:
         plan, tracer, settings = attempt.plan, attempt.tracer, attempt.plan.settings

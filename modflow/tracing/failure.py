@@ -11,7 +11,8 @@ from torch import fx, nn
 from modflow.errors import PARTIAL_HINT, LimitError, TraceError
 from modflow.options import over_limit
 from modflow.tracing.facts import Failure, facts_of, run_facts, shapes_of
-from modflow.tracing.inputs.example import Example, Generated, signature, unwrap
+from modflow.tracing.inputs.example import Example, Generated, parameters_of
+from modflow.tracing.inputs.target import Holder
 from modflow.tracing.recording import call_site
 from modflow.tracing.recording.limits import NeedsValues, OverLimit, Stop
 from modflow.wording import plural
@@ -42,26 +43,29 @@ def explain(graph: fx.Graph, model: nn.Module, example: Example, *, weightless: 
             f"It was in {module}{f', at {place}' if place else ''}."
         )
         return LimitError(f"{over_limit(error.limit, cause, 10 * error.value)}{partial}")
-    if isinstance(error, TypeError) and (mismatch := _argument_mismatch(model, example)):
-        problem, where = f"{kind}.forward {mismatch}.", ""
+    if isinstance(error, NotImplementedError) and _has_no_forward(call.site.module):
+        problem, where = f"{module} has no forward, so it cannot be called.", ""
+        advice = "Look at the code that calls it." if call.index else _method_advice(model)
+    elif isinstance(error, TypeError) and (mismatch := _argument_mismatch(model, example)):
+        called = f"{kind}.{getattr(example.method, '__name__', 'forward')}"
+        problem, where = f"{kind if isinstance(model, Holder) else called} {mismatch}.", ""
         advice = (
             "Give a shape for each tensor, as in input_size=[(1, 8), (1, 4)] or with one -i each, "
             "and other arguments in input_kwargs or with --kwarg."
         )
+        advice = _how_to_give_inputs(model, example) if example.is_chosen else advice
     elif isinstance(error, NeedsValues):
         problem = f"{module} cannot run on shapes alone{given}: {error}."
         advice = "Load the weights, and it will be computed." if weightless else "Use run='real'."
     elif run.runner == "symbolic":
         problem = f"{module} cannot be traced without an example input: {_quote(error)}"
-        names = [parameter.name for parameter in signature(unwrap(model))][:1] or ["x"]
-        advice = (
-            "Give one: layer_graph(model, input_size=(1, 3, 224, 224)) with the shape that it "
-            f"takes, or layer_graph(model, input_data={names[0]}); in the shell, -i 1,3,224,224."
-        )
+        advice = _how_to_give_inputs(model, example)
     else:
         problem = f"{module} failed{given}: {_quote(error)}"
         advice = "Check that the model runs on input_data; a list or dict goes in as (batch,)."
-        if any(isinstance(item, Generated) for item in example.named.values()):
+        if example.is_chosen:
+            advice = f"modflow chose that input. {_how_to_give_inputs(model, example)}"
+        elif any(isinstance(item, Generated) for item in example.named.values()):
             advice = "Check input_size, which includes the batch dimension, and dtypes."
     explained = TraceError(f"{problem}{where}\n{advice}{partial}")
     explained.__cause__ = error.__cause__ if isinstance(error, Stop) else error
@@ -78,8 +82,39 @@ def other_guesses(failure: Failure, example: Example) -> Iterator[Example]:
                 yield example.with_argument(name, other)
 
 
+def _has_no_forward(module: nn.Module) -> bool:
+    return type(module).forward is nn.Module.forward and "forward" not in vars(module)
+
+
+def _method_advice(model: nn.Module) -> str:
+    own = (vars(cls) for cls in type(model).__mro__ if not cls.__module__.startswith("torch."))
+    methods = [name for each in own for name, item in each.items() if inspect.isfunction(item)]
+    name = next((name for name in methods if not name.startswith("_")), "NAME")
+    return f"Name the method that runs it: layer_graph(model.{name}, ...), or --method {name}."
+
+
+def _how_to_give_inputs(model: nn.Module, example: Example) -> str:
+    """Name the arguments, with the shapes that were tried for them."""
+    shapes = {name: tuple(getattr(item, "shape", ())) for name, item in example.named.items()}
+    for each in parameters_of(model, example.method):
+        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            shapes.setdefault(each.name, ())
+    if not example.is_chosen and len(shapes) < 2:
+        return (
+            "Give one: layer_graph(model, input_size=(1, 3, 224, 224)) with the shape that it takes"
+            f", or layer_graph(model, input_data={next(iter(shapes), 'x')}); in the shell, "
+            "-i 1,3,224,224."
+        )
+    sizes = ", ".join(f"{name!r}: {shape or '(...)'}" for name, shape in shapes.items())
+    flags = (f"-i {name}={','.join(map(str, shape)) or 'SHAPE'}" for name, shape in shapes.items())
+    return (
+        f"Give {', '.join(shapes)} as the model takes them: input_data={{...}} or "
+        f"input_size={{{sizes}}}; in the shell, {' '.join(flags)}."
+    )
+
+
 def _argument_mismatch(model: nn.Module, example: Example) -> str | None:
-    parameters = signature(unwrap(model))
+    parameters = parameters_of(model, example.method)
     try:
         inspect.Signature(parameters).bind(*example.args, **example.kwargs)
     except TypeError as error:

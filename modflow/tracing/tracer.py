@@ -14,6 +14,7 @@ from modflow.options import Limits
 from modflow.tracing import nested, torch_compat
 from modflow.tracing.facts import RUN, ModuleCall, RunFacts, facts_of
 from modflow.tracing.inputs.declared import symbolic_example
+from modflow.tracing.inputs.example import entry
 from modflow.tracing.modules import intercept, inventory, prepare, random_state
 from modflow.tracing.modules.calls import CallStack
 from modflow.tracing.modules.copies import copy_layer, has_other_settings
@@ -60,9 +61,13 @@ class Tracer(fx.Tracer):
         self._layer_copies: dict[Site, nn.Module] = {}
 
     def trace(  # type: ignore[override]
-        self, root: nn.Module, concrete_args: dict[str, Any] | None = None, positional: int = 0
+        self,
+        root: nn.Module,
+        concrete_args: dict[str, Any] | None = None,
+        positional: int = 0,
+        method: Callable[..., Any] | None = None,
     ) -> fx.Graph:
-        """Run `root` on these arguments, of which the first `positional` go by position.
+        """Run `root` or its `method` on these arguments, the first `positional` by position.
 
         The graph has one `call_module` node for each call of a layer, with what ran inside it as
         the graph `meta["body"]`. If `forward` fails, the graph ends there; see `run_facts`.
@@ -71,6 +76,7 @@ class Tracer(fx.Tracer):
             example = symbolic_example(root, {})
             example.fit_to([root], None, self.settings.limits.input_bytes)
             concrete_args, positional = example.make(on_meta=False), len(example.args)
+        self._method = method
         return undoing(partial(self._trace, root, concrete_args, positional))
 
     def call_module(
@@ -163,7 +169,7 @@ class Tracer(fx.Tracer):
     def _assemble(self, modules: list[nn.Module]) -> None:
         limits = self.settings.limits
         self.sites = Sites(self.root, self.settings.is_layer, self.settings.not_leaves)
-        self.calls = CallStack(self.sites.root)
+        self.calls = CallStack(self.sites.root, is_method=self._method is not None)
         self.notes = Notes(self.calls)
         self.budget = Budget(limits.ops_for(len(modules)), limits.growth_bytes)
         self.dataflow = Dataflow(self.sites.find_weight)
@@ -220,7 +226,7 @@ class Tracer(fx.Tracer):
         intercept.route_calls(self, log)
         self.recorder.relay.start()
         self.recorder.__enter__()  # type: ignore[no-untyped-call]
-        return self.root(
+        return entry(self.root, self._method)(
             *values[:positional], **{name: arguments[name] for name in names[positional:]}
         )
 

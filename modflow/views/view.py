@@ -197,8 +197,9 @@ def _close_calls(record: Record, depth: int) -> tuple[nx.DiGraph[int], dict[int,
         if call.parent is None:
             level, outer = 0, None
         else:
-            # A module made on the spot, like the slice of a Sequential, is no level.
-            level = levels[call.parent] + (record.module_of(index).path is not None)
+            # A module made on the spot, like the slice of a Sequential, is no level. Nor is the
+            # model itself, when its method calls it.
+            level = levels[call.parent] + bool(record.module_of(index).path)
             outer = closed_in[call.parent]
         levels.append(level)
         closed_in.append(index if outer is None and level == depth else outer)

@@ -19,7 +19,7 @@ from modflow.editing.extraction.run import Point, Tap, copied, is_tapped
 from modflow.errors import ModflowError
 from modflow.record import Record
 from modflow.tracing import torch_compat
-from modflow.tracing.facts import RunFacts, facts_of, shapes_of
+from modflow.tracing.facts import ModuleCall, RunFacts, facts_of, shapes_of
 from modflow.tracing.inputs.example import Example, Generated
 from modflow.tracing.modules.intercept import reroute_bound_forwards
 from modflow.tracing.modules.layers import walk
@@ -31,6 +31,7 @@ Names = str | Sequence[str]
 def extract(
     run: RunFacts, record: Record, example: Example, outputs: Names, inputs: Names | None
 ) -> Extracted:
+    copies.check_can_be_copied(run.calls[0].site.module, "extract")
     places = Places(run, record)
     ends = _find(places, "outputs", outputs)
     starts = [] if inputs is None else _find(places, "inputs", inputs)
@@ -47,9 +48,11 @@ def extract(
     listed, left_out = _choose_weights(run, needs, starts, copier)
     originals = _leave_out(run.calls[0].site, model, left_out, names)
     bits = {name: _next_bit(names, name) for name in example.named}
+    entry = model if example.method is None else copies.MethodCall(model, example.method)
     extraction = Extraction(
         model,
-        _install_taps(run, needs, starts, ends, copier),
+        entry,
+        _install_taps(run, needs, starts, ends, copier, entry),
         [place.name for place in ends],
         not isinstance(outputs, str),
         {place.name: list(shapes_of(_results(place))) for place in starts},
@@ -159,17 +162,21 @@ def _install_taps(
     starts: Sequence[Place],
     ends: Sequence[Place],
     copier: copies.ModelCopier,
+    entry: nn.Module,
 ) -> set[Tap]:
     taps: dict[int, tuple[nn.Module, Tap]] = {}
 
-    def tap(module: nn.Module) -> Tap:
-        return taps.setdefault(id(module), (copier.copy(module), Tap()))[1]
+    def called(call: ModuleCall) -> nn.Module:
+        return copier.copy(call.site.module) if call.index else entry
+
+    def tap(call: ModuleCall) -> Tap:
+        return taps.setdefault(id(called(call)), (called(call), Tap()))[1]
 
     live = {id(call.site.module) for call in needs.calls}
     end = max(place.end for place in ends)
     for call in run.calls:
         if call.site.path and id(call.site.module) not in live and call.end <= end:
-            tap(call.site.module).is_skipped = True
+            tap(call).is_skipped = True
     for is_input, places in ((True, starts), (False, ends)):
         for place in places:
             call = place.call
@@ -178,12 +185,12 @@ def _install_taps(
                     f"{place.name!r} lies in a module that the model does not list, and that may "
                     "be made anew in each run. Name the call around it, or one inside it."
                 )
-            number = sum(c.site.module is call.site.module for c in run.calls[: call.index + 1])
+            number = sum(called(each) is called(call) for each in run.calls[: call.index + 1])
             point = Point(place.name, is_input, number, place.op, place.label)
-            tap(call.site.module).points.append(point)
+            tap(call).points.append(point)
             for inner in run.calls if place.op else ():  # so that their ops are not counted
                 if inner.parent is call:
-                    tap(inner.site.module)
+                    tap(inner)
     for module, each in taps.values():
         each.install(module)
     for module in walk(copier.copy(run.calls[0].site.module)):

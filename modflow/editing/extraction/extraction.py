@@ -26,6 +26,7 @@ class Extraction:
     """All that an `Extracted` runs on. `model` is a whole copy, with absent weights."""
 
     model: nn.Module
+    entry: nn.Module  # the model, or what calls its method
     taps: set[Tap]
     outputs: list[str]
     as_dict: bool

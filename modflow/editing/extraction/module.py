@@ -95,7 +95,7 @@ class Extracted(nn.Module):
             try:
                 if extraction.inputs:
                     return TailCall(extraction, args, kwargs).results()
-                (run := extraction.new_run({})).start(extraction.model, args, kwargs)
+                (run := extraction.new_run({})).start(extraction.entry, args, kwargs)
                 sizes.remember(
                     run.results, dict(zip(extraction.arguments, args, strict=False)) | kwargs
                 )

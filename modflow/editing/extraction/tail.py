@@ -98,7 +98,7 @@ class TailCall:
     def _start(self, run: Run, blanks: Mapping[str, Any]) -> None:
         extraction, named = self._extraction, {**blanks, **self._kwargs}
         first = [named.pop(name) for name in list(extraction.arguments)[: extraction.positional]]
-        run.start(extraction.model, first, named)
+        run.start(extraction.entry, first, named)
 
     def _check_that_sizes_show(self, blanks: dict[str, Any]) -> None:
         """A detector scales every image to one size, and its boxes back to the size that it had."""

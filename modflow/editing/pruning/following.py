@@ -168,7 +168,7 @@ class Following:
 
     def _pin_outputs(self, model: nn.Module) -> None:
         """An object that the model takes back under the same name is its state, such as a cache."""
-        taken = {parameter.name for parameter in example.signature(example.unwrap(model))}
+        taken = {parameter.name for parameter in example.parameters_of(model, None)}
         for label, nodes in self.run.outputs:
             if label not in taken or len(nodes) == 1:
                 self.system.reason = f"they are the model's output {label}".rstrip()

@@ -48,6 +48,7 @@ class Channels:
 
     def __init__(self, run: RunFacts, example: Example, limits: Limits) -> None:
         self.model, self.example, self.limits = run.calls[0].site.module, example, limits
+        copies.check_can_be_copied(self.model, "Following channels")
         self._tensors = [held for _, _, held in copies.slots(self.model)]
         self.numbered = trace_numbers(run, example, limits)
         self.following = Following(self.numbered, self.model)

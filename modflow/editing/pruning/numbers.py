@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,12 +18,12 @@ from torch.overrides import TorchFunctionMode
 from modflow.editing.copies import ModelCopier
 from modflow.options import Limits
 from modflow.tracing import ops, torch_compat
-from modflow.tracing.attempts import trace_again
 from modflow.tracing.facts import RunFacts, facts_of, run_facts
 from modflow.tracing.inputs.example import Example
 from modflow.tracing.modules import intercept
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.recording import call_site
+from modflow.tracing.start import trace_again
 
 Lookup = Callable[[Any], int]
 
@@ -152,10 +152,11 @@ def trace_numbers(run: RunFacts, example: Example, limits: Limits) -> NumberedRu
         watcher = _Watcher(NumberedRun(run, list(walk(model))), may_be_keys)
         for position, module in enumerate(watcher.found.modules):
             watcher.mark_attributes(position, module)
-        forward = partial(watcher.run, model.forward)
-        forward.__wrapped__ = model.forward  # type: ignore[attr-defined]
-        vars(model)["forward"] = forward
-        outcome = trace_again(model, example, run, limits)
+        watched = partial(watcher.run, example.method or model.forward)
+        if example.method is None:
+            vars(model)["forward"] = watched
+        method = example.method and watched
+        outcome = trace_again(model, replace(example, method=method), run, limits)
         if outcome.error is None:
             watcher.found.run = run_facts(outcome.graph)
             return watcher.found

@@ -22,10 +22,10 @@ from modflow.editing.pruning.groups import Channels, Group
 from modflow.editing.pruning.numbers import Attribute
 from modflow.editing.pruning.units import Array
 from modflow.errors import ModflowError
-from modflow.tracing.attempts import trace_again
 from modflow.tracing.facts import RunFacts, facts_of, run_facts, shapes_of
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.ops.channels.system import Axis
+from modflow.tracing.start import trace_again
 from modflow.wording import shapes_text, some
 
 Plan = Mapping[Group, list[int]]

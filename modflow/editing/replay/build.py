@@ -17,6 +17,7 @@ from modflow.options import Limits
 from modflow.tracing import torch_compat
 from modflow.tracing.facts import BODY, KEY, RUN, Facts, RunFacts
 from modflow.tracing.inputs.example import Example
+from modflow.tracing.inputs.target import Holder
 from modflow.tracing.modules.copies import has_other_settings
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.replay import unavailable
@@ -49,9 +50,11 @@ def graph_module(
     traced: fx.Graph, unedited: Unedited, run: RunFacts, example: Example, limits: Limits
 ) -> fx.GraphModule:
     names = {target: _safe_name(target, at) for at, target in enumerate(unedited.targets)}
-    graph = _runnable(traced, names)
+    graph, root = _runnable(traced, names), run.calls[0].site.module
+    if not isinstance(root, Holder):
+        copies.check_can_be_copied(root, "graph_module")
     copier = copies.ModelCopier()
-    fallback = Fallback(copier.copy(run.calls[0].site.module), [])
+    fallback = Fallback(copier.copy(root), example.method, [])
     if run.mode is not None:
         copies.set_training(fallback.model, run.mode == "train")
     held = {
@@ -81,7 +84,7 @@ def graph_module(
         first_weight(replay),
         run.mode == "train" if run.mode else modes.pop() if len(modes) == 1 else None,
     )
-    replay._attach(basis, fallback)
+    replay._attach(basis, None if isinstance(root, Holder) else fallback)
     return replay
 
 

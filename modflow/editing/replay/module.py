@@ -21,8 +21,9 @@ from modflow.editing.replay.guard import Guard
 from modflow.errors import ModflowError
 from modflow.options import Limits
 from modflow.tracing import nested, torch_compat
-from modflow.tracing.attempts import trace_model
+from modflow.tracing.inputs.example import entry
 from modflow.tracing.modules.layers import walk
+from modflow.tracing.start import trace_model
 
 
 @dataclass(eq=False)
@@ -30,6 +31,7 @@ class Fallback:
     """A copy of the model, for the calls that the graph does not cover."""
 
     model: nn.Module
+    method: Callable[..., Any] | None
     links: list[tuple[str, dict[str, Any], str]]  # a path in the replay; its table and name here
 
 
@@ -98,7 +100,7 @@ class Replay(fx.GraphModule):
         if self._fallback and not is_edited:
             return self._with_fallback(lambda model: model(*args, **kwargs))
         if objection and not self._traces_the_same(args, kwargs):
-            why = "it was edited" if self._fallback else "its model could not be saved or loaded"
+            why = "it was edited" if self._fallback else "that could not be saved, loaded or copied"
             raise ModflowError(
                 f"This graph module may not give the model's result: {objection}. It cannot turn "
                 f"to the model, since {why}. Trace the model with this input and in this mode."
@@ -119,7 +121,7 @@ class Replay(fx.GraphModule):
     def _traces_the_same(self, args: Any, kwargs: Any) -> bool:
         basis = self._basis
 
-        def trace(model: nn.Module) -> bool:
+        def trace(model: Callable[..., Any]) -> bool:
             is_layer = partial(_is_among, basis.layers)
             settings = None, None, "auto", is_layer, basis.limits
             outcome = trace_model(model, None, args, kwargs, *settings, keep_layers=True)
@@ -132,7 +134,7 @@ class Replay(fx.GraphModule):
             self._fallback and not basis.guard.switches_autocast and self._with_fallback(trace)
         )
 
-    def _with_fallback(self, work: Callable[[nn.Module], Any]) -> Any:
+    def _with_fallback(self, work: Callable[[Callable[..., Any]], Any]) -> Any:
         """The copy gets the replay's layers and tensors first, and hands back what it sets."""
         assert self._fallback is not None
         places = []
@@ -143,7 +145,7 @@ class Replay(fx.GraphModule):
                 table[name] = held = getattr(holder, last)
                 places.append((holder, last, held, table, name))
         try:
-            return work(self._fallback.model)
+            return work(entry(self._fallback.model, self._fallback.method))
         finally:
             for holder, last, held, table, name in places:
                 if table.get(name, held) is not held:

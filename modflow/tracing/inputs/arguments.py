@@ -1,63 +1,59 @@
-"""Checking the model that was passed, and choosing its example input among the arguments."""
+"""Choosing the example input among the arguments that were passed."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from modflow.errors import ModflowError
-from modflow.tracing import torch_compat
 from modflow.tracing.inputs.declared import declared_example, symbolic_example
-from modflow.tracing.inputs.example import Example, from_data, from_size, signature, unwrap
+from modflow.tracing.inputs.example import Example, from_data, from_size, parameters_of
 
 
-def check_model(model: Any) -> None:
-    if isinstance(model, type) and issubclass(model, nn.Module):
-        raise ModflowError(
-            f"{model.__name__} is a class. Pass an instance of it: {model.__name__}(...)."
-        )
-    if isinstance(model, Mapping):
-        raise ModflowError(
-            "The model must be a torch.nn.Module, and this is a mapping. If it is a state_dict, "
-            "build the model that it belongs to and pass that; the graph needs no weights."
-        )
-    if not isinstance(model, nn.Module):
-        hint = "If it builds one, call it first." if callable(model) else "Pass the model itself."
-        raise ModflowError(
-            f"The model must be a torch.nn.Module, not a {type(model).__name__}. {hint}"
-        )
-    if torch_compat.CHILDREN not in vars(model):
-        raise ModflowError(f"{type(model).__name__}.__init__ must call super().__init__() first.")
-
-
-def choose_example(
-    model: nn.Module, input_size: Any, input_data: Any, input_kwargs: Any, run: str
-) -> tuple[Example, str]:
+def given_example(input_size: Any, input_data: Any, input_kwargs: Any) -> Example | None:
     if input_size is not None and input_data is not None:
         raise ModflowError(
             "Give input_size or input_data, not both. Further arguments go in input_kwargs."
         )
-    extra = {} if input_kwargs is None else input_kwargs
-    if not isinstance(extra, Mapping):
-        raise ModflowError(f"input_kwargs must be a mapping, not a {type(extra).__name__}.")
-    if input_size is not None:
-        example = from_size(input_size)
-    elif input_data is not None:
-        example = from_data(input_data)
-    elif not _holds_the_input(model, extra) and (declared := declared_example(model)):
-        example = declared
-        example.kwargs = {key: item for key, item in declared.kwargs.items() if key not in extra}
-    else:
-        example = symbolic_example(model, extra)
-        if example.args or example.kwargs:
-            if run in ("real", "shapes"):
-                raise ModflowError(
-                    f"run={run!r} needs an example input, and the model declares none. Call "
-                    "layer_graph(model, input_size=(1, 3, 224, 224)) with the shape that it takes."
-                )
-            run = "symbolic"
+    if not isinstance(input_kwargs, Mapping):
+        raise ModflowError(f"input_kwargs must be a mapping, not a {type(input_kwargs).__name__}.")
+    if input_size is None and input_data is None:
+        return None
+    return from_data(input_data) if input_size is None else from_size(input_size)
+
+
+def may_choose(model: nn.Module, method: Any, extra: Mapping[str, Any]) -> bool:
+    """What a model declares is for `forward`, and is not needed if its first argument is given."""
+    first = parameters_of(model, method)[:1]
+    return method is None and not (first and first[0].name in extra)
+
+
+def default_example(
+    model: nn.Module, method: Callable[..., Any] | None, extra: Mapping[str, Any], run: str
+) -> tuple[Example, str]:
+    """The example for a call that gives none, and how to run it."""
+    if may_choose(model, method, extra) and (declared := declared_example(model)):
+        return as_chosen(declared, extra), run
+    example = symbolic_example(model, extra, method)
+    if not (example.args or example.kwargs):
+        return example, run
+    if run in ("real", "shapes"):
+        raise ModflowError(
+            f"run={run!r} needs an example input, and the model declares none. Call "
+            "layer_graph(model, input_size=(1, 3, 224, 224)) with the shape that it takes."
+        )
+    return example, "symbolic"
+
+
+def as_chosen(example: Example, extra: Mapping[str, Any]) -> Example:
+    kwargs = {name: item for name, item in example.kwargs.items() if name not in extra}
+    return replace(example, kwargs=kwargs, is_chosen=True)
+
+
+def with_keywords(example: Example, extra: Mapping[str, Any]) -> Example:
     for name in (*example.kwargs, *extra):
         if not isinstance(name, str):
             raise ModflowError(
@@ -66,10 +62,4 @@ def choose_example(
             )
         if name in example.kwargs and name in extra:
             raise ModflowError(f"{name!r} is given twice. Leave it out of input_kwargs.")
-    example.kwargs.update(extra)
-    return example, run
-
-
-def _holds_the_input(model: nn.Module, extra: Mapping[str, Any]) -> bool:
-    first = signature(unwrap(model))[:1]
-    return bool(first) and first[0].name in extra
+    return replace(example, kwargs={**example.kwargs, **extra})

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -68,6 +69,10 @@ class Example:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     names: list[str] = field(default_factory=list)  # of the positional arguments
+    method: Callable[..., Any] | None = None  # called on the model, in the place of the model
+    is_chosen: bool = False  # by modflow
+    # Attributes that objects must have for this input: the object, the name and the value.
+    settings: list[tuple[Any, str, Any]] = field(default_factory=list)
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
     @property
@@ -110,7 +115,7 @@ class Example:
 
     def fit_to(self, modules: list[nn.Module], dtypes: Any, byte_limit: int) -> None:
         """Name the arguments, and settle the device and a first guess at each dtype."""
-        self.names = _positional_names(modules[0], len(self.args))
+        self.names = _positional_names(parameters_of(modules[0], self.method), len(self.args))
         if twice := set(self.names) & set(self.kwargs):
             raise ModflowError(f"{min(twice)!r} is given both by position and in input_kwargs.")
         floats, device = _first_weights(modules)
@@ -150,21 +155,30 @@ def from_data(input_data: Any) -> Example:
 def unwrap(model: nn.Module) -> nn.Module:
     """The module that wrappers such as DataParallel hand their `*args` to."""
     while len(children := torch_compat.children(model)) == 1 and children[0][1] is not model:
-        if any(parameter.kind in _POSITIONAL for parameter in signature(model)):
+        kinds = {parameter.kind for parameter in signature(model)}
+        if not kinds or not kinds.isdisjoint(_POSITIONAL):
             break
         model = children[0][1]
     return model
 
 
-def signature(model: nn.Module) -> list[inspect.Parameter]:
+def entry(model: nn.Module, method: Callable[..., Any] | None) -> Callable[..., Any]:
+    return model if method is None else types.MethodType(method, model)
+
+
+def parameters_of(model: nn.Module, method: Callable[..., Any] | None) -> list[inspect.Parameter]:
+    return signature(entry(model, method) if method else unwrap(model))
+
+
+def signature(model: Any) -> list[inspect.Parameter]:
     try:
-        return list(inspect.signature(model.forward).parameters.values())
+        function = model.forward if isinstance(model, nn.Module) else model
+        return list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError, AttributeError):
         return [inspect.Parameter("input", inspect.Parameter.VAR_POSITIONAL)]
 
 
-def _positional_names(model: nn.Module, count: int) -> list[str]:
-    parameters = signature(unwrap(model))
+def _positional_names(parameters: list[inspect.Parameter], count: int) -> list[str]:
     names = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL][:count]
     rest = next((p.name for p in parameters if p.kind is inspect.Parameter.VAR_POSITIONAL), "args")
     extra = count - len(names)

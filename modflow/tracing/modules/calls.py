@@ -9,10 +9,10 @@ from modflow.tracing.modules.sites import Site
 class CallStack:
     """Owns every call so far in `all`, and knows which is `current`. The first is the model's."""
 
-    def __init__(self, root: Site) -> None:
+    def __init__(self, root: Site, *, is_method: bool = False) -> None:
         self.current = ModuleCall(0, root, None, root.cls.__name__)
         self.all = [self.current]
-        self._root_entered = False
+        self._root_entered = is_method  # a call of the model from its method is a further one
 
     def enter(self, site: Site) -> ModuleCall:
         if site.index or self._root_entered:

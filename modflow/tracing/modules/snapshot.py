@@ -18,6 +18,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from modflow.tracing import torch_compat
 from modflow.tracing.modules.random_state import rewinder
@@ -204,7 +206,7 @@ def same_bytes(first: Tensor, second: Tensor) -> bool:
 
 def _is_plain_data(value: Any) -> bool:
     """Loggers, locks, queues and process groups are alive: rewinding them would do harm."""
-    if isinstance(value, types.SimpleNamespace | Namespace):
+    if isinstance(value, types.SimpleNamespace | Namespace | Optimizer | LRScheduler):
         return True
     package = str(type(value).__module__).partition(".")[0]
     is_live = package in ("torch", "modflow") or package in sys.stdlib_module_names

@@ -88,7 +88,7 @@ class Executor:
         if op.adds_hook:
             self._snapshot.keep_hooks(call.tensors[0])
         if op.is_listed or op.keeps_shape or (op.view and op.is_torchs):
-            return call.run(), signature.written
+            return self.runner.compute(call), signature.written
         return self._compute_unlisted(call)
 
     def _compute_unlisted(self, call: OpCall) -> tuple[Any, Sequence[int]]:
@@ -107,7 +107,7 @@ class Executor:
         versions = {at: torch_compat.version(call.tensors[at]) for at in before}
         changed = []
         try:
-            result = call.run()
+            result = self.runner.compute(call)
         finally:
             for at, saved in before.items():
                 if not same_bytes(call.tensors[at], saved):

@@ -60,6 +60,10 @@ class Runner:
         """Carry out an op that a proxy reports. Only a runner that makes proxies is asked."""
         raise NotImplementedError
 
+    def compute(self, call: OpCall) -> Any:
+        """The result of a call that is not skipped."""
+        return call.run()
+
     def skips(self, call: OpCall) -> bool:
         """Whether this call is left uncomputed, so that `simulate` gives its result."""
         return False

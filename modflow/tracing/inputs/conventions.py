@@ -1,0 +1,166 @@
+"""An input that reaches all parts of a transformers model, by the library's conventions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import torch
+from torch import fx
+
+from modflow.tracing.facts import RunFacts, facts_of
+from modflow.tracing.inputs import modalities
+from modflow.tracing.inputs.example import Example, Generated, signature
+from modflow.tracing.inputs.modalities import Inputs, Settings
+
+_TOKENS = 16
+_FIRST_WORD = 5  # lower ids tend to be special
+
+
+@dataclass(frozen=True)
+class _Part:
+    """An image or a sound, and how many tokens in the text stand for it."""
+
+    kind: str
+    inputs: Inputs
+    tokens: int = 1
+
+
+def follows_conventions(model: Any) -> bool:
+    return hasattr(model, "main_input_name") and hasattr(getattr(model, "config", None), "to_dict")
+
+
+class Search:
+    """Adds one modality at a time, in the first form in which the model runs."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._config = model, model.config
+        named = [
+            each
+            for each in signature(model)
+            if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        ]
+        self._accepted = [parameter.name for parameter in named]
+        self._required = [each.name for each in named if each.default is each.empty]
+        self._text = Settings(self._config, "text", "language", "llm")
+
+    def run(self, attempt: Callable[[Example], RunFacts]) -> None:
+        """`attempt` traces an example. It is for the caller to keep the best."""
+        forms = {kind: list(self._forms(kind)) for kind in ("image", "audio")}
+        needed = {
+            kind: _Part(kind, each[0])
+            for kind, each in forms.items()
+            if each and not each[0].keys().isdisjoint(self._required)
+        }
+        found: dict[str, _Part] = {}
+        for kind, each in forms.items():
+            for inputs in each:
+                if part := self._fitted(_Part(kind, inputs), {**needed, **found}, attempt):
+                    found[kind] = part
+                    break
+        if not found and not needed and (example := self._example([])).kwargs:
+            attempt(example)
+
+    def _forms(self, kind: str) -> Iterator[Inputs]:
+        if kind == "image":
+            return modalities.images(self._config, self._accepted)
+        masks = self._accepted if self._token_name(kind) else self._required
+        return modalities.sounds(self._config, self._accepted, [m for m in masks if "mask" in m])
+
+    def _fitted(
+        self, part: _Part, others: dict[str, _Part], attempt: Callable[[Example], RunFacts]
+    ) -> _Part | None:
+        run = attempt(self._example([*(others | {part.kind: part}).values()]))
+        width = self._text.number("hidden_size", "d_model", default=0)
+        tokens = self._token_name(part.kind) and _feature_rows(run, set(part.inputs), width)
+        if tokens and tokens != part.tokens:
+            part = replace(part, tokens=tokens)
+            run = attempt(self._example([*(others | {part.kind: part}).values()]))
+        return None if run.failure else part
+
+    def _token_name(self, kind: str) -> str | None:
+        """The setting with the token whose place a modality's features take, if there is one."""
+        names = (f"{kind}_token_id", f"{kind}_token_index")
+        found = next((name for name in names if hasattr(self._config, name)), None)
+        return found if "input_ids" in self._accepted else None
+
+    def _example(self, parts: list[_Part]) -> Example:
+        example = Example((), {})
+        length = min(_TOKENS, self._text.number("max_position_embeddings", default=_TOKENS) % 2**31)
+        if "input_ids" in self._accepted:
+            example.kwargs["input_ids"] = Generated((1, length))
+        if spliced := [part for part in parts if self._token_name(part.kind)]:
+            self._splice(spliced, example)
+        for part in parts:
+            example.kwargs |= {name: _fresh(given) for name, given in part.inputs.items()}
+        has_decoder = getattr(self._config, "is_encoder_decoder", False) or any(
+            hasattr(self._model, name) for name in ("decoder", "text_decoder")
+        )
+        if has_decoder and "decoder_input_ids" in self._accepted:
+            example.kwargs["decoder_input_ids"] = Generated((1, length))
+        main = self._model.main_input_name
+        for name in [
+            *self._required,
+            *([] if example.kwargs else [main][: main in self._accepted]),
+        ]:
+            if name not in example.kwargs and (shape := self._shape(name, length)):
+                example.kwargs[name] = Generated(shape)
+        return example
+
+    def _splice(self, parts: list[_Part], example: Example) -> None:
+        """Make a text with a token for each row of features, as a processor would."""
+        words = list(range(_FIRST_WORD, _FIRST_WORD + _TOKENS // 2))
+        vocabulary = self._text.number("vocab_size", default=_FIRST_WORD + 2 * _TOKENS)
+        ids, types = [*words], [0] * len(words)
+        for spare, part in enumerate(parts, _FIRST_WORD + _TOKENS):
+            name = self._token_name(part.kind) or ""
+            token = getattr(self._config, name)
+            if not isinstance(token, int) or not 0 <= token < vocabulary:  # as in default configs
+                token = spare
+                holders = [self._config, *(m for m in self._model.modules() if name in vars(m))]
+                example.settings += [(holder, name, token) for holder in holders]
+            start = getattr(self._config, "vision_start_token_id", None)
+            if part.kind == "image" and isinstance(start, int) and start < vocabulary:
+                ids.append(start)
+                types.append(0)
+            ids += [token] * part.tokens + words
+            types += [int(part.kind == "image")] * part.tokens + [0] * len(words)
+        example.kwargs["input_ids"] = torch.tensor([ids])
+        for name in self._accepted:
+            if name.endswith("token_type_ids"):
+                example.kwargs[name] = torch.tensor([types], dtype=torch.long)
+
+    def _shape(self, name: str, length: int) -> tuple[int, ...] | None:
+        settings = Settings(self._config)
+        if name.endswith(("input_ids", "attention_mask")):
+            return 1, length
+        if name.endswith(("hidden_states", "_embeds")):
+            return 1, length, settings.number("hidden_size", "d_model", default=1)
+        if name == "past_values":
+            channels = settings.all("num_input_channels")[:1]
+            return 1, settings.number("context_length", default=_TOKENS), *channels
+        return None
+
+
+def _fresh(given: Any) -> Any:
+    return Generated(given.shape) if isinstance(given, Generated) else given
+
+
+def _feature_rows(run: RunFacts, names: set[str], width: int) -> int | None:
+    """The rows of the last result that these inputs gave without the text, and that is as wide."""
+    own: set[fx.Node] = set()
+    mixed: set[fx.Node] = set()
+    rows = None
+    for node in run.nodes:
+        facts = facts_of(node)
+        earlier = (facts.made_by,) if facts.made_by else facts.reads
+        if (facts.role == "input" and facts.name == "input_ids") or not mixed.isdisjoint(earlier):
+            mixed.add(node)
+        elif (facts.role == "input" and facts.name in names) or not own.isdisjoint(earlier):
+            own.add(node)
+            shape = facts.results[0].type.shape if facts.results else None
+            if shape and len(shape) > 1 and shape[-1] == width and facts.results[0].is_floating:
+                rows = prod(shape[:-1])
+    return rows

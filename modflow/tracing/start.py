@@ -1,0 +1,107 @@
+"""From what the user passed to a finished trace: settling what to run, and on which input."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from modflow.errors import check_choice
+from modflow.options import MODES, RUNS, Limits
+from modflow.tracing import coverage, progress
+from modflow.tracing.attempts import Attempts, Outcome
+from modflow.tracing.facts import RunFacts, run_facts
+from modflow.tracing.inputs import arguments, conventions, target
+from modflow.tracing.inputs.declared import declared_example
+from modflow.tracing.inputs.example import Example, unwrap
+from modflow.tracing.modules import intercept, offload
+from modflow.tracing.modules.layers import LayerChoice, matcher
+from modflow.tracing.modules.random_state import shared_random_state
+from modflow.tracing.tracer import Settings
+from modflow.undo import UndoLog, undoing
+
+
+def trace_model(
+    model: Any,
+    input_size: Any,
+    input_data: Any,
+    input_kwargs: Mapping[str, Any] | None,
+    dtypes: Any,
+    mode: str | None,
+    run: str,
+    layers: LayerChoice,
+    limits: Limits,
+    *,
+    keep_layers: bool,
+    modules: Mapping[str, Any] | None = None,
+) -> Outcome:
+    root, method = target.resolve(model, modules)
+    check_choice("mode", mode, MODES)
+    check_choice("run", run, RUNS)
+    settings = Settings(mode, matcher(layers), limits, keep_layers=keep_layers)
+    extra = {} if input_kwargs is None else input_kwargs
+    given = arguments.given_example(input_size, input_data, extra)
+
+    def trace(log: UndoLog) -> Outcome:
+        claimed, offloaded = _claim(root, log)
+        latest: list[Attempts] = []
+        progress.show(lambda: latest[0].status() if latest else "", log)
+
+        def attempt(example: Example, run: str = run) -> Outcome:
+            example = replace(arguments.with_keywords(example, extra), method=method)
+            example.fit_to(claimed, dtypes, limits.input_bytes)
+            example.device = next(iter(offloaded.devices), example.device)
+            latest[:] = [Attempts(claimed, example, run, offloaded)]
+            return latest[0].best(settings)
+
+        if given is not None:
+            return attempt(given)
+        outcome = None
+        if arguments.may_choose(root, method, extra) and not declared_example(root):
+            outcome = _by_convention(root, lambda each: attempt(arguments.as_chosen(each, extra)))
+        outcome = outcome or attempt(*arguments.default_example(root, method, extra, run))
+        if outcome.example.is_chosen and not outcome.error:
+            facts = run_facts(outcome.graph)
+            facts.notes += coverage.note_on_idle_parts(facts)
+        return outcome
+
+    return undoing(trace)
+
+
+def trace_again(model: nn.Module, example: Example, earlier: RunFacts, limits: Limits) -> Outcome:
+    """Trace a model that is like an earlier one, on the example that was settled for that."""
+
+    def trace(log: UndoLog) -> Outcome:
+        claimed, offloaded = _claim(model, log)
+        attempts = Attempts(
+            claimed, example, "real" if earlier.runner == "real" else "auto", offloaded
+        )
+        return attempts.best(Settings(earlier.mode, limits=limits, keep_layers=True))
+
+    return undoing(trace)
+
+
+def _claim(root: nn.Module, log: UndoLog) -> tuple[list[nn.Module], offload.Offloaded]:
+    modules = intercept.claim(root, log)
+    shared_random_state.hold(log)
+    return modules, offload.remove_hooks(modules, log)
+
+
+def _by_convention(root: nn.Module, attempt: Callable[[Example], Outcome]) -> Outcome | None:
+    """Of the inputs that a search tries, the one that reaches most or else got furthest."""
+    model = next(filter(conventions.follows_conventions, (root, unwrap(root))), None)
+    best: list[tuple[tuple[bool, float], Outcome]] = []
+
+    def keep_best(example: Example) -> RunFacts:
+        run = run_facts((outcome := attempt(example)).graph)
+        reach = len(run.nodes) if run.failure else -coverage.idle_parts(run).total()
+        rank = run.failure is None, reach
+        if not best or rank > best[0][0] or (rank == best[0][0] and not run.failure):
+            best[:] = [(rank, outcome)]
+        return run
+
+    if model is not None:
+        conventions.Search(model).run(keep_best)
+    return best[0][1] if best else None
