@@ -1,8 +1,8 @@
 """Trace each architecture of transformers with no input: python -m benchmarks.architectures [GLOB]
 
-Each is built on `meta` from its default config. A graph is whole if it has shapes, and the layers
-that never ran hold at most 5% of the parameters. Exits with 1 if under 75% are, or if a graph has
-lost a part without a note.
+Each is built on `meta` from its default config. A graph is whole if it has shapes, each model
+inside it ran, and the layers that did not hold at most 5% of the parameters. Exits with 1 if under
+75% are, or if a graph has lost a part without a note.
 """
 
 import argparse
@@ -51,7 +51,9 @@ def check(model_type):
     used = set(graph.parameter_names(list(graph)))
     idle = {name: held.numel() for name, held in model.named_parameters() if name not in used}
     share = sum(idle.values()) / max(1, graph.graph["params"])
-    if share <= 0.05:
+    towers = [part for part in model.modules() if isinstance(part, transformers.PreTrainedModel)]
+    ran = {id(model.get_parameter(name)) for name in used}
+    if share <= 0.05 and all(ran & set(map(id, tower.parameters())) for tower in towers):
         return WHOLE, ""
     notes = [note for note in graph.graph["notes"] if "never ran" in note]
     return (

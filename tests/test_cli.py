@@ -57,6 +57,7 @@ def run(tmp_path, monkeypatch, capsys):
         actual = main(arguments)
         out, err = capsys.readouterr()
         assert actual == status, err
+        command.told = err
         return err if status == 2 else out
 
     return command
@@ -323,3 +324,132 @@ def test_the_questions_for_acting_on_a_saved_graph(run, capsys):
     other = ["diff", "net.json", "old/model.py:Net", "-a", "skip=False", "-i", "3,4", "--renames"]
     run(*other, status=1)
     assert run(*other, "--ignore", "batch") == "no difference\n"
+
+
+CONFIGURED = """
+from dataclasses import dataclass
+from torch import nn
+
+@dataclass
+class Config:
+    layers: int = 1
+
+class GPT(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.blocks = nn.Sequential(*(nn.Linear(4, 4) for _ in range(config.layers)))
+
+    def first(self, x):
+        return self.blocks[0](x)
+
+    def forward(self, x):
+        return self.blocks(x)
+
+class Pipeline:
+    def __init__(self):
+        self.net = GPT(Config())
+
+    def __call__(self, x):
+        return self.net(x)
+
+pipeline = Pipeline()
+"""
+
+
+def test_a_call_as_the_name_and_a_method(run, tmp_path):
+    (tmp_path / "gpt.py").write_text(CONFIGURED)
+    call = "gpt.py:GPT(Config(layers={'n:': 3}['n:']))"
+    assert "3 layers" in run("show", call, "-i", "4")
+    assert "1 layer," in run("show", call, "-i", "4", "--method", "first")
+    assert "1 layer," in run("show", "torch.nn:Linear(4, 2)", "-i", "4")
+    for name in ("pipeline", "Pipeline"):
+        assert "net.blocks.0" in run("show", f"gpt.py:{name}", "-i", "4")
+    for advice, *arguments in [
+        ("Did you mean 'first'", call, "--method", "frist"),
+        ("Did you mean 'GPT'", "gpt.py:GTP()"),
+        ("SyntaxError", "gpt.py:GPT(,)"),
+        ('write the call: "gpt.py:GPT(config)"', "gpt.py:GPT"),
+        ('Write the call: "gpt.py:GPT(config=Config())"', "gpt.py:GPT", "-a", "config=Config()"),
+        ("It takes config.", "gpt.py:GPT", "-a", "layers=2"),
+        (r"try C:\x\m.py:Name", r"C:\x\m.py"),
+    ]:
+        assert advice in run("show", *arguments, status=2)
+
+
+def folder_with(path, **files):
+    path.mkdir(parents=True)
+    for name, settings in files.items():
+        (path / f"{name}.json").write_text(json.dumps(settings))
+    return f"hf:{path}"
+
+
+def test_the_class_that_a_repository_means(run, tmp_path):
+    pytest.importorskip("transformers")
+    for architecture, told in [
+        ("Mine4CausalLM", "GPT2Model, without the head"),
+        ("MineForCausalLM", "This is GPT2LMHeadModel"),
+    ]:
+        config = {"model_type": "gpt2", "n_layer": 1, "architectures": [architecture]}
+        run("show", folder_with(tmp_path / architecture, config=config))
+        assert told in run.told
+
+    own = {"AutoModelForCausalLM": "code.Model", "AutoModelForSequenceClassification": "code.Other"}
+    config = {"model_type": "homemade", "architectures": ["Model"]}
+    config["auto_map"] = {"AutoConfig": "code.Config", **own}
+    name = folder_with(tmp_path / "own", config=config)
+    (tmp_path / "own" / "code.py").write_text(f"{OWN_CODE}\nclass Other(Model): pass\n")
+    environment = {**os.environ, "HF_HOME": str(tmp_path / "cache")}
+    done = python("-m", "modflow", "show", name, "--trust-remote-code", env=environment)
+    assert done.stdout.startswith("Model:"), done.stderr
+
+
+def test_a_timm_repository_keeps_its_classifier_and_its_size(run, tmp_path):
+    pytest.importorskip("transformers"), pytest.importorskip("timm")
+    config = {"architecture": "resnet18", "num_classes": 7}
+    config["pretrained_cfg"] = {"input_size": [3, 160, 160], "num_classes": 7}
+    text = run("show", folder_with(tmp_path / "timm", config=config))
+    assert "1×3×160×160" in text and "timm_model.fc" in text and "1×7" in text
+
+
+def test_folders_of_other_libraries_say_what_to_pass(run, tmp_path):
+    pytest.importorskip("transformers")
+    adapter = folder_with(tmp_path / "lora", adapter_config={"base_model_name_or_path": "a/b"})
+    assert "Pass its base model, hf:a/b" in run("show", adapter, status=2)
+    index = {"unet": ["diffusers", "UNet2DModel"], "scheduler": ["diffusers", "DDPMScheduler"]}
+    assert "sd/unet, or" in run("show", folder_with(tmp_path / "sd", model_index=index), status=2)
+    config = {"_class_name": "UNet2DModel", "_diffusers_version": "0.30.0"}
+    unet = folder_with(tmp_path / "sd" / "unet", config=config)
+    assert '"diffusers:UNet2DModel.from_config(' in run("show", unet, status=2)
+
+
+class HubWithARevision(Hub):
+    def do_HEAD(self, with_body=False):
+        if self.path != "/some/repo/resolve/v2/part/config.json":
+            self.send_response(404)
+            self.send_header(
+                "X-Error-Code", "EntryNotFound" if "v2" in self.path else "RevisionNotFound"
+            )
+            return self.end_headers()
+        body = json.dumps({"model_type": "gpt2", "n_layer": 1}).encode()
+        self.send_response(200)
+        for header in {"ETag": "1", "X-Repo-Commit": "a" * 40, "Content-Length": len(body)}.items():
+            self.send_header(*header)
+        self.end_headers()
+        return self.wfile.write(body * with_body)
+
+    def do_GET(self):
+        self.do_HEAD(with_body=True)
+
+
+def test_a_revision_and_a_subfolder(tmp_path):
+    pytest.importorskip("transformers")
+    script = """
+from modflow.cli.main import main
+main(["show", "hf:some/repo/part@v2"]), main(["show", "hf:some/repo/part@v3"])
+"""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), HubWithARevision) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        done = python("-c", script, env={"HF_ENDPOINT": address, "HF_HOME": str(tmp_path)})
+        server.shutdown()
+    assert "h.0.mlp.c_fc" in done.stdout and "no such revision" in done.stderr, done.stderr

@@ -3,20 +3,59 @@
 from __future__ import annotations
 
 import json
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from modflow.errors import ModflowError, import_extra, suggestion
+from modflow.wording import printable
+
+# For a repository that does not say which of its classes it is for.
+_LIKELIEST = ("ForCausalLM", "ForImageTextToText", "ForSeq2SeqLM", "")
+# Endings of class names that are not those of the `AutoModel` classes.
+_HEADS = {
+    "LMHeadModel": ("ForCausalLM",),
+    "ForConditionalGeneration": ("ForImageTextToText", "ForSeq2SeqLM", "ForSpeechSeq2Seq"),
+}
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A folder, or `owner/name/subfolder@revision` on the hub."""
+
+    name: str
+    root: str
+    options: dict[str, str]
+
+    @classmethod
+    def parse(cls, name: str) -> _Source:
+        local = Path(name).expanduser()
+        local = local.parent if local.name == "config.json" else local
+        if local.is_dir():
+            return cls(name, str(local), {})
+        path, _, revision = name.partition("@")
+        parts = [path] if path.startswith((".", "/", "~")) else path.rstrip("/").split("/")
+        options = {"subfolder": "/".join(parts[2:]), "revision": revision}
+        return cls(name, "/".join(parts[:2]), {key: item for key, item in options.items() if item})
+
+    def read(self, filename: str) -> dict[str, Any]:
+        is_local = Path(self.root).is_dir()
+        return _read(Path(self.root) / filename if is_local else _download(self, filename))
+
+    def find(self, filename: str) -> dict[str, Any] | None:
+        try:
+            return self.read(filename)
+        except ModflowError:
+            return None
 
 
 def build_from_hub(name: str, overrides: dict[str, Any], trust_remote_code: bool) -> Any:
     transformers = import_extra("transformers", "hf", "An hf: model")
-    local = Path(name).expanduser()
-    local = local.parent if local.name == "config.json" else local
-    source = str(local) if local.is_dir() else name
-    declared = _read(local / "config.json" if local.is_dir() else _download(name))
+    source = _Source.parse(name)
+    declared = _config_of(source)
     own_code = declared.get("auto_map") or {}
     is_built_in = declared.get("model_type") in transformers.CONFIG_MAPPING
     if own_code and not is_built_in and not trust_remote_code:
@@ -27,21 +66,17 @@ def build_from_hub(name: str, overrides: dict[str, Any], trust_remote_code: bool
     trust = {"trust_remote_code": trust_remote_code}
     try:
         config, unknown = transformers.AutoConfig.from_pretrained(
-            source, return_unused_kwargs=True, **trust, **overrides
+            source.root, return_unused_kwargs=True, **source.options, **trust, **overrides
         )
         if wrong := sorted(unknown.keys() & overrides.keys()):
             hint = suggestion(wrong[0], config.to_dict())
             raise ModflowError(f"The config of {name} has no setting {wrong[0]!r}.{hint}")
-        base = transformers.PreTrainedModel  # on older torch, importing it under `meta` fails
+        transformers.PreTrainedModel  # noqa: B018  On older torch, importing it under `meta` fails.
         with torch.device("meta"):
-            if own_code and trust_remote_code:
-                auto = max((key for key in own_code if key.startswith("AutoModel")), key=len)
-                return getattr(transformers, auto).from_config(config, **trust)
-            for architecture in config.architectures or ():
-                cls = getattr(transformers, architecture, None)
-                if isinstance(cls, type) and issubclass(cls, base):
-                    return cls(config)
-            return transformers.AutoModel.from_config(config, **trust)
+            if trust_remote_code and (auto := _own_class(own_code, config.architectures or ())):
+                revision = {"code_revision": source.options.get("revision")}
+                return getattr(transformers, auto).from_config(config, **trust, **revision)
+            return _library_model(transformers, config, name)
     except ModflowError:
         raise
     except Exception as error:
@@ -50,24 +85,112 @@ def build_from_hub(name: str, overrides: dict[str, Any], trust_remote_code: bool
         ) from error
 
 
-def _download(name: str) -> Path:
+def _config_of(source: _Source) -> dict[str, Any]:
+    name = source.name
+    try:
+        declared = source.read("config.json")
+    except ModflowError as error:
+        if Path(source.root).is_dir() or _status(error.__cause__) == 404:
+            _explain_other_kinds(source)
+        raise
+    if "_diffusers_version" in declared and "model_type" not in declared:
+        cls = declared.get("_class_name", "AutoModel")
+        raise ModflowError(
+            f"{name} is a diffusers model, which hf: does not build. Pass the call that does: "
+            f'"diffusers:{cls}.from_config({cls}.load_config({source.root!r}'
+            f'{"".join(f", {key}={item!r}" for key, item in source.options.items())}))", '
+            "with an -i for each input."
+        )
+    return declared
+
+
+def _explain_other_kinds(source: _Source) -> None:
+    if (adapter := source.find("adapter_config.json")) is not None:
+        raise ModflowError(
+            f"{source.name} is an adapter, and holds no model. Pass its base model, "
+            f"hf:{adapter.get('base_model_name_or_path') or 'OWNER/NAME'}, or a file.py:Name that "
+            "applies it with peft."
+        ) from None
+    if (pipeline := source.find("model_index.json")) is not None:
+        kinds = {
+            key: item for key, item in pipeline.items() if isinstance(item, list) and all(item)
+        }
+        parts = [key for key in kinds if not any(w in key for w in ("token", "schedul", "extract"))]
+        raise ModflowError(
+            f"{source.name} is a diffusers pipeline of several models: {', '.join(parts)}. Pass "
+            f"one, as in hf:{source.root}/{next(iter(parts), 'unet')}, or a file.py:Name that "
+            "builds the pipeline."
+        ) from None
+
+
+def _own_class(own_code: dict[str, Any], architectures: Any) -> str | None:
+    """The `AutoModel` class that leads to the class that the repository is for."""
+    classes = {
+        auto: str(target).rpartition(".")[2]
+        for auto, target in own_code.items()
+        if auto.startswith("AutoModel")
+    }
+    meant = [auto for name in architectures for auto, cls in classes.items() if cls == name]
+    likely = [f"AutoModel{head}" for head in (*_heads(architectures), *_LIKELIEST)]
+    return next((auto for auto in (*meant, *likely, *classes) if auto in classes), None)
+
+
+def _heads(architectures: Any) -> list[str]:
+    endings = [name[name.rfind("For") :] for name in architectures if "For" in name]
+    known = [heads for end, heads in _HEADS.items() if any(a.endswith(end) for a in architectures)]
+    return [*endings, *(head for heads in known for head in heads)]
+
+
+def _library_model(transformers: Any, config: Any, name: str) -> Any:
+    architectures = config.architectures or ()
+    for architecture in architectures:
+        cls = getattr(transformers, architecture, None)
+        if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel):
+            return cls(config)
+    is_timms = hasattr(config, "pretrained_cfg") and config.num_labels
+    model = None
+    for head in ["ForImageClassification"] if is_timms else _heads(architectures):
+        try:
+            model = getattr(transformers, f"AutoModel{head}").from_config(config)
+            break
+        except (AttributeError, ValueError):  # there is no such head, or none for this model
+            continue
+    result = transformers.AutoModel.from_config(config) if model is None else model
+    if architectures:
+        note = (
+            f"note: {name} is for {architectures[0]}, which transformers does not have. This is "
+            f"{type(result).__name__}{', without the head' if model is None else ''}."
+        )
+        print(printable(note), file=sys.stderr)
+    return result
+
+
+def _status(error: BaseException | None) -> int | None:
+    errors = (error, error and error.__cause__)
+    codes = (getattr(getattr(each, "response", None), "status_code", None) for each in errors)
+    return next(filter(None, codes), None)
+
+
+def _download(source: _Source, filename: str) -> Path:
+    name = source.name
     hub = import_extra("huggingface_hub", "hf", "An hf: model")
     errors = import_extra("huggingface_hub.errors", "hf", "An hf: model")
     try:
-        return Path(hub.hf_hub_download(name, "config.json"))
+        return Path(hub.hf_hub_download(source.root, filename, **source.options))
     except Exception as error:
-        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
-        status = getattr(getattr(error, "response", None), "status_code", status)
+        status = _status(error)
         if isinstance(error, errors.GatedRepoError):
             problem = (
-                f"{name} is gated. Accept its terms at https://huggingface.co/{name} and log in "
-                "with `hf auth login`, or pass a folder that holds its config.json."
+                f"{name} is gated. Accept its terms at https://huggingface.co/{source.root} and "
+                "log in with `hf auth login`, or pass a folder that holds its config.json."
             )
         elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
             problem = (
                 f"{name} was not found, as a folder or on the hub. Check the spelling "
                 "(owner/name); for a private model, log in with `hf auth login`."
             )
+        elif isinstance(error, errors.RevisionNotFoundError):
+            problem = f"{source.root} has no such revision. After @ goes a branch, tag or commit."
         elif status == 404:
             problem = f"{name} was not found on the hub, or has no config.json. Check the spelling."
         elif status in (401, 403):

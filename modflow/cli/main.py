@@ -105,7 +105,7 @@ def _graph(spec: str, args: Namespace) -> LayerGraph:
     if not _is_saved_graph(spec):
         return _with_model(api.layer_graph, spec, args)
     is_default = (args.mode, args.run, args.layers) == ("eval", "auto", "stateful")
-    is_given = args.input or args.dtype or args.arg or args.kwarg
+    is_given = args.input or args.dtype or args.arg or args.kwarg or args.method
     if args.command != "diff" and (is_given or not is_default):
         raise ModflowError(
             f"{spec} is a finished trace, so options for the model and its input do not "
@@ -120,13 +120,13 @@ def _with_model(trace: Callable[..., T], spec: str, args: Namespace) -> T:
     arguments, limits = parse_settings(args.arg, "--arg"), parse_settings(args.limit, "--limit")
     keywords = parse_settings(args.kwarg, "--kwarg")
 
-    from modflow.cli.models import opened  # imports torch
+    from modflow.cli.models import method_of, opened  # imports torch
 
     trust = {"trust_pickle": args.trust_pickle, "trust_remote_code": args.trust_remote_code}
     # What the model prints must not end up in the answer.
     with redirect_stdout(sys.stderr), opened(spec, arguments, **trust) as model:
         return trace(
-            model,
+            method_of(model, args.method),
             input_size,
             input_kwargs=keywords,
             dtypes=dtypes,

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import ast
+import builtins
 import importlib
 import importlib.util
 import inspect
 import os
 import pickle
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -20,11 +24,15 @@ import torch
 
 from modflow.cli.hub import build_from_hub
 from modflow.errors import ModflowError, import_extra, suggestion
+from modflow.tracing.inputs.target import modules_in
 from modflow.tracing.recording.call_site import innermost
 
 _FORMS = "torchvision:NAME, timm:NAME, hf:REPO, package.module:Name, file.py:Name or a saved .json"
 _CHECKPOINTS = (".pt", ".pth", ".pkl", ".pickle", ".bin", ".ckpt", ".safetensors", ".tar")
 _SOURCES = ("torchvision", "timm", "hf")
+_CALL = re.compile(
+    r"(?!hf:)(?P<where>.+?):(?P<call>(?P<name>[^\W\d][\w.]*)\(.*\)[\w.]*)\s*", re.DOTALL
+)
 
 
 @contextmanager
@@ -35,7 +43,9 @@ def opened(
     torch.manual_seed(0)  # routing depends on the weights, and the output should not vary
     source, _, name = spec.partition(":")
     with ExitStack() as stack:
-        if source == "torchvision" and name:
+        if call := _CALL.fullmatch(spec):
+            yield _called(stack.enter_context(_imported(call["where"])), call, arguments)
+        elif source == "torchvision" and name:
             yield _from_torchvision(name, arguments)
         elif source == "timm" and name:
             yield _from_timm(name, arguments)
@@ -47,9 +57,10 @@ def opened(
             yield _from_checkpoint(Path(spec).expanduser(), arguments, trust_pickle)
         else:
             where, _, name = spec.rpartition(":")
-            if not where or not name:
-                example = f"{spec.rstrip(':')}:Name" if ".py" in spec else f"torchvision:{spec}"
-                raise ModflowError(f"{spec!r} names no model; try {example}. MODEL is {_FORMS}.")
+            if not where or not name or "\\" in name or "/" in name:  # as after a drive's letter
+                is_path = ".py" in spec or bool(where)
+                example = f"{spec.rstrip(':')}:Name" if is_path else f"torchvision:{spec}"
+                raise ModflowError(f"'{spec}' names no model; try {example}. MODEL is {_FORMS}.")
             module = stack.enter_context(_imported(where))
             yield _build(_attribute(module, name, where), spec, arguments)
 
@@ -161,7 +172,7 @@ def _importing_from(folder: Path) -> Iterator[None]:
                 del sys.modules[name]
 
 
-def _attribute(module: ModuleType, name: str, where: str) -> Any:
+def _attribute(module: Any, name: str, where: str) -> Any:
     found: Any = module
     for part in name.split("."):
         if not hasattr(found, part):
@@ -173,17 +184,62 @@ def _attribute(module: ModuleType, name: str, where: str) -> Any:
     return found
 
 
+def _called(module: ModuleType, call: re.Match[str], arguments: dict[str, Any]) -> Any:
+    """The value of a call that was typed as the model's name, in that module's namespace."""
+    if arguments:
+        raise ModflowError(f"{call['call']} is a call, so its arguments go there, not in --arg.")
+    tree = _guarded(lambda: ast.parse(call["call"], mode="eval"), f"Reading {call['call']}")
+    names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    # By `getattr`, since large libraries import their classes only then.
+    known = {name: getattr(module, name) for name in names if hasattr(module, name)}
+    if not hasattr(builtins, first := call["name"].partition(".")[0]):
+        _attribute(module, first, call["where"])
+    code = compile(tree, "<model>", "eval")
+    return _guarded(lambda: eval(code, known), f"Building {call['call']}")
+
+
+def method_of(model: Any, name: str | None) -> Any:
+    if name is None:
+        return model
+    if not callable(method := _attribute(model, name, type(model).__name__)):
+        raise ModflowError(f"{type(model).__name__}.{name} is no method. Name one with --method.")
+    return method
+
+
 def _is_model(value: Any) -> bool:
     return issubclass(value if isinstance(value, type) else type(value), torch.nn.Module)
 
 
 def _build(found: Any, spec: str, arguments: dict[str, Any]) -> Any:
-    if isinstance(found, torch.nn.Module) or not callable(found):
+    is_factory = (
+        inspect.isroutine(found) or isinstance(found, type | partial) or not modules_in(found)
+    )
+    if isinstance(found, torch.nn.Module) or not callable(found) or not is_factory:
         if arguments:
             raise ModflowError(f"{spec} is already built, so it takes no --arg.")
         return found
-    hint = " Constructor arguments are given as --arg NAME=VALUE."
-    return _guarded(lambda: found(**arguments), f"Building {spec}", hint)
+    return _guarded(lambda: found(**arguments), f"Building {spec}", _advice(found, spec, arguments))
+
+
+def _advice(factory: Any, spec: str, arguments: dict[str, Any]) -> str:
+    """What to try if building a model fails."""
+    calls = [f"{k}={v}" for k, v in arguments.items() if isinstance(v, str) and v.endswith(")")]
+    if calls:
+        return (
+            f' --arg takes literals, and passed that as text. Write the call: "{spec}({calls[0]})".'
+        )
+    try:
+        signature = inspect.signature(factory)
+    except (TypeError, ValueError):
+        return ""
+    try:
+        signature.bind(**arguments)
+    except TypeError:
+        names = ", ".join(signature.parameters)
+        if arguments:
+            return f" It takes {names}."
+        return f' Give its arguments as --arg NAME=VALUE, or write the call: "{spec}({names})".'
+    return ""
 
 
 def _guarded(action: Callable[[], Any], doing: str, hint: str = "") -> Any:

@@ -15,6 +15,7 @@ MODEL is one of:
   torchvision:resnet18, timm:convnext_tiny   built with random weights
   hf:openai/whisper-tiny, hf:./folder        built from the config, without weights
   package.module:Name, file.py:Name          a class, a factory or an instance
+  'file.py:Net(Config(n=2))'                 a call, read in that file
   net.json                                   a saved graph
   net.pt                                     a pickled model, with --trust-pickle
 """
@@ -156,6 +157,7 @@ def _add_trace_options(command: argparse.ArgumentParser) -> None:
     add("--dtype", help="of the inputs that name none (default: worked out from the model)")
     add_many("-a", "--arg", help="for the constructor, or the config of an hf: model")
     add_many("--kwarg", help="for forward")
+    add("--method", metavar="NAME", help="the method to run instead of forward")
     add("--mode", choices=("eval", "train", "keep"), default="eval", help="(default: eval)")
     add("--run", choices=RUNS, default="auto", help="(default: auto)")
     add("--layers", choices=LAYER_POLICIES, default="stateful", help="(default: stateful)")

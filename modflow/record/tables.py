@@ -47,6 +47,12 @@ class Module:
     def type(self) -> str:
         return class_name(self.classes[0])
 
+    @property
+    def function(self) -> str | None:
+        """The name of the function that it only wraps, which says more than its class."""
+        name = self.config.removesuffix("()")
+        return name if name != self.config and name.isidentifier() else None
+
 
 @dataclass(slots=True)
 class Weight:

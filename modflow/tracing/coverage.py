@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 
 from modflow.tracing.facts import RunFacts, facts_of
 from modflow.wording import some
 
-LARGE = 0.05  # of the parameters
+_LARGE = 0.05  # of the parameters
+_MANY = 24  # weights in one part, such as the vision tower of a far larger language model
 
 
-def idle_parts(run: RunFacts) -> Counter[str]:
-    """The share of the parameters in each outermost module of which nothing ran or was read."""
+def idle_parts(run: RunFacts) -> dict[str, list[int]]:
+    """The sizes of the weights in each outermost module of which nothing ran or was read."""
     modules = run.modules
     used = {facts.row for facts in map(facts_of, run.nodes) if facts.role == "weight"}
     active = {call.site.index for call in run.calls}
@@ -24,25 +25,27 @@ def idle_parts(run: RunFacts) -> Counter[str]:
         if module.parent is not None and (index in active or not used.isdisjoint(module.weights)):
             active.update((index, module.parent))
 
-    parts: Counter[str] = Counter()
+    parts = defaultdict(list)
     outermost: dict[int | None, str] = {}
-    total = sum(weight.size for weight in run.weights)
     for index, module in enumerate(modules):
         if index not in active:
             outermost[index] = outermost.get(module.parent) or module.path or ""
         for at in set(module.weights) - used:
             used.add(at)
             weight = run.weights[at]
-            parts[outermost.get(index) or weight.path or ""] += weight.size / (total or 1)  # type: ignore[assignment]
+            parts[outermost.get(index) or weight.path or ""].append(weight.size)
     return parts
 
 
 def note_on_idle_parts(run: RunFacts) -> list[str]:
     parts = idle_parts(run)
-    if parts.total() <= LARGE:
+    share = sum(map(sum, parts.values())) / (sum(weight.size for weight in run.weights) or 1)
+    if share <= _LARGE:
+        parts = {path: sizes for path, sizes in parts.items() if len(sizes) >= _MANY}
+    if not parts:
         return []
+    names = some(sorted(parts, key=lambda path: -sum(parts[path])))
     return [
-        f"{some([path for path, _ in parts.most_common()])} never ran on the input that modflow "
-        f"chose, and {'holds' if len(parts) == 1 else 'hold'} {parts.total():.0%} of the "
+        f"{names} never ran on the input that modflow chose, which leaves out {share:.1%} of the "
         "parameters; give an input that reaches them"
     ]

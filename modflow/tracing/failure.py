@@ -89,7 +89,8 @@ def _has_no_forward(module: nn.Module) -> bool:
 def _method_advice(model: nn.Module) -> str:
     own = (vars(cls) for cls in type(model).__mro__ if not cls.__module__.startswith("torch."))
     methods = [name for each in own for name, item in each.items() if inspect.isfunction(item)]
-    name = next((name for name in methods if not name.startswith("_")), "NAME")
+    public = [name for name in methods if not name.startswith("_")]
+    name = "generate" if "generate" in public[:9] else next(iter(public), "NAME")
     return f"Name the method that runs it: layer_graph(model.{name}, ...), or --method {name}."
 
 

@@ -64,7 +64,7 @@ def trace_model(
         outcome = outcome or attempt(*arguments.default_example(root, method, extra, run))
         if outcome.example.is_chosen and not outcome.error:
             facts = run_facts(outcome.graph)
-            facts.notes += coverage.note_on_idle_parts(facts)
+            facts.notes[:0] = coverage.note_on_idle_parts(facts)
         return outcome
 
     return undoing(trace)
@@ -92,16 +92,24 @@ def _claim(root: nn.Module, log: UndoLog) -> tuple[list[nn.Module], offload.Offl
 def _by_convention(root: nn.Module, attempt: Callable[[Example], Outcome]) -> Outcome | None:
     """Of the inputs that a search tries, the one that reaches most or else got furthest."""
     model = next(filter(conventions.follows_conventions, (root, unwrap(root))), None)
+    failures: dict[float, str] = {}  # by how far they got
     best: list[tuple[tuple[bool, float], Outcome]] = []
 
     def keep_best(example: Example) -> RunFacts:
         run = run_facts((outcome := attempt(example)).graph)
-        reach = len(run.nodes) if run.failure else -coverage.idle_parts(run).total()
+        reach = len(run.nodes) if run.failure else -sum(map(sum, coverage.idle_parts(run).values()))
         rank = run.failure is None, reach
+        if outcome.error and reach > max(failures, default=0):
+            failures[len(run.nodes)] = str(outcome.error).partition("\n")[0]
         if not best or rank > best[0][0] or (rank == best[0][0] and not run.failure):
             best[:] = [(rank, outcome)]
         return run
 
     if model is not None:
         conventions.Search(model).run(keep_best)
-    return best[0][1] if best else None
+    if not best:
+        return None
+    facts = run_facts(best[0][1].graph)
+    if failures and not facts.failure and coverage.note_on_idle_parts(facts):
+        facts.notes.append(f"with the likeliest image or sound, {failures[max(failures)]}")
+    return best[0][1]

@@ -116,15 +116,17 @@ def _add_costs_and_ties(view: View, nodes: dict[str, dict[str, Any]]) -> None:
             attributes["tied"] = list(tied.get(first_call.get(attributes["path"], ""), ()))
 
 
-def op_names(record: Record, steps: Iterable[int]) -> list[str]:
-    """A stateless module that ran one op goes by that op, and any other by its own class."""
+def op_names(record: Record, steps: Iterable[int], *, by_class: bool = False) -> list[str]:
+    """A stateless module that ran one op goes by that op, any other by its function or class."""
     names: list[str] = []
     position_of_call: dict[int, int] = {}
     for index in steps:
         step = record.steps[index]
         module = record.module_of(step.call)
         if step.call in position_of_call:
-            names[position_of_call[step.call]] = module.type.lower()
+            names[position_of_call[step.call]] = (
+                not by_class and module.function
+            ) or module.type.lower()
             continue
         if module.role == "leaf" and step.call:
             position_of_call[step.call] = len(names)

@@ -15,7 +15,7 @@ from modflow.analysis.diff.result import Diff
 from modflow.analysis.diff.summary import block_counts, summarize
 from modflow.analysis.diff.tolerance import Tolerance
 from modflow.options import ViewOptions
-from modflow.views.view import View, build
+from modflow.views.view import View, build, op_names
 
 Changes = dict[str, tuple[Any, Any]]
 
@@ -72,7 +72,9 @@ def _facts(graph: nx.DiGraph[str], view: View, node: str, tolerance: Tolerance) 
     weights = [view.record.weights[at] for at in sorted(view.weights(node))]
     if tolerance.sees_dtypes:
         found["weight_dtypes"] = sorted({str(weight.dtype) for weight in weights})
-    if not tolerance.has_ops:  # then only one record may know of weights that share memory
+    if not tolerance.has_ops:  # then only one record may know of functions and shared memory
+        if "ops" in found:
+            found["ops"] = op_names(view.record, view.hosted[node], by_class=True)
         own = view.weights(node)
         found["tied"] = [other for other in facts["tied"] if own & view.weights(other)]
     return found

@@ -67,7 +67,7 @@ class Search:
         if kind == "image":
             return modalities.images(self._config, self._accepted)
         masks = self._accepted if self._token_name(kind) else self._required
-        return modalities.sounds(self._config, self._accepted, [m for m in masks if "mask" in m])
+        return modalities.sounds(self._model, self._accepted, [m for m in masks if "mask" in m])
 
     def _fitted(
         self, part: _Part, others: dict[str, _Part], attempt: Callable[[Example], RunFacts]
@@ -152,7 +152,7 @@ def _feature_rows(run: RunFacts, names: set[str], width: int) -> int | None:
     """The rows of the last result that these inputs gave without the text, and that is as wide."""
     own: set[fx.Node] = set()
     mixed: set[fx.Node] = set()
-    rows = None
+    rows, last = None, 0
     for node in run.nodes:
         facts = facts_of(node)
         earlier = (facts.made_by,) if facts.made_by else facts.reads
@@ -161,6 +161,7 @@ def _feature_rows(run: RunFacts, names: set[str], width: int) -> int | None:
         elif (facts.role == "input" and facts.name in names) or not own.isdisjoint(earlier):
             own.add(node)
             shape = facts.results[0].type.shape if facts.results else None
-            if shape and len(shape) > 1 and shape[-1] == width and facts.results[0].is_floating:
-                rows = prod(shape[:-1])
-    return rows
+            if shape and len(shape) > 1 and facts.results[0].is_floating:
+                rows, last = prod(shape[:-1]) if shape[-1] == width else rows, prod(shape)
+    # Features of another width are scattered over the tokens all the same.
+    return rows or (last // width if width and not last % width else None)

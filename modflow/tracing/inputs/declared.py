@@ -24,10 +24,13 @@ def declared_example(model: nn.Module) -> Example | None:
     for module in (model, unwrap(model)):
         if (example := getattr(module, "example_input_array", None)) is not None:  # Lightning
             return from_data(example)
-        module = getattr(module, "timm_model", module)  # in transformers' wrapper
-        timm_config = getattr(module, "pretrained_cfg", None)
+        inner = getattr(module, "timm_model", module)  # in transformers' wrapper
+        holders = (getattr(module, "config", None), inner)
+        timm_config = next(
+            filter(None, (getattr(each, "pretrained_cfg", None) for each in holders)), None
+        )
         if isinstance(timm_config, Mapping) and "input_size" in timm_config:
-            return from_size((1, *_timm_size(module, timm_config["input_size"])))
+            return from_size((1, *_timm_size(inner, timm_config["input_size"])))
     return None
 
 

@@ -73,6 +73,8 @@ def images(config: Any, accepted: Collection[str]) -> Iterator[Inputs]:
                 "aspect_ratio_mask": torch.ones(lead, dtype=torch.long),
             }
             pixels = {name: Generated((*lead, channels, *size)) for name in names}
+            if len(lead) == 1 and "image_sizes" in accepted:
+                yield pixels
             yield pixels | _among(extras, accepted)
 
 
@@ -101,12 +103,12 @@ def _patches(
         yield {name: Generated(shape), **extras, **_among(more, accepted)}
 
 
-def sounds(config: Any, accepted: Collection[str], masks: Collection[str]) -> Iterator[Inputs]:
+def sounds(model: Any, accepted: Collection[str], masks: Collection[str]) -> Iterator[Inputs]:
     """`masks` are those that must be given if they fit."""
-    settings = Settings(config, "audio", "speech", "encoder")
+    settings = Settings(model.config, "audio", "speech", "encoder")
     keys = ("num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel", "input_dim")
-    keys += ("input_feat_size", "feature_size", "n_mels")  # type: ignore[assignment]
-    widths = list(dict.fromkeys([*settings.all(*keys), 128, 80]))[:3]
+    declared = settings.all(*keys, "input_feat_size", "feature_size", "n_mels")
+    widths = list(dict.fromkeys([*declared, *_first_width(model), 128, 80]))[:3]
     forms: list[tuple[str, tuple[int, ...], int]] = []
     if name := next((name for name in accepted if name.endswith(("input_features", "_mel"))), None):
         for width in widths:
@@ -123,6 +125,13 @@ def sounds(config: Any, accepted: Collection[str], masks: Collection[str]) -> It
         yield {name: Generated(shape)} | dict.fromkeys(
             fitting, torch.ones(1, length, dtype=torch.bool)
         )
+
+
+def _first_width(model: Any) -> list[int]:
+    """What the first layer for sound takes, as where frames are stacked."""
+    weights = [item for item in model.named_parameters() if item[1].ndim > 1]
+    own = [item for item in weights if "audio" in item[0] or "encoder" in item[0]]
+    return [weight.shape[1] for _, weight in (own[:1] + weights[:1]) if weight.shape[1] > 3]
 
 
 def _among(inputs: Inputs, accepted: Collection[str]) -> Inputs:

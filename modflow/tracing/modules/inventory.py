@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import cache
 
 from torch import Tensor, fx, nn
@@ -33,7 +35,7 @@ def tables(
         row = Module(
             site.path,
             classes,
-            _config(module),
+            _config(module) or (_wrapped_function(site.cls) if site.role == "leaf" else ""),
             site.role,
             site.parent.index if site.parent else None,
             sites.of_module[id(module)][0].index,
@@ -76,6 +78,17 @@ def _lineage(cls: type) -> tuple[tuple[str, ...], int]:
     bases = cls.__mro__[:-1]
     defining = next(at for at, base in enumerate(bases) if "forward" in vars(base))
     return tuple(map(qualified_name, bases)), defining
+
+
+def _wrapped_function(cls: type[nn.Module]) -> str:
+    """For a class that a decorator made to hold one function: that function, as `name()`."""
+    if "<locals>" not in cls.__qualname__:
+        return ""
+    with suppress(TypeError, ValueError):
+        held = inspect.getclosurevars(cls.forward).nonlocals.values()
+        (function,) = filter(inspect.isfunction, held)
+        return f"{function.__name__}()" if function.__name__.isidentifier() else ""
+    return ""
 
 
 def _config(module: nn.Module) -> str:
