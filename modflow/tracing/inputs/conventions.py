@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from modflow.tracing.facts import RunFacts, facts_of
+from modflow.tracing.facts import RunFacts, facts_of, shapes_of
 from modflow.tracing.inputs import modalities
 from modflow.tracing.inputs.example import Example, Generated, signature
 from modflow.tracing.inputs.modalities import Inputs, Settings
@@ -26,6 +26,7 @@ class _Part:
     kind: str
     inputs: Inputs
     tokens: int = 1
+    is_aligned: bool = True  # whether each token gets one row of features
 
 
 def follows_conventions(model: Any) -> bool:
@@ -74,9 +75,14 @@ class Search:
     ) -> _Part | None:
         run = attempt(self._example([*(others | {part.kind: part}).values()]))
         width = self._text.number("hidden_size", "d_model", default=0)
-        tokens = self._token_name(part.kind) and _feature_rows(run, set(part.inputs), width)
-        if tokens and tokens != part.tokens:
-            part = replace(part, tokens=tokens)
+        shapes = _feature_shapes(run, set(part.inputs)) if self._token_name(part.kind) else []
+        rows = [prod(shape[:-1]) for shape in shapes if shape[-1] == width]
+        tokens = rows[-1] if rows else part.tokens
+        # Default configs often disagree on the width. The values are spread over tokens anyway.
+        if not rows and shapes and run.failure and not run.failure.call.index:
+            tokens = max(1, prod(shapes[-1]) // (width or 1))
+        if tokens != part.tokens:
+            part = replace(part, tokens=tokens, is_aligned=bool(rows))
             run = attempt(self._example([*(others | {part.kind: part}).values()]))
         return None if run.failure else part
 
@@ -111,7 +117,9 @@ class Search:
 
     def _splice(self, parts: list[_Part], example: Example) -> None:
         """Make a text with a token for each row of features, as a processor would."""
-        words = list(range(_FIRST_WORD, _FIRST_WORD + _TOKENS // 2))
+        special = [item for key, item in vars(self._config).items() if "token" in key]
+        words = [word for word in range(_FIRST_WORD, _FIRST_WORD + _TOKENS) if word not in special]
+        del words[_TOKENS // 2 :]
         vocabulary = self._text.number("vocab_size", default=_FIRST_WORD + 2 * _TOKENS)
         ids, types = [*words], [0] * len(words)
         for spare, part in enumerate(parts, _FIRST_WORD + _TOKENS):
@@ -126,7 +134,9 @@ class Search:
                 ids.append(start)
                 types.append(0)
             ids += [token] * part.tokens + words
-            types += [int(part.kind == "image")] * part.tokens + [0] * len(words)
+            types += [int(part.kind == "image" and part.is_aligned)] * part.tokens + [0] * len(
+                words
+            )
         example.kwargs["input_ids"] = torch.tensor([ids])
         for name in self._accepted:
             if name.endswith("token_type_ids"):
@@ -148,11 +158,11 @@ def _fresh(given: Any) -> Any:
     return Generated(given.shape) if isinstance(given, Generated) else given
 
 
-def _feature_rows(run: RunFacts, names: set[str], width: int) -> int | None:
-    """The rows of the last result that these inputs gave without the text, and that is as wide."""
+def _feature_shapes(run: RunFacts, names: set[str]) -> list[tuple[int, ...]]:
+    """Those of the float results that these inputs gave without the text, in order."""
     own: set[fx.Node] = set()
     mixed: set[fx.Node] = set()
-    rows, last = None, 0
+    shapes = []
     for node in run.nodes:
         facts = facts_of(node)
         earlier = (facts.made_by,) if facts.made_by else facts.reads
@@ -160,8 +170,5 @@ def _feature_rows(run: RunFacts, names: set[str], width: int) -> int | None:
             mixed.add(node)
         elif (facts.role == "input" and facts.name in names) or not own.isdisjoint(earlier):
             own.add(node)
-            shape = facts.results[0].type.shape if facts.results else None
-            if shape and len(shape) > 1 and facts.results[0].is_floating:
-                rows, last = prod(shape[:-1]) if shape[-1] == width else rows, prod(shape)
-    # Features of another width are scattered over the tokens all the same.
-    return rows or (last // width if width and not last % width else None)
+            shapes += shapes_of(spec for spec in facts.results[:1] if spec.is_floating)
+    return [shape for shape in shapes if len(shape) > 1]

@@ -15,7 +15,7 @@ from modflow.tracing.inputs.example import Generated
 
 Inputs = dict[str, Any]
 _SAMPLES = 16_000  # a second of speech
-_FRAMES = 100
+_FRAMES = 192  # which any stacking of frames divides
 
 
 class Settings:
@@ -117,7 +117,7 @@ def sounds(model: Any, accepted: Collection[str], masks: Collection[str]) -> Ite
             forms += [(name, (1, _FRAMES, width), _FRAMES), (name, (1, width, _FRAMES), _FRAMES)]
         forms.append((name, (1, 1, 1000, widths[0]), 1000))
     elif "input_values" in accepted:
-        if settings.all("num_mel_bins") and (frames := vars(config).get("max_length")):
+        if settings.all("num_mel_bins") and (frames := vars(model.config).get("max_length")):
             forms.append(("input_values", (1, frames, widths[0]), frames))
         forms += [("input_values", (*lead, _SAMPLES), _SAMPLES) for lead in ((1,), (1, 1))]
     for name, shape, length in forms:
