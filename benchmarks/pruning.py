@@ -124,7 +124,7 @@ def silenced(model, groups, args, kwargs):
     }
     groups = [g for g in groups if normed.isdisjoint(m.path.rpartition(".")[0] for m in g.members)]
     groups = [g for g in groups if g.name in gone and zero_units(model, g, gone[g.name])]
-    expected, budget = results(call(model, *args, **kwargs)), [12]
+    expected, budget = results(call(model, *args, **kwargs)), [5]
 
     def without_effect(some):
         budget[0] -= 1

@@ -145,6 +145,11 @@ CASES = {
         MAPS,
         {"a": 3, "b": 5},
     ),
+    "a slice that is longer than the tensor": lambda: (
+        linears(lambda m, x: m.b(m.a(x)[:, -m.window :]), a=(4, 6), b=(6, 2), window=99),
+        TOKENS,
+        {"a": 6},
+    ),
     "flatten": lambda: (
         convs(lambda m, x: m.b(m.a(x).view(len(x), -1)), a=(4, 5), b=nn.Linear(180, 2)),
         MAPS,

@@ -26,7 +26,7 @@ def find_units(following: Following, pins: Mapping[Axis, str]) -> Units:
         # Larger sizes serve as well as smaller ones, and meet by chance less often.
         counts = {group: size + draw(1, 2**12) for group, size in enumerate(units.sizes)}
         solution = Solution(following, units, counts)
-        if not solution.broken:
+        if not any(map(solution.axes_behind, solution.broken)):
             return units
         touched: set[int] = set()
         for at in solution.broken:

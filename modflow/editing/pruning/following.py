@@ -131,6 +131,9 @@ class Following:
             results = [system.fixed(spec.type.shape or ()) for spec in facts.results]
         else:
             for slot, axes, sign in system.counts:
+                if slot != sign * sum(system.sizes[axis] for axis in axes):  # as in a clipped slice
+                    system.pin(*axes)
+                    continue
                 is_known = type(slot) is _Slot and numbers
                 counted.add(slot.place if is_known else None)
                 number = numbers[slot.place] if is_known else int(slot)
