@@ -35,8 +35,11 @@ def results(value):
 
 
 def randomize(model):
-    """Norms and layer scales start out equal in every channel, which would hide a wrong order."""
+    """Norms start out equal in every channel and attention flat, which would hide a wrong order."""
     with torch.no_grad():
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear):
+                layer.weight.normal_(0, layer.in_features**-0.5)
         for name, held in (*model.named_parameters(), *model.named_buffers()):
             is_even = held.is_floating_point() and held.numel() > 1 and held.min() == held.max()
             if is_even and held.ndim > 1 and not held.any():
@@ -149,6 +152,8 @@ def trains(model, args, kwargs, expected):
     is_detector = isinstance(args[0] if args else None, list)  # it finds another number of boxes
     if [y.shape[is_detector:] for y in outputs] != [y.shape[is_detector:] for y in expected]:
         return "other shapes"
+    if getattr(getattr(model, "config", None), "use_cache", False):  # some write to it in place
+        outputs = results(model(*args, **kwargs, use_cache=False))
     sum(y.sum() for y in outputs if y.requires_grad).backward()
     return None
 
