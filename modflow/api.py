@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from modflow.analysis.diff import Diff, compare
 from modflow.errors import ModflowError, check_choice
 from modflow.formats import json_format
-from modflow.graph import Fold, LayerGraph, from_record, view_of
+from modflow.graph import Depth, Fold, LayerGraph, from_record, view_of
 from modflow.options import IGNORABLE, Limits, ViewOptions, check_flag
 from modflow.record import Record
 from modflow.traced import Trace
@@ -41,7 +41,8 @@ def layer_graph(
     run: Run = "auto",
     layers: LayerChoice = "stateful",
     limits: Mapping[str, int] | None = None,
-    depth: int | None = None,
+    depth: Depth = None,
+    open: str | Collection[str] = (),
     fold: Fold = "exact",
     reduce: bool = True,
     roll: bool = False,
@@ -59,7 +60,7 @@ def layer_graph(
         run: "real" computes, "shapes" does not, "symbolic" needs no input, "auto" chooses.
         layers: "stateful", "leaf", a tuple of classes or a function (path, module) -> bool.
         limits: Raises the limits on "ops", "growth_bytes", "input_bytes" and "edges".
-        depth, fold, reduce, roll: See `LayerGraph.view`.
+        depth, open, fold, reduce, roll: See `LayerGraph.view`.
 
     Example:
         >>> import modflow
@@ -68,7 +69,7 @@ def layer_graph(
         >>> list(modflow.layer_graph(model, (1, 4)).edges)
         [('<input:input>', '0'), ('0', '2'), ('2', '<output>')]
     """
-    options, bounds = ViewOptions(depth, fold, reduce, roll), Limits.parse(limits)
+    options, bounds = ViewOptions(depth, fold, reduce, roll, open), Limits.parse(limits)
     example = input_size, input_data, input_kwargs, dtypes
 
     def trace_and_view() -> LayerGraph:

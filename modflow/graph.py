@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
@@ -17,12 +17,14 @@ from modflow.errors import ModflowError
 from modflow.formats import json_format, saving, tensorboard
 from modflow.options import Limits, ViewOptions, check_flag
 from modflow.record import Record
+from modflow.render.colors import ColorBy
 from modflow.render.picture import notebook
 from modflow.render.text import terminal
 from modflow.undo import without_collections
 from modflow.views.view import View, build
 
 Fold = Literal["exact", "joins", "merge", "none"]
+Depth = int | Literal["auto"] | None
 _KEPT: Any = ...  # None is a value of `depth`
 
 
@@ -46,7 +48,8 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
     def view(
         self,
         *,
-        depth: int | None = _KEPT,
+        depth: Depth = _KEPT,
+        open: str | Collection[str] = _KEPT,
         fold: Fold = _KEPT,
         reduce: bool = _KEPT,
         roll: bool = _KEPT,
@@ -55,7 +58,9 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
         """Another view of the same trace. Options that are not given stay as they are.
 
         Args:
-            depth: How many levels of module calls to open; None opens all.
+            depth: How many levels of module calls to open; None opens all, and "auto" as many
+                as give an overview.
+            open: Paths, globs or class names of modules to open by one level, at any depth.
             fold: "exact" folds all ops into layers, "joins" keeps those where flows meet,
                 "merge" contracts each into the layer before it, and "none" keeps all.
             reduce: Whether to drop the edges that a longer path implies, or mark them `skip`.
@@ -63,6 +68,7 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
         """
         view = view_of(self)
         given: dict[str, Any] = {"depth": depth, "fold": fold, "reduce": reduce, "roll": roll}
+        given["open"] = open
         options = replace(view.options, **{k: v for k, v in given.items() if v is not _KEPT})
         return from_record(view.record, options, Limits.parse(limits, view.limits))
 
@@ -84,13 +90,21 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
         """
         return terminal.to_text(self, self._view, style, collapse, width, color, ascii_only)
 
-    def save(self, path: str | os.PathLike[str], *, collapse: bool | None = None) -> None:
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        collapse: bool | None = None,
+        color_by: ColorBy = None,
+    ) -> None:
         """Write a file, whole or not at all. The suffix picks the format.
 
         .json holds the whole trace; .graphml, .txt, .dot, .mmd, .html, .svg, .png and .pdf hold
-        this view. `collapse` is as in `to_text`, for all but .json and .graphml.
+        this view. `collapse` is as in `to_text`, for all but .json and .graphml; if it is None, a
+        picture also closes modules until it is legible on A4. `color_by` colours a picture or the
+        page by a cost such as "macs", or by a dict of numbers for nodes or modules.
         """
-        saving.save(self, self._view, path, collapse)
+        saving.save(self, self._view, path, collapse, color_by=color_by)
 
     def to_tensorboard(self, writer: Any) -> None:
         """Add the graph to a `torch.utils.tensorboard.SummaryWriter`."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -28,16 +28,24 @@ def check_flag(option: str, value: object) -> None:
 
 @dataclass(frozen=True)
 class ViewOptions:
-    depth: int | None = None
+    depth: int | str | None = None
     fold: str = "exact"
     reduce: bool = True
     roll: bool = False
+    open: Collection[str] = ()
 
     def __post_init__(self) -> None:
-        if self.depth is not None and not is_count(self.depth):
+        if self.depth not in (None, "auto") and not is_count(self.depth):
             raise ModflowError(
-                f"depth must be a whole number from 0, or None for no limit, not {self.depth!r}."
+                "depth must be a whole number from 0, 'auto', or None for no limit, "
+                f"not {self.depth!r}."
             )
+        names = (
+            [self.open] if isinstance(self.open, str) else () if self.open is None else self.open
+        )
+        if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+            raise ModflowError(f"open takes a list of modules' paths, not {self.open!r}.")
+        object.__setattr__(self, "open", tuple(sorted(names) if isinstance(names, Set) else names))
         check_choice("fold", self.fold, FOLDS)
         check_flag("reduce", self.reduce)
         check_flag("roll", self.roll)

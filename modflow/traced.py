@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from modflow.channels import ChannelGroup
 from modflow.errors import ModflowError
-from modflow.graph import Fold, LayerGraph, from_record
+from modflow.graph import Depth, Fold, LayerGraph, from_record
 from modflow.options import Limits, ViewOptions
 from modflow.record import Record
 from modflow.undo import without_collections
@@ -48,14 +48,15 @@ class Trace:
     def layer_graph(
         self,
         *,
-        depth: int | None = None,
+        depth: Depth = None,
+        open: str | Collection[str] = (),
         fold: Fold = "exact",
         reduce: bool = True,
         roll: bool = False,
         limits: Mapping[str, int] | None = None,
     ) -> LayerGraph:
         """The graph of layers, without running the model again. See `LayerGraph.view`."""
-        options = ViewOptions(depth, fold, reduce, roll)
+        options = ViewOptions(depth, fold, reduce, roll, open)
         return from_record(self._record, options, Limits.parse(limits, self._limits))
 
     def graph_module(self) -> fx.GraphModule:

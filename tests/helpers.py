@@ -90,6 +90,23 @@ def torchvision_model(name, **options):
     return pytest.importorskip("torchvision").models.get_model(name, **options)
 
 
+def torchvision_graph(name):
+    with torch.device("meta"):
+        model = torchvision_model(name, **{"init_weights": False} if name == "googlenet" else {})
+    return modflow.layer_graph(model, (1, 3, 224, 224))
+
+
+def dense(count):
+    """Each layer reads all before it, and no two are alike."""
+
+    def body(m, x):
+        for layer in m.layers:
+            x = torch.cat([x, layer(x)], 1)
+        return x
+
+    return Net(body, "", layers=nn.ModuleList(nn.Linear(4 + at, 1) for at in range(count)))
+
+
 def weightless(class_name, **settings):
     cls = getattr(pytest.importorskip("transformers"), class_name)
     with torch.device("meta"):

@@ -1,10 +1,13 @@
 """The HTML page, clicked in headless Chromium."""
 
 import shutil
+from xml.etree import ElementTree
 
 import pytest
 
-from tests.helpers import hostile_graph
+import modflow
+from benchmarks import networks
+from tests.helpers import ROOT, SIZE, Net, hostile_graph, torchvision_graph
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 
@@ -21,15 +24,17 @@ def browser():
 
 @pytest.fixture
 def show(browser, tmp_path):
-    page, trouble = browser.new_page(viewport={"width": 1280, "height": 900}, offline=True), []
+    page, trouble = browser.new_page(viewport={"width": 1440, "height": 800}, offline=True), []
+    page.add_init_script(path=ROOT / "tests" / "page_geometry.js")
     page.on("pageerror", lambda error: trouble.append(error))
     page.on("dialog", lambda dialog: trouble.append(dialog.message))
     page.on(
-        "request", lambda request: request.url.startswith("file:") or trouble.append(request.url)
+        "request",
+        lambda request: request.url.startswith(("file:", "blob:")) or trouble.append(request.url),
     )
 
-    def open_graph(graph):
-        graph.save(tmp_path / "net.html")
+    def open_graph(graph, **options):
+        graph.save(tmp_path / "net.html", **options)
         page.goto((tmp_path / "net.html").as_uri())
         return page
 
@@ -46,78 +51,209 @@ def camera(page):
     return page.evaluate("({...camera})")
 
 
+def click(page, name, part=""):
+    page.click(f'.tile[data-name="{name}"] {part}, .title[data-name="{name}"] {part or ".handle"}')
+
+
+def selection(page):
+    (name,) = names(page, ".selected")
+    assert page.inner_text("#details h2") == name
+    return name
+
+
+IN_SIGHT, CROSSED = "selector => inWindow(selector)", "crossedBoxes()"
+
+
+@pytest.fixture(scope="module")
+def graphs(resnet, llama, whisper):
+    own = {"unet": networks.UNet(), "yolo": networks.YoloLike()}
+    found = {name: modflow.layer_graph(model, (1, 3, 64, 64)) for name, model in own.items()}
+    found |= {name: torchvision_graph(name) for name in ("densenet121", "googlenet")}
+    rolled = modflow.layer_graph(Net(lambda m, x: m.c(m.b(m.a(m.b(m.a(x)))))), SIZE, roll=True)
+    return found | {"resnet": resnet, "llama": llama, "whisper": whisper, "rolled": rolled}
+
+
+@pytest.mark.parametrize(
+    "name", ["resnet", "llama", "whisper", "unet", "yolo", "densenet121", "googlenet", "rolled"]
+)
+def test_it_opens_on_the_whole_model_and_no_edge_crosses_a_box(show, graphs, name):
+    page = show(graphs[name])
+    at_start = names(page, ".tile")
+    assert all(page.evaluate(IN_SIGHT, ".tile")) and len(at_start) >= 5
+    assert page.evaluate("sizeOfNames()") >= 11
+    for key in "sco" if name != "densenet121" else "sc":
+        assert page.evaluate(CROSSED) == []
+        page.keyboard.press(key)
+    assert page.evaluate(CROSSED) == []
+    page.click("#overview")
+    assert names(page, ".tile") == at_start and all(page.evaluate(IN_SIGHT, ".tile"))
+
+
+def test_the_check_sees_an_edge_behind_a_box(show, resnet):
+    page = show(resnet)
+    page.evaluate("document.querySelector('.edge').setAttribute('d', view.edges[0].path + 'v90')")
+    assert "conv1" in page.evaluate(CROSSED)
+
+
 def test_a_click_shows_details_and_lights_up_neighbours(show, resnet):
     page = show(resnet)
-    page.click('.tile[data-name="layer1.1.conv1"]')
+    page.click("#open-all")
+    click(page, "layer1.1.conv1")
     assert "kernel_size=(3, 3)" in page.inner_text("#details")
     assert names(page, ".tile.feeds") == resnet.producers("layer1.1.conv1")
     assert names(page, ".tile.fed") == ["layer1.1.bn1"]
     page.click("#details dd.feeds button")
-    assert names(page, ".tile.selected") == ["bn1"]
+    assert selection(page) == "layer1.0.bn2"
 
 
-def test_skips_on_and_off(show, resnet):
-    page = show(resnet)
-    assert (page.locator(".edge").count(), page.locator(".edge.skip").count()) == (45, 0)
+def test_skips_are_counted_and_each_can_be_followed(show, graphs):
+    page = show(graphs["unet"])
+    page.click("#open-all")
+    assert "Left out: 3 skips" in page.inner_text("#left-out") and not names(page, ".edge.skip")
     page.check("#skips")
-    assert (page.locator(".edge").count(), page.locator(".edge.skip").count()) == (60, 15)
+    page.click("#fit")
+    middles = page.evaluate("middlesOf('.edge.skip')")
+    starts = set()
+    for x, y in middles:
+        page.mouse.click(x, y)
+        assert page.inner_text("#details h2") == "A skip"
+        starts.add(page.inner_text("#details dd.feeds"))
+    assert starts == {"down.0.1.1", "down.1.1.1", "down.2.1.1"}
 
 
-def test_modules_open_and_close(show, resnet):
+def test_a_module_has_its_own_figures_and_opens_and_closes(show, resnet):
     page = show(resnet)
-    page.click('[data-name="layer1"] .handle', position={"x": 20, "y": 8})
-    assert names(page, ".tile.closed") == ["layer1"]
-    page.click(".tile.closed")
-    assert page.locator(".tile").count() == 43
     page.click("#close-all")
+    assert names(page, ".tile") == list(resnet.view(depth=1))
+    for key in "jjjjj":
+        page.keyboard.press(key)
+    assert selection(page) == "layer2" and names(page, ".tile.fed") == ["layer3"]
+    assert all(
+        fact in page.inner_text("#details") for fact in ("525,568", "1×128×28×28", "411M MACs")
+    )
+    click(page, "layer3")
+    assert selection(page) == "layer3" and "layer3" in names(page, ".tile.closed")
+    page.click("#fit")
+    page.keyboard.press("Enter")
+    assert "layer3.0" in names(page, ".tile.closed") and selection(page) == "layer3"
+    click(page, "layer3", ".toggle")
     assert names(page, ".tile") == list(resnet.view(depth=1))
 
 
-def test_pan_zoom_keyboard_and_theme(show, resnet):
+def test_the_selection_stays_in_sight(show, llama):
+    page = show(llama)
+    page.fill("#search", "layers.57.mlp.down_proj")
+    page.press("#search", "Enter")
+    page.click("#open-all")
+    assert selection(page) == "model.layers.57.mlp.down_proj"
+    page.set_viewport_size({"width": 800, "height": 300})
+    page.wait_for_function(f"({IN_SIGHT})('.selected')[0]")
+    for expected in ("model.layers.57.mlp", "model.layers.57", "model.layers.[0-79]"):
+        page.keyboard.press("Backspace")
+        assert selection(page) == expected and page.evaluate(IN_SIGHT, ".selected") == [True]
+    for key in ("Escape", *["Backspace"] * 3):
+        page.keyboard.press(key)
+        assert any(page.evaluate(IN_SIGHT, ".tile"))
+
+
+def test_a_closed_repeat_lights_only_what_is_fed(show, llama, tmp_path):
+    page = show(llama)
+    assert (tmp_path / "net.html").stat().st_size < 2_000_000
+    click(page, "model.layers.0.mlp.down_proj")
+    assert names(page, ".tile.fed") == ["model.norm"] and names(page, ".frame.fed") == [
+        "model.layers.[0-79]"
+    ]
+    page.evaluate("document.querySelector('aside').scrollTop = 900")
+    click(page, "model.norm")
+    assert page.evaluate("document.querySelector('aside').scrollTop") == 0
+    sources = page.locator("#details dd.feeds button").all_inner_texts()
+    assert (len(sources), sources[0]) == (161, "model.layers.79.mlp.down_proj")
+
+
+@pytest.mark.parametrize(
+    ("text", "count", "first"),
+    [
+        ("BasicBlock", 8, "layer1.0"),
+        ("maxpool", 1, "bn1"),
+        ("layer3.1.bn2.running_mean", 1, "layer3.1.bn2"),
+        ("'module.layer2.0.conv1.weight',", 1, "layer2.0.conv1"),
+    ],
+)
+def test_search(show, resnet, text, count, first):
+    page = show(resnet)
+    page.keyboard.press("/")
+    page.keyboard.type(text)
+    assert page.inner_text("#matches") == f"{count} found"
+    assert page.locator("#results button").count() == count
+    page.keyboard.press("Enter")
+    assert selection(page) == first
+    page.keyboard.press("Escape")
+    assert not (
+        page.input_value("#search")
+        or page.inner_text("#results")
+        or names(page, ".match, .selected")
+    )
+
+
+def test_the_address_holds_the_view(show, resnet):
+    page = show(resnet)
+    at_start = names(page, ".tile")
+    page.click("#close-all")
+    click(page, "layer2", ".toggle")
+    shown = names(page, ".tile")
+    page.reload()
+    assert names(page, ".tile") == shown and selection(page) == "layer2"
+    page.go_back()
+    page.wait_for_selector('.tile[data-name="layer2"]')
+    page.go_back()
+    page.wait_for_function(f"view.tiles.length === {len(at_start)}")
+    assert names(page, ".tile") == at_start
+
+
+def test_pan_zoom_pinch_and_theme(show, resnet):
     page = show(resnet)
     start = camera(page)
-    page.mouse.move(40, 300)
+    page.mouse.move(4, 300)
     page.mouse.down()
-    page.mouse.move(90, 330)
+    page.mouse.move(54, 330)
     page.mouse.up()
     assert camera(page)["x"] == pytest.approx(start["x"] + 50)
+    page.click("#zoom-in")
+    assert camera(page)["zoom"] == pytest.approx(start["zoom"] * 1.25)
+    for kind, finger, x in [
+        ("pointerdown", 7, 100),
+        ("pointerdown", 8, 200),
+        ("pointermove", 8, 300),
+    ]:
+        page.dispatch_event("#canvas", kind, {"pointerId": finger, "clientX": x, "clientY": 300})
+    assert camera(page)["zoom"] == pytest.approx(start["zoom"] * 2.5)
     page.keyboard.down("Control")
-    page.mouse.wheel(0, -200)
+    page.mouse.move(300, 300)
+    page.mouse.wheel(0, 200)
     page.keyboard.up("Control")
-    page.wait_for_function(f"camera.zoom > {start['zoom']}")
-    for key in "jjjj":
-        page.keyboard.press(key)
-    assert names(page, ".tile.selected") == ["layer1.0.conv1"]
-    page.keyboard.press("Backspace")
-    assert names(page, ".tile.selected") == ["layer1.0"]
-    page.keyboard.press("Enter")
-    assert names(page, ".tile.selected") == ["layer1.0.conv1"]
+    page.wait_for_function(f"camera.zoom < {start['zoom'] * 2}")
     background = "getComputedStyle(document.body).backgroundColor"
     assert page.evaluate(background) == "rgb(255, 255, 255)"
     page.keyboard.press("t")
     assert page.evaluate(background) == "rgb(20, 23, 28)"
 
 
-def test_repeats_open_and_search_reaches_into_them(show, llama, tmp_path):
-    page = show(llama)
-    assert (tmp_path / "net.html").stat().st_size < 2_000_000
-    folded = page.locator(".tile").count()
-    assert folded < 20
-    page.keyboard.press("/")
-    page.keyboard.type("RMSNorm")
-    assert page.inner_text("#matches") == "161 found"
-    page.fill("#search", "layers.57.mlp.up")
-    page.press("#search", "Enter")
-    assert names(page, ".tile.selected") == ["model.layers.57.mlp.up_proj"]
-    assert page.locator(".tile").count() == len(llama)
-    page.check("#skips")
-    assert page.locator(".edge.skip").count() > 0
-    page.locator(".repeat > .handle").dispatch_event("click")
-    assert page.locator(".tile").count() == folded
+def test_colours_and_saving_the_view(show, resnet):
+    page = show(resnet, color_by="macs")
+    page.click("#close-all")
+    assert page.inner_text("#key").split()[0].startswith("macs:") and "462M" in page.inner_text(
+        "#key"
+    )
+    with page.expect_download() as saving:
+        page.click("#save")
+    picture = ElementTree.parse(saving.value.path()).getroot()
+    (tile,) = picture.findall(".//*[@data-name='layer1']")
+    assert tile[0].get("fill") == "rgba(240,112,79,1)" and "layer4" in "".join(picture.itertext())
 
 
 def test_users_text_stays_text(show):
     page = show(hostile_graph())
     page.locator(".tile").nth(1).click()
     assert "</script><script>alert(1)</script>" in page.inner_text("#details h2")
+    assert "<b>" in page.locator(".tile title").nth(1).text_content()  # where the name is cut off
     assert (page.locator("script").count(), page.locator("b").count()) == (2, 0)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from modflow import api
 from modflow.cli.parser import build_parser
 from modflow.cli.questions import Answer, answer, channels
-from modflow.cli.values import parse_inputs, parse_settings
+from modflow.cli.values import parse_color_by, parse_inputs, parse_settings
 from modflow.errors import PARTIAL_HINT, ModflowError
 from modflow.formats import json_format, saving
 from modflow.graph import LayerGraph, view_of
@@ -82,13 +82,21 @@ def _channels(args: Namespace) -> Answer:
 def _show(args: Namespace) -> str:
     for path in args.output:
         saving.check_destination(path)
+    colored = [path for path in args.output if path.lower().endswith(saving.COLORED)]
+    if args.color_by and not colored:
+        raise ModflowError(
+            "--color-by applies to a picture or the page. Add -o net.svg or -o net.html."
+        )
+    color_by = parse_color_by(args.color_by)
     graph = _graph(args.model, args)
-    names = ("depth", "fold", "reduce", "roll")
+    names = ("depth", "open", "fold", "reduce", "roll")
     if options := {name: getattr(args, name) for name in names if getattr(args, name) is not None}:
         graph = graph.view(**options)
     view = view_of(graph)
     for path in args.output:
-        saving.save(graph, view, path, args.collapse, args.style)
+        saving.save(
+            graph, view, path, args.collapse, args.style, color_by if path in colored else None
+        )
     if args.json:
         return json_format.dumps(view).rstrip()
     if not args.output:

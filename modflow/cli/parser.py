@@ -127,6 +127,11 @@ def _add_question_options(name: str, command: argparse.ArgumentParser) -> None:
         add("--renames", action="store_true", help="pair layers that have only another name")
 
 
+def depth(text: str) -> int | str:
+    """argparse puts this function's name into its error."""
+    return text if text == "auto" else int(text)
+
+
 def _add_view_options(command: argparse.ArgumentParser) -> None:
     add, switch = command.add_argument_group("view").add_argument, argparse.BooleanOptionalAction
     add(
@@ -138,7 +143,18 @@ def _add_view_options(command: argparse.ArgumentParser) -> None:
         help="save as .json, .graphml, .txt, .dot, .mmd, .html, .svg, .png or .pdf; repeatable",
     )
     add("--style", choices=STYLES, default="flow", help="of the text (default: flow)")
-    add("--depth", type=int, metavar="N", help="levels of module calls to open (default: all)")
+    add(
+        "--depth",
+        type=depth,
+        metavar="N",
+        help="levels of module calls to open, or auto (default: all)",
+    )
+    add("--open", action="append", metavar="MODULE", help="open this one at any depth; repeatable")
+    add(
+        "--color-by",
+        metavar="COST",
+        help="macs, params, weight_bytes, out_bytes, or a .json file of numbers by node",
+    )
     add("--fold", choices=FOLDS, help="how ops are folded into layers (default: exact)")
     add("--reduce", action=switch, help="drop edges that a longer path implies (default: yes)")
     add("--roll", action=switch, help="one node per path instead of per call (default: no)")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+import json
 import re
+from pathlib import Path
 from typing import Any
 
 from modflow.errors import ModflowError
@@ -44,6 +46,16 @@ def parse_inputs(texts: list[str], dtype: str | None) -> tuple[Any, Any]:
             "Give every -i a name of its own, as in -i x=1,8 -i y=1,4, or give none."
         )
     return dict(zip(names, shapes, strict=True)), dtypes
+
+
+def parse_color_by(text: str | None) -> Any:
+    """A cost's name, or the numbers in a file."""
+    if text is None or not text.lower().endswith(".json"):
+        return text
+    try:
+        return json.loads(Path(text).expanduser().read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise ModflowError(f"Cannot read {text}: {error}. It must hold numbers by node.") from error
 
 
 def parse_settings(texts: list[str], flag: str) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def dumps(view: View, graph: nx.DiGraph[str] | None = None) -> str:
     document = {
         "format": FORMAT,
         "version": VERSION,
-        "view": {name: getattr(view.options, name) for name in _VIEW},
+        "view": {name: getattr(view.options, name) for name in (*_VIEW, "open")},
         "limits": {name: getattr(view.limits, name) for name in _LIMITS},
         **schema.to_document(view.record),
     }
@@ -72,7 +72,10 @@ def loads(content: bytes, path: str, make: Callable[[Record, ViewOptions, Limits
     document = _parse(content, path)
     try:
         record = schema.from_document(migrate(document))
-        options = ViewOptions(**{name: document["view"][name] for name in _VIEW})
+        options = ViewOptions(
+            **{name: document["view"][name] for name in _VIEW},
+            open=document["view"].get("open", ()),
+        )
         limits = {name: document["limits"][name] for name in _LIMITS}
         graph = make(
             record, options, Limits.parse({k: n for k, n in limits.items() if n is not None})

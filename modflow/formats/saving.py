@@ -13,16 +13,19 @@ import networkx as nx
 from modflow.errors import ModflowError, suggestion
 from modflow.formats import graphml, json_format
 from modflow.options import check_flag
+from modflow.render.colors import ColorBy, Measure
 from modflow.render.layout import Layout
 from modflow.render.page.document import to_html
-from modflow.render.picture import graphviz, mermaid
+from modflow.render.picture import fitting, graphviz, mermaid
 from modflow.render.picture.dot import to_dot
 from modflow.render.picture.scene import Scene
 from modflow.render.text.terminal import to_text
+from modflow.undo import without_collections
 from modflow.views.view import View
 
 PICTURES = (".svg", ".png", ".pdf")
-SUFFIXES = (".json", ".graphml", ".txt", ".dot", ".mmd", ".html", *PICTURES)
+COLORED = (".dot", ".mmd", ".html", *PICTURES)
+SUFFIXES = (".json", ".graphml", ".txt", *COLORED)
 
 
 def save(
@@ -31,24 +34,26 @@ def save(
     path: str | os.PathLike[str],
     collapse: bool | None,
     style: str = "flow",
+    color_by: ColorBy = None,
 ) -> None:
     suffix = check_destination(path)
     if collapse is not None:
         check_flag("collapse", collapse)
 
-    def scene(most_tiles: int | None) -> Scene:
-        return Scene(Layout(graph, view, collapse), most_tiles if collapse is None else None)
-
+    if color_by is not None and suffix not in COLORED:
+        raise ModflowError(f"color_by applies to {', '.join(COLORED)}, and not to {suffix}.")
+    measure = Measure.parse(color_by, graph, view)
     if suffix in PICTURES:
-        content = graphviz.draw(scene(graphviz.MOST_TILES), suffix)
+        sheet = without_collections(lambda: fitting.for_page(graph, view, collapse, measure))
+        content = graphviz.draw(sheet, suffix)
     else:
         content = {
             ".json": lambda: json_format.dumps(View.required(view), graph),
             ".graphml": lambda: graphml.dumps(graph),
             ".txt": lambda: to_text(graph, view, style, collapse) + "\n",
-            ".dot": lambda: to_dot(scene(None)),
-            ".mmd": lambda: mermaid.to_mermaid(scene(mermaid.MOST_TILES)),
-            ".html": lambda: to_html(graph, view, collapse),
+            ".dot": lambda: to_dot(Scene(Layout(graph, view, collapse), measure)),
+            ".mmd": lambda: mermaid.to_mermaid(fitting.for_mermaid(graph, view, collapse, measure)),
+            ".html": lambda: to_html(graph, view, collapse, measure),
         }[suffix]().encode()
     _write(Path(path).expanduser(), content)
 

@@ -20,18 +20,35 @@ class Family:
     color: str  # from Okabe and Ito's palette for colour-blind readers
     tint: str
     terminal: str
+    meaning: str
 
 
+MODULE = Family("module", (), "#5F6670", "#E9EDF5", "cyan", "closed module")
 FAMILIES = (
-    Family("norm", ("Norm",), "#009E73", "#D9F1EA", "green"),
-    Family("attention", ("Attention", "RNN", "LSTM", "GRU"), "#D55E00", "#F9DCC6", "red"),
-    Family("embedding", ("Embed",), "#CC79A7", "#F5E0EC", "magenta"),
-    Family("conv", ("Conv1d", "Conv2d", "Conv3d", "ConvNd"), "#0072B2", "#CFE4F3", "blue"),
-    Family("linear", ("Linear", "Bilinear"), "#E69F00", "#FCEFC7", "yellow"),
-    Family("layer", (), "#56B4E9", "#EEF8FD", "cyan"),
-    Family("parameter", (), "#A69B00", "#FCFAD9", "bright_yellow"),
-    Family("op", (), "#8A8A8A", "#FFFFFF", "bright_black"),
-    Family("end", (), "#444444", "#E8E8E8", "bold"),
+    MODULE,
+    Family("norm", ("Norm",), "#009E73", "#D9F1EA", "green", "norm"),
+    Family(
+        "attention",
+        ("Attention", "RNN", "LSTM", "GRU"),
+        "#D55E00",
+        "#F9DCC6",
+        "red",
+        "attention or recurrent",
+    ),
+    Family("embedding", ("Embed",), "#CC79A7", "#F5E0EC", "magenta", "embedding"),
+    Family(
+        "conv",
+        ("Conv1d", "Conv2d", "Conv3d", "ConvNd"),
+        "#0072B2",
+        "#CFE4F3",
+        "blue",
+        "convolution",
+    ),
+    Family("linear", ("Linear", "Bilinear"), "#E69F00", "#FCEFC7", "yellow", "linear"),
+    Family("layer", (), "#56B4E9", "#EEF8FD", "cyan", "other layer"),
+    Family("parameter", (), "#A69B00", "#FCFAD9", "bright_yellow", "parameter"),
+    Family("op", (), "#8A8A8A", "#FFFFFF", "bright_black", "op"),
+    Family("end", (), "#444444", "#E8E8E8", "bold", "input or output"),
 )
 _BY_NAME = {family.name: family for family in FAMILIES}
 

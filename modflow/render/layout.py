@@ -14,6 +14,7 @@ from ubelt import group_items
 from modflow.analysis.repeats.boxes import Box, nest
 from modflow.analysis.repeats.finder import Edges, Repeat, RepeatFinder
 from modflow.record import common_parts
+from modflow.render import labels
 from modflow.render.labels import ops_text
 from modflow.views.view import View, op_names
 from modflow.wording import fans
@@ -36,8 +37,9 @@ class Layout:
         collapse: bool | None,
         *,
         every_block: bool = False,
+        title: str | None = None,
     ) -> None:
-        self.graph, self.view = graph, view
+        self.graph, self.view, self.title = graph, view, title or labels.title(graph)
         self.ids = list(graph)
         self.position = {node: at for at, node in enumerate(graph)}
         self.facts: list[dict[str, Any]] = [facts for _, facts in graph.nodes(data=True)]
@@ -85,6 +87,13 @@ class Layout:
             elif len(box.items) > 1:
                 hiding = box
         return hiding
+
+    def is_closed(self, position: int) -> bool:
+        """Whether a node stands for a module with layers inside it."""
+        view, node = self.view, self.ids[position]
+        if view is None or node not in view.call:
+            return False
+        return view.record.module_of(view.call[node]).role == "container"
 
     def shown_as(self, position: int) -> int:
         return self._shown_as[position]

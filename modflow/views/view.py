@@ -15,6 +15,7 @@ from modflow.record import Call, Ids, Record, Step, class_name
 from modflow.views import costs
 from modflow.views.fold import fold
 from modflow.views.group import group
+from modflow.views.opening import opened_calls
 from modflow.views.reduce import edges
 from modflow.views.roll import roll
 
@@ -53,13 +54,20 @@ class View:
         return view
 
 
-def build(into: nx.DiGraph[str], record: Record, options: ViewOptions, limits: Limits) -> View:
-    """Fill an empty graph with one view of the record."""
+def build(
+    into: nx.DiGraph[str],
+    record: Record,
+    options: ViewOptions,
+    limits: Limits,
+    opened: set[int] | None = None,
+) -> View:
+    """Fill an empty graph with one view of the record. `opened` overrides the options' depth."""
+    opened = opened_calls(record, options) if opened is None else opened
     graph = record.op_graph
     view = View(record, options, limits)
     grouped: dict[int, int] = {}
-    if options.depth is not None:
-        graph, closed_in = _close_calls(record, options.depth)
+    if opened is not None:
+        graph, closed_in = _close_calls(record, opened)
         graph, grouped = group(graph, closed_in)
         for index, call in closed_in.items():
             view.inside.setdefault(record.calls[call].id, []).append(index)
@@ -92,6 +100,8 @@ def build(into: nx.DiGraph[str], record: Record, options: ViewOptions, limits: L
 
     params, trainable = record.count(weights := record.weights_under(0))
     into.graph.update(name=record.name, params=params, trainable=trainable, **vars(options))
+    into.graph.pop("open")
+    into.graph.update({"open": list(options.open)} if options.open else {})
     into.graph.update(run=record.run, mode=record.mode, notes=list(record.notes))
     macs = None if record.step_macs is None else sum(record.step_macs)
     into.graph.update(macs=macs, weight_bytes=record.bytes_of(weights))
@@ -191,20 +201,12 @@ def _bases(classes: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(map(class_name, classes[1:]))
 
 
-def _close_calls(record: Record, depth: int) -> tuple[nx.DiGraph[int], dict[int, int]]:
-    """Close each call at this depth that holds a layer or a parameter; the others stay ops."""
-    levels: list[int] = []
+def _close_calls(record: Record, opened: set[int]) -> tuple[nx.DiGraph[int], dict[int, int]]:
+    """Close each other call that holds a layer or a parameter; the rest stay ops."""
     closed_in: list[int | None] = []
     for index, call in enumerate(record.calls):
-        if call.parent is None:
-            level, outer = 0, None
-        else:
-            # A module made on the spot, like the slice of a Sequential, is no level. Nor is the
-            # model itself, when its method calls it.
-            level = levels[call.parent] + bool(record.module_of(index).path)
-            outer = closed_in[call.parent]
-        levels.append(level)
-        closed_in.append(index if outer is None and level == depth else outer)
+        outer = None if call.parent is None else closed_in[call.parent]
+        closed_in.append(index if outer is None and index not in opened else outer)
 
     group_of = {
         index: closed

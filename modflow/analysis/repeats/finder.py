@@ -110,6 +110,8 @@ class RepeatFinder:
                 break
             if best and period % len(best.blocks[0]) == 0 and items[at + period].end < best.end:
                 continue  # a multiple that lies within the run can find no more
+            if _begins_mid_call(items, at, period):
+                continue
             repeat = self._run(items, signatures, at, period)
             if repeat and (best is None or repeat.end > best.end):
                 best = repeat
@@ -195,6 +197,14 @@ class RepeatFinder:
             for target in self._targets[source + index * size]
             if not repeat.start <= target < repeat.end
         }
+
+
+def _begins_mid_call(items: list[Box], at: int, period: int) -> bool:
+    """Where the same layers run again and again, a block must begin where a round of them does."""
+    start = at
+    while start and items[start - 1].path == items[start - 1 + period].path:
+        start -= 1
+    return bool((at - start) % period)
 
 
 def _named_items(box: Box) -> list[tuple[str, Box]]:

@@ -1,16 +1,16 @@
-// Layered layout of nested boxes. A box has `width` and `height`; a frame also has `children`, in
-// execution order, and `header`, the height of its title. Arranging sets each box's `x` and `y`,
-// and each edge's SVG `path`.
+// Layered layout of nested boxes, as in picture/arranging.py. A box has `width` and `height`; a
+// frame also has `children`, in execution order, and its size so far is that of its title.
 //
-// Each frame is laid out by itself, innermost first. An edge that passes a row of a frame keeps a
-// narrow slot in it, shared with the other edges of its bundle, so that it never crosses a box.
+// Each frame is laid out by itself, innermost first. An edge keeps a slot in every row that it passes
+// and bends only between rows, so it crosses no box; and it enters a frame to the right of the title.
 
-const PADDING = 12, ROW_GAP = 22, COLUMN_GAP = 14, SLOT_WIDTH = 2;
+const PADDING = 8, ROW_GAP = 18, GAP = 14, LANE = 8, MOST_EXTRA_GAP = 20, MOST_COLUMNS = 6;
 
-function arrange(root, edges) {
+// `zoomFor` rates a width and a height. Sets each box's `x` and `y`, and each edge's SVG `path`.
+function arrange(root, edges, zoomFor) {
   const frames = [];
   (function visit(box, chain) {
-    box.chain = [...chain, box];
+    Object.assign(box, { chain: [...chain, box], axis: box.width / 2, entry: box.width / 2, weight: 0.02 });
     if (!box.children) return;
     box.passages = [];
     box.children.forEach((child, order) => { child.order = order; visit(child, box.chain); });
@@ -18,77 +18,80 @@ function arrange(root, edges) {
   })(root, []);
   edges.forEach(addPassages);
   frames.forEach(arrangeFrame);
-  (function place(box, x, y) {
-    box.x = x; box.y = y;
-    for (const child of box.children ?? []) place(child, x + child.left, y + child.top);
-  })(root, 0, 0);
-  edges.forEach(route);
+  const columns = bestColumns(root, zoomFor, !edges.some(edge => edge.loop === root));
+  columns.starts.forEach((start, column) => {
+    for (const row of root.rows.slice(start, columns.starts[column + 1])) moveRow(row, ...columns.shifts[column]);
+  });
+  Object.assign(root, { x: 0, y: 0, width: columns.width, height: columns.height });
+  for (const edge of edges) route(edge, root, columns);
 }
 
 // An edge leaves the frames around its source, crosses one, and enters those around its target.
+// One that goes back leaves that frame's rows at the bottom, and comes round to their top.
 function addPassages(edge) {
   const up = edge.source.chain, down = edge.target.chain;
   let split = 0;
   while (split < up.length - 1 && up[split] === down[split]) split++;
   edge.passages = [];
-  edge.isBackward = up[split].order >= down[split].order;
-  if (edge.isBackward) return;
+  edge.loop = up[split].order >= down[split].order ? up[split - 1] : null;
+  edge.lane = `${edge.source.key} ${edge.skip} ${Boolean(edge.loop)}`;
   const pass = (frame, from, to) => {
-    // Skips all share one slot: a residual stream has thousands.
-    const passage = { frame, from, to, bundle: edge.skip ? "skips" : edge.source, slots: [] };
+    const passage = { edge, frame, from, to, slots: [] };
     frame.passages.push(passage);
     edge.passages.push(passage);
   };
   for (let at = up.length - 1; at > split; at--) pass(up[at - 1], up[at], null);
-  pass(up[split - 1], up[split], down[split]);
+  pass(up[split - 1], up[split], edge.loop ? null : down[split]);
+  if (edge.loop) pass(edge.loop, null, down[split]);
   for (let at = split + 1; at < down.length; at++) pass(down[at - 1], null, down[at]);
 }
 
+const least = (items, of) => items.reduce((best, item) => Math.min(best, of(item)), Infinity);
+const most = (items, of) => items.reduce((best, item) => Math.max(best, of(item)), -Infinity);
+
 function arrangeFrame(frame) {
-  const rows = assignRows(frame);
-  for (const passage of frame.passages) {
-    let above = passage.from;
-    const end = passage.to ? passage.to.row : rows.length;
-    for (let row = above ? above.row + 1 : 0; row < end; row++) {
-      if (!rows[row].slots.has(passage.bundle)) {
-        const slot = { width: SLOT_WIDTH, above: new Set(), isSkip: passage.bundle === "skips", row };
-        rows[row].slots.set(passage.bundle, slot);
+  const rows = frame.rows = assignRows(frame);
+  for (const { edge, from, to, slots } of frame.passages) {
+    const bundle = `${edge.lane} ${Boolean(from)}`;
+    let above = from;
+    if (from) from.weight = 1;
+    for (let row = from ? from.row + 1 : 0; row < (to ? to.row : rows.length); row++) {
+      if (!rows[row].slots.has(bundle)) {
+        const slot = { width: 0, height: 0, axis: 0, entry: 0, weight: 0.001, above: new Set(), skips: new Set(), isSkip: edge.skip, row };
+        rows[row].slots.set(bundle, slot);
         rows[row].cells.push(slot);
       }
-      const slot = rows[row].slots.get(passage.bundle);
-      if (above && !slot.isSkip) slot.above.add(above);
-      else if (above?.isSkip) slot.above.add(above);
-      passage.slots.push(above = slot);
+      const slot = rows[row].slots.get(bundle);
+      if (above) slot.above.add(above);
+      slots.push(above = slot);
     }
-    if (above && passage.to && passage.bundle !== "skips") passage.to.above.add(above);
+    if (above && to) (edge.skip ? to.skips : to.above).add(above);
   }
 
-  let top = frame.header + PADDING, low = 0, high = 0;
+  const loops = frame.passages.some(passage => passage.edge.loop === frame) ? PADDING : 0;
+  Object.assign(frame, { titleWidth: frame.width, header: frame.height });
+  let top = frame.header + PADDING / 2 + 2 * loops;
   for (const row of rows) {
     spread(row.cells);
-    row.top = top;
-    row.height = Math.max(...row.cells.map(cell => cell.height ?? 0));
-    top += row.height + ROW_GAP;
-    for (const cell of row.cells) {
-      low = Math.min(low, cell.centre - cell.width / 2);
-      high = Math.max(high, cell.centre + cell.width / 2);
-    }
+    // Edges that go far sideways need room, or they could not be told apart.
+    const sideways = cell => most([cell, ...cell.above, ...cell.skips], other => Math.abs(cell.x + cell.axis - other.x - other.axis));
+    row.top = top + Math.min(MOST_EXTRA_GAP, most(row.cells, sideways) / 10);
+    row.height = most(row.cells, cell => cell.height);
+    top = row.top + row.height + ROW_GAP;
   }
-  frame.rows = rows;
-  frame.width = Math.max(frame.width, high - low + 2 * PADDING);
-  frame.height = top - ROW_GAP + PADDING;
-  const shift = frame.width / 2 - (low + high) / 2;
-  for (const row of rows) {
-    for (const cell of row.cells) {
-      cell.left = cell.centre + shift - cell.width / 2;
-      cell.top = row.top;
-    }
-  }
+  const cells = rows.flatMap(row => row.cells);
+  const entering = frame.passages.filter(passage => !passage.from && passage.edge.loop !== frame);
+  const entry = least(entering.map(passage => passage.slots[0] ?? passage.to), cell => cell.x + cell.entry);
+  const shift = Math.max(PADDING - least(cells, cell => cell.x), frame.titleWidth + PADDING - entry);
+  for (const cell of cells) Object.assign(cell, { x: cell.x + shift, y: rows[cell.row].top });
+  frame.width = Math.max(frame.titleWidth, most(cells, cell => cell.x + cell.width) + PADDING + loops);
+  frame.height = top - ROW_GAP + PADDING + loops;
+  Object.assign(frame, { axis: shift, entry: Math.min(frame.width, entry + shift) });
 }
 
-// Each box goes below all that feeds it; one that nothing feeds goes just above its first consumer.
+// Each box goes below all that feeds it; one that nothing feeds goes just above its first reader.
 function assignRows(frame) {
-  for (const child of frame.children) Object.assign(child, { row: 0, above: new Set(), isFed: false });
+  for (const child of frame.children) Object.assign(child, { row: 0, above: new Set(), skips: new Set(), isFed: false });
   const inner = frame.passages.filter(passage => passage.from && passage.to);
   for (const passage of frame.passages) if (passage.to) passage.to.isFed = true;
   inner.sort((a, b) => a.to.order - b.to.order);
@@ -98,63 +101,111 @@ function assignRows(frame) {
   for (const [box, row] of latest) if (!box.isFed) box.row = row;
   const rows = [];
   for (const child of frame.children) (rows[child.row] ??= { cells: [], slots: new Map() }).cells.push(child);
-  return Array.from(rows, row => row ?? { cells: [], slots: new Map() });
+  const filled = rows.filter(Boolean);
+  filled.forEach((row, at) => row.cells.forEach(cell => { cell.row = at; }));
+  return filled;
 }
 
-// Put each cell under the middle of what is above it, and push overlapping runs apart evenly.
+// Put each cell under what is above it, and push overlapping runs apart by their weights.
 function spread(cells) {
-  const mean = values => values.reduce((sum, value) => sum + value, 0) / values.length;
   for (const cell of cells) {
-    const boxes = [...cell.above].filter(other => other.height);
-    const guides = cell.height && boxes.length ? boxes : [...cell.above];
-    cell.wish = guides.length ? mean(guides.map(other => other.centre)) : 0;
+    const boxes = [...cell.above].filter(other => other.height && cell.height);
+    const guides = boxes.length ? boxes : [...cell.above];
+    cell.wish = guides.reduce((sum, other) => sum + other.x + other.axis, 0) / (guides.length || 1);
   }
-  cells.sort((a, b) => (a.isSkip ?? 0) - (b.isSkip ?? 0) || a.wish - b.wish);
-  const runs = [];
+  cells.sort((a, b) => Boolean(a.isSkip) - Boolean(b.isSkip) || a.wish - b.wish);
+  const gap = (a, b) => (a.height && b.height ? GAP : LANE), runs = [];
   for (const cell of cells) {
-    // Slots give way to boxes, so that a chain of boxes stays straight.
-    const weight = cell.height ? 1 : 0.001;
-    let run = { cells: [cell], width: cell.width, weight, left: cell.wish - cell.width / 2 };
-    while (runs.length && runs.at(-1).left + runs.at(-1).width + COLUMN_GAP > run.left) {
-      const last = runs.pop(), offset = last.width + COLUMN_GAP, total = last.weight + run.weight;
-      const left = (last.left * last.weight + (run.left - offset) * run.weight) / total;
-      run = { cells: [...last.cells, ...run.cells], width: offset + run.width, weight: total, left };
+    let run = { cells: [cell], width: cell.width, weight: cell.weight, left: cell.wish - cell.axis };
+    for (let last; (last = runs.at(-1));) {
+      const offset = last.width + gap(last.cells.at(-1), run.cells[0]), weight = last.weight + run.weight;
+      if (last.left + offset <= run.left) break;
+      const left = (last.left * last.weight + (run.left - offset) * run.weight) / weight;
+      run = { cells: runs.pop().cells.concat(run.cells), width: offset + run.width, weight, left };
     }
     runs.push(run);
   }
   for (let { cells: members, left } of runs) {
-    for (const cell of members) {
-      cell.centre = left + cell.width / 2;
-      left += cell.width + COLUMN_GAP;
-    }
+    members.forEach((cell, at) => {
+      cell.x = left;
+      left += cell.width + gap(cell, members[at + 1] ?? cell);
+    });
   }
 }
 
-function route(edge) {
-  const { source, target } = edge;
-  if (edge.isBackward) {
-    const side = Math.max(source.x + source.width, target.x + target.width) + PADDING * 2;
-    const [from, to] = [source.y + source.height * 0.7, target.y + target.height * 0.3];
-    edge.path = `M${source.x + source.width} ${from}C${side} ${from} ${side} ${to} ${target.x + target.width} ${to}`;
-    return;
+// Several columns serve only to get the whole into sight. A long graph scrolls better as one.
+function bestColumns(root, zoomFor, canWrap) {
+  const crossing = root.rows.map(() => new Set());  // the lanes that enter each row from above
+  for (const { edge, from, to } of root.passages) {
+    for (let row = from?.row + 1; row <= to?.row; row++) crossing[row].add(edge.lane);
   }
-  const points = [[source.x + source.width / 2, source.y + source.height]];
-  for (const { frame, from, slots } of edge.passages) {
+  const choices = Array.from({ length: canWrap ? MOST_COLUMNS : 1 }, (_, count) => inColumns(root, crossing, count + 1));
+  const worth = each => Math.min(1, zoomFor(each.width, each.height)) * 0.96 ** each.starts.length;
+  const best = choices.reduce((a, b) => (worth(b) > worth(a) ? b : a));
+  return zoomFor(best.width, best.height) > 0.6 ? best : choices[0];
+}
+
+function inColumns({ rows, height }, crossing, count) {
+  const starts = [0];
+  for (let column = 1; column < count && starts.at(-1) + 1 < rows.length; column++) {
+    const cost = row => Math.abs(rows[row].top - height * column / count) + 40 * crossing[row].size;
+    let best = starts.at(-1) + 1;
+    for (let row = best; row < rows.length; row++) if (cost(row) < cost(best)) best = row;
+    starts.push(best);
+  }
+  const lanes = starts.map(row => [...crossing[row]]), top = (most(lanes, each => each.length) + 1) * LANE;
+  const columns = { starts, lanes, top, shifts: [], rights: [], bottoms: [], width: 0, height: 0 };
+  starts.forEach((start, column) => {
+    const own = rows.slice(start, starts[column + 1]), cells = own.flatMap(row => row.cells);
+    const left = least(cells, cell => cell.x) - PADDING, leaving = lanes[column + 1]?.length ?? 0;
+    columns.shifts.push([columns.width - left, top - own[0].top]);
+    columns.rights.push(columns.width + most(cells, cell => cell.x + cell.width) - left + GAP);
+    columns.bottoms.push(own.at(-1).top + own.at(-1).height + top - own[0].top);
+    columns.width = columns.rights.at(-1) + leaving * LANE;
+    columns.height = Math.max(columns.height, columns.bottoms.at(-1) + (leaving + 1) * LANE);
+  });
+  return columns;
+}
+
+function moveRow(row, right, down) {
+  row.top += down;
+  for (const cell of row.cells) {
+    cell.x += right;
+    cell.y += down;
+    for (const inner of cell.rows ?? []) moveRow(inner, cell.x, cell.y);
+  }
+}
+
+// An edge is a list of upright stretches, with a bend from the end of each to the start of the next.
+function route(edge, root, columns) {
+  const { source, target } = edge, bottom = source.y + source.height;
+  const stretches = [{ x: source.x + source.width / 2, from: bottom, to: bottom }];
+  let top = null;  // where the next stretch begins, if that is above its cell
+  const descend = (x, from, to) => { stretches.push({ x, from: top ?? from, to }); top = null; };
+  const turnUp = (x, from, to) => { stretches.at(-1).to = from; stretches.push({ x, from, to }); top = to; };
+  for (const { frame, from, to, slots } of edge.passages) {
+    const { rows } = frame;
     if (from) {
-      const row = frame.rows[from.row];
-      points.push([points.at(-1)[0], frame.y + row.top + row.height]);
+      stretches.at(-1).to = rows[from.row].top + rows[from.row].height;
+    } else if (edge.loop === frame) {
+      const side = most(rows.flatMap(row => row.cells), cell => cell.x + cell.width) + PADDING;
+      turnUp(side, stretches.at(-1).to + PADDING, rows[0].top - 1.5 * PADDING);
     }
-    for (const slot of slots) {
-      const row = frame.rows[slot.row], x = frame.x + slot.left + SLOT_WIDTH / 2;
-      points.push([x, frame.y + row.top], [x, frame.y + row.top + row.height]);
+    for (const cell of to ? [...slots, to] : slots) {
+      const column = frame === root ? columns.starts.indexOf(cell.row) : 0;
+      if (column > 0) {
+        const lane = columns.lanes[column].indexOf(edge.lane), offset = (lane + 1) * LANE;
+        turnUp(columns.rights[column - 1] + lane * LANE, columns.bottoms[column - 1] + offset, columns.top - offset - 4);
+      }
+      if (cell.height) top ??= cell.y; else descend(cell.x, cell.y, cell.y + rows[cell.row].height);
     }
   }
-  points.push([target.x + target.width / 2, target.y]);
-  edge.path = points.map(([x, y], at) => {
-    if (!at) return `M${x} ${y}`;
-    const [fromX, fromY] = points[at - 1];
-    if (Math.abs(x - fromX) < 0.5) return points[at + 1]?.[0] === x ? "" : `V${y}`;
-    const start = Math.max(fromY, y - 2 * ROW_GAP), middle = (start + y) / 2;
-    return `V${start}C${fromX} ${middle} ${x} ${middle} ${x} ${y}`;
-  }).join("");
+  descend(target.x + target.width / 2, target.y, target.y);
+  edge.path = stretches.map(({ x, from }, at) => {
+    const last = stretches[at - 1];
+    if (!last) return `M${x} ${from}`;
+    if (Math.abs(x - last.x) < 0.5) return "";
+    const middle = (last.to + from) / 2;
+    return `V${last.to}C${last.x} ${middle} ${x} ${middle} ${x} ${from}`;
+  }).join("") + `V${target.y}`;
 }

@@ -6,6 +6,7 @@ import html
 import json
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib import resources
 from typing import Any
@@ -15,17 +16,21 @@ import networkx as nx
 from modflow.analysis.repeats.boxes import Box
 from modflow.analysis.repeats.finder import Repeat
 from modflow.errors import LimitError
-from modflow.render.labels import FAMILIES, family, ops_text, title
+from modflow.render.colors import RAMP, Measure
+from modflow.render.labels import FAMILIES, MODULE, family, ops_text, title
 from modflow.render.layout import Layout
 from modflow.views.view import View
-from modflow.wording import macs_text, printable, shapes_text, shorten
+from modflow.wording import printable, shapes_text, shorten
 
 Edges = dict[str, list[tuple[int, int]]]  # "edges" and "skips", as pairs of positions
 
+_SCRIPTS = ("arrange", "boxes", "drawing", "panel", "camera", "page")
 _MOST_EDGES = 100_000  # with skips; beyond this the page goes without them
 
 
-def to_html(graph: nx.DiGraph[str], view: View | None, collapse: bool | None) -> str:
+def to_html(
+    graph: nx.DiGraph[str], view: View | None, collapse: bool | None, measure: Measure | None = None
+) -> str:
     layout = Layout(graph, view, collapse, every_block=True)
     hidden = _hidden_skips(graph, view)
     edges: dict[Box | None, Edges] = defaultdict(lambda: {"edges": [], "skips": []})
@@ -36,7 +41,15 @@ def to_html(graph: nx.DiGraph[str], view: View | None, collapse: bool | None) ->
         "title": printable(title(graph)),
         "notes": [printable(note) for note in graph.graph.get("notes", ())],
         "families": {each.name: each.color for each in FAMILIES},
-        "nodes": [_node(layout, node, facts) for node, facts in graph.nodes(data=True)],
+        "meanings": {each.name: each.meaning for each in FAMILIES},
+        "measure": measure
+        and {
+            "name": printable(measure.name),
+            "ramp": RAMP,
+            "given": {printable(k): v for k, v in (measure.given or {}).items() if k not in graph},
+        },
+        "nodes": [_node(layout, at, measure) for at in range(len(graph))],
+        "modules": list(_other_modules(layout)),
         **edges[None],
         "hasSkips": hidden is not None,
         "showSkips": not graph.graph.get("reduce", True),
@@ -45,7 +58,7 @@ def to_html(graph: nx.DiGraph[str], view: View | None, collapse: bool | None) ->
     parts = {
         "title": html.escape(printable(graph.name)),
         "style": _asset("page.css"),
-        "script": _asset("arrange.js") + _asset("page.js"),
+        "script": "".join(_asset(f"{name}.js") for name in _SCRIPTS),
         # Inside a script element only "<" can start trouble.
         "data": json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     }
@@ -71,11 +84,26 @@ def _hidden_skips(graph: nx.DiGraph[str], view: View | None) -> list[tuple[str, 
     ]
 
 
-def _node(layout: Layout, node: str, facts: dict[str, Any]) -> dict[str, Any]:
+def _other_modules(layout: Layout) -> Iterator[tuple[str, str, int]]:
+    """For the search: each called module that is no node, its class and the node that shows it."""
+    view, seen = layout.view, set(layout.ids)
+    for position, node in enumerate(layout.ids):
+        if view is not None and node in view.step:
+            for step in (view.step[node], *view.inside.get(node, ()), *view.hosted[node]):
+                for module in map(
+                    view.record.module_of, view.record.enclosing(view.record.steps[step].call)
+                ):
+                    if module.path and module.path not in seen:
+                        seen.add(module.path)
+                        yield printable(module.path), printable(module.type), position
+
+
+def _node(layout: Layout, at: int, measure: Measure | None) -> dict[str, Any]:
+    node, facts = layout.ids[at], layout.facts[at]
     described = {
         "id": node,
         "type": facts.get("type"),
-        "family": family(facts).name,
+        "family": (MODULE if layout.is_closed(at) else family(facts)).name,
         "config": facts.get("config"),
         "input": shapes_text(facts.get("in_shapes", ())),
         "output": shapes_text(facts.get("out_shapes", ())),
@@ -83,12 +111,14 @@ def _node(layout: Layout, node: str, facts: dict[str, Any]) -> dict[str, Any]:
         "brief": shorten(layout.brief(facts.get("ops", [])), 40),
         "aliases": ", ".join(facts.get("aliases", ())),
         "params": facts.get("params"),
-        "macs": macs_text(facts.get("macs")),
+        "macs": facts.get("macs"),
         "tied": ", ".join(facts.get("tied", ())),
         "frozen": facts.get("params", 0) - facts.get("trainable", 0),
         "functional": facts.get("functional"),
     }
-    return {k: printable(v) if isinstance(v, str) else v for k, v in described.items() if v}
+    kept = {k: printable(v) if isinstance(v, str) else v for k, v in described.items() if v}
+    value = measure and measure.of(node, facts, layout.view)
+    return kept if value is None else kept | {"value": value}
 
 
 def _item(layout: Layout, box: Box, edges: dict[Box | None, Edges]) -> Any:
@@ -118,9 +148,23 @@ def _item(layout: Layout, box: Box, edges: dict[Box | None, Edges]) -> Any:
         "path": printable(box.path),
         "type": kind,
         "params": params,
+        **_shapes(layout, box),
         "items": items,
         **edges[box],
     }
+
+
+def _shapes(layout: Layout, box: Box) -> dict[str, str]:
+    """What a module takes and gives. One that is never called, as a list is, goes by its ends."""
+    shapes = (
+        layout.facts[box.start].get("in_shapes", ()),
+        layout.facts[box.end - 1].get("out_shapes", ()),
+    )
+    if (view := layout.view) and (step := view.step.get(layout.ids[box.end - 1])) is not None:
+        for call in view.record.enclosing(view.record.steps[step].call):
+            if view.record.module_of(call).path == box.path:
+                shapes = view.record.calls[call].in_shapes, view.record.calls[call].out_shapes
+    return {"input": shapes_text(shapes[0]), "output": shapes_text(shapes[1])}
 
 
 def _asset(name: str) -> str:

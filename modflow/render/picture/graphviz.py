@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import tempfile
@@ -11,23 +12,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from modflow.errors import import_extra
-from modflow.render.picture.dot import to_dot
-from modflow.render.picture.scene import Scene
+from modflow.render.picture.placed import to_placed_dot
+from modflow.render.picture.sheet import Sheet
 
-MOST_TILES = 120
+_MOST_PIXELS, _LONGEST_SIDE = 25e6, 30_000
 _CHATTER = (b"Fontconfig warning", b"Warning: ")
 _graphviz_lock = threading.Lock()  # Graphviz keeps global state
 
 
-def draw(scene: Scene, suffix: str) -> bytes:
+def draw(sheet: Sheet, suffix: str) -> bytes:
     pygraphviz = import_extra("pygraphviz", "draw", f"Drawing a {suffix} picture")
-    scene.bundle()
     with _graphviz_lock, _without_chatter(), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # remarks on routing and scaling
-        graph = pygraphviz.AGraph(string=to_dot(scene))
+        graph = pygraphviz.AGraph(string=to_placed_dot(sheet))
         if suffix == ".png":
-            graph.graph_attr["dpi"] = 144 if scene.size < 40 else 96
-        return bytes(graph.draw(format=suffix[1:], prog="dot"))
+            most = math.sqrt(_MOST_PIXELS / (sheet.width * sheet.height))
+            graph.graph_attr["dpi"] = 72 * min(
+                2, most, _LONGEST_SIDE / max(sheet.width, sheet.height)
+            )
+        return bytes(graph.draw(format=suffix[1:], prog="nop2"))
 
 
 @contextmanager

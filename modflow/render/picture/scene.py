@@ -9,12 +9,15 @@ from ubelt import group_items
 
 from modflow.analysis.repeats.boxes import Box
 from modflow.analysis.repeats.finder import Repeat
-from modflow.render.labels import Family, family, title
+from modflow.render.colors import Measure, Scale, number_text
+from modflow.render.labels import FAMILIES, MODULE, Family, family
 from modflow.render.layout import Layout, relative
-from modflow.wording import plural, shapes_text, shorten
+from modflow.views.carried import Carried
+from modflow.wording import macs_text, plural, printable, rounded, shapes_text, shorten
 
-_LONGEST_LINE = 36
+_LONGEST_LINE, _LONGEST_NAME, _LONGEST_REMARK, _LONGEST_NOTE = 36, 56, 140, 400
 _MERE_LISTS = ("Sequential", "ModuleList", "ModuleDict")
+_NO_VALUE = "#F0F0F0"
 
 
 @dataclass
@@ -22,8 +25,10 @@ class Tile:
     key: int
     name: str
     type: str
-    detail: str
+    details: list[str]
     family: Family
+    value: float | None = None
+    fill: str = ""
 
 
 @dataclass
@@ -41,34 +46,51 @@ class Arrow:
     target: int
     label: str
     skip: bool
-    to_next_block: bool = False
+    repeat: Cluster | None = None  # if it leads to the next block of that
 
 
 class Scene:
-    def __init__(self, layout: Layout, most_tiles: int | None = None) -> None:
-        """Where there would be more than `most_tiles`, the innermost modules are drawn closed."""
-        self._layout = layout
-        self._closed_below = 0
-        while True:
-            self._tile_of: dict[int, int] = {}
-            self._closed: set[int] = set()
-            self._repeats: list[Repeat] = []
-            self.content = list(self._place(layout.root.items, ""))
-            self.size = len(set(self._tile_of.values()))
-            is_last = self._closed_below >= _height(layout.root) - 1
-            if most_tiles is None or self.size <= most_tiles or is_last:
-                break
-            self._closed_below += 1
+    """With `most_of`, a module that has more than this share of the tiles gets no cluster."""
+
+    def __init__(self, layout: Layout, measure: Measure | None = None, most_of: float = 1) -> None:
+        self._layout, self._measure = layout, measure
+        self._most_in_cluster = most_of * len(layout.copies)
+        self._repeats: list[tuple[Repeat, Cluster]] = []
+        self.tiles: list[Tile] = []
+        self.content = list(self._place(layout.root.items, ""))
         self.arrows = list(self._arrows())
         self.points: list[int] = []
-        self.title = title(layout.graph)
-        self.notes = [f"note: {note}" for note in layout.graph.graph.get("notes", ())]
-        if self._closed:
-            self.notes.append("The innermost modules are drawn closed; collapse=True opens them.")
+        self.title = shorten(printable(layout.title), _LONGEST_NOTE)
+        notes = layout.graph.graph.get("notes", ())
+        self.notes = [shorten(printable(f"note: {note}"), _LONGEST_NOTE) for note in notes]
+        values = [tile.value for tile in self.tiles if tile.value is not None]
+        self.scale = (
+            Scale(shorten(printable(measure.name), _LONGEST_NAME), values) if measure else None
+        )
+        for tile in self.tiles:
+            tile.fill = tile.family.tint
+            if self.scale:
+                tile.fill = _NO_VALUE if tile.value is None else self.scale.color(tile.value)
+
+    def key(self) -> list[tuple[str, str, str]]:
+        """What the colours mean: a text, a fill and a border each."""
+        if self.scale:
+            stops = [(text, color, MODULE.color) for text, color in self.scale.stops()]
+            return [(f"{self.scale.name}:", "", ""), *stops]
+        used = {tile.family for tile in self.tiles}
+        return [(each.meaning, each.tint, each.color) for each in FAMILIES if each in used]
+
+    def line_key(self) -> list[str]:
+        meanings = {
+            "dashed: a skip, beside a longer path": any(arrow.skip for arrow in self.arrows),
+            "blue: to the next block": any(arrow.repeat for arrow in self.arrows),
+            "*: differs between blocks": any("*" in arrow.label for arrow in self.arrows),
+        }
+        return [text for text, applies in meanings.items() if applies]
 
     def bundle(self) -> None:
         """Where several tiles all feed the same several others, let the arrows meet in a point."""
-        plain = [arrow for arrow in self.arrows if not arrow.skip and not arrow.to_next_block]
+        plain = [arrow for arrow in self.arrows if not arrow.skip and not arrow.repeat]
         leaving = group_items(plain, lambda arrow: arrow.source)
         alike = group_items(leaving, lambda tile: tuple(sorted(a.target for a in leaving[tile])))
         for targets, sources in alike.items():
@@ -83,68 +105,99 @@ class Scene:
         layout = self._layout
         for item in items:
             if isinstance(item, Repeat):
-                self._repeats.append(item)
-                name, count = layout.heading(item)
-                times, _, types = count.partition("×")
-                params = plural(layout.params(item.start, item.end), "parameter")
-                remarks = [types.strip(), params, *layout.remarks(item, between_blocks=False)]
-                cluster = Cluster(
-                    _short(name, within), f"{times}×", True, list(filter(None, remarks))
-                )
-                is_one_module = len(item.items) == 1 and item.items[0].path == layout.prefix(item)
-                inner = item.items[0].items if is_one_module else item.items
-                cluster.content = list(self._place(inner, layout.prefix(item) or within))
-                yield cluster
-            elif len(item.items) == 1:  # a cluster around one thing says nothing
-                yield from self._place(item.items, within)
-            elif item.items and _height(item) > self._closed_below:
+                yield self._repeat(item, within)
+            elif not item.items:
+                self.tiles.append(tile := self._tile(item, within))
+                yield tile
+            elif len(item.items) == 1 or _size(item) > self._most_in_cluster:
+                yield from self._place(item.items, within)  # a cluster would say nothing
+            else:
                 content = list(self._place(item.items, item.path))
                 kind = "" if layout.type_of(item) in _MERE_LISTS else layout.type_of(item)
-                yield Cluster(_short(item.path, within), kind, content=content)
-            else:
-                yield self._tile(item, within)
+                yield Cluster(_short(item.path, within), _line(kind), content=content)
+
+    def _repeat(self, repeat: Repeat, within: str) -> Cluster:
+        layout = self._layout
+        name, count = layout.heading(repeat)
+        times, _, types = count.partition("×")
+        costs = _costs(
+            layout.params(repeat.start, repeat.end), layout.macs(repeat.start, repeat.end)
+        )
+        is_one_tile = repeat.size == 1
+        remarks = ["" if is_one_tile else types.strip(), costs and f"{costs} in all"]
+        remarks += layout.remarks(repeat, between_blocks=False)
+        texts = [shorten(printable(remark), _LONGEST_REMARK) for remark in remarks if remark]
+        cluster = Cluster(_short(name, within), f"{times}×", True, texts)
+        self._repeats.append((repeat, cluster))
+        is_one_module = len(repeat.items) == 1 and repeat.items[0].path == layout.prefix(repeat)
+        inner = repeat.items[0].items if is_one_module else repeat.items
+        cluster.content = list(self._place(inner, layout.prefix(repeat) or within))
+        return cluster
 
     def _tile(self, item: Box, within: str) -> Tile:
-        layout = self._layout
-        shown = (at for at in range(item.start, item.end) if at in layout.copies)
-        self._tile_of.update(dict.fromkeys(shown, item.start))
-        if item.items:
-            self._closed.add(item.start)
-            size = plural(item.end - item.start, "layer")
-            largest = max(layout.facts[item.start : item.end], key=lambda f: f.get("params", 0))
-            name = _short(item.path, within)
-            return Tile(item.start, name, layout.type_of(item), size, family(largest))
-        facts = layout.facts[item.start]
+        layout, at = self._layout, item.start
+        facts, is_closed = layout.facts[at], layout.is_closed(at)
         kind = "" if facts.get("kind") in ("input", "output", "op") else layout.type_of(item)
-        detail = shorten(layout.brief(layout.ops(item.start)), _LONGEST_LINE)
-        return Tile(
-            item.start, _short(layout.name(item.start), within), kind, detail, family(facts)
-        )
+        details = [_line(layout.brief(layout.ops(at)))]
+        if is_closed:
+            shapes = (
+                shapes_text(layout.shapes(at, side), 1) for side in ("in_shapes", "out_shapes")
+            )
+            details[:0] = [
+                " → ".join(filter(None, shapes)),
+                _costs(facts.get("params"), layout.mean_macs(at)),
+            ]
+        value = None
+        if measure := self._measure:
+            copies = (
+                measure.of(layout.ids[c], layout.facts[c], layout.view) for c in layout.copies[at]
+            )
+            if values := [each for each in copies if each is not None]:
+                value = sum(values) / len(values)
+                details.append(f"{_line(measure.name)}: {number_text(value)}" if value else "")
+        name, look = _short(layout.name(at), within), MODULE if is_closed else family(facts)
+        return Tile(at, name, _line(kind), list(filter(None, details)), look, value)
 
     def _arrows(self) -> Iterator[Arrow]:
-        layout, tile_of = self._layout, self._tile_of
-        arrows: dict[tuple[int, int], Arrow] = {}
+        layout = self._layout
+        carried = Carried(layout.view) if layout.view else None
         for (source, target), skip in layout.edges().items():
-            pair = tile_of[source], tile_of[target]
-            if pair[0] != pair[1] or pair[0] not in self._closed:
-                # What arrives, where that is clear: the source's ops may have changed the shape.
-                arriving = layout.shapes(target, "in_shapes")
-                is_clear = len(arriving) == 1 and layout.graph.in_degree(layout.ids[target]) == 1
-                label = shapes_text(arriving if is_clear else layout.shapes(source), most=1)
-                arrows.setdefault(pair, Arrow(*pair, label, skip)).skip &= skip
-        yield from arrows.values()
-        for repeat in self._repeats:
-            ends = (map(layout.shown_as, edge) for edge in repeat.to_next - repeat.to_all_later)
-            for source, target in sorted({(tile_of[a], tile_of[b]) for a, b in ends}):
-                yield Arrow(source, target, "next", False, to_next_block=True)
+            # What arrives, where that is clear: the source's ops may have changed the shape.
+            arriving, shapes = layout.shapes(target, "in_shapes"), layout.shapes(source)
+            if len(arriving) == 1 and layout.graph.in_degree(layout.ids[target]) == 1:
+                shapes = arriving
+            elif carried and (len(shapes) > 1 or layout.is_closed(source)):
+                ends = (layout.ids[copy] for copy in reversed(layout.copies[source]))
+                found = next(
+                    filter(None, (carried.shapes(end, layout.ids[target]) for end in ends)), []
+                )
+                is_varied = any("*" in shape for shape in shapes) and len(shapes) == 1
+                shapes = shapes if is_varied else [list(shape) for shape in found]
+            yield Arrow(source, target, shapes_text(shapes, most=1), skip)
+        for repeat, cluster in self._repeats:
+            ends_of = (map(layout.shown_as, edge) for edge in repeat.to_next - repeat.to_all_later)
+            for source, target in sorted(set(map(tuple, ends_of))):
+                yield Arrow(source, target, "", False, cluster)
+
+
+def _costs(params: int | None, macs: int) -> str:
+    count = params and (f"{rounded(params)} parameters" if params > 1 else plural(1, "parameter"))
+    return ", ".join(filter(None, (count or "", macs_text(macs))))
+
+
+def _line(text: str) -> str:
+    return shorten(printable(text), _LONGEST_LINE)
 
 
 def _short(name: str, within: str) -> str:
     """The name inside its cluster. A bare number keeps its parent: `mlp.0`."""
     short = relative(name, within)
-    return relative(name, within.rpartition(".")[0]) if short[:1].isdigit() else short
+    short = printable(
+        relative(name, within.rpartition(".")[0]) if short[:1] in "0123456789[" else short
+    )
+    half = _LONGEST_NAME // 2
+    return short if len(short) <= _LONGEST_NAME else f"{short[: half - 1]}…{short[-half:]}"
 
 
-def _height(box: Box) -> int:
-    """How many clusters lie within each other here."""
-    return (len(box.items) > 1) + max(map(_height, box.items), default=0)
+def _size(box: Box) -> int:
+    return sum(map(_size, box.items)) or 1

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import networkx as nx
 
+from modflow.analysis.repeats.boxes import Box
 from modflow.analysis.repeats.finder import Repeat
 from modflow.render.labels import family
 from modflow.render.layout import Layout, relative
@@ -13,41 +14,97 @@ from modflow.render.text import lanes
 from modflow.render.text.table import Pen, Row
 from modflow.wording import macs_text, shapes_text
 
+_DEEP, _LONG = 44, 28  # characters in a name
+_FEWEST_ROWS = 5  # under a heading
 
-def flow_rows(layout: Layout) -> Iterator[Row]:
+
+def flow_rows(layout: Layout) -> list[Row]:
     shown = list(layout.copies)
     row_of = {position: row for row, position in enumerate(shown)}
     targets: list[list[int]] = [[] for _ in shown]
     for source, target in layout.edges():
         targets[row_of[source]].append(row_of[target])
 
+    scopes, rows = _scopes(layout), list[Row]()
     for row, (position, drawn) in enumerate(zip(shown, lanes.draw(targets), strict=True)):
-        around = layout.around[position]
-        before = layout.around[shown[row - 1]] if row else ()
-        after = layout.around[shown[row + 1]] if row + 1 < len(shown) else ()
-        prefixes = ["", *map(layout.prefix, around)]
-        for level, repeat in enumerate(around):
-            if repeat not in before:
-                yield _heading(layout, repeat, drawn.above, level, prefixes[level])
-        indent = "┃ " * len(around)
+        around = scopes[position]
+        before = scopes[shown[row - 1]] if row else ()
+        after = scopes[shown[row + 1]] if row + 1 < len(shown) else ()
+        prefixes, indents = [""], [""]
+        for box in around:
+            is_repeat = isinstance(box, Repeat)
+            if box not in before and isinstance(box, Repeat):
+                rows.append(_heading(layout, box, drawn.above, indents[-1], prefixes[-1]))
+            elif box not in before:
+                is_free = rows and not (rows[-1].name or rows[-1].remark)  # it only has lanes
+                name = f"{relative(box.path, prefixes[-1])}: {layout.type_of(box)}".removesuffix(
+                    ": "
+                )
+                rows.append(
+                    Row(
+                        rows.pop().drawing if is_free else drawn.above,
+                        indents[-1],
+                        name,
+                        is_heading=True,
+                    )
+                )
+            prefixes.append(
+                (layout.prefix(box) if isinstance(box, Repeat) else box.path) or prefixes[-1]
+            )
+            indents.append(indents[-1] + ("┃ " if is_repeat else "  "))
+        indent = indents[-1]
         if drawn.gather:
-            yield Row(drawn.gather, indent)
-        yield _node(layout, position, drawn.node, indent, prefixes[-1])
+            rows.append(Row(drawn.gather, indent))
+        rows.append(_node(layout, position, drawn.node, indent, prefixes[-1]))
         if drawn.merge:
-            yield Row(drawn.merge, indent)
+            rows.append(Row(drawn.merge, indent))
         if drawn.undrawn:
             names = ", ".join(layout.name(shown[source]) for source in drawn.undrawn)
-            yield Row(drawn.below, indent + "  ", remark=f"← {names}")
-        for level, repeat in reversed(list(enumerate(around))):
-            if repeat not in after:
-                inner, remark = "┃ " * (level + 1), "; ".join(layout.remarks(repeat))
-                yield Row(drawn.below, inner[:-2] + "┗ ", remark=remark, next_indent=inner)
+            rows.append(Row(drawn.below, indent + "  ", remark=f"← {names}"))
+        for level, box in reversed(list(enumerate(around))):
+            if isinstance(box, Repeat) and box not in after:
+                inner, remark = indents[level + 1], "; ".join(layout.remarks(box))
+                rows.append(Row(drawn.below, inner[:-2] + "┗ ", remark=remark, next_indent=inner))
+    return rows
 
 
-def _heading(layout: Layout, repeat: Repeat, drawing: str, level: int, prefix: str) -> Row:
+def _scopes(layout: Layout) -> dict[int, tuple[Box, ...]]:
+    """For each shown node: the repeats around it and, in a deep model, the modules with a heading."""
+    scopes: dict[int, tuple[Box, ...]] = dict(layout.around)
+    prefix = {
+        at: layout.prefix(around[-1]) if around else "" for at, around in layout.around.items()
+    }
+    length = {at: len(layout.name(at, prefix[at])) for at in scopes}
+    if max(length.values(), default=0) <= _DEEP:
+        return scopes
+    headed: set[Box] = set()
+
+    def long_names(box: Box) -> tuple[int, int]:
+        """How many rows it has, and how many of them have a long name and no heading yet."""
+        if not box.items:
+            return 1, length[box.start] > _LONG
+        rows, long = map(sum, zip(*map(long_names, box.items), strict=True))
+        is_module = box.path and not isinstance(box, Repeat) and box.path != prefix[box.start]
+        if is_module and long and rows >= _FEWEST_ROWS and len(box.items) > 1:
+            headed.add(box)
+            return rows, 0
+        return rows, long
+
+    def collect(box: Box, around: tuple[Box, ...]) -> None:
+        around = (*around, box) if box in headed or isinstance(box, Repeat) else around
+        scopes.update({} if box.items else {box.start: around})
+        for item in box.items:
+            collect(item, around)
+
+    long_names(layout.root)
+    collect(layout.root, ())
+    return scopes
+
+
+def _heading(layout: Layout, repeat: Repeat, drawing: str, indent: str, prefix: str) -> Row:
     name, count = layout.heading(repeat)
     params = layout.params(repeat.start, repeat.end)
-    indent = "┃ " * level + "┏ "
+    indent += "┏ "
     return Row(
         drawing,
         indent,

@@ -9,20 +9,24 @@ from rich.cells import cell_len
 from ubelt import group_items
 
 from modflow.analysis.repeats.modules import ModuleRepeats
+from modflow.options import ViewOptions
 from modflow.record import Record
 from modflow.render.labels import family
 from modflow.render.text.table import Pen, Row
+from modflow.views.opening import asked_for, opened_calls
 from modflow.wording import macs_text, plural, shapes_text
 
 
-def module_rows(record: Record, collapse: bool | None, depth: int | None) -> Iterator[Row]:
-    tree = _Tree(record, collapse is not False, depth)
+def module_rows(record: Record, collapse: bool | None, options: ViewOptions) -> Iterator[Row]:
+    tree = _Tree(record, collapse is not False, options)
     return tree.rows([0], 0)
 
 
 class _Tree:
-    def __init__(self, record: Record, collapse: bool, depth: int | None) -> None:
-        self.record, self.collapse, self.depth = record, collapse, depth
+    def __init__(self, record: Record, collapse: bool, options: ViewOptions) -> None:
+        self.record, self.collapse = record, collapse
+        self.depth = 0 if isinstance(options.depth, str) else options.depth
+        self.opened = _opened_modules(record, options)
         self.calls = group_items(record.calls, lambda call: call.module)
         self.called = {record.modules[module].same for module in self.calls}
         self.weights = cache(record.weights_under)
@@ -51,7 +55,7 @@ class _Tree:
             extra=", ".join(self.marks(first)),
             style=family(classes).terminal if module.role == "layer" else "",
         )
-        if self.depth is not None and level >= self.depth:
+        if self.depth is not None and level >= self.depth and first not in self.opened:
             return
         children = record.children.get(first, [])
         for run in self.repeats.runs(first) if self.collapse else ([child] for child in children):
@@ -84,7 +88,25 @@ class _Tree:
     def _shown(self, index: int) -> Hashable:
         shapes = [call.out_shapes for call in self.calls.get(index, [])[:1]]
         # The names of one object in a list all differ, but say the same.
-        return *shapes, *(mark for mark in self.marks(index) if not mark.startswith("also "))
+        return (
+            index in self.opened,
+            *shapes,
+            *(mark for mark in self.marks(index) if not mark.startswith("also ")),
+        )
+
+
+def _opened_modules(record: Record, options: ViewOptions) -> set[int]:
+    """Those that `open` or the automatic depth opens, with the lists in them, and all around them."""
+    is_auto = isinstance(options.depth, str)
+    calls = opened_calls(record, options) if is_auto else asked_for(record, options.open)
+    opened: set[int] = set()
+    for index, call in enumerate(record.calls) if calls else ():
+        if calls and (index in calls or call.parent in calls):
+            module = call.module if index in calls else record.modules[call.module].parent
+            while module is not None and module not in opened:
+                opened.add(module)
+                module = record.modules[module].parent
+    return opened
 
 
 def _macs_by_module(record: Record) -> list[int]:

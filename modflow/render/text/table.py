@@ -34,6 +34,7 @@ class Row:
     style: str = ""
     macs: str = ""
     spills: bool = False  # whether the type may run on into the empty shape column
+    is_heading: bool = False  # of a module; its name may run on over all columns
     next_indent: str | None = None  # for the lines of a remark before its last
 
 
@@ -84,7 +85,7 @@ def lines(rows: list[Row], pen: Pen) -> Iterator[str]:
         for column, text in enumerate(texts):
             if column == 1 and row.spills:
                 spill = max(spill, _width(text))
-            elif text and not row.remark:
+            elif text and not row.remark and not row.is_heading:
                 wanted[column] = max(wanted[column], _width(text))
     wanted[1] = max(wanted[1], min(spill - wanted[2] - _GAP * bool(wanted[2]), 24))
     widths = _fit(wanted, (pen.width or USUAL_WIDTH) - left, may_cut_names=pen.width is not None)
@@ -102,6 +103,9 @@ def lines(rows: list[Row], pen: Pen) -> Iterator[str]:
             indent = row.indent if row.next_indent is None else row.next_indent
             yield from (drawing + pen.paint(pen.text(indent) + line, "dim") for line in earlier)
             yield drawing + pen.paint(pen.text(row.indent) + last, "dim")
+        elif row.is_heading:
+            heading = pen.cut(texts[0], pen.width - left, middle=True) if pen.width else texts[0]
+            yield (drawing + pen.paint(heading, "bold")).rstrip()
         else:
             yield (drawing + _columns(row, texts, widths, pen)).rstrip()
 

@@ -43,11 +43,11 @@ def _lines(
     lines = [pen.paint(line, "bold") for line in pen.wrap(title(graph))]
     if style == "modules":
         view = View.required(view)
-        lines += module_lines(list(module_rows(view.record, collapse, view.options.depth)), pen)
+        lines += module_lines(list(module_rows(view.record, collapse, view.options)), pen)
     elif style == "tree":
         lines += tree_lines(Layout(graph, view, collapse), pen)
     else:
-        lines += table.lines(list(flow_rows(Layout(graph, view, collapse))), pen)
+        lines += table.lines(flow_rows(Layout(graph, view, collapse)), pen)
     for note in graph.graph.get("notes", ()):
         first, *rest = pen.wrap(f"note: {note}", 2)
         lines += [pen.paint(line, "yellow") for line in (first, *(f"  {line}" for line in rest))]

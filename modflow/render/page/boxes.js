@@ -1,0 +1,154 @@
+// From the data and what is open to boxes and edges. `data.tree` nests node numbers in groups: modules
+// (`items`) and repeats (`blocks`). An item is a node's number or a group. A closed module is one tile.
+// A closed repeat shows its first block, which stands for all.
+
+const byId = id => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const MOST_SKIPS = 400, LONGEST_LINE = 48, TOGGLE_WIDTH = 18;
+const WRAPPER = 0.6;  // a module with this share of all nodes gets no frame, so that columns can part it
+const ruler = document.createElement("canvas").getContext("2d");
+const groups = [], groupsAround = new Map();
+const sources = data.nodes.map(() => []), targets = data.nodes.map(() => []);  // each [node, is a skip]
+
+const isNode = item => typeof item === "number";
+const startOf = item => (isNode(item) ? item : item.start);
+const endOf = item => (isNode(item) ? item + 1 : item.end);
+const holds = (item, node) => startOf(item) <= node && node < endOf(item);
+const factsOf = item => (isNode(item) ? data.nodes[item] : item);
+const nameOf = item => (isNode(item) ? data.nodes[item].id : item.path);
+const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+const shorten = text => (text.length > LONGEST_LINE ? `${text.slice(0, 15)}…${text.slice(16 - LONGEST_LINE)}` : text);
+
+function rounded(number) {
+  const power = Math.max(0, Math.min(6, Math.floor(Math.log10(Math.abs(number.toPrecision(3)) || 1) / 3)));
+  return `${Number((number / 1000 ** power).toPrecision(3))}${" kMGTPE"[power].trim()}`;
+}
+
+// A bare number keeps its parent: `mlp.0`.
+function relative(name, within) {
+  if (!name.startsWith(`${within}.`)) return name;
+  const short = name.slice(within.length + 1);
+  return /^[\d[]/.test(short) ? name.slice(within.lastIndexOf(".") + 1) : short;
+}
+
+function sumOver(items, key) {
+  const values = items.map(item => factsOf(item)[key]).filter(value => value !== undefined);
+  return values.length ? values.reduce((a, b) => a + b) : undefined;
+}
+
+function index(items, around) {
+  for (const item of items) {
+    groupsAround.set(item, around);
+    if (isNode(item)) continue;
+    const inner = item.items ?? item.blocks.flat();
+    item.number = groups.push(item) - 1;
+    index(inner, [...around, item]);
+    Object.assign(item, { start: startOf(inner[0]), end: endOf(inner.at(-1)), macs: sumOver(inner, "macs") });
+    item.value = data.measure?.name === "params" ? item.params : data.measure?.given[item.path] ?? sumOver(inner, "value");
+  }
+}
+
+function indexEdges() {
+  for (const group of [data, ...groups]) {
+    for (const skip of [false, true]) {
+      for (const [from, to] of skip ? group.skips : group.edges) {
+        sources[to].push([from, skip]);
+        targets[from].push([to, skip]);
+      }
+    }
+  }
+}
+
+function sized(box) {
+  box.lines = box.lines.filter(Boolean);
+  const widths = box.lines.map((line, at) => {
+    ruler.font = `${at ? "11px" : box.item.blocks ? "600 13px" : "13px"} system-ui, sans-serif`;
+    return ruler.measureText(shorten(line)).width;
+  });
+  box.width = Math.max(...widths) + (isNode(box.item) ? 16 : TOGGLE_WIDTH + 8);
+  box.height = (box.children ? 5 : 8) + 14 * box.lines.length;
+  return box;
+}
+
+// All that is drawn for what is open now. `standIn` has a tile for every node, and `boxOf` only those
+// boxes that are the item itself.
+function buildView(withSkips) {
+  const view = { tiles: [], opened: [data], standIn: new Array(data.nodes.length), boxOf: new Map() };
+  const costs = ({ params, macs }) => [params && `${rounded(params)} parameters`, macs && `${rounded(macs)} MACs`].filter(Boolean).join(", ");
+
+  function box(item, lines, children) {
+    const made = sized({ item, lines, children, key: view.boxOf.size });
+    view.boxOf.set(item, made);
+    if (!children) view.standIn.fill(view.tiles[view.tiles.push(made) - 1], startOf(item), endOf(item));
+    return made;
+  }
+
+  function boxes(items, within) {
+    return items.flatMap(item => {
+      const facts = factsOf(item), name = relative(nameOf(item), within);
+      const typed = [facts.family === "end" ? "" : facts.type, facts.output?.split(",")[0]].filter(Boolean).join("  ");
+      const measured = facts.value === undefined ? "" : `${data.measure.name}: ${rounded(facts.value)}`;
+      if (isNode(item)) return box(item, [name, typed, measured || (facts.family === "module" ? costs(facts) : facts.brief)]);
+      if (item.open) view.opened.push(item);
+      if (item.items && !item.open) return box(item, [name, typed, measured || costs(item)]);
+      if (item.items && item.end - item.start > WRAPPER * data.nodes.length) return boxes(item.items, within);
+      if (item.items) return box(item, [name, item.type], boxes(item.items, item.path));
+      const lines = [name, item.type, costs(item)];
+      if (item.open) return box(item, lines, boxes(item.blocks.flat(), within));
+      const children = boxes(item.blocks[0], within), size = (item.end - item.start) / item.blocks.length;
+      for (let node = item.start + size; node < item.end; node++) view.standIn[node] = view.standIn[node - size];
+      return box(item, lines, children);
+    });
+  }
+
+  view.root = { children: boxes(data.tree, ""), width: 0, height: 0 };
+  return Object.assign(view, edgesOf(view, withSkips));
+}
+
+// Each group holds the edges that it hides while it is closed.
+function edgesOf({ opened, standIn }, withSkips) {
+  const found = new Map();
+  for (const skip of [false, true]) {
+    for (const [from, to] of opened.flatMap(group => (skip ? group.skips : group.edges))) {
+      const source = standIn[from], target = standIn[to], key = source.key * data.nodes.length * 2 + target.key;
+      if (!found.has(key)) found.set(key, { source, target, skip, from, to });
+    }
+  }
+  const all = [...found.values()], direct = all.filter(edge => !edge.skip), skips = all.filter(edge => edge.skip);
+  if (!withSkips) return { edges: direct, leftOut: skips.length };
+  if (skips.length <= MOST_SKIPS) return { edges: all, leftOut: 0 };
+  const nearest = new Map();  // there are too many to tell apart
+  for (const edge of skips) if (!(nearest.get(edge.target)?.from > edge.from)) nearest.set(edge.target, edge);
+  return { edges: [...direct, ...nearest.values()], leftOut: skips.length - nearest.size };
+}
+
+// The nodes outside an item that feed it or that it feeds: the direct ones first, then the nearest.
+function neighbours(item, lists) {
+  const found = new Map(), start = startOf(item);
+  for (let node = start; node < endOf(item); node++) {
+    for (const [other, skip] of lists[node]) if (!holds(item, other)) found.set(other, skip && (found.get(other) ?? true));
+  }
+  return [...found].sort((a, b) => a[1] - b[1] || (a[1] ? Math.abs(a[0] - start) - Math.abs(b[0] - start) : a[0] - b[0]));
+}
+
+// Open where most is hidden, for as long as the whole `fits`. Modules that are alike go together.
+function openWhatFits(fits) {
+  for (const group of groups) group.open = false;
+  const kindOf = group => `${group.path.replace(/[^.]*$/, "").replace(/\d+/g, "#")} ${group.type}`;
+  const refused = new Set();
+  for (let tries = 0; tries < 40; tries++) {
+    const kinds = new Map();
+    for (const { item } of buildView(false).tiles) {
+      if (isNode(item)) continue;
+      const kind = kinds.get(kindOf(item)) ?? kinds.set(kindOf(item), { name: kindOf(item), members: [], hidden: 0 }).get(kindOf(item));
+      kind.members.push(item);
+      kind.hidden += groupsAround.get(item).reduce((nodes, outer) => nodes * (outer.blocks?.length ?? 1), item.end - item.start);
+    }
+    const ranked = [...kinds.values()].sort((a, b) => b.hidden - a.hidden), next = ranked.find(kind => !refused.has(kind.name));
+    if (!next || next.hidden < 0.3 * ranked[0].hidden) return;
+    for (const group of next.members) group.open = true;
+    if (fits()) continue;
+    for (const group of next.members) group.open = false;
+    refused.add(next.name);
+  }
+}

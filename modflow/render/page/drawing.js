@@ -1,0 +1,134 @@
+// Drawing a view. Names only ever become text nodes.
+
+const canvas = byId("canvas"), world = byId("world");
+
+function svg(parent, tag, attributes, text) {
+  const element = document.createElementNS(canvas.namespaceURI, tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  if (text !== undefined) element.textContent = text;
+  return parent.appendChild(element);
+}
+
+function html(parent, tag, text = "", className = "") {
+  return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
+}
+
+function onClick(element, action) {
+  element.addEventListener("click", event => { event.stopPropagation(); action(); });
+}
+
+// The colour of each value, on a scale over the tiles that are shown.
+function scaleOf(view) {
+  if (!data.measure) return null;
+  const values = [0, ...view.tiles.map(tile => factsOf(tile.item).value ?? 0)], { ramp } = data.measure;
+  const low = least(values, Number), span = most(values, Number) - low || 1;
+  const color = value => {
+    const place = (value - low) / span * (ramp.length - 1), at = Math.min(Math.floor(place), ramp.length - 2);
+    return `color-mix(in srgb, ${ramp[at]}, ${ramp[at + 1]} ${100 * (place - at)}%)`;
+  };
+  return { color, stops: ramp.map((fill, at) => [rounded(low + span * at / (ramp.length - 1)), fill]) };
+}
+
+function drawBox(box, layers, scale) {
+  const { item } = box, isFrame = Boolean(box.children), facts = factsOf(item);
+  const kind = isFrame ? (item.blocks ? "frame repeat" : "frame") : isNode(item) ? "tile" : "tile closed";
+  const attributes = { class: kind, transform: `translate(${box.x} ${box.y})`, "data-name": nameOf(item) };
+  box.element = svg(isFrame ? layers.frames : layers.tiles, "g", attributes);
+  svg(box.element, "rect", { width: box.width, height: box.height, rx: 7 });
+  let face = box.element;
+  if (isFrame) {
+    face = svg(svg(layers.tiles, "g", { ...attributes, class: kind.replace("frame", "title") }), "g", { class: "handle" });
+    svg(face, "rect", { width: box.titleWidth, height: box.header });
+  } else {
+    face.style.setProperty("--family", data.families[facts.family ?? "module"]);
+    face.classList.toggle("measured", Boolean(scale));
+    if (scale) face.style.setProperty("--heat", facts.value === undefined ? "#f0f0f0" : scale.color(facts.value));
+  }
+  svg(face, "title", {}, [nameOf(item), ...box.lines.slice(1), ...(facts.ops ? [facts.ops] : item.remarks ?? [])].join("\n"));
+  box.lines.forEach((line, at) => {
+    const place = isNode(item) ? { x: box.width / 2, "text-anchor": "middle" } : { x: TOGGLE_WIDTH };
+    svg(face, "text", { ...place, y: 15 + 14 * at, class: at ? "small" : "" }, shorten(line));
+  });
+  onClick(face, () => (selected === item && !isNode(item) ? toggle(item) : select(item)));
+  if (!isNode(item)) {
+    svg(face, "text", { x: 6, y: 15, class: "small" }, item.open ? "▾" : "▸");
+    onClick(svg(svg(face, "g", {}), "rect", { class: "toggle", width: TOGGLE_WIDTH, height: 22, rx: 7 }), () => toggle(item));
+  }
+  box.children?.forEach(child => drawBox(child, layers, scale));
+}
+
+function drawView(view) {
+  world.replaceChildren();
+  const layers = { frames: svg(world, "g", {}), edges: svg(world, "g", {}), tiles: svg(world, "g", {}) };
+  view.scale = scaleOf(view);
+  view.root.children.forEach(box => drawBox(box, layers, view.scale));
+  for (const edge of view.edges) {
+    const reach = svg(layers.edges, "path", { class: "reach", d: edge.path });
+    svg(reach, "title", {}, `${nameOf(edge.source.item)} → ${nameOf(edge.target.item)}`);
+    onClick(reach, () => selectEdge(edge));
+    edge.element = svg(layers.edges, "path", { class: edge.skip ? "edge skip" : "edge", d: edge.path });
+  }
+}
+
+// The box that shows an item: its own, or that of the closed group that it lies in. A later block of
+// a closed repeat is shown by the repeat, and not by its look-alike in the first.
+function boxShowing(view, item) {
+  return view.boxOf.get(item) ?? view.boxOf.get(groupsAround.get(item).findLast(group => view.boxOf.has(group)));
+}
+
+function highlight(view, item, edge, matches) {
+  const showing = items => new Set(items.map(each => boxShowing(view, each)));
+  const around = lists => (item === null ? [] : neighbours(item, lists).map(([node]) => node));
+  const chosen = view.boxOf.get(item), isInside = tile => item !== null && holds(item, startOf(tile.item));
+  const marks = {
+    feeds: edge ? new Set([edge.source]) : showing(around(sources)),
+    fed: edge ? new Set([edge.target]) : showing(around(targets)),
+    match: showing(matches.map(match => match.item)),
+  };
+  for (const box of view.boxOf.values()) {
+    box.element.classList.toggle("selected", box === chosen);
+    for (const [name, marked] of Object.entries(marks)) box.element.classList.toggle(name, marked.has(box));
+  }
+  const isMarked = (marked, tile) => tile.chain.some(box => marked.has(box));
+  for (const each of view.edges) {
+    const enters = isInside(each.target), leaves = isInside(each.source);
+    each.element.classList.toggle("feeds", enters && !leaves && isMarked(marks.feeds, each.source));
+    each.element.classList.toggle("fed", leaves && !enters && isMarked(marks.fed, each.target));
+    each.element.classList.toggle("selected", each === edge);
+  }
+  world.classList.toggle("has-selection", item !== null || Boolean(edge));
+}
+
+// A picture of the whole view, with its styles written out and its key below it.
+function asPicture(view) {
+  const copy = canvas.cloneNode(true), originals = canvas.querySelectorAll("*"), { width, height } = view.root;
+  const pixel = document.createElement("canvas").getContext("2d", { willReadFrequently: true });
+  const plain = color => {  // other programs do not know the browser's ways to write a mixed colour
+    if (!color.startsWith("color(")) return color;
+    pixel.clearRect(0, 0, 1, 1);
+    pixel.fillStyle = color;
+    pixel.fillRect(0, 0, 1, 1);
+    const [red, green, blue, alpha] = pixel.getImageData(0, 0, 1, 1).data;
+    return `rgba(${red},${green},${blue},${alpha / 255})`;
+  };
+  copy.querySelectorAll("*").forEach((element, at) => {
+    const style = getComputedStyle(originals[at]);
+    const names = { text: ["fill", "font-family", "font-size", "font-weight"], rect: ["fill", "stroke", "stroke-width"], path: ["fill", "stroke", "stroke-width", "stroke-dasharray"] };
+    for (const name of names[element.tagName] ?? []) element.setAttribute(name, plain(style.getPropertyValue(name)));
+    if (element.classList.contains("edge")) element.setAttribute("marker-end", "url(#tip)");
+  });
+  for (const element of copy.querySelectorAll(".reach, .toggle, .handle > rect")) element.remove();
+  copy.querySelector("#world").setAttribute("transform", "translate(0 8)");
+  const { backgroundColor, color } = getComputedStyle(document.body);
+  let x = PADDING;
+  for (const entry of byId("key").children) {
+    const style = getComputedStyle(entry), size = entry.offsetWidth;
+    svg(copy, "rect", { x, y: height + 14, width: size, height: 18, rx: 6, fill: plain(style.backgroundColor), stroke: style.borderColor });
+    svg(copy, "text", { x: x + 6, y: height + 27, fill: style.color || color, "font-size": 11, "font-family": style.fontFamily }, entry.textContent);
+    x += size + 4;
+  }
+  const size = { width: Math.ceil(Math.max(width, x)), height: Math.ceil(height + 40) };
+  for (const [name, value] of Object.entries(size)) copy.setAttribute(name, value);
+  copy.prepend(svg(copy, "rect", { ...size, fill: backgroundColor }));
+  return new XMLSerializer().serializeToString(copy);
+}

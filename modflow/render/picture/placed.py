@@ -1,0 +1,140 @@
+"""A sheet in Graphviz's language, with every place given, so that Graphviz only draws it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from modflow.render.picture import sheet as sizes
+from modflow.render.picture.arranging import PADDING, STEM, Point
+from modflow.render.picture.dot import ACCENT, GREY, font, tile_label
+from modflow.render.picture.sheet import LINE, NAME, SMALL, TITLE, Sheet, text_width
+
+_TIP, _CORNER = 5.0, 5.0
+
+
+def to_placed_dot(sheet: Sheet) -> str:
+    sheet.place()
+    head = f"""digraph modflow {{
+  graph [bgcolor=white, pad={sizes.MARGIN / 72:.3f}, outputorder=nodesfirst, notranslate=true,
+    fontname="Helvetica", bb="0,0,{sheet.width:.1f},{sheet.height:.1f}"];
+  node [fontname="Helvetica", shape=box, style="rounded,filled", fixedsize=true, margin=0];
+  edge [fontname="Helvetica", fontsize={SMALL}, color="{GREY}", fontcolor="{GREY}", arrowsize=0.5];"""
+    writer = _Writer(sheet)
+    return "\n".join(
+        [head, *writer.frames(), *writer.heading(), *writer.tiles(), *writer.edges(), "}\n"]
+    )
+
+
+class _Writer:
+    def __init__(self, sheet: Sheet) -> None:
+        self._sheet, self._texts = sheet, 0
+
+    def heading(self) -> Iterator[str]:
+        heading, left = self._sheet.heading, -self._sheet.left
+        top = -heading.height
+        yield self._text(
+            [f"<b>{font(line, TITLE, 'black')}</b>" for line in heading.title],
+            left,
+            top,
+            self._sheet.width,
+            height := LINE * TITLE * len(heading.title),
+        )
+        top += height + 4
+        for row in heading.key:
+            x = left
+            for text, fill, border, width in row:
+                look = (
+                    f'color="{border}", fillcolor="{fill}"' if fill else "penwidth=0, style=solid"
+                )
+                self._texts += 1
+                yield f"key{self._texts} [label=<{font(text, SMALL, 'black')}>, {look}, {self._box(x, top, width, 13)}];"
+                x += width + 4
+            top += 17
+        if heading.notes:
+            lines = [font(line, SMALL, GREY) for line in heading.notes]
+            yield self._text(lines, left, top, self._sheet.width, LINE * SMALL * len(lines))
+
+    def frames(self) -> Iterator[str]:
+        for number, (cluster, cell) in enumerate(self._sheet.frames.values()):
+            look = f'color="{ACCENT}", penwidth=1.4, fillcolor="#F1F3FB"'
+            lines = [f"<b>{font(f'{cluster.name}  {cluster.type}', NAME, ACCENT)}</b>"]
+            if not cluster.is_repeat:
+                fill = "white" if len(cell.chain) % 2 else "#FAFAFA"
+                look = f'color="#C5C9CF", penwidth=0.8, fillcolor="{fill}"'
+                lines = [
+                    font(cluster.name, NAME, "black")
+                    + font(cluster.type and f"  {cluster.type}", SMALL, GREY)
+                ]
+            lines += [font(line, SMALL, GREY) for line in sizes.remark_lines(cluster)]
+            yield f'frame{number} [label="", class=frame, {look}, {self._box(cell.x, cell.y, cell.width, cell.height)}];'
+            yield self._text(
+                lines,
+                cell.x + PADDING,
+                cell.y + 4,
+                cell.title_width,
+                LINE * (NAME + SMALL * (len(lines) - 1)),
+            )
+
+    def tiles(self) -> Iterator[str]:
+        for key, (tile, cell) in self._sheet.tiles.items():
+            look = f'color="{tile.family.color}", fillcolor="{tile.fill}"'
+            place = self._box(cell.x, cell.y, cell.width, cell.height)
+            yield f"n{key} [label=<{tile_label(tile)}>, class=tile, {look}, {place}];"
+
+    def edges(self) -> Iterator[str]:
+        labelled = set()
+        for arrow, edge in zip(self._sheet.scene.arrows, self._sheet.edges, strict=True):
+            *points, (x, y) = edge.points
+            curve = _curve([*points[:-1], (x, min(points[-1][1], y - _TIP - 1)), (x, y - _TIP)])
+            options = [f'pos="e,{self._at(x, y)} {" ".join(self._at(*point) for point in curve)}"']
+            if arrow.label and (arrow.source, arrow.label) not in labelled:
+                labelled.add((arrow.source, arrow.label))
+                x, y = points[0]
+                place = self._at(x + 3.5 + text_width(arrow.label, SMALL) / 2, y + STEM / 2 + 0.5)
+                options.append(f'label="{arrow.label}", lp="{place}"')
+            options += ["style=dashed"] * arrow.skip + [f'color="{ACCENT}"'] * bool(arrow.repeat)
+            yield f"n{arrow.source} -> n{arrow.target} [{', '.join(options)}];"
+
+    def _text(self, lines: Sequence[str], x: float, y: float, width: float, height: float) -> str:
+        self._texts += 1
+        label = "".join(f'{line}<br align="left"/>' for line in lines)
+        cell = f'<td align="left" width="{width:.0f}">{label}</td>'
+        table = f'<table border="0" cellpadding="0" cellspacing="0"><tr>{cell}</tr></table>'
+        return f"text{self._texts} [label=<{table}>, shape=none, style=solid, {self._box(x, y, width, height)}];"
+
+    def _box(self, x: float, y: float, width: float, height: float) -> str:
+        middle = self._at(x + width / 2, y + height / 2)
+        return f'pos="{middle}", width={width / 72:.3f}, height={height / 72:.3f}'
+
+    def _at(self, x: float, y: float) -> str:
+        sheet = self._sheet
+        return f"{x + sheet.left:.1f},{sheet.height - sheet.heading.height - y:.1f}"
+
+
+def _curve(points: Sequence[Point]) -> list[Point]:
+    """Cubic pieces along upright stretches, and from the end of each to the start of the next."""
+    curve = [points[0]]
+
+    def straight(to: Point) -> None:
+        curve.extend([curve[-1], to, to])
+
+    for start, end in zip(points[1::2], points[2::2], strict=False):
+        if abs(end[0] - start[0]) < 0.3:
+            continue
+        if abs(end[1] - start[1]) < 0.1:  # a level stretch, with round corners
+            following = points[points.index(end) + 1]
+            for before, corner, after in ((curve[-1], start, end), (start, end, following)):
+                straight(_towards(corner, before))
+                curve.extend([corner, corner, _towards(corner, after)])
+        else:
+            straight(start)
+            middle = (start[1] + end[1]) / 2
+            curve.extend([(start[0], middle), (end[0], middle), end])
+    straight(points[-1])
+    return curve
+
+
+def _towards(corner: Point, other: Point) -> Point:
+    share = min(0.5, _CORNER / (math.dist(corner, other) or 1))
+    return corner[0] + (other[0] - corner[0]) * share, corner[1] + (other[1] - corner[1]) * share
