@@ -10,7 +10,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -159,11 +159,11 @@ def check(name):
         pick = lambda result: oracle.tensors(result)[:1]  # noqa: E731
     else:
         pick = oracle.tensors
-    head, replay, found = traced.extract(layer), traced.graph_module(), {}
+    head, replay, found = traced.extract(layer), cache(traced.graph_module), {}
     names = [node.target for node in traced.graph.find_nodes(op="placeholder")]
     for label, given, named, whole, inner in inputs_of(model, layer, args, kwargs):
         found[f"middle layer{label}"] = verdict(partial(call, head, *given, **named), inner)
-        replayed = partial(call, replay, *given, **named)
+        replayed = partial(call, lambda *args, **kwargs: replay()(*args, **kwargs), *given, **named)
         found[f"graph_module{label}"] = verdict(replayed, oracle.tensors(whole))
         if tail is not None:
             joined = partial(run_tail, traced.extract(cut), tail, given, named, names)

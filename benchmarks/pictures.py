@@ -1,6 +1,6 @@
 """Draw the zoo and measure each picture: python -m benchmarks.pictures [GLOB ...]
 
-It reads the SVG files alone. Exits with 1 if a picture is illegible or a line crosses a box or text.
+It reads the SVG files alone. Exits with 1 if one is illegible or a line crosses a box or text.
 """
 
 import argparse
@@ -89,13 +89,11 @@ def main():
             print(f"{name}: {found}", flush=True)
             faults += 1
         measured += [] if isinstance(found, str) else [found]
-    print(
-        f"{len(names) - faults} of {len(names)} pictures are legible, with no line across a box or text"
-    )
+    print(f"{len(names) - faults} of {len(names)} are legible, with no line across a box or text")
     for key in ("names", "width", "boxes", "seconds"):
         values = [found[key] for found in measured]
         print(
-            f"{key}: least {min(values):.2f}, median {statistics.median(values):.2f}, most {max(values):.2f}"
+            f"{key}: {min(values):.2f} to {max(values):.2f}, median {statistics.median(values):.2f}"
         )
     return int(faults > 0)
 

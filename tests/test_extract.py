@@ -268,6 +268,15 @@ def test_a_branch_before_the_cut_is_not_assumed():
         tail(model.a(x))
 
 
+def test_what_was_drawn_before_the_cut_is_not_drawn_again():
+    def body(m, x):
+        noise = torch.rand(4)
+        return m.b(m.a(x + noise)) - noise
+
+    with pytest.raises(ModflowError, match=r"leaves out a skip: .* also needs random numbers"):
+        modflow.trace(large(body), SIZE).extract("<output>", inputs="a")
+
+
 def test_a_check_before_the_cut_needs_no_values():
     def body(m, x):
         assert x.isfinite().all()

@@ -32,7 +32,8 @@ class Measure:
             return None
         if isinstance(color_by, str):
             name = "weight_bytes" if color_by == "bytes" else color_by
-            values = {node: value for node, value in graph.nodes(data=name) if value is not None}
+            found = ((node, facts.get(name)) for node, facts in graph.nodes.items())
+            values = {node: value for node, value in found if value is not None}
             if name in COSTS and not values:
                 raise ModflowError(
                     f"This graph has no {name}. Trace the model again with an input."

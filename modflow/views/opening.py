@@ -13,7 +13,7 @@ from modflow.errors import ModflowError, suggestion
 from modflow.options import ViewOptions
 from modflow.record import Record
 
-_MOST_NODES = 40  # under `depth="auto"`
+_MOST_NODES = 32  # under `depth="auto"`
 _WRAPPER = 0.8  # of the model's layer calls
 _WORTH_OPENING = 0.3  # of the layer calls in the largest modules that stay closed
 
@@ -47,9 +47,11 @@ def asked_for(record: Record, names: Collection[str]) -> set[int]:
         if not modules and not calls:
             hint = suggestion(name, filter(None, (module.path for module in record.modules)))
             raise ModflowError(f"open names {name!r}, and {record.name} has no such module.{hint}")
-        # A `ModuleList` is never called, and a layer's part has no call: go by what is near.
+        # A `ModuleList` is never called. Opening it shows its items.
         inside = {part for module in modules for part in record.subtree(module)}
-        calls += [call.parent or 0 for call in record.calls if call.module in inside and not calls]
+        if not calls:
+            within = {at for at, call in enumerate(record.calls) if call.module in inside}
+            calls = [*{record.calls[at].parent or 0 for at in within} - within]
         found.update(outer for call in calls for outer in record.enclosing(call))
     return found
 

@@ -107,16 +107,18 @@ class Cuts:
         given = [place.name for place in inputs]
         skip = max(skips, key=self._position.__getitem__)
         source = self._source_of(skip, inputs, needs)
+        is_data = any(facts_of(node).role == "weight" for node in upstream([skip]))
+        what = repr(source.name) if is_data else f"random numbers of {facts_of(skip).call.scope}"
         advice = []
         if near := self._nearby(inputs):
             advice.append(f"Cut at {' or '.join(repr(place.name) for place in near)} instead.")
-        if self._is_cut([*inputs, source]):
+        if is_data and self._is_cut([*inputs, source]):
             advice.append(f"{'Or give' if near else 'Give'} both: inputs={[*given, source.name]}.")
         if len(self._run.outputs) > 1 and not self._outputs[0].call.index:
             advice.append(f"One result alone is named as '<output:{self._run.outputs[0][0]}>'.")
         raise ModflowError(
             f"Cutting at {some(list(map(repr, given)))} leaves out a skip: the way to {wanted} "
-            f"also needs {source.name!r}, from before the cut. "
+            f"also needs {what}, from before the cut. "
             + (" ".join(advice) or "No single call nearby is a cut; add the skips to inputs.")
         )
 
@@ -126,7 +128,8 @@ class Cuts:
 
     @cached_property
     def _activations(self) -> set[fx.Node]:
-        """What has brought data through a weight. Masks and positions are made again instead."""
+        """What has brought data through a weight, or chance. Masks and positions are made again."""
+        drawn: set[fx.Node] = set()
         data: set[fx.Node] = set()
         weighted: set[fx.Node] = set()
         for node in self._run.nodes:
@@ -135,7 +138,9 @@ class Cuts:
                 data.add(node)
             if facts.role == "weight" or not weighted.isdisjoint(earlier):
                 weighted.add(node)
-        return data & weighted
+            if (facts.signature and facts.signature.draws) or not drawn.isdisjoint(earlier):
+                drawn.add(node)
+        return data & weighted | drawn
 
     def _skips(self, inputs: Sequence[Place], needs: Needs) -> set[fx.Node]:
         before = upstream(node for place in inputs for node in place.nodes)

@@ -143,7 +143,7 @@ def _arrange_frame(frame: Cell) -> None:
         top += row.height + ROW_GAP
     cells = [cell for row in rows for cell in row.cells]
     entries = [
-        (p.slots or [p.end])[0]
+        p.slots[0] if p.slots else p.end
         for p in frame.passages
         if p.start is None and p.edge.loop is not frame
     ]
@@ -160,7 +160,7 @@ def _arrange_frame(frame: Cell) -> None:
 
 
 def _rows(frame: Cell) -> list[Row]:
-    """Each box goes below all that feeds it; one that nothing feeds, just above its first reader."""
+    """Each box goes below all that feeds it; one that nothing feeds, just above its reader."""
     inner = [(p.start, p.end) for p in frame.passages if p.start and p.end]
     fed = {passage.end for passage in frame.passages}
     latest: dict[Cell, int] = {}

@@ -70,7 +70,7 @@ def fitted(
     *,
     adds_skips: bool,
 ) -> Layout:
-    """The graph if it fits or `collapse` is given, or else a view that closes as little as it can."""
+    """The graph if it fits or `collapse` is given, or else a view that closes the least."""
     whole = Layout(graph, view, collapse)
     if collapse is not None or fits(whole):
         return whole
@@ -81,7 +81,7 @@ def fitted(
     tries, best = count(1), list[Layout]()
 
     def layouts(opened: set[int]) -> Iterator[Layout]:
-        """The skips between closed modules say the most of a model, so none is lost to open more."""
+        """The skips between closed modules say much of a model, so none is lost to open more."""
         plain = _rebuilt(graph, view, opened, reduce=True)
         if adds_skips or not view.options.reduce:
             limits = replace(view.limits, edges=len(plain.ids) * (3 if view.options.reduce else 30))
@@ -107,12 +107,8 @@ def fitted(
 
 def _has_skips_of_modules(layout: Layout) -> bool:
     """As opposed to those of a residual stream between single layers."""
-    ends = (
-        (layout.position[a], layout.position[b])
-        for a, b, skip in layout.graph.edges(data="skip")
-        if skip
-    )
-    closed = [any(map(layout.is_closed, pair)) for pair in ends]
+    skips = [pair for pair, facts in layout.graph.edges.items() if facts["skip"]]
+    closed = [any(layout.is_closed(layout.position[node]) for node in pair) for pair in skips]
     return 2 * sum(closed) > len(closed)
 
 

@@ -19,7 +19,8 @@ def to_placed_dot(sheet: Sheet) -> str:
   graph [bgcolor=white, pad={sizes.MARGIN / 72:.3f}, outputorder=nodesfirst, notranslate=true,
     fontname="Helvetica", bb="0,0,{sheet.width:.1f},{sheet.height:.1f}"];
   node [fontname="Helvetica", shape=box, style="rounded,filled", fixedsize=true, margin=0];
-  edge [fontname="Helvetica", fontsize={SMALL}, color="{GREY}", fontcolor="{GREY}", arrowsize=0.5];"""
+  edge [fontname="Helvetica", fontsize={SMALL}, color="{GREY}", fontcolor="{GREY}",
+    arrowsize=0.5];"""
     writer = _Writer(sheet)
     return "\n".join(
         [head, *writer.frames(), *writer.heading(), *writer.tiles(), *writer.edges(), "}\n"]
@@ -47,8 +48,7 @@ class _Writer:
                 look = (
                     f'color="{border}", fillcolor="{fill}"' if fill else "penwidth=0, style=solid"
                 )
-                self._texts += 1
-                yield f"key{self._texts} [label=<{font(text, SMALL, 'black')}>, {look}, {self._box(x, top, width, 13)}];"
+                yield self._node(font(text, SMALL, "black"), look, x, top, width, 13)
                 x += width + 4
             top += 17
         if heading.notes:
@@ -67,7 +67,8 @@ class _Writer:
                     + font(cluster.type and f"  {cluster.type}", SMALL, GREY)
                 ]
             lines += [font(line, SMALL, GREY) for line in sizes.remark_lines(cluster)]
-            yield f'frame{number} [label="", class=frame, {look}, {self._box(cell.x, cell.y, cell.width, cell.height)}];'
+            place = self._box(cell.x, cell.y, cell.width, cell.height)
+            yield f'frame{number} [label="", class=frame, {look}, {place}];'
             yield self._text(
                 lines,
                 cell.x + PADDING,
@@ -97,11 +98,14 @@ class _Writer:
             yield f"n{arrow.source} -> n{arrow.target} [{', '.join(options)}];"
 
     def _text(self, lines: Sequence[str], x: float, y: float, width: float, height: float) -> str:
-        self._texts += 1
         label = "".join(f'{line}<br align="left"/>' for line in lines)
         cell = f'<td align="left" width="{width:.0f}">{label}</td>'
         table = f'<table border="0" cellpadding="0" cellspacing="0"><tr>{cell}</tr></table>'
-        return f"text{self._texts} [label=<{table}>, shape=none, style=solid, {self._box(x, y, width, height)}];"
+        return self._node(table, "shape=none, style=solid", x, y, width, height)
+
+    def _node(self, label: str, look: str, *box: float) -> str:
+        self._texts += 1
+        return f"text{self._texts} [label=<{label}>, {look}, {self._box(*box)}];"
 
     def _box(self, x: float, y: float, width: float, height: float) -> str:
         middle = self._at(x + width / 2, y + height / 2)

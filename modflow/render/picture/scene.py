@@ -15,7 +15,7 @@ from modflow.render.layout import Layout, relative
 from modflow.views.carried import Carried
 from modflow.wording import macs_text, plural, printable, rounded, shapes_text, shorten
 
-_LONGEST_LINE, _LONGEST_NAME, _LONGEST_REMARK, _LONGEST_NOTE = 36, 56, 140, 400
+_LONGEST_LINE, _LONGEST_NAME, _LONGEST_REMARK, _LONGEST_NOTE = 36, 100, 140, 400
 _MERE_LISTS = ("Sequential", "ModuleList", "ModuleDict")
 _NO_VALUE = "#F0F0F0"
 

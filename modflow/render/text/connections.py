@@ -69,7 +69,7 @@ def flow_rows(layout: Layout) -> list[Row]:
 
 
 def _scopes(layout: Layout) -> dict[int, tuple[Box, ...]]:
-    """For each shown node: the repeats around it and, in a deep model, the modules with a heading."""
+    """For each shown node: the repeats around it and, in a deep model, the headed modules."""
     scopes: dict[int, tuple[Box, ...]] = dict(layout.around)
     prefix = {
         at: layout.prefix(around[-1]) if around else "" for at, around in layout.around.items()

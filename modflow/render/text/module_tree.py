@@ -96,7 +96,7 @@ class _Tree:
 
 
 def _opened_modules(record: Record, options: ViewOptions) -> set[int]:
-    """Those that `open` or the automatic depth opens, with the lists in them, and all around them."""
+    """Those that `open` or the automatic depth opens, their lists, and all around them."""
     is_auto = isinstance(options.depth, str)
     calls = opened_calls(record, options) if is_auto else asked_for(record, options.open)
     opened: set[int] = set()

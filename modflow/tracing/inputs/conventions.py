@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import torch
@@ -49,6 +49,36 @@ class Search:
 
     def run(self, attempt: Callable[[Example], RunFacts]) -> None:
         """`attempt` traces an example. It is for the caller to keep the best."""
+        tried: list[tuple[float, Example]] = []
+
+        def noting(example: Example) -> RunFacts:
+            run = attempt(example)
+            tried.append((len(run.nodes) if run.failure else inf, example))
+            return run
+
+        self._try_forms(noting)
+        reach, furthest = max(tried, key=lambda pair: pair[0], default=(inf, Example((), {})))
+        for more in self._companions(furthest) if reach < inf else ():
+            if not attempt(replace(furthest, kwargs=furthest.kwargs | more)).failure:
+                return
+
+    def _companions(self, example: Example) -> Iterator[Inputs]:
+        """Arguments that are declared optional, but without which some models fail."""
+        given = {name: tuple(item.shape) for name, item in example.kwargs.items()}
+        found: Inputs = {}
+        if "input_ids" in given:
+            found["bbox"] = torch.zeros(*given["input_ids"], 4, dtype=torch.long)
+            found["attention_mask"] = torch.ones(given["input_ids"], dtype=torch.long)
+        for name, shape in given.items():
+            if name.endswith(("input_features", "_mel")):
+                masks = (f"{name}_mask", "attention_mask")
+                found |= dict.fromkeys(masks, torch.ones(1, max(shape), dtype=torch.bool))
+        if more := {k: v for k, v in found.items() if k in self._accepted and k not in given}:
+            yield more
+        if "use_cache" in self._accepted:
+            yield {"use_cache": False}
+
+    def _try_forms(self, attempt: Callable[[Example], RunFacts]) -> None:
         forms = {kind: list(self._forms(kind)) for kind in ("image", "audio")}
         needed = {
             kind: _Part(kind, each[0])
@@ -77,13 +107,16 @@ class Search:
         width = self._text.number("hidden_size", "d_model", default=0)
         shapes = _feature_shapes(run, set(part.inputs)) if self._token_name(part.kind) else []
         rows = [prod(shape[:-1]) for shape in shapes if shape[-1] == width]
-        tokens = rows[-1] if rows else part.tokens
+        counts = [(count, True) for count in list(dict.fromkeys(rows[::-1]))[:2]]
         # Default configs often disagree on the width. The values are spread over tokens anyway.
-        if not rows and shapes and run.failure and not run.failure.call.index:
-            tokens = max(1, prod(shapes[-1]) // (width or 1))
-        if tokens != part.tokens:
-            part = replace(part, tokens=tokens, is_aligned=bool(rows))
-            run = attempt(self._example([*(others | {part.kind: part}).values()]))
+        if shapes and run.failure and not run.failure.call.index:
+            counts.append((max(1, prod(shapes[-1]) // (width or 1)), False))
+        for tokens, is_aligned in dict.fromkeys(counts):
+            if tokens != part.tokens:
+                part = replace(part, tokens=tokens, is_aligned=is_aligned)
+                run = attempt(self._example([*(others | {part.kind: part}).values()]))
+            if not run.failure:
+                break
         return None if run.failure else part
 
     def _token_name(self, kind: str) -> str | None:
@@ -106,11 +139,8 @@ class Search:
         )
         if has_decoder and "decoder_input_ids" in self._accepted:
             example.kwargs["decoder_input_ids"] = Generated((1, length))
-        main = self._model.main_input_name
-        for name in [
-            *self._required,
-            *([] if example.kwargs else [main][: main in self._accepted]),
-        ]:
+        main = [name for name in self._accepted if name == self._model.main_input_name]
+        for name in self._required + ([] if example.kwargs else main):
             if name not in example.kwargs and (shape := self._shape(name, length)):
                 example.kwargs[name] = Generated(shape)
         return example
@@ -134,9 +164,8 @@ class Search:
                 ids.append(start)
                 types.append(0)
             ids += [token] * part.tokens + words
-            types += [int(part.kind == "image" and part.is_aligned)] * part.tokens + [0] * len(
-                words
-            )
+            mark = int(part.kind == "image" and part.is_aligned)
+            types += [mark] * part.tokens + [0] * len(words)
         example.kwargs["input_ids"] = torch.tensor([ids])
         for name in self._accepted:
             if name.endswith("token_type_ids"):
@@ -162,7 +191,7 @@ def _feature_shapes(run: RunFacts, names: set[str]) -> list[tuple[int, ...]]:
     """Those of the float results that these inputs gave without the text, in order."""
     own: set[fx.Node] = set()
     mixed: set[fx.Node] = set()
-    shapes = []
+    shapes: list[tuple[int, ...]] = []
     for node in run.nodes:
         facts = facts_of(node)
         earlier = (facts.made_by,) if facts.made_by else facts.reads

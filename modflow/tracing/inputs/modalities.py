@@ -14,7 +14,7 @@ import torch
 from modflow.tracing.inputs.example import Generated
 
 Inputs = dict[str, Any]
-_SAMPLES = 16_000  # a second of speech
+_SAMPLES = 16_000, 23_040  # a second of speech, and a length that codecs' strides divide
 _FRAMES = 192  # which any stacking of frames divides
 
 
@@ -57,12 +57,10 @@ def images(config: Any, accepted: Collection[str]) -> Iterator[Inputs]:
     yield from _patches(settings, accepted, names[0], channels)
     patch = settings.number("patch_size", default=16)
     sizes = [*map(pair, settings.all("image_size", "img_size", "crop_size", "resolution")[:2])]
-    sizes += [(224, 224), (2 * lcm(patch, 32),) * 2, (512, 512)]
+    sizes += [(224, 224), (2 * lcm(patch, 32),) * 2, (512, 512), (1024, 1024), (1536, 1536)]
     frames = settings.all("num_frames", "frames_per_clip")[:1]
-    leads: list[tuple[int, ...]] = [(1, *frames), (1,), (1, 1)]
-    leads += (
-        [(1, 2), (1, 3), (1, 5)] if "image_sizes" in accepted else []
-    )  # the image and its tiles
+    leads: list[tuple[int, ...]] = [(1, *frames), (1,), (1, 1), (1, 2)]
+    leads += [(1, 3), (1, 5)] if "image_sizes" in accepted else []  # the image and its tiles
     if "aspect_ratio_ids" in accepted:
         leads = [(1, 1, settings.number("max_num_tiles", default=4))]
     for at, size in enumerate(dict.fromkeys(sizes)):
@@ -95,7 +93,12 @@ def _patches(
     more = dict.fromkeys(("image_merge_sizes", "merge_sizes"), torch.tensor([merge]))
     more["pixel_attention_mask"] = torch.ones(1, count, dtype=torch.long)
     time = settings.number("temporal_patch_size", default=1)
-    shapes = [(count, time * width), (count, width), (count, channels, patch, patch)]
+    shapes = [
+        (count, time * width),
+        (count, width),
+        (count, 2 * width),
+        (count, channels, patch, patch),
+    ]
     shapes += [(1, count, channels, patch, patch), (count, time, patch, patch, channels)]
     if not any("thw" in key for key in extras):
         shapes = [(1, count, width), (1, channels, patch, count * patch)]
@@ -119,7 +122,7 @@ def sounds(model: Any, accepted: Collection[str], masks: Collection[str]) -> Ite
     elif "input_values" in accepted:
         if settings.all("num_mel_bins") and (frames := vars(model.config).get("max_length")):
             forms.append(("input_values", (1, frames, widths[0]), frames))
-        forms += [("input_values", (*lead, _SAMPLES), _SAMPLES) for lead in ((1,), (1, 1))]
+        forms += [("input_values", (*lead, n), n) for n in _SAMPLES for lead in ((1,), (1, 1))]
     for name, shape, length in forms:
         fitting = [mask for mask in masks if "feature" in mask or mask == "padding_mask"]
         yield {name: Generated(shape)} | dict.fromkeys(
