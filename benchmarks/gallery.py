@@ -8,38 +8,11 @@ from pathlib import Path
 import torch
 import torchvision
 import transformers
-from torch import nn
 
 import modflow
+from benchmarks import networks
 
 IMAGES = Path(__file__).parent.parent / "docs" / "images"
-
-
-class UNet(nn.Module):
-    def __init__(self, widths=(32, 64, 128)):
-        super().__init__()
-
-        def block(features_in, features_out):
-            return nn.Sequential(
-                nn.Conv2d(features_in, features_out, 3, padding=1),
-                nn.BatchNorm2d(features_out),
-                nn.ReLU(),
-            )
-
-        self.down = nn.ModuleList(map(block, (3, *widths), widths))
-        self.middle = block(widths[-1], widths[-1])
-        self.up = nn.ModuleList(map(block, [2 * n for n in widths[::-1]], (*widths[-2::-1], 32)))
-        self.head = nn.Conv2d(32, 2, 1)
-
-    def forward(self, x):
-        kept = []
-        for block in self.down:
-            kept.append(block(x))
-            x = nn.functional.max_pool2d(kept[-1], 2)
-        x = self.middle(x)
-        for block in self.up:
-            x = block(torch.cat([nn.functional.interpolate(x, scale_factor=2), kept.pop()], 1))
-        return self.head(x)
 
 
 def graphs():
@@ -54,8 +27,8 @@ def graphs():
     )
     with torch.device("meta"):
         examples = {
-            "resnet18": (models.resnet18(), image),
-            "unet": (UNet(), (1, 3, 128, 128)),
+            "resnet50": (models.resnet50(), image),
+            "unet": (networks.UNet(), (1, 3, 128, 128)),
             "densenet121": (models.densenet121(), image),
             "inception_v3": (models.inception_v3(init_weights=False), (1, 3, 299, 299)),
             "vit": (models.vit_b_16(), image),
@@ -71,7 +44,7 @@ def screenshot(graph, path, search=None, scheme="light"):
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         graph.save(page_file := Path(folder) / "page.html")
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1280, "height": 860}, color_scheme=scheme)
+        page = browser.new_page(viewport={"width": 1440, "height": 800}, color_scheme=scheme)
         page.goto(page_file.as_uri())
         if search:
             page.fill("#search", search)
@@ -94,8 +67,11 @@ def main():
     IMAGES.mkdir(exist_ok=True)
     for name in ("llama", "whisper", "vit"):
         drawn[name].save(IMAGES / f"{name}.svg")
-    drawn["unet"].view(reduce=False).save(IMAGES / "unet.svg")
-    screenshot(drawn["whisper"], IMAGES / "page.png", "encoder_attn.k_proj", "dark")
+    drawn["unet"].view(depth=1, reduce=False).save(IMAGES / "unet.svg")
+    drawn["resnet50"].view(depth="auto", open="layer3.0").save(
+        IMAGES / "resnet.svg", color_by="macs"
+    )
+    screenshot(drawn["resnet50"], IMAGES / "page.png", "layer2.0", "dark")
 
 
 if __name__ == "__main__":

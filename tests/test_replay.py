@@ -108,6 +108,11 @@ def test_another_number_or_keyword():
     assert_close(replay(x, 2.0, shift=1), model(x, 2.0, 1))
 
 
+def test_a_layer_that_is_made_and_not_used_is_no_obstacle():
+    model, x = Net(lambda m, x: (nn.Linear(4, 4), m.a(x))[1]), torch.randn(SIZE)
+    assert_close(modflow.trace(model, SIZE).graph_module()(x), model(x))
+
+
 def test_modes():
     model, x = nn.Sequential(nn.Linear(4, 4), nn.Dropout()), torch.randn(64, 4)
     assert_close(modflow.trace(model, SIZE, mode="train").graph_module().eval()(x), model[0](x))

@@ -23,7 +23,7 @@ class Family:
     meaning: str
 
 
-MODULE = Family("module", (), "#5F6670", "#E9EDF5", "cyan", "closed module")
+MODULE = Family("module", (), "#6A5FB0", "#ECEAF7", "cyan", "closed module")
 FAMILIES = (
     MODULE,
     Family("norm", ("Norm",), "#009E73", "#D9F1EA", "green", "norm"),

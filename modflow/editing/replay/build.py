@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import keyword
 import re
+from collections.abc import Container
 from typing import Any
 
 from torch import fx, nn
@@ -20,7 +21,6 @@ from modflow.tracing.inputs.example import Example
 from modflow.tracing.inputs.target import Holder
 from modflow.tracing.modules.copies import has_other_settings
 from modflow.tracing.modules.layers import walk
-from modflow.tracing.replay import unavailable
 
 _RESERVED = frozenset({*dir(Replay), *vars(nn.Module()), *Replay.__annotations__, "meta"})
 
@@ -91,22 +91,32 @@ def graph_module(
 def _runnable(traced: fx.Graph, names: dict[str, str]) -> fx.Graph:
     graph = fx.Graph()
     copied: dict[fx.Node, fx.Node] = {}
+    lacking: dict[fx.Node, Facts] = {}  # what cannot be computed, and the hidden node behind it
     for node in traced.nodes:
         facts: Facts | None = node.meta.get(KEY)  # the user may have added nodes
-        if _is_escape(node) or (
-            node.users and all(map(_is_escape, node.users)) and node.target is unavailable
-        ):
+        if _is_escape(node):
             continue
-        if facts and facts.role == "hidden":
-            raise ModflowError(
-                f"This trace cannot be replayed: in {facts.call.scope}, {facts.name}. "
-                "Its graph is still right, and extract('<output>') gives a module that runs."
-            )
+        cause = next((lacking[each] for each in node.all_input_nodes if each in lacking), None)
+        if cause := cause or (facts if facts and facts.role == "hidden" else None):
+            if _has_effects(node, facts, lacking):
+                raise ModflowError(
+                    f"This trace cannot be replayed: in {cause.call.scope}, {cause.name}. "
+                    "Its graph is still right, and extract('<output>') gives a module that runs."
+                )
+            lacking[node] = cause
+            continue
         new = copied[node] = graph.node_copy(node, copied.__getitem__)
         new.meta = {key: item for key, item in node.meta.items() if key not in (KEY, BODY, RUN)}
         if node.op in ("get_attr", "call_module"):
             new.target = names[node.target]
     return graph
+
+
+def _has_effects(node: fx.Node, facts: Facts | None, lacking: Container[fx.Node]) -> bool:
+    if facts is None or node.op in ("output", "call_module"):
+        return True
+    written = facts.signature.written if facts.signature else ()
+    return any(facts.operands[at] not in lacking for at in written)
 
 
 def _linked(facts: Facts, path: str, copier: copies.ModelCopier, fallback: Fallback) -> Any:

@@ -5,6 +5,7 @@
 // and bends only between rows, so it crosses no box; and it enters a frame to the right of the title.
 
 const PADDING = 8, ROW_GAP = 18, GAP = 14, LANE = 8, MOST_EXTRA_GAP = 20, MOST_COLUMNS = 6;
+const WIDEST_ROW = 1100;  // what does not fit side by side goes on in a further row
 
 // `zoomFor` rates a width and a height. Sets each box's `x` and `y`, and each edge's SVG `path`.
 function arrange(root, edges, zoomFor) {
@@ -100,10 +101,17 @@ function assignRows(frame) {
   for (const { from, to } of inner) latest.set(from, Math.min(latest.get(from) ?? Infinity, to.row - 1));
   for (const [box, row] of latest) if (!box.isFed) box.row = row;
   const rows = [];
-  for (const child of frame.children) (rows[child.row] ??= { cells: [], slots: new Map() }).cells.push(child);
-  const filled = rows.filter(Boolean);
-  filled.forEach((row, at) => row.cells.forEach(cell => { cell.row = at; }));
-  return filled;
+  let level = -1, width = 0;
+  for (const child of [...frame.children].sort((a, b) => a.row - b.row)) {
+    width += child.width + GAP;
+    if (child.row !== level || width > WIDEST_ROW) {
+      [level, width] = [child.row, child.width];
+      rows.push({ cells: [], slots: new Map() });
+    }
+    child.row = rows.length - 1;
+    rows.at(-1).cells.push(child);
+  }
+  return rows;
 }
 
 // Put each cell under what is above it, and push overlapping runs apart by their weights.

@@ -14,6 +14,7 @@ from statistics import fmean
 PADDING, ROW_GAP, GAP, SLOT_GAP, LANE = 7.0, 23.0, 12.0, 6.0, 5.0
 STEM = 11.0  # an edge runs straight this far below its source, beside its label
 _MOST_EXTRA_GAP = 16.0
+_WIDEST_ROW = 680.0  # what does not fit side by side goes on in a further row
 Point = tuple[float, float]
 
 
@@ -170,11 +171,15 @@ def _rows(frame: Cell) -> list[Row]:
         latest[start] = min(latest.get(start, end.row), end.row - 1)
     for cell in latest.keys() - fed:
         cell.row = latest[cell]
-    used = {row: at for at, row in enumerate(sorted({child.row for child in frame.children}))}
-    rows = [Row() for _ in used]
-    for child in frame.children:
-        child.row = used[child.row]
-        rows[child.row].cells.append(child)
+    rows: list[Row] = []
+    level, width = -1, 0.0
+    for child in sorted(frame.children, key=lambda child: child.row):
+        width += child.width + GAP
+        if child.row != level or width > _WIDEST_ROW:
+            level, width = child.row, child.width
+            rows.append(Row())
+        child.row = len(rows) - 1
+        rows[-1].cells.append(child)
     return rows
 
 
