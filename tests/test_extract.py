@@ -406,3 +406,20 @@ def test_bad_arguments_to_a_tail():
         tail(x, x)
     with pytest.raises(ModflowError, match="Pass its whole result"):
         tail((x, x))
+
+
+def test_what_cannot_be_copied_is_refused():
+    head = modflow.trace(large(chain), SIZE).extract("b")
+    for model, advice in (
+        (head, "lies behind it"),
+        (nn.Sequential(nn.LazyLinear(2)), "once first"),
+    ):
+        with pytest.raises(ModflowError, match=advice):
+            modflow.trace(model, SIZE).extract("<output>")
+
+
+@pytest.mark.skipif(not hasattr(torch.compiler, "is_exporting"), reason="torch cannot tell")
+def test_a_head_can_be_exported(resnet):
+    model, traced = resnet
+    exported = torch.export.export(traced.extract("layer2.0"), (x := torch.randn(IMAGE),))
+    assert_close(exported.module()(x), hooked(model, "layer2.0", (x,)))

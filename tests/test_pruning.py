@@ -441,7 +441,7 @@ def test_a_result_that_would_take_another_way_is_refused():
         ({"keep": {"aa": [0]}}, "no group 'aa'. Did you mean 'a'"),
         ({"keep": {"b": [0]}}, "Its outputs belong to 'a'"),
         ({"keep": {"c": [0]}}, "they are the model's output"),
-        ({"keep": {"<input:x>": [0]}}, "they are the model's input x"),
+        ({"keep": {"<input:x>": [0]}}, "they are the model's input 'x'"),
         ({"keep": {"a": [4]}}, "has units 0 to 3, and no 4"),
         ({"keep": {"a": [-1]}}, "and no -1"),
         ({"keep": {"a": []}}, "at least one unit"),

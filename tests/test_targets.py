@@ -102,6 +102,12 @@ def test_an_object_that_holds_modules():
         traced.extract("encoder")
 
 
+def test_a_function_that_needs_no_argument_is_given_none():
+    net = nn.Linear(4, 2)
+    graph = modflow.layer_graph(lambda count=3: net(torch.ones(count, 4)), modules={"net": net})
+    assert graph.nodes["net"]["out_shapes"] == [(3, 2)]
+
+
 @pytest.mark.parametrize(
     ("model", "modules", "message"),
     [

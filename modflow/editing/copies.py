@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from modflow.errors import ModflowError
 from modflow.tracing import torch_compat
@@ -126,12 +127,29 @@ class MethodCall(nn.Module):
         return self.bound(*args, **kwargs)
 
 
+class RunsAnother(nn.Module):
+    """A module that runs another which it does not list, so that a copy would not stand alone."""
+
+
+def uses_originals(root: nn.Module) -> bool:
+    """Whether a copy's code would still reach the original modules."""
+    return any(isinstance(module, Holder | RunsAnother) for module in walk(root))
+
+
 def check_can_be_copied(root: nn.Module, purpose: str) -> None:
-    if isinstance(root, Holder):
+    if uses_originals(root):
         raise ModflowError(
-            f"{purpose} needs a module or its method, and {type(root).__name__} is none: its code "
-            "would still use the original modules. Trace one of those, or put the code in a module."
+            f"{purpose} needs a module or its method, and not a function, a pipeline or an "
+            "extracted part. Trace the model that lies behind it, or put the code in a module."
         )
+    if any(is_lazy(held) for _, _, held in slots(root)):
+        raise ModflowError(
+            f"{purpose} needs the weights of lazy modules. Call the model once first."
+        )
+    check_is_loaded(root, purpose)
+
+
+def check_is_loaded(root: nn.Module, purpose: str) -> None:
     if is_offloaded(list(walk(root))):
         raise ModflowError(
             f"{purpose} needs the weights in the model, and these are offloaded. "

@@ -16,6 +16,7 @@ from modflow.tracing.runners import inference
 
 Spec = tuple[tuple[int, ...], torch.dtype, torch.device]
 UNSIZED = 1  # in `sources`: the shape too depends on absent values
+_QUANTIZED = frozenset({torch.quint8, torch.qint8, torch.qint32})
 _MOST_REMEMBERED = 20_000
 
 
@@ -30,7 +31,9 @@ class Absent(Tensor):
     value: Tensor | None = None
 
     def __new__(cls, spec: Spec, sources: int) -> Absent:
-        self: Absent = torch_compat.tensor_without_storage(cls, *spec)
+        shape, dtype, device = spec
+        dtype = torch.uint8 if dtype in _QUANTIZED else dtype  # those cannot be without values
+        self: Absent = torch_compat.tensor_without_storage(cls, shape, dtype, device)
         self.spec, self.sources = spec, sources
         return self
 
@@ -253,7 +256,11 @@ def _result_like(
         args, kwargs = signature.spelled(empties, lambda item: item)
         moved = func(*args, **kwargs)
         return Absent((specs[0][0], *spec_of(moved)[1:]), 0) if isinstance(moved, Tensor) else moved
-    if torch_compat.autocast_state() or "device" in kwargs:
+    dtypes = (
+        specs[0][1],
+        *(item for item in (*args, *kwargs.values()) if type(item) is torch.dtype),
+    )
+    if torch_compat.autocast_state() or "device" in kwargs or not _QUANTIZED.isdisjoint(dtypes):
         return _on_zeros(func, args, kwargs)
     device = next((device for _, _, device in specs if device.type != "cpu"), specs[0][2])
     try:
@@ -271,6 +278,8 @@ def _zeros_if_absent(tensor: Tensor) -> Tensor:
     if type(tensor) is not Absent:
         return tensor
     shape, dtype, device = tensor.spec
+    if dtype in _QUANTIZED:
+        return torch.quantize_per_tensor(torch.zeros(shape, device=device), 1.0, 0, dtype)
     return torch.zeros((), dtype=dtype, device=device).expand(shape)
 
 

@@ -22,7 +22,7 @@ from modflow.wording import some
 _TABLES = (torch_compat.CHILDREN, torch_compat.PARAMETERS, torch_compat.BUFFERS)
 
 
-class Extracted(nn.Module):
+class Extracted(copies.RunsAnother):
     """A part of a model. Its parameters, buffers and modules are those that the part needs."""
 
     def __init__(self, extraction: Extraction, listed: set[tuple[int, str]]) -> None:

@@ -169,7 +169,9 @@ class Run:
         if not is_last or Absent in map(type, tensors):  # later ops may write to it
             result = copied(result, lambda tensor: absent.supplied(tensor).clone())
         self.results[point.name] = result
-        if is_last:
+        if is_last and getattr(torch.compiler, "is_exporting", bool)():
+            self.absence.skipping += 1  # `torch.export` cannot leave a module by an exception
+        elif is_last:
             raise _Finished
 
     def _skip(

@@ -20,7 +20,7 @@ from modflow.tracing.modules import random_state
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.snapshot import Snapshot, same_bytes
 from modflow.undo import UndoLog, undoing
-from modflow.wording import plural, shapes_text
+from modflow.wording import plural, shapes_text, shorten
 
 
 class TailCall:
@@ -66,7 +66,7 @@ class TailCall:
         raise ModflowError(
             f"No input to the model was found that leads to {shapes_text(_shapes(self._given))} at "
             f"{', '.join(self._given)}; the trace had {shapes_text(traced)}. "
-            f"{f'The model raised {cause!r}. ' if cause else ''}{self._advice()}"
+            f"{f'The model raised {shorten(repr(cause), 200)}. ' if cause else ''}{self._advice()}"
         ) from cause
 
     @property

@@ -88,7 +88,7 @@ class Following:
             return []  # its results are picked
         system.reason = f"a tensor in {facts.call.scope} is no parameter or buffer"
         if facts.role == "input":
-            system.reason = f"they are the model's input {facts.name}"
+            system.reason = f"they are the model's input {facts.name!r}"
         system.pin(*(axis for each in earlier for axes in self.results[each] for axis in axes))
         fixed = [system.fixed(spec.type.shape or ()) for spec in facts.results]
         if facts.role == "input":
@@ -174,7 +174,7 @@ class Following:
         taken = {parameter.name for parameter in example.parameters_of(model, None)}
         for label, nodes in self.run.outputs:
             if label not in taken or len(nodes) == 1:
-                self.system.reason = f"they are the model's output {label}".rstrip()
+                self.system.reason = "they are the model's output" + f" {label!r}" * bool(label)
                 self.system.pin(*(axis for node in nodes for axis in self.axes_of(node)))
 
     def _pin_shared_memory(self, model: nn.Module) -> None:

@@ -18,7 +18,6 @@ from modflow.options import Limits
 from modflow.tracing import torch_compat
 from modflow.tracing.facts import BODY, KEY, RUN, Facts, RunFacts
 from modflow.tracing.inputs.example import Example
-from modflow.tracing.inputs.target import Holder
 from modflow.tracing.modules.copies import has_other_settings
 from modflow.tracing.modules.layers import walk
 
@@ -51,8 +50,7 @@ def graph_module(
 ) -> fx.GraphModule:
     names = {target: _safe_name(target, at) for at, target in enumerate(unedited.targets)}
     graph, root = _runnable(traced, names), run.calls[0].site.module
-    if not isinstance(root, Holder):
-        copies.check_can_be_copied(root, "graph_module")
+    copies.check_is_loaded(root, "graph_module")
     copier = copies.ModelCopier()
     fallback = Fallback(copier.copy(root), example.method, [])
     if run.mode is not None:
@@ -84,7 +82,7 @@ def graph_module(
         first_weight(replay),
         run.mode == "train" if run.mode else modes.pop() if len(modes) == 1 else None,
     )
-    replay._attach(basis, None if isinstance(root, Holder) else fallback)
+    replay._attach(basis, None if copies.uses_originals(root) else fallback)
     return replay
 
 

@@ -17,6 +17,7 @@ from modflow.tracing.inputs.example import (
     unwrap,
 )
 from modflow.tracing.inputs.modalities import pair
+from modflow.tracing.inputs.target import Holder
 from modflow.tracing.nested import tensors_in
 
 
@@ -35,7 +36,7 @@ def declared_example(model: nn.Module) -> Example | None:
 
 
 def symbolic_example(model: nn.Module, given: Mapping[str, Any], method: Any = None) -> Example:
-    """A stand-in for each argument that `forward` requires, or else for its first."""
+    """A stand-in for each argument that is required, or else for the first of a `forward`."""
     parameters = [
         parameter
         for parameter in parameters_of(model, method)
@@ -47,7 +48,8 @@ def symbolic_example(model: nn.Module, given: Mapping[str, Any], method: Any = N
         if parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL
     ]
     example = Example((), {})
-    for parameter in required or ([] if tensors_in(given) else parameters[:1]):
+    needs_none = tensors_in(given) or method or isinstance(model, Holder)
+    for parameter in required or ([] if needs_none else parameters[:1]):
         is_after_given = given and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
         if parameter.kind is parameter.KEYWORD_ONLY or is_after_given:
             example.kwargs[parameter.name] = Generated(())

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import filterfalse
 from types import CodeType, FrameType
 
 import torch
@@ -36,7 +37,8 @@ def is_plumbing(frame: FrameType) -> bool:
 
 def users_line() -> str:
     """The innermost line of the user's code that is running."""
-    frame = next(filter(is_users, _model_frames()), None) or sys._getframe()
+    frame = next(filter(is_users, _model_frames()), None)
+    frame = frame or next(filterfalse(is_plumbing, _model_frames()), sys._getframe())
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
