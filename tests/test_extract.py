@@ -423,3 +423,15 @@ def test_a_head_can_be_exported(resnet):
     model, traced = resnet
     exported = torch.export.export(traced.extract("layer2.0"), (x := torch.randn(IMAGE),))
     assert_close(exported.module()(x), hooked(model, "layer2.0", (x,)))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantized_model():
+    from torch.ao import quantization
+
+    layers = [nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)]
+    model = nn.Sequential(quantization.QuantStub(), *layers, quantization.DeQuantStub()).eval()
+    model.qconfig = quantization.default_qconfig
+    (model := quantization.prepare(model))(x := torch.randn(3, 4))
+    traced = modflow.trace(model := quantization.convert(model), SIZE)
+    assert_close(traced.extract("4", inputs="1")(traced.extract("1")(x)), model(x))

@@ -74,6 +74,7 @@ function arrangeFrame(frame) {
   let top = frame.header + PADDING / 2 + 2 * loops;
   for (const row of rows) {
     spread(row.cells);
+    if (frame.chain.length === 1) confine(row.cells);
     // Edges that go far sideways need room, or they could not be told apart.
     const sideways = cell => most([cell, ...cell.above, ...cell.skips], other => Math.abs(cell.x + cell.axis - other.x - other.axis));
     row.top = top + Math.min(MOST_EXTRA_GAP, most(row.cells, sideways) / 10);
@@ -139,6 +140,14 @@ function spread(cells) {
       left += cell.width + gap(cell, members[at + 1] ?? cell);
     });
   }
+}
+
+// Keep a row from drifting out of the window, if it fits there.
+function confine(cells) {
+  const half = 0.57 * WIDEST_ROW;
+  if (cells.reduce((sum, cell) => sum + cell.width + LANE, 0) > 2 * half) return;
+  cells.reduceRight((bound, cell) => (cell.x = Math.min(cell.x, bound - cell.width)) - LANE, half);
+  cells.reduce((bound, cell) => (cell.x = Math.max(cell.x, bound)) + cell.width + LANE, -half);
 }
 
 // Several columns serve only to get the whole into sight. A long graph scrolls better as one.

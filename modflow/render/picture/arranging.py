@@ -137,6 +137,8 @@ def _arrange_frame(frame: Cell) -> None:
     top = frame.height + PADDING + STEM * has_loop
     for row in rows:
         _spread(row.cells)
+        if len(frame.chain) == 1:
+            _confine(row.cells)
         # Edges that go far sideways need room, or they could not be told apart.
         moves = (c.x + c.axis - a.x - a.axis for c in row.cells for a in (*c.above, *c.skips))
         top += min(_MOST_EXTRA_GAP, max(map(abs, moves), default=0) / 10)
@@ -208,6 +210,20 @@ def _spread(cells: list[Cell]) -> None:
     for members, left, _, _ in runs:
         for cell, place in members:
             cell.x = left + place
+
+
+def _confine(cells: list[Cell]) -> None:
+    """Keep a row from drifting off the page, if it fits there."""
+    half = 0.57 * _WIDEST_ROW
+    if sum(cell.width + SLOT_GAP for cell in cells) <= 2 * half:
+        bound = half
+        for cell in reversed(cells):
+            cell.x = min(cell.x, bound - cell.width)
+            bound = cell.x - SLOT_GAP
+        bound = -half
+        for cell in cells:
+            cell.x = max(cell.x, bound)
+            bound = cell.x + cell.width + SLOT_GAP
 
 
 class Columns:
