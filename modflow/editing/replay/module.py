@@ -81,9 +81,8 @@ class Replay(fx.GraphModule):
         basis, bare = self._basis, partial(type(self).forward, self, *args, **kwargs)
         is_edited = self.code != basis.code
         arguments = dict(zip(basis.names, args, strict=False)) | kwargs
-        is_complete = len(args) + len(kwargs) == len(basis.names) and arguments.keys() == {
-            *basis.names
-        }
+        names = set(basis.names)
+        is_complete = len(args) + len(kwargs) == len(names) and arguments.keys() == names
         if not is_complete and is_edited:
             return bare()  # the edit may have changed what it takes
         objection: str | None = "it is not given the arguments of the trace"
