@@ -113,6 +113,13 @@ def test_a_layer_that_is_made_and_not_used_is_no_obstacle():
     assert_close(modflow.trace(model, SIZE).graph_module()(x), model(x))
 
 
+def test_compiling_keeps_the_checks():
+    model, x = large(flattened), torch.randn(4, 4)
+    compiled = torch.compile(modflow.trace(model, SIZE).graph_module(), backend="eager")
+    for batch in (x[:2], x):
+        assert_close(compiled(batch), model(batch))
+
+
 def test_modes():
     model, x = nn.Sequential(nn.Linear(4, 4), nn.Dropout()), torch.randn(64, 4)
     assert_close(modflow.trace(model, SIZE, mode="train").graph_module().eval()(x), model[0](x))
@@ -194,6 +201,7 @@ def test_torchs_tools_take_it():
     x = torch.randn(2, 3, 4, 4)
     replay = modflow.trace(model, (1, 3, 8, 8)).graph_module()
     tools = [fx.symbolic_trace, torch.jit.script, saved_and_loaded, lambda m: fx.Interpreter(m).run]
+    tools.append(lambda m: torch.compile(m, backend="eager", fullgraph=True))
     for tool in (*tools, lambda m: torch.export.export(m, (x,)).module()):
         assert_close(tool(replay)(x), model(x))
     assert list(modflow.layer_graph(replay, x.shape)) == ["<input:input>", "0", "<output>"]

@@ -47,7 +47,9 @@ def trace_model(
     def trace(log: UndoLog) -> Outcome:
         claimed, offloaded = _claim(root, log)
         latest: list[Attempts] = []
-        progress.show(lambda: latest[0].status() if latest else "", log)
+        progress.show(
+            lambda: latest[0].status() if latest else f"tracing {type(root).__name__}", log
+        )
 
         def attempt(example: Example, run: str = run) -> Outcome:
             example = replace(arguments.with_keywords(example, extra), method=method)

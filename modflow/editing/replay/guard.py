@@ -79,6 +79,19 @@ class Guard:
             {node.name: facts_of(node).held for node in outer},
         )
 
+    def plainly_allows(self, args: tuple[Any, ...]) -> bool:
+        """A stricter test than `objection`, which `torch.compile` can follow without a break."""
+        traced = self.conditions
+        if self.obstacle or self.answers or self.steers_gradients or traced.autocast:
+            return False
+        if len(args) != len(traced.arguments) or not all(isinstance(x, Tensor) for x in args):
+            return False
+        described = tuple([("tensor", x.dim(), x.dtype, x.device, x.layout) for x in args])
+        is_same_size = (
+            not self.reads_sizes or tuple([tuple(x.shape) for x in args]) == traced.shapes
+        )
+        return self.is_symbolic or (described == traced.arguments and is_same_size)
+
     def objection(self, arguments: Mapping[str, Any]) -> str | None:
         """Why the graph's values may not be the model's, if they may not."""
         if self.obstacle:

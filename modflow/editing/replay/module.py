@@ -49,6 +49,7 @@ class Basis:
     weights: tuple[Any, ...]  # a dtype and a device
     mode: bool | None  # None if the modules were not all in one
     is_in_mode: bool = True
+    is_converted: bool = False
 
 
 class Replay(fx.GraphModule):
@@ -61,9 +62,13 @@ class Replay(fx.GraphModule):
     _fallback: Fallback | None
 
     def _attach(self, basis: Basis, fallback: Fallback | None) -> None:
-        guarded = partial(Replay._guarded, self)
-        guarded.__wrapped__ = types.MethodType(type(self).forward, self)  # type: ignore[attr-defined]
-        vars(self).update(_basis=basis, _fallback=fallback, forward=guarded)
+        def forward(replay: Replay, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() and not kwargs and replay._is_plainly_right(args):
+                return type(replay).forward(replay, *args)
+            return replay._guarded(*args, **kwargs)
+
+        forward.__wrapped__ = type(self).forward  # type: ignore[attr-defined]  # for its signature
+        vars(self).update(_basis=basis, _fallback=fallback, forward=types.MethodType(forward, self))
 
     def train(self, mode: bool = True) -> Replay:
         super().train(mode)
@@ -75,7 +80,13 @@ class Replay(fx.GraphModule):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         if self._fallback:
             nn.Module._apply(self._fallback.model, fn)
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._basis.is_converted = first_weight(self) != self._basis.weights
+        return self
+
+    def _is_plainly_right(self, args: tuple[Any, ...]) -> bool:
+        basis = self._basis
+        return basis.is_in_mode and not basis.is_converted and basis.guard.plainly_allows(args)
 
     def _guarded(self, /, *args: Any, **kwargs: Any) -> Any:
         basis, bare = self._basis, partial(type(self).forward, self, *args, **kwargs)
