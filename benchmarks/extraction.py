@@ -226,7 +226,7 @@ def timings(name):
         features = head(x)
         calls = (lambda: head(x), lambda: hooked(model, cut, (x,), stop=True))
         calls += (lambda: tail(features), lambda: model(x))
-        first, part, second, whole = seconds(*calls, repeats=15)
+        first, part, second, whole = seconds(*calls, repeats=41)
     overheads = f"{first / part - 1:+.1%} | {(first + second) / whole - 1:+.1%}"
     times = f"{ours * 1e3:,.0f} ms | {theirs * 1e3:,.0f} ms | {theirs / ours:.1f}"
     return f"| {name} | {times} | {overheads} |"

@@ -267,7 +267,7 @@ def timings():
             lambda model=model: list(
                 torch_pruning.DependencyGraph().build_dependency(model, x).get_all_groups()
             ),
-            repeats=3,
+            repeats=7,
         )
         ratios.append(theirs / ours)
         print(

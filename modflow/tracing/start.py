@@ -40,7 +40,9 @@ def trace_model(
     root, method = target.resolve(model, modules)
     check_choice("mode", mode, MODES)
     check_choice("run", run, RUNS)
-    settings = Settings(mode, matcher(layers), limits, keep_layers=keep_layers)
+    settings = Settings(
+        mode, matcher(layers), limits, keep_layers=keep_layers, for_editing=keep_layers
+    )
     extra = {} if input_kwargs is None else input_kwargs
     given = arguments.given_example(input_size, input_data, extra)
 

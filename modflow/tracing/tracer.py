@@ -42,7 +42,8 @@ class Settings:
     limits: Limits = Limits()  # noqa: RUF009
     gradients: bool = False  # whether autograd runs
     not_leaves: frozenset[int] = frozenset()  # ids of childless modules that call other layers
-    keep_layers: bool = False  # whether each layer's node gets a body and a copy of the layer
+    keep_layers: bool = False  # whether each layer's node gets a body
+    for_editing: bool = False  # whether to keep what `extract` and a replay need besides
 
 
 class Tracer(fx.Tracer):
@@ -120,7 +121,7 @@ class Tracer(fx.Tracer):
                 if is_layer:
                     node, result = self.boundary.finish_layer(call, *fx_args, result)
                     facts_of(node).held = self._layer_copies.get(site)
-                if self.settings.keep_layers:
+                if self.settings.for_editing:
                     self._note_return(call, result)
             return result
         except BaseException as error:
@@ -210,7 +211,7 @@ class Tracer(fx.Tracer):
         if drawn != random_state.positions(self.snapshot.generators)[: len(drawn)]:
             self.notes.add(self.calls.current.scope, notes.CHANCE_OUTSIDE)
             unrecorded.has_state = True
-        if self.settings.keep_layers and self.snapshot.has_changed():
+        if self.settings.for_editing and self.snapshot.has_changed():
             unrecorded.has_state = True
         self._note_writes_outside()
         tables = inventory.tables(self.sites, self.builder.attribute_nodes)
@@ -244,7 +245,7 @@ class Tracer(fx.Tracer):
         self.calls.return_to(call.parent or call)  # they are the caller's
         fx_args = self.create_arg(args), self.create_arg(kwargs) if kwargs else {}
         self.calls.return_to(call)
-        if self.settings.keep_layers:
+        if self.settings.for_editing:
             self.recorder.note_autocast()
             if call.site not in self._layer_copies:
                 self._layer_copies[call.site] = copy_layer(call.site.module)

@@ -12,7 +12,7 @@ from argparse import Namespace
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from functools import partial
-from itertools import starmap
+from itertools import compress, starmap
 from typing import Any
 
 import numpy as np
@@ -225,10 +225,9 @@ def _holds_other_things(holder: Any, saved: Any) -> bool:
     if not isinstance(saved, dict):
         return not _same(holder, saved)
     now = holder if isinstance(holder, dict) else attributes(holder)
-    return any(
-        name not in _SET_BY_TRACER and not _is_same(dict.get(now, name), saved.get(name))
-        for name in ({*now, *saved} if len(now) != len(saved) else saved)
-    )
+    moved = compress(saved, map(operator.is_not, dict.values(now), saved.values()))
+    names = {*moved, *(dict.keys(now) ^ saved.keys())} - _SET_BY_TRACER
+    return not all(_is_same(dict.get(now, name), saved.get(name)) for name in names)
 
 
 def _is_same(first: Any, second: Any) -> bool:
