@@ -188,6 +188,7 @@ def check_peers(name):
     cases, found = list(inputs_of(model, layer, args, kwargs))[:2], {}
     for tool, make in tools.items():
         try:
+            model.eval()  # a tool that fails may leave it in train mode
             module = make()
         except Exception as error:
             found |= {f"{tool}{case[0]}": (FAILED, repr(error)[:200]) for case in cases}

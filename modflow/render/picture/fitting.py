@@ -23,7 +23,7 @@ from modflow.wording import printable, shorten
 _MOST_ON_A_PAGE = 200  # tiles, beyond which no layout is legible
 _MOST_TRIED = 14  # views, each of which takes a pass over the trace
 # What is drawn in about five seconds: tiles, arrows, and the rows that all arrows pass.
-_MOST_TILES, _MOST_ARROWS, _MOST_PASSED = 2500, 4000, 150_000
+_MOST_TILES, _MOST_ARROWS, _MOST_PASSED = 2500, 3000, 60_000
 
 
 def for_page(
