@@ -157,14 +157,14 @@ def test_stock_layers_are_recorded_as_if_they_had_run(tmp_path):
 
 def test_an_op_is_known_by_what_it_is_and_not_by_its_name():
     assert ops.lookup(torch.Tensor.float).rearranges
-    assert ops.lookup(torch.Tensor.__float__).is_escape
+    assert ops.lookup(torch.Tensor.__float__).is_value_read
     spellings = (torch.cat, torch.concat, torch.ops.aten.cat, torch.ops.aten.cat.default)
     assert {(op.name, op.mixes_data) for op in map(ops.lookup, spellings)} == {("cat", True)}
 
     def cat(tensors):
         return tensors
 
-    assert not ops.lookup(cat).is_listed
+    assert not ops.lookup(cat).has_entry
 
 
 def test_a_large_models_file_is_small(llama, tmp_path):
@@ -185,7 +185,7 @@ def test_a_version_1_file_keeps_all_it_had_when_it_is_saved_again(tmp_path):
     old = json.loads((DATA / "version1.json").read_text())
     modflow.load(DATA / "version1.json").save(tmp_path / "net.json")
     new = json.loads((tmp_path / "net.json").read_text())
-    assert (new["version"], new["operations"]) == (2, None)
+    assert (new["version"], new["operations"]) == (3, None)
     for table in ("modules", "weights", "calls", "steps"):
         assert [{key: row[key] for key in old[table][0]} for row in new[table]] == old[table]
     assert contents(modflow.load(tmp_path / "net.json")) == contents(

@@ -34,4 +34,10 @@ def _from_version_1(document: Document) -> None:
     document["limits"]["growth_bytes"] = 2**28
 
 
-_TO_NEXT: dict[int, Callable[[Document], None]] = {1: _from_version_1}
+def _from_version_2(document: Document) -> None:
+    for table in ("calls", "steps", "operations"):
+        for row in document[table] or ():
+            row["source"] = None
+
+
+_TO_NEXT: dict[int, Callable[[Document], None]] = {1: _from_version_1, 2: _from_version_2}

@@ -11,7 +11,7 @@ from typing import Any
 
 from modflow.record.tables import Call, Module, Operation, Record, Step, TensorType, Weight
 
-VERSION = 2
+VERSION = 3
 
 Reader = Callable[[Any], Any]  # checks a JSON value, and gives it as the record holds it
 
@@ -91,6 +91,7 @@ _TABLES: dict[str, tuple[Callable[..., Any], dict[str, Reader]]] = {
             "out_shapes": many(_SHAPE),
             "functional": FLAG,
             "out_dtypes": optional(many(TEXT)),
+            "source": optional(TEXT),
         },
     ),
     "steps": (
@@ -105,6 +106,7 @@ _TABLES: dict[str, tuple[Callable[..., Any], dict[str, Reader]]] = {
             "weights": many(COUNT),
             "floating": FLAG,
             "out_dtypes": optional(many(TEXT)),
+            "source": optional(TEXT),
         },
     ),
     "operations": (
@@ -128,6 +130,7 @@ _TABLES: dict[str, tuple[Callable[..., Any], dict[str, Reader]]] = {
             "writes": many(COUNT),
             "detaches": FLAG,
             "sized_by_values": FLAG,
+            "source": optional(TEXT),
         },
     ),
 }

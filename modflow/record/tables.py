@@ -1,6 +1,7 @@
 """The tables of a record. They refer to each other by index, and a parent always comes first.
 
-A column or table that may be None was not yet kept by version 1 of the file format.
+Files of version 1 lack dtypes and `operations`, and those before version 3 lack `source`. These
+are then None.
 """
 
 from __future__ import annotations
@@ -78,6 +79,7 @@ class Call:
     out_shapes: tuple[Shape, ...]
     functional: bool
     out_dtypes: tuple[str, ...] | None
+    source: str | None = None  # the line that made the call, as in "package/model.py:96"
 
 
 @dataclass(slots=True)
@@ -93,6 +95,7 @@ class Step:
     out_dtypes: tuple[str, ...] | None = None
     weights: tuple[int, ...] = ()  # parameters used other than through a module's call
     floating: bool = True
+    source: str | None = None  # the line that called the layer or ran the op
 
     @property
     def kept_slot(self) -> int:
@@ -120,6 +123,7 @@ class Operation:
     writes: tuple[int, ...] = ()  # the operands that it changes
     detaches: bool = False
     sized_by_values: bool = False  # its results may have other shapes with other weights or inputs
+    source: str | None = None  # the line that ran it
 
     @property
     def writers(self) -> list[Result]:

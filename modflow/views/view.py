@@ -193,6 +193,7 @@ def _attributes(
         "aliases": [],
         "tied": [],
         "functional": False,
+        "source": row.source,
     }
 
 

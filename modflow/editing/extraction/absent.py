@@ -72,12 +72,12 @@ class Memory(dict[Hashable, Any]):
     """Results that were worked out in earlier runs. A copy starts empty."""
 
     def __init__(self) -> None:
-        self.signatures = ops.Signatures()
+        self.signatures = ops.SignatureCache()
 
     def trim(self) -> None:
         if len(self) > _MOST_REMEMBERED:
             self.clear()
-            self.signatures = ops.Signatures()
+            self.signatures = ops.SignatureCache()
 
     def __reduce__(self) -> Any:
         return Memory, ()
@@ -134,13 +134,13 @@ class Absence:
             sources = 0
             for at in (*signature.read, *signature.written):
                 sources |= self.sources_of(tensors[at])
-            if op.asserts:
+            if op.values.asserts:
                 return None
-            if op.is_escape:
+            if op.is_value_read:
                 return self._read_values(op, func, args, kwargs, sources)
             if sources:
                 return self._without_values(signature, func, args, kwargs, tensors, sources)
-        if not op.changes_device:
+        if not op.shapes.changes_device:
             self.note_size_read(UNSIZED & max(map(self.sources_of, tensors)))
         args, kwargs = nested.map_operands((args, kwargs), _zeros_if_absent)
         return func(*args, **kwargs)
@@ -170,13 +170,13 @@ class Absence:
         key = signature, tuple(map(spec_of, tensors)), torch_compat.autocast_state()
         result = self._memory.get(key)
         if result is None:
-            by_values = op.sized_by_values and op.sized_by_values(signature.named(tensors))
+            by_values = op.values.decide_shape and op.values.decide_shape(signature.named(tensors))
             if by_values or signature.sizes:
                 self.surprises += 1
                 result, sources = _on_zeros(func, args, kwargs), sources | UNSIZED
             else:
                 result = _result_like(signature, func, args, kwargs, tensors)
-            if type(result) in (bool, int, float) and op.may_leak:
+            if type(result) in (bool, int, float) and op.may_return_a_value:
                 return self._read_values(op, func, args, kwargs, sources)
             result = nested.replace(result, lambda tensor: Absent(spec_of(tensor), 0))
             if not (by_values or signature.sizes):
@@ -251,7 +251,7 @@ def _result_like(
 ) -> Any:
     """Tensors with the shapes, dtypes and devices of the op's results."""
     specs = list(map(spec_of, tensors))
-    if signature.op.changes_device:
+    if signature.op.shapes.changes_device:
         empties = [torch.empty([0] * len(shape), dtype=t, device=d) for shape, t, d in specs]
         args, kwargs = signature.spelled(empties, lambda item: item)
         moved = func(*args, **kwargs)

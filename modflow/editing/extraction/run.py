@@ -217,7 +217,7 @@ class Run:
         depth, counts = len(self._stack), Counter[str]()
 
         def after(op: ops.Op, result: Any) -> Any:
-            if len(self._stack) > depth or op.is_metadata or op.is_escape:
+            if len(self._stack) > depth or op.is_metadata or op.is_value_read:
                 return result
             counts[op.name] += 1
             return self.finish([p for p in points if p.op == (op.name, counts[op.name])], result)

@@ -74,7 +74,7 @@ class OperationLowering:
             *self._derived[key],
             signature.patterns,
             signature.written,
-            op.detaches,
+            op.autograd.detaches,
             facts.sized_by_values,
         )
 

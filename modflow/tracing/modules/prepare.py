@@ -131,7 +131,7 @@ def _run_untraced(tracer: Tracer, hook: Callable[..., Any], module: nn.Module, *
 
 class _WriteGuard(torch.overrides.TorchFunctionMode):
     def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot, self._signatures = snapshot, ops.Signatures()
+        self._snapshot, self._signatures = snapshot, ops.SignatureCache()
         self.saw_write = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -2,7 +2,7 @@
 
 from modflow.tracing.ops.entry import Kind, Op, Reads
 from modflow.tracing.ops.lookup import lookup, lookup_attribute
-from modflow.tracing.ops.signature import Operand, Signature, Signatures
+from modflow.tracing.ops.signature import Operand, Signature, SignatureCache
 
 __all__ = [
     "Kind",
@@ -10,7 +10,7 @@ __all__ = [
     "Operand",
     "Reads",
     "Signature",
-    "Signatures",
+    "SignatureCache",
     "lookup",
     "lookup_attribute",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 Arguments = Mapping[str, Any]  # those of one call, by name, with the defaults filled in
@@ -27,7 +27,7 @@ class Kind(enum.Enum):
 
 
 METADATA_KINDS = (Kind.SIZE, Kind.DEVICE, Kind.METADATA, Kind.TEXT)
-ESCAPE_KINDS = (Kind.TRUTH, Kind.NUMBERS, Kind.MEMORY, Kind.POINTER)
+VALUE_READ_KINDS = (Kind.TRUTH, Kind.NUMBERS, Kind.MEMORY, Kind.POINTER)
 
 
 class Reads(enum.Enum):
@@ -50,87 +50,121 @@ class Parameter:
     is_written: bool = False
 
 
-@dataclass(slots=True, eq=False)
-class Op:
-    """One function that torch lets the tracer see. `lookup` makes it, and nobody changes it.
+@dataclass(frozen=True, slots=True)
+class MemoryUse:
+    """How an op shares its operands' memory, or writes to it."""
 
-    The fields down to `expand` come from the op's entry in `table.py`; the rest come from torch's
-    schemas and from how the function is spelled. Rules take the call's arguments as keywords.
-    """
+    is_view: bool = False  # Its result may share memory with its first operand.
+    in_place: bool = False  # It writes to its first operand, as `add_` does.
+    keeps_values: bool = False  # In place, it changes only a shape or a flag, as `unsqueeze_` does.
+    # Whether an in-place call leaves none of the old values, as `copy_` does.
+    overwrites: Callable[[Arguments], bool] | None = None
+    # The arguments that it writes to although its schema does not say so, such as `running_mean`.
+    updates: Callable[[Arguments], Sequence[str]] | None = None
 
-    name: str = ""  # one spelling for `add`, `add_`, `__radd__` and `aten.add.Tensor`
-    kind: Kind = Kind.TENSORS
-    reads: Reads = Reads.ALL
 
-    # Memory
-    view: bool = False  # its result may share memory with its first operand
-    overwrites: Callable[[Arguments], bool] | None = None  # in place, it leaves no old value
-    keeps_values: bool = False  # in place, it changes only a shape or a flag
-    updates: Callable[[Arguments], Sequence[str]] | None = None  # what it writes undeclared
+@dataclass(frozen=True, slots=True)
+class ValueUse:
+    """What the values of an op's operands, or randomness, decide besides the result's values."""
 
-    # Values
-    rearranges: Callable[..., tuple[int | None, ...]] | None = None  # see `axes.py`
-    cost: Callable[..., int] | None = None
-    mixes_data: bool = False  # a layer's weight in it is data, and the op no call of that layer
-    random: bool = False
-    sized_by_values: Callable[[Arguments], bool] | None = None
-    counts_rows: Callable[[Arguments], bool] | None = None  # Python learns a size, as in a loop
-    routes: bool = False  # it picks among options, as the router of a mixture of experts does
-    asserts: bool = False
-    returns_nothing: bool = False
+    is_random: bool = False
+    # Whether the values decide the shape of the result, as they do in `nonzero`.
+    decide_shape: Callable[[Arguments], bool] | None = None
+    # Whether Python learns the first dimension's size from the call, as in `for row in x`.
+    counts_rows: Callable[[Arguments], bool] | None = None
+    routes: bool = False  # It picks among options, as the router of a mixture of experts does.
+    asserts: bool = False  # It only raises if a condition is false.
+    can_be_invalid: bool = False  # It fails on some floats, which only a real run can find.
+    check_indices: Callable[..., None] | None = None  # See `index_checks.py`.
 
-    # Gradients
+
+@dataclass(frozen=True, slots=True)
+class AutogradUse:
+    """What an op has to do with gradients."""
+
+    is_needed: bool = False  # It fails, or answers differently, while gradients are off.
     detaches: bool = False
-    needs_autograd: bool = False
-    sets_gradients: bool = False
+    sets_gradients: bool = False  # It writes to `.grad`, as `backward` does.
     reads_gradient: bool = False
     sets_grad_mode: bool = False
     adds_hook: bool = False
 
-    # Running on shapes alone
-    keeps_shape: bool = False  # its result has the broadcast shape of its operands
-    changes_device: Callable[..., Any] | None = None
-    device_rule: Callable[[Any], Any] | None = None  # its answer for a tensor on that device
-    shape_rule: Callable[..., Any] | None = None
-    meta_is_exact: bool = (
-        False  # for row-major floats, its meta kernel is as strict as the real one
-    )
-    has_gates: bool = False  # its weights' sizes are multiples, which a miniature would not keep
-    checks_values: bool = False  # it fails on some floats, which only a real run can tell
-    check_indices: Callable[..., None] | None = None
 
-    # Does the op's work with other ops, which are traced in its place.
-    expand: Callable[..., Any] | None = None
+@dataclass(frozen=True, slots=True)
+class ShapeInference:
+    """How a shape-only run finds an op's result without computing it."""
 
-    channels: Callable[..., Any] | None = None  # from `channels/table.py`
-    namespace: str = "aten"  # that of all torch's own ops, which depend on their arguments alone
-    is_listed: bool = False  # whether it has an entry
-    may_be_heavy: bool = False  # without a `cost`: whether it may do multiply-adds all the same
-    is_metadata: bool = False
-    is_escape: bool = False
-    in_place: bool = False
-    reflected: bool = False  # `1 - x` is `x.__rsub__(1)`
-    takes_functions: bool = False
+    broadcasts: bool = False  # Its result has the broadcast shape of its operands.
+    rule: Callable[..., Any] | None = None  # See `shape_rules.py`.
+    # On contiguous floats, its meta kernel accepts and returns exactly what the real kernel does.
+    meta_is_exact: bool = False
+    has_gates: bool = False  # Its weights' sizes are multiples, so they cannot be shrunk freely.
+    changes_device: Callable[..., Any] | None = None  # See `devices.py`.
+    device_rule: Callable[[Any], Any] | None = None  # Its answer for a tensor on a given device.
+
+
+@dataclass(frozen=True, slots=True)
+class Spelling:
+    """How an op is called from Python, and how an fx node writes that call."""
+
+    namespace: str = "aten"  # That of all of torch's own ops.
     overloads: tuple[tuple[Parameter, ...], ...] = ()
+    is_reflected: bool = False  # `1 - x` is `x.__rsub__(1)`.
+    takes_functions: bool = False  # It is a higher-order op, such as `flex_attention`.
+    returns_nothing: bool = False
+    attribute: str | None = None  # The attribute that it gets or sets, such as "T".
     fx_op: str = "call_function"
     fx_target: Any = None
-    attribute: str | None = None  # the one that it gets or sets
 
-    @property
-    def is_torchs(self) -> bool:
-        return self.namespace == "aten"
+
+@dataclass(slots=True, eq=False)
+class Op:
+    """One torch function that the tracer can see. `lookup` makes it, and nobody changes it.
+
+    Its facts come from the op's entry in `table.py`, from torch's schemas and from the function's
+    own name. Every rule takes the arguments of a call as keywords.
+    """
+
+    name: str = ""  # One name for `add`, `add_`, `__radd__` and `aten.add.Tensor`.
+    kind: Kind = Kind.TENSORS
+    reads: Reads = Reads.ALL
+    has_entry: bool = False
+
+    memory: MemoryUse = MemoryUse()
+    values: ValueUse = ValueUse()
+    autograd: AutogradUse = AutogradUse()
+    shapes: ShapeInference = ShapeInference()
+    spelling: Spelling = Spelling()
+
+    channels: Callable[..., Any] | None = None  # See `channels/`.
+    cost: Callable[..., int] | None = None  # See `costs.py`.
+    rearranges: Callable[..., tuple[int | None, ...]] | None = None  # See `axes.py`.
+    expand: Callable[..., Any] | None = None  # See `expansions.py`.
+    # A layer's weight among its operands is data, as in `x + pos.weight`, and no call of the layer.
+    mixes_data: bool = False
+    may_be_heavy: bool = False  # It has no `cost`, but may do multiply-adds all the same.
+
+    # These follow from the fields above. They are stored because the tracer asks for every op.
+    is_metadata: bool = field(init=False)
+    is_value_read: bool = field(init=False)
+    is_builtin: bool = field(init=False)  # torch's own ops depend on their arguments alone.
+
+    def __post_init__(self) -> None:
+        self.is_metadata = self.kind in METADATA_KINDS
+        self.is_value_read = self.kind in VALUE_READ_KINDS
+        self.is_builtin = self.spelling.namespace == "aten"
 
     @property
     def qualified_name(self) -> str:
-        return self.name if self.is_torchs else f"{self.namespace}::{self.name}"
+        return self.name if self.is_builtin else f"{self.spelling.namespace}::{self.name}"
 
     @property
     def gives_plain_values(self) -> bool:
-        """For an escape: whether it gives truth values or numbers, and not memory."""
+        """Whether a value read gives truth values or numbers, and not the tensor's memory."""
         return self.kind not in (Kind.MEMORY, Kind.POINTER)
 
     @property
-    def may_leak(self) -> bool:
-        """Whether a number that it returns could be a tensor's value."""
-        is_predicate = self.is_torchs and self.name.startswith(("is_", "sym_", "has_", "use_"))
-        return self.attribute is None and not is_predicate
+    def may_return_a_value(self) -> bool:
+        """Whether a Python number that the op returns could be one of a tensor's values."""
+        is_predicate = self.is_builtin and self.name.startswith(("is_", "sym_", "has_", "use_"))
+        return self.spelling.attribute is None and not is_predicate

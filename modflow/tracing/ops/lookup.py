@@ -16,7 +16,7 @@ from modflow.tracing import torch_compat
 from modflow.tracing.ops import costs, expansions
 from modflow.tracing.ops.channels.computing import pointwise
 from modflow.tracing.ops.channels.table import RULES
-from modflow.tracing.ops.entry import ESCAPE_KINDS, METADATA_KINDS, Op, Parameter
+from modflow.tracing.ops.entry import Op, Parameter, Spelling
 from modflow.tracing.ops.table import ENTRIES
 
 _OPERATORS = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
@@ -28,7 +28,7 @@ def lookup(func: Callable[..., Any]) -> Op:
     op = _torchs_own.get(func)
     if op is None:
         op = _read_function(func)
-        if op.is_torchs:
+        if op.is_builtin:
             _torchs_own[func] = op
     return op
 
@@ -37,16 +37,17 @@ def lookup(func: Callable[..., Any]) -> Op:
 def lookup_attribute(attribute: str, *, setter: bool = False) -> Op:
     descriptor = getattr(Tensor, attribute, None)
     entry = ENTRIES.get((setattr, descriptor) if setter else descriptor, _UNLISTED)
-    return _completed(
+    keeps_values = setter and attribute not in ("real", "imag")
+    return replace(
         entry,
         name=f"set_{attribute}" if setter else attribute,
-        view=True,
         channels=None if setter else RULES.get(descriptor),
-        in_place=setter,
-        keeps_values=setter and attribute not in ("real", "imag"),
-        overloads=((Parameter("input"), Parameter("value", default=None)),),
-        fx_target=setattr if setter else getattr,
-        attribute=attribute,
+        memory=replace(entry.memory, is_view=True, in_place=setter, keeps_values=keeps_values),
+        spelling=Spelling(
+            overloads=((Parameter("input"), Parameter("value", default=None)),),
+            fx_target=setattr if setter else getattr,
+            attribute=attribute,
+        ),
     )
 
 
@@ -76,30 +77,33 @@ def _read_function(func: Any) -> Op:
     is_foreach = namespace == "aten" and spelled.startswith("_foreach_")
     is_pointwise = namespace == "aten" and torch.Tag.pointwise in tags
     method = _method_name(func, spelled)
-    return _completed(
+    is_seeded = torch.Tag.nondeterministic_seeded in tags
+    return replace(
         entry,
         name=entry.name or name,
-        namespace=namespace,
-        in_place=in_place and (namespace == "aten" or not schemas),
-        reflected=reflected,
-        view=entry.view or any(map(_returns_view, schemas[:1])),
-        keeps_values=in_place and (entry.keeps_values or torch.Tag.inplace_view in tags),
-        keeps_shape=entry.keeps_shape or torch.Tag.pointwise in tags,
+        memory=replace(
+            entry.memory,
+            in_place=in_place and (namespace == "aten" or not schemas),
+            is_view=entry.memory.is_view or any(map(_returns_view, schemas[:1])),
+            keeps_values=in_place and (entry.memory.keeps_values or torch.Tag.inplace_view in tags),
+        ),
+        values=replace(entry.values, is_random=entry.values.is_random or is_seeded),
+        shapes=replace(
+            entry.shapes, broadcasts=entry.shapes.broadcasts or torch.Tag.pointwise in tags
+        ),
+        spelling=Spelling(
+            namespace=namespace,
+            overloads=_python_overloads(func) or tuple(map(_schema_parameters, schemas)),
+            is_reflected=reflected,
+            takes_functions=torch_compat.is_higher_order(func),
+            returns_nothing=entry.spelling.returns_nothing or is_foreach,
+            fx_op="call_method" if method else "call_function",
+            fx_target=method or func,
+        ),
         channels=RULES.get(dispatcher_name or func, pointwise if is_pointwise else None),
-        random=entry.random or torch.Tag.nondeterministic_seeded in tags,
-        returns_nothing=entry.returns_nothing or is_foreach,
-        may_be_heavy=not entry.is_listed and (namespace != "aten" or costs.may_be_heavy(name)),
+        may_be_heavy=not entry.has_entry and (namespace != "aten" or costs.may_be_heavy(name)),
         expand=expansions.foreach if is_foreach else entry.expand,
-        takes_functions=torch_compat.is_higher_order(func),
-        overloads=_python_overloads(func) or tuple(map(_schema_parameters, schemas)),
-        fx_op="call_method" if method else "call_function",
-        fx_target=method or func,
     )
-
-
-def _completed(entry: Op, **facts: Any) -> Op:
-    is_metadata, is_escape = entry.kind in METADATA_KINDS, entry.kind in ESCAPE_KINDS
-    return replace(entry, is_metadata=is_metadata, is_escape=is_escape, **facts)
 
 
 def _namespace(func: Any) -> str:

@@ -57,9 +57,9 @@ class Signature:
 
         args, kwargs = map_operands((args, kwargs), operand, operand)
         every = range(next(positions))
-        parameters, given = _bind(op.overloads, args, kwargs)
+        parameters, given = _bind(op.spelling.overloads, args, kwargs)
         self.op, self._given, self._pattern = op, given, (args, kwargs)
-        self.is_bound = bool(parameters) or op.view  # whether the names are the op's own
+        self.is_bound = bool(parameters) or op.memory.is_view  # whether the names are the op's own
         self._defaults = {p.name: p.default for p in parameters if p.default is not ...}
         self.arguments = given | {k: v for k, v in self._defaults.items() if k not in given}
         # Where its tensors stand, if all are positional and the rest is literal.
@@ -70,21 +70,23 @@ class Signature:
         first = next(iter(given), "")
         outs = ["out", *(p.name for p in parameters if p.is_written and not p.is_positional)]
         targets = [p.name for p in parameters if p.is_written and p.is_positional]
-        if op.in_place or given.get("inplace"):
+        if op.memory.in_place or given.get("inplace"):
             targets = [first, *targets]
         self.written = self._positions([*targets, *outs])
-        self.updated = self._positions(op.updates(self.arguments)) if op.updates else ()
+        self.updated = (
+            self._positions(op.memory.updates(self.arguments)) if op.memory.updates else ()
+        )
 
         unread = self._positions(outs)
         if op.reads is Reads.FIRST:
             unread = tuple(every[1:])
         elif op.reads is Reads.ALL_BUT_FIRST or (
-            op.in_place and op.overwrites and op.overwrites(self.arguments)
+            op.memory.in_place and op.memory.overwrites and op.memory.overwrites(self.arguments)
         ):
             unread += self._positions([first])
         self.read = tuple(position for position in every if position not in unread)
         self.patterns = tuple(position for position in unread if position not in self.written)
-        self.has_index_list = op.check_indices is not None and any(
+        self.has_index_list = op.values.check_indices is not None and any(
             isinstance(part, list | bool)
             for item in args[1:]
             for part in (item if type(item) is tuple else (item,))
@@ -97,7 +99,7 @@ class Signature:
         self.sizes = [
             item.position for item in _flattened((numbers, bounds)) if type(item) is Operand
         ]
-        self.draws = op.random and not _is_switched_off(self.arguments)
+        self.draws = op.values.is_random and not _is_switched_off(self.arguments)
 
     def with_arguments(self, change: Callable[[Any], Any]) -> Signature:
         """That of a call whose `args` and `kwargs` are changed, but not its operands."""
@@ -124,7 +126,7 @@ class Signature:
             if name not in _INCIDENTAL and not name.startswith("_")
             if (value := _plain(given)) != _plain(self._defaults.get(name))
         }
-        return plain | {"reflected": True} if self.op.reflected else plain
+        return plain | {"reflected": True} if self.op.spelling.is_reflected else plain
 
     def _positions(self, names: Iterable[str]) -> tuple[int, ...]:
         found: dict[int, None] = {}
@@ -136,7 +138,7 @@ class Signature:
         return tuple(found)
 
 
-class Signatures:
+class SignatureCache:
     """The signatures of one trace."""
 
     def __init__(self) -> None:

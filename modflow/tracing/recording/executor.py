@@ -36,7 +36,7 @@ class Executor:
     def simulate(self, call: OpCall) -> Any:
         """The result of an op that the runner skips."""
         try:
-            if call.op.check_indices:
+            if call.op.values.check_indices:
                 self._check_indices(call)
             return self.runner.simulate(call)
         except BaseException as error:
@@ -46,11 +46,11 @@ class Executor:
     def compute(self, call: OpCall) -> tuple[Any, Sequence[int]]:
         """The op's result, and the positions of the operands that it wrote to."""
         try:
-            if call.op.is_escape:
+            if call.op.is_value_read:
                 if call.op.kind in (Kind.MEMORY, Kind.POINTER):
                     self._keep_exposed(call)
                 return self.runner.read_values(call), ()
-            if call.op.check_indices:
+            if call.op.values.check_indices:
                 self._check_indices(call)
             return self._compute(call)
         except BaseException as error:
@@ -82,12 +82,12 @@ class Executor:
     def _compute(self, call: OpCall) -> tuple[Any, Sequence[int]]:
         op, signature = call.op, call.signature
         self._keep(call, (*signature.written, *signature.updated))
-        if op.sets_gradients:
+        if op.autograd.sets_gradients:
             for tensor in (*self._weights, *call.tensors):
                 self._snapshot.keep_gradient(tensor)
-        if op.adds_hook:
+        if op.autograd.adds_hook:
             self._snapshot.keep_hooks(call.tensors[0])
-        if op.is_listed or op.keeps_shape or (op.view and op.is_torchs):
+        if op.has_entry or op.shapes.broadcasts or (op.memory.is_view and op.is_builtin):
             return self.runner.compute(call), signature.written
         return self._compute_unlisted(call)
 
@@ -99,7 +99,8 @@ class Executor:
         before = {
             at: tensor.detach().clone()
             for at, (tensor, value) in enumerate(zip(call.tensors, call.values, strict=True))
-            if not call.op.is_torchs or (value.memory.is_older and type(tensor) is not nn.Parameter)
+            if not call.op.is_builtin
+            or (value.memory.is_older and type(tensor) is not nn.Parameter)
             if at not in call.signature.written
             and has_values(tensor, value)
             and not torch_compat.is_transformed(tensor)
@@ -131,7 +132,7 @@ class Executor:
             self._keep(call, (0,))
 
     def _check_indices(self, call: OpCall) -> None:
-        if call.op.view and len(call.tensors) == 1:
+        if call.op.memory.is_view and len(call.tensors) == 1:
             return  # plain slicing, which every kernel checks
         known = {
             id(tensor): tensor
@@ -140,7 +141,7 @@ class Executor:
             and has_values(tensor, value)
             and not torch_compat.is_transformed(tensor)
         }
-        if call.op.check_indices and call.signature.is_bound:
-            call.op.check_indices(
+        if call.op.values.check_indices and call.signature.is_bound:
+            call.op.values.check_indices(
                 lambda item: known.get(id(item)), **call.signature.named(call.tensors)
             )

@@ -49,7 +49,7 @@ class OpRecorder(TorchFunctionMode):
         self._builder, self._dataflow, self._calls = builder, dataflow, calls
         self._executor, self._budget, self._notes = executor, budget, notes
         self._ops: dict[Any, ops.Op] = {}
-        self.signatures = ops.Signatures()
+        self.signatures = ops.SignatureCache()
         self._any_sized_by_values = False
         self._backward_passes: list[tuple[fx.Node, int]] = []  # with what each depends on
 
@@ -58,7 +58,7 @@ class OpRecorder(TorchFunctionMode):
         op = self._ops.get(func)
         if op is None:
             op = self._ops[func] = ops.lookup(func)
-        if op.needs_autograd:
+        if op.autograd.is_needed:
             self.used_autograd = True
         if op.is_metadata:
             self._budget.count_read()
@@ -72,10 +72,10 @@ class OpRecorder(TorchFunctionMode):
                 result = op.expand(func, *args, **kwargs)
             if result is not NotImplemented:
                 return result
-        if op.sets_grad_mode:
+        if op.autograd.sets_grad_mode:
             self.grad_mode.switch(*args, **kwargs)
         if self._builder.body is None:
-            self.unrecorded.steers_gradients |= op.sets_grad_mode or op.needs_autograd
+            self.unrecorded.steers_gradients |= op.autograd.sets_grad_mode or op.autograd.is_needed
             self.note_autocast()
         return self.record(op, func, args, kwargs)
 
@@ -92,11 +92,11 @@ class OpRecorder(TorchFunctionMode):
             values = list(map(self._dataflow.value, tensors))
             specs = tuple([value.spec for value in values])
             call = OpCall(op, signature, func, args, kwargs, tensors, values, specs)
-            if op.counts_rows and op.counts_rows(signature.arguments):
+            if op.values.counts_rows and op.values.counts_rows(signature.arguments):
                 self._note_size_read(tensors)
-            if op.takes_functions:
+            if op.spelling.takes_functions:
                 self._notes.add_here(notes.INSIDE_OP.format(op.name))
-            if not op.is_escape and self._executor.runner.skips(call):
+            if not op.is_value_read and self._executor.runner.skips(call):
                 with torch_compat.no_dispatch_modes():
                     return self._add(call, self._executor.simulate(call), signature.written, False)
             was_relaying = self.relay.stop()  # the op's own kernels are no further ops
@@ -135,9 +135,11 @@ class OpRecorder(TorchFunctionMode):
         op, signature, builder = call.op, call.signature, self._builder
         is_single = type(result) is Tensor
         made = [result] if is_single else nested.tensors_in(result, objects=False)
-        is_escape = op.is_escape
-        if not (made or written or is_escape or op.sets_gradients):
-            is_escape = type(result) in (bool, int, float) and op.may_leak and bool(call.tensors)
+        is_escape = op.is_value_read
+        if not (made or written or is_escape or op.autograd.sets_gradients):
+            is_escape = (
+                type(result) in (bool, int, float) and op.may_return_a_value and bool(call.tensors)
+            )
             if not is_escape:
                 return result
 
@@ -152,7 +154,9 @@ class OpRecorder(TorchFunctionMode):
         if depends & SIZED_BY_VALUES and all(spec.type.shape == () for spec in results):
             depends &= ~SIZED_BY_VALUES
         facts.sized_by_values = bool(depends & SIZED_BY_VALUES)
-        node = builder.add(facts, op.fx_op, op.fx_target, op.name, *self._spelled(call, operands))
+        node = builder.add(
+            facts, op.spelling.fx_op, op.spelling.fx_target, op.name, *self._spelled(call, operands)
+        )
 
         if is_escape:
             facts.name, facts.is_check = call_site.users_line(), call_site.is_only_a_check()
@@ -160,7 +164,7 @@ class OpRecorder(TorchFunctionMode):
             if not facts.is_check:
                 self._notes.values_were_read(op, depends, in_layer=builder.body is not None)
             return result
-        if op.sets_gradients and not written:
+        if op.autograd.sets_gradients and not written:
             self._backward_passes.append((node, depends))
         if results:
             self._budget.count_result((signature, module_call.site), results[0].nbytes, is_computed)
@@ -181,16 +185,18 @@ class OpRecorder(TorchFunctionMode):
             reads = [operands[at] for at in signature.read]
             for at, value in enumerate(values):
                 depends |= value.depends & (~0 if at in signature.read else SIZED_BY_VALUES)
-        if op.in_place and values and not op.keeps_values:  # the target keeps its shape
+        if (
+            op.memory.in_place and values and not op.memory.keeps_values
+        ):  # the target keeps its shape
             depends = depends & ~SIZED_BY_VALUES | values[0].depends & SIZED_BY_VALUES
         elif depends and call.is_sized_by_values():
             depends |= SIZED_BY_VALUES
             self._any_sized_by_values = True
-        if op.reads_gradient:
+        if op.autograd.reads_gradient:
             passes = [item for item in self._backward_passes if _reaches(operands[0], item[0])]
             reads = [*reads, *(node for node, _ in passes)]
             depends = reduce(or_, (bits for _, bits in passes), depends)
-        if op.keeps_values and op.overwrites and not reads:
+        if op.memory.keeps_values and op.memory.overwrites and not reads:
             return self._sources_of_memory(call.tensors[0])
         return reads, depends
 
@@ -214,8 +220,8 @@ class OpRecorder(TorchFunctionMode):
             args = list(call.args)
             for place, node in zip(places, operands, strict=True):
                 args[place] = node
-        if call.op.attribute:
-            return (args[0], call.op.attribute, *args[1:]), kwargs
+        if call.op.spelling.attribute:
+            return (args[0], call.op.spelling.attribute, *args[1:]), kwargs
         return tuple(args), kwargs
 
     def _add_writes(
@@ -225,13 +231,13 @@ class OpRecorder(TorchFunctionMode):
         for at in written:
             tensor, value = call.tensors[at], call.values[at]
             value.spec = self._dataflow.spec(tensor)
-            value.memory.was_changed |= not call.op.keeps_values
+            value.memory.was_changed |= not call.op.memory.keeps_values
             # A layer's own counters and statistics carry nothing from one call to the next.
             is_private = builder.body is not None and value.memory.is_older and not depends & INPUT
-            if not call.op.keeps_values and not is_private:
+            if not call.op.memory.keeps_values and not is_private:
                 overwrites = at not in call.signature.read
                 self._dataflow.write(tensor, value, node, depends, overwrites=overwrites)
-            elif call.op.keeps_values and call.op.overwrites:
+            elif call.op.memory.keeps_values and call.op.memory.overwrites:
                 self._dataflow.refresh_memory(tensor, value)
             if not any(tensor is item for item in made):
                 before = facts_of(node).operands[at]
@@ -266,7 +272,7 @@ class OpRecorder(TorchFunctionMode):
                 # Its other users do not come through this op, so it needs a second identity.
                 tensor = self._executor.runner.alias(tensor)
                 break
-        base = call.values[0] if call.op.view and call.values else None
+        base = call.values[0] if call.op.memory.is_view and call.values else None
         self._dataflow.bind(tensor, spec, node, depends, base)
         return tensor
 

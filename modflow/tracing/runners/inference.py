@@ -87,8 +87,8 @@ class ResultInference:
     def infer(self, call: OpCall) -> tuple[Any, bool]:
         """The result, and whether any call with the same signature and layouts has the same."""
         op, written = call.op, call.signature.written
-        has_out = bool(written) and written[0] not in call.signature.read and not op.in_place
-        if (has_out or op.checks_values) and self._could_be_real:
+        has_out = bool(written) and written[0] not in call.signature.read and not op.memory.in_place
+        if (has_out or op.values.can_be_invalid) and self._could_be_real:
             raise NeedsValues("only the real kernel checks these values, or the memory of `out`")
         if self._could_be_real and any(map(_was_never_real, call.tensors, call.values)):
             raise NeedsValues("it reads a meta tensor of its own")
@@ -99,7 +99,7 @@ class ResultInference:
                 return result, True
             if result.shape == (target := call.tensors[written[0]]).shape and is_row_major(target):
                 return target, True
-        if op.is_torchs and op.keeps_shape and not (has_out or call.is_sized_by_values()):
+        if op.is_builtin and op.shapes.broadcasts and not (has_out or call.is_sized_by_values()):
             shape = broadcast([tensor.shape for tensor in call.tensors])
             fits = shape is not None and all(
                 list(call.tensors[at].shape) == shape for at in written
@@ -110,10 +110,10 @@ class ResultInference:
             result = on_meta(call.func, call.args, call.kwargs, call.tensors)
         except Exception as error:
             return self._despite_meta_kernel(call, error), False
-        if not op.is_torchs or op.keeps_values or "device" in call.kwargs:
+        if not op.is_builtin or op.memory.keeps_values or "device" in call.kwargs:
             return result, False
         # Nothing else checks the values of these, so they are looked at on every call.
-        has_indices = not op.check_indices and any(
+        has_indices = not op.values.check_indices and any(
             map(_is_known_integer, call.tensors, call.values)
         )
         return self._checked(call, result, has_indices), not (has_indices or has_out)
@@ -151,7 +151,9 @@ class ResultInference:
             if at is None:
                 return enlarged(tensor, shape)
             # Unless the op says so, its miniature might be why an operand came back.
-            is_sure = at in call.signature.written or (call.op.random and not call.signature.draws)
+            is_sure = at in call.signature.written or (
+                call.op.values.is_random and not call.signature.draws
+            )
             return call.tensors[at] if is_sure and tensor is operands[at] else None
 
         results = list(map(full_size, made))
@@ -164,7 +166,7 @@ class ResultInference:
             raise NeedsValues(f"{call.op.name} gives a tensor that has no shape-only form")
         shares_memory = Recipe.of(result, call.tensors) is None
         # A kernel may crash on operands whose sizes do not fit each other.
-        may_shrink = len(call.tensors) == 1 or (call.op.is_listed and not call.op.has_gates)
+        may_shrink = len(call.tensors) == 1 or (call.op.has_entry and not call.op.shapes.has_gates)
         if made and may_shrink and not has_indices and not shares_memory:
             quick = self._from_miniature(call, [tensor.shape for tensor in made])
             if quick is not None:
@@ -181,9 +183,9 @@ class ResultInference:
         return result if shares_memory else self._laid_out_as(call, real, operands)
 
     def _checked_without_dummies(self, call: OpCall, result: Any, shares_memory: bool) -> Any:
-        is_exact = call.op.meta_is_exact and _has_one_float_dtype(call)
+        is_exact = call.op.shapes.meta_is_exact and _has_one_float_dtype(call)
         has_known_layout = call.signature.written or all(map(is_row_major, call.tensors))
-        if (is_exact and has_known_layout) or (shares_memory and call.op.view):
+        if (is_exact and has_known_layout) or (shares_memory and call.op.memory.is_view):
             return result
         # A miniature may work if it keeps the sizes of the other operands, such as the channels.
         kept = {size for tensor in call.tensors[1:] for size in tensor.shape}
@@ -211,14 +213,14 @@ class ResultInference:
             tensor.is_meta or value.memory.is_skipped or at in call.signature.written
             for at, (tensor, value) in enumerate(zip(call.tensors, call.values, strict=True))
         ]
-        if not all(skipped) and call.op.is_torchs:
+        if not all(skipped) and call.op.is_builtin:
             try:  # a mask, say, decides the shape
                 result, _ = self._run_on(call, lambda t, at: meta_twin(t) if skipped[at] else t)
                 written = call.signature.written
                 return call.tensors[written[0]] if written and result is not None else result
             except Exception:
                 pass
-        if call.op.is_torchs and sum(map(_span, call.tensors)) <= LARGEST_DUMMY:
+        if call.op.is_builtin and sum(map(_span, call.tensors)) <= LARGEST_DUMMY:
             if not call.is_sized_by_values():
                 # A wrong call gets the real kernel's own error.
                 self._run_on(call, partial(self._dummy, call))
@@ -238,7 +240,7 @@ class ResultInference:
         """A real tensor laid out like an operand, with its values if they matter and are known."""
         memory = torch.empty(_span(tensor), dtype=tensor.dtype, device=self._home)
         is_floating = call.values[at].spec.is_floating
-        dummy = memory.fill_(is_floating or call.op.keeps_shape).as_strided(
+        dummy = memory.fill_(is_floating or call.op.shapes.broadcasts).as_strided(
             tensor.shape, tensor.stride()
         )
         if _is_known_integer(tensor, call.values[at]):
@@ -247,7 +249,7 @@ class ResultInference:
 
 
 def from_rule(signature: Signature, tensors: Sequence[Tensor]) -> Any:
-    rule = signature.op.shape_rule
+    rule = signature.op.shapes.rule
     if rule is None or not signature.is_bound:
         return None
     try:
@@ -309,6 +311,6 @@ def _is_known_integer(tensor: Tensor, value: Value) -> bool:
 
 def _has_one_float_dtype(call: OpCall) -> bool:
     """Whether the call's data are floats of one kind. Checked indices are no data."""
-    has_index = call.op.check_indices is not None
+    has_index = call.op.values.check_indices is not None
     dtypes = {spec.dtype for spec in call.specs if not (has_index and spec.dtype is torch.long)}
     return len(dtypes) == 1 and call.specs[0].is_floating

@@ -58,7 +58,7 @@ class MetaRunner(Runner):
         return arguments
 
     def skips(self, call: OpCall) -> bool:
-        if call.op.keeps_values and len(call.tensors) == 1:
+        if call.op.memory.keeps_values and len(call.tensors) == 1:
             return bool(call.tensors[0].is_meta)
         for tensor, value in zip(call.tensors, call.values, strict=True):
             if tensor.is_meta or value.memory.is_skipped:
@@ -69,7 +69,7 @@ class MetaRunner(Runner):
         self, op: ops.Op, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         if op.kind is _DEVICE and args and getattr(args[0], "is_meta", False):
-            return op.device_rule(self._device_of(args[0]))  # type: ignore[misc]
+            return op.shapes.device_rule(self._device_of(args[0]))  # type: ignore[misc]
         if op.kind is _TEXT and args[0].is_meta:
             if self._could_be_real:
                 raise NeedsValues("it prints a tensor")
@@ -89,25 +89,25 @@ class MetaRunner(Runner):
         op = call.op
         autocast = torch.is_autocast_enabled(self._device_type)
         is_transformed = torch_compat.is_any_transform_active()
-        if (autocast or is_transformed or op.needs_autograd) and self._could_be_real:
+        if (autocast or is_transformed or op.autograd.is_needed) and self._could_be_real:
             raise NeedsValues("autocast and autograd do not apply to shape-only tensors")
         for tensor, spec in zip(call.tensors, call.specs, strict=True):
             if type(tensor) not in _PLAIN or spec.stride is None:
                 raise NeedsValues(f"a {type(tensor).__name__} of its kind has no shape-only form")
         if autocast:
             self._notes.add(self._root, notes.AUTOCAST)
-        if op.asserts:
+        if op.values.asserts:
             return None
-        if op.keeps_values and not call.tensors[0].is_meta:
+        if op.memory.keeps_values and not call.tensors[0].is_meta:
             raise NeedsValues(f"it gives a real tensor new contents ({op.name})")
 
-        if op.changes_device:
+        if op.shapes.changes_device:
             result = self._moved(call)
-        elif autocast or is_transformed or (op.view and len(call.tensors) == 1):
+        elif autocast or is_transformed or (op.memory.is_view and len(call.tensors) == 1):
             result = self._inference.from_meta_kernel(call)
         else:
             result = self._remembered(call)
-        if self._any_elsewhere and not op.changes_device:
+        if self._any_elsewhere and not op.shapes.changes_device:
             self._place(result, self._result_device(call))
 
         signature = call.signature
@@ -117,7 +117,7 @@ class MetaRunner(Runner):
                 memory.is_skipped = memory.is_stale = True
         if not signature.reads_all and not signature.written:
             return self._real_if_possible(call, result)
-        if op.routes:
+        if op.values.routes:
             self.saw_routing = True
             if self._assume_routing:
                 return self._route_in_turn(call, result)
@@ -170,7 +170,7 @@ class MetaRunner(Runner):
         """`to` and its kin. The result stays on `meta`, and only reports the new device."""
         tensor = call.tensors[0]
         here = self._device_of(tensor)
-        move = call.op.changes_device(self._device_of, *call.args, **call.kwargs)  # type: ignore[misc]
+        move = call.op.shapes.changes_device(self._device_of, *call.args, **call.kwargs)  # type: ignore[misc]
         if move is None:
             return call.func(torch.empty(0, dtype=tensor.dtype, device=here))
         device, options = move

@@ -20,7 +20,7 @@ class OffloadedRunner(Runner):
         tensors = [self._loaded(tensor) for tensor in call.tensors]
         # Under a device map, the hooks took activations to the device of the next weights.
         devices = [tensor.device for tensor in tensors if not tensor.is_cpu]
-        if devices and not call.signature.written and not call.op.changes_device:
+        if devices and not call.signature.written and not call.op.shapes.changes_device:
             tensors = [tensor.to(devices[-1]) if tensor.ndim else tensor for tensor in tensors]
         if all(new is old for new, old in zip(tensors, call.tensors, strict=True)):
             return call.run()
@@ -34,8 +34,8 @@ class OffloadedRunner(Runner):
     def read_metadata(
         self, op: ops.Op, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if op.device_rule and args and id(args[0]) in self._loaders:
-            return op.device_rule(self._home)
+        if op.shapes.device_rule and args and id(args[0]) in self._loaders:
+            return op.shapes.device_rule(self._home)
         return func(*args, **kwargs)
 
     def _loaded(self, tensor: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ class OpCall:
 
     def is_sized_by_values(self) -> bool:
         """Whether the shape of the result may depend on the values of the operands."""
-        test, sizes = self.op.sized_by_values, self.signature.sizes
+        test, sizes = self.op.values.decide_shape, self.signature.sizes
         if sizes and any(self.values[at].depends for at in sizes):
             return True
         return test is not None and test(self.signature.named(self.tensors))

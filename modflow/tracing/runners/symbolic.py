@@ -113,8 +113,8 @@ class SymbolicRunner(Runner):
     def simulate(self, call: OpCall) -> Any:
         op, written = call.op, call.signature.written
         if written:
-            return None if op.returns_nothing else call.tensors[written[0]]
-        if op.asserts:
+            return None if op.spelling.returns_nothing else call.tensors[written[0]]
+        if op.values.asserts:
             return None
         is_python = getattr(call.func, "__module__", None) in ("_operator", "math", "builtins")
         call.gives_size = op.is_metadata or (is_python and all(map(_is_size, call.tensors)))
