@@ -73,7 +73,7 @@ def layer_graph(
     example = input_size, input_data, input_kwargs, dtypes
 
     def trace_and_view() -> LayerGraph:
-        _, _, record = _trace(model, modules, example, mode, run, layers, bounds, keep_layers=False)
+        _, _, record = _trace(model, modules, example, mode, run, layers, bounds, for_editing=False)
         return from_record(record, options, bounds)
 
     return without_collections(trace_and_view)
@@ -106,7 +106,7 @@ def trace(
     example, bounds = (input_size, input_data, input_kwargs, dtypes), Limits.parse(limits)
     return without_collections(
         lambda: Trace(
-            *_trace(model, modules, example, mode, run, layers, bounds, keep_layers=True), bounds
+            *_trace(model, modules, example, mode, run, layers, bounds, for_editing=True), bounds
         )
     )
 
@@ -164,13 +164,13 @@ def _trace(
     layers: LayerChoice,
     limits: Limits,
     *,
-    keep_layers: bool,
+    for_editing: bool,
 ) -> tuple[torch.fx.Graph, Example, Record]:
     from modflow.tracing.lowering import lower  # imports torch
     from modflow.tracing.start import trace_model
 
     outcome = trace_model(
-        model, *example, mode, run, layers, limits, keep_layers=keep_layers, modules=modules
+        model, *example, mode, run, layers, limits, for_editing=for_editing, modules=modules
     )
     record = lower(outcome.graph)
     if outcome.error is not None:

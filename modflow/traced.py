@@ -35,10 +35,11 @@ class Trace:
     """
 
     def __init__(self, graph: fx.Graph, example: Example, record: Record, limits: Limits) -> None:
-        from modflow.editing.replay.build import Unedited
-        from modflow.tracing.facts import add_public_meta, run_facts
+        from modflow.editing.replays.build import Unedited
+        from modflow.tracing.facts import run_facts
+        from modflow.tracing.public_meta import add_public_meta
 
-        add_public_meta(graph)
+        add_public_meta(run_facts(graph))
         self.graph, self.notes, self.run = graph, list(record.notes), record.run
         self._record, self._limits = record, limits
         self._facts, self._example = run_facts(graph), example
@@ -65,7 +66,7 @@ class Trace:
         It gives the model's result or raises a `ModflowError`. A call that may take another way
         than the traced one, as with another size or branch, goes to a copy of the model.
         """
-        from modflow.editing.replay.build import graph_module
+        from modflow.editing.replays.build import graph_module
 
         return graph_module(self.graph, self._unedited, self._facts, self._example, self._limits)
 
@@ -88,7 +89,7 @@ class Trace:
             >>> list(tail.state_dict()), torch.equal(tail(head(x)), model(x))
             (['2.weight', '2.bias'], True)
         """
-        from modflow.editing.extraction.build import extract
+        from modflow.editing.parts.build import extract
 
         return extract(self._facts, self._record, self._example, outputs, inputs)
 

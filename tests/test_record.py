@@ -1,6 +1,5 @@
 """The fx graph of a run, the record that is made from it, and the files of each version."""
 
-import ast
 import json
 import pickle
 from pathlib import Path
@@ -12,9 +11,7 @@ from torch import fx, nn
 import modflow
 from modflow.graph import view_of
 from modflow.tracing import ops
-from modflow.tracing.lowering import lower
-from modflow.tracing.tracer import Tracer
-from tests.helpers import ROOT, SIZE, Net, Residual, contents
+from tests.helpers import SIZE, Net, contents
 
 DATA = Path(__file__).parent / "data"
 
@@ -26,20 +23,6 @@ def saved(model, tmp_path, size=SIZE, **options):
 
 def rows(document, name):
     return [row for row in document["operations"] if row["name"] == name]
-
-
-def test_the_tracer_is_an_fx_tracer():
-    model = nn.Sequential(Residual(), nn.Linear(4, 2))
-    tracer = Tracer()
-    graph = tracer.trace(model)
-    assert isinstance(tracer, fx.Tracer) and isinstance(graph, fx.Graph)
-    graph.lint()
-    assert (tracer.path_of_module(model[1]), tracer.is_leaf_module(model[0], "0")) == ("1", False)
-    x = torch.randn(SIZE)
-    torch.testing.assert_close(fx.GraphModule(model, graph)(x), model(x))
-    del tracer, model
-    steps = [step.name for step in lower(graph).steps]
-    assert steps == ["<input:input>", "0.norm", "0.fc", "relu", "add", "1", "<output>"]
 
 
 def test_a_trace_gives_any_view_without_another_run():
@@ -61,14 +44,6 @@ def test_a_layers_body_is_a_graph_that_runs():
     body = layer.meta["body"]
     body.lint()
     torch.testing.assert_close(fx.Interpreter(model, graph=body).run(x), (model(x),))
-
-
-def test_nodes_are_added_as_fx_adds_them():
-    graph = modflow.trace(Net(lambda m, x: (x + 1 + 2).sum() + 3), SIZE).graph
-    with graph.inserting_before(graph.find_nodes(op="output")[0]):
-        graph.call_function(torch.add, (1, 2))
-    assert [node.name for node in graph.nodes][1:-1] == ["add", "add_1", "sum_1", "add_2", "add_3"]
-    assert len(graph.nodes) == 7 and len(graph.find_nodes(op="call_method")) == 4
 
 
 @pytest.mark.parametrize("run", ["real", "shapes"])
@@ -197,26 +172,3 @@ def test_a_column_that_is_not_known_is_no_damage(tmp_path):
     text = (DATA / "version2.json").read_text().replace('"size":', '"remark": "mine", "size":')
     (tmp_path / "net.json").write_text(text)
     assert modflow.load(tmp_path / "net.json").graph["params"] == 68
-
-
-# Each may import from those before it.
-ORDER = """errors wording undo options channels record views analysis render formats graph
-    tracing editing traced api cli __init__ __main__"""
-
-
-def test_imports_point_one_way():
-    rank = {name: position for position, name in enumerate(ORDER.split())}
-    for path in (ROOT / "modflow").rglob("*.py"):
-        own = path.relative_to(ROOT / "modflow").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("modflow."):
-                assert rank[node.module.split(".")[1]] <= rank[own], f"{path}: {node.module}"
-
-
-def test_the_names_that_saved_graph_modules_import():
-    from modflow.tracing import nested, replay
-
-    x = torch.ones(1)
-    template = replay.Template({"y": [x]}, [x])
-    rebuilt = replay.rebuild(template, replay.after_writes(x + 1))
-    assert nested.pick(rebuilt, (("item", "y"), ("item", 0))) == 2

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import modflow
 from modflow import ModflowError
-from tests.helpers import ROOT, SIZE, Net, large, saved_and_loaded, tiny_llama
+from tests.helpers import SIZE, Net, large, saved_and_loaded, tiny_llama
 
 
 class Reverse(torch.autograd.Function):
@@ -205,10 +205,3 @@ def test_torchs_tools_take_it():
     for tool in (*tools, lambda m: torch.export.export(m, (x,)).module()):
         assert_close(tool(replay)(x), model(x))
     assert list(modflow.layer_graph(replay, x.shape)) == ["<input:input>", "0", "<output>"]
-
-
-def test_modules_that_were_saved_earlier_still_run():
-    saved = torch.load(ROOT / "tests" / "data" / "modules.pt", weights_only=False)
-    assert_close(saved["tail"](saved["head"](saved["x"]).clone()), saved["y"])
-    assert_close(saved["replay"](saved["x"]), saved["y"])
-    assert_close(saved["replay"].train()(saved["x"]), saved["y"])

@@ -1,1 +1,13 @@
-"""Passes over a traced graph that give a new module. They need the model, unlike the questions."""
+"""New modules from a trace: parts of the model, the graph as a module, and pruned models.
+
+Unlike the questions in `analysis/`, these need the model itself.
+
+- `parts/` makes what `Trace.extract` returns.
+- `replays/` makes what `Trace.graph_module` returns.
+- `pruning/` finds the channel groups, and makes what `Trace.prune` returns.
+- `copying.py` makes the copy of the model that each of the three starts from.
+"""
+
+from modflow import saved
+
+saved.provide_version_1_modules()  # Python runs this file before it imports any of those.

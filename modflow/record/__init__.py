@@ -1,6 +1,6 @@
 """A whole trace as plain data: no tensors and no modules. Every view and answer comes from it."""
 
-from modflow.record.names import Ids, class_name, common_parts, item_size, qualified_name
+from modflow.record.names import Ids, call_name, class_name, common_parts, item_size, qualified_name
 from modflow.record.tables import (
     Call,
     Module,
@@ -24,6 +24,7 @@ __all__ = [
     "Step",
     "TensorType",
     "Weight",
+    "call_name",
     "class_name",
     "common_parts",
     "item_size",

@@ -22,6 +22,11 @@ def qualified_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__name__}"
 
 
+def call_name(path: str | None, class_: str) -> str:
+    """Return the id of a module's first call. An unregistered module has no path."""
+    return path or ("<model>" if path == "" else f"<module:{class_}>")
+
+
 class Ids:
     """Hands out node ids that stay unique whatever the modules are called."""
 

@@ -16,7 +16,7 @@ import networkx as nx
 
 from modflow.errors import ModflowError
 from modflow.record.constants import find_constants
-from modflow.record.names import class_name, item_size
+from modflow.record.names import call_name, class_name, item_size
 
 Shape = tuple[int, ...]
 Result = tuple[int, int]  # a row of `steps` or of `operations`, and which of its results
@@ -160,6 +160,22 @@ class Record:
             for source, _ in step.inputs:
                 graph.add_edge(source, index)
         return graph
+
+    @cached_property
+    def call_ids(self) -> dict[tuple[str, int], str]:
+        """The id of each true call, by its module's name and by its number among those calls.
+
+        The two numbers differ after a functional call. If `emb.weight` was used before `emb` was
+        called, `("emb", 1)` has the id "emb:2".
+        """
+        counts: Counter[str] = Counter()
+        ids = {}
+        for call in self.calls:
+            if not call.functional:
+                module = self.modules[call.module]
+                counts[name := call_name(module.path, module.type)] += 1
+                ids[name, counts[name]] = call.id
+        return ids
 
     @cached_property
     def constants(self) -> set[int]:

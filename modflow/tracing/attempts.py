@@ -1,4 +1,12 @@
-"""Tracing one example: choosing how to run, and trying again where that can help."""
+"""Tracing one example: choosing how to run the model, and trying again where that can help.
+
+The first attempt is usually a shape-only run, which is quick. Each attempt ends in a `Report`, from
+which the next is planned. For instance:
+
+1. A shape-only run with a float input fails at an embedding, so its dtype was guessed wrong.
+2. With integer ids the run gets further, until the model calls `.item()` on an activation.
+3. That needs values, so the third attempt runs for real, and succeeds.
+"""
 
 from __future__ import annotations
 
@@ -18,19 +26,20 @@ from modflow.tracing.modules.offload import Offloaded
 from modflow.tracing.nested import tensors_in
 from modflow.tracing.recording import notes
 from modflow.tracing.recording.limits import NeedsValues, OverLimit, Stop
-from modflow.tracing.runners import leaks
 from modflow.tracing.runners.meta import MetaRunner
 from modflow.tracing.runners.offloaded import OffloadedRunner
 from modflow.tracing.runners.real import Runner
 from modflow.tracing.runners.symbolic import SymbolicRunner
-from modflow.tracing.tracer import Settings, Tracer
+from modflow.tracing.tracer import Report, TraceOptions, Tracer
 from modflow.undo import UndoLog, undoing
 
-_SMALL = 2**18  # weights and input elements together, below which computing is the quicker way
+_SMALL = 2**18  # Below this many weights and input elements together, computing is the quicker way.
 
 
 @dataclass
 class Outcome:
+    """The last attempt's graph and input. If it failed, `error` is ready to be raised."""
+
     graph: fx.Graph
     example: Example
     error: TraceError | None = None
@@ -38,58 +47,68 @@ class Outcome:
 
 @dataclass(frozen=True)
 class _Plan:
-    run: str
-    settings: Settings
+    """How to make one attempt."""
+
+    run: str  # "real", "shapes" or "symbolic"
+    options: TraceOptions
     example: Example
-    meta_inputs: bool = True
-    assume_routing: bool = False
+    meta_inputs: bool = True  # whether a shape-only run leaves large float inputs without values
+    assume_routing: bool = False  # whether a weightless router picks each option in turn
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Attempt:
     plan: _Plan
-    tracer: Tracer
-    graph: fx.Graph
+    report: Report
     failure: Failure | None
+    saw_routing: bool
 
     @property
     def progress(self) -> tuple[bool, float, bool]:
-        """An index that is out of range has at least the right dtype."""
+        """A value that is larger for an attempt that got further.
+
+        Of two that fail at the same op, one with an index out of range is the better: at least its
+        dtype was right.
+        """
         is_range = self.failure is not None and self.failure.index_bound is not None
-        return self.failure is None, self.tracer.budget.ops, is_range
+        return self.failure is None, self.report.work, is_range
 
 
 class Attempts:
-    """The retry policy. Each attempt is a new `Tracer`, which leaves the model as it was."""
+    """Makes attempts at one example. Each has a new `Tracer`, which leaves the model as it was.
+
+    Args:
+        modules: All modules of the model, with the model itself first.
+        run: The option of that name: "auto", "real", "shapes" or "symbolic".
+    """
 
     def __init__(
         self, modules: list[nn.Module], example: Example, run: str, offloaded: Offloaded
     ) -> None:
-        self.offloaded = offloaded
-        self.modules, self.example, self.run = modules, example, run
-        self.weights = [held for module in modules for _, held in torch_compat.parameters(module)]
-        buffers = (held for module in modules for _, held in torch_compat.buffers(module))
-        tensors = (*self.weights, *buffers, *tensors_in(example.named))
-        self.weightless = any(
-            each.is_meta and id(each) not in offloaded.loaders for each in tensors
-        )
-        self.may_compute = run == "auto" and not self.weightless
-        self.has_leaked = False
-        self.tracer: Tracer | None = None
+        self._modules, self._example, self._run, self._offloaded = modules, example, run, offloaded
+        self._weights = torch_compat.all_tensors(modules, torch_compat.PARAMETERS)
+        buffers = torch_compat.all_tensors(modules, torch_compat.BUFFERS)
+        tensors = (*self._weights, *buffers, *tensors_in(example.named))
+        self._is_weightless = any(id(t) not in offloaded.loaders for t in tensors if t.is_meta)
+        self._may_compute = run == "auto" and not self._is_weightless
+        self._has_leaked = False
+        self._tracer: Tracer | None = None
 
     def status(self) -> str:
-        budget = getattr(self.tracer, "budget", None)
-        return f"tracing {type(self.modules[0]).__name__}, {budget.ops if budget else 0:,.0f} ops"
+        """Return a line for the progress display."""
+        work = self._tracer.work if self._tracer else 0
+        return f"tracing {type(self._modules[0]).__name__}, {work:,.0f} ops"
 
-    def best(self, settings: Settings) -> Outcome:
-        plan: _Plan | None = _Plan(self._first_run(), settings, self.example)
+    def best(self, options: TraceOptions) -> Outcome:
+        """Make attempts until no other plan could do better, and return the last."""
+        plan: _Plan | None = _Plan(self._first_run(), options, self._example)
         while plan is not None:
             attempt = self._with_best_guess(plan)
             plan = self._after_failure(attempt) if attempt.failure else self._after_success(attempt)
-        graph, example = attempt.graph, attempt.plan.example
+        graph, example = attempt.report.graph, attempt.plan.example
         if attempt.failure is None:
             return Outcome(graph, example)
-        error = explain(graph, self.modules[0], example, weightless=self.weightless)
+        error = explain(graph, self._modules[0], example, weightless=self._is_weightless)
         return Outcome(graph, example, error)
 
     def _with_best_guess(self, plan: _Plan) -> _Attempt:
@@ -105,79 +124,78 @@ class Attempts:
         return best
 
     def _attempt(self, plan: _Plan) -> _Attempt:
-        tracer = self.tracer = Tracer(self._runner(plan), plan.settings)
-        on_meta = plan.run == "shapes" and plan.meta_inputs
+        runner, example = self._runner(plan), plan.example
+        tracer = self._tracer = Tracer(runner, plan.options)
 
-        def repair() -> None:
-            if hasattr(tracer, "graph"):  # or else it was interrupted before anything ran
-                real_inputs = partial(plan.example.make, on_meta=False)
-                nodes, errors = tracer.builder.all_nodes, tracer.executor.errors
-                self.has_leaked |= not leaks.repair(tracer.dataflow, nodes, real_inputs, errors)
+        def repair_leaks() -> None:
+            self._has_leaked |= not tracer.repair_leaks(partial(example.make, on_meta=False))
 
         def run(log: UndoLog) -> fx.Graph:
             if plan.run == "shapes":
-                log.add(repair)
-            example = plan.example
+                log.add(repair_leaks)
             for holder, name, value in example.settings:
                 log.add(partial(setattr, holder, name, getattr(holder, name)))
                 setattr(holder, name, value)
-            arguments = example.make(on_meta=on_meta)
-            return tracer.trace(self.modules[0], arguments, len(example.args), example.method)
+            arguments = example.make(on_meta=plan.run == "shapes" and plan.meta_inputs)
+            return tracer.trace(self._modules[0], arguments, len(example.args), example.method)
 
-        facts = run_facts(graph := undoing(run))
-        if self.has_leaked:
+        facts = run_facts(undoing(run))
+        if self._has_leaked:
             facts.notes.append(notes.LEAKED)
-        return _Attempt(plan, tracer, graph, facts.failure)
+        saw_routing = isinstance(runner, MetaRunner) and runner.saw_routing
+        return _Attempt(plan, tracer.report(), facts.failure, saw_routing)
 
     def _first_run(self) -> str:
-        if self.run == "real" and self.weightless:
+        """Return how to run the first attempt."""
+        if self._run == "real" and self._is_weightless:
             raise ModflowError(
                 "run='real' needs values, but some weights or inputs are on the meta device. "
                 "Use run='auto' or run='shapes', or load the weights."
             )
-        if not self.may_compute:
-            return "shapes" if self.run == "auto" else self.run
-        if any(type(weight) not in (nn.Parameter, Tensor) for weight in self.weights):
-            return "real"  # lazy, sharded or quantized
-        if sum(weight.numel() for weight in self.weights) + self.example.elements() < _SMALL:
+        if not self._may_compute:
+            return "shapes" if self._run == "auto" else self._run
+        if not {nn.Parameter, Tensor}.issuperset(map(type, self._weights)):
+            return "real"  # Some weights are lazy, sharded or quantized.
+        if sum(map(Tensor.numel, self._weights)) + self._example.elements() < _SMALL:
             return "real"
         is_opaque = any(
             isinstance(module, torch.jit.ScriptModule) or has_packed_weights(module)
-            for module in self.modules
+            for module in self._modules
         )
         return "real" if is_opaque else "shapes"
 
     def _runner(self, plan: _Plan) -> Runner:
         if plan.run == "shapes":
-            device, routing = self.example.device, plan.assume_routing
-            return MetaRunner(device, could_be_real=self.may_compute, assume_routing=routing)
+            device, routing = self._example.device, plan.assume_routing
+            return MetaRunner(device, could_be_real=self._may_compute, assume_routing=routing)
         if plan.run == "symbolic":
             return SymbolicRunner()
-        return OffloadedRunner(self.offloaded) if self.offloaded.devices else Runner()
+        return OffloadedRunner(self._offloaded) if self._offloaded.devices else Runner()
 
     def _after_success(self, attempt: _Attempt) -> _Plan | None:
-        plan, tracer, settings = attempt.plan, attempt.tracer, attempt.plan.settings
-        if not tracer.hiding_layers <= settings.not_leaves:
-            not_leaves = settings.not_leaves | tracer.hiding_layers
-            return replace(plan, settings=replace(settings, not_leaves=not_leaves))
-        if tracer.executor.failure and plan.run == "shapes" and self.may_compute:
-            return replace(plan, run="real")  # `forward` caught an error that we may have caused
-        if tracer.recorder.grad_mode.is_uncertain and not settings.gradients:
-            return replace(plan, settings=replace(settings, gradients=True))
+        """Return a plan that would give a truer graph than this finished run, if there is one."""
+        plan, report, options = attempt.plan, attempt.report, attempt.plan.options
+        if not report.not_leaves <= options.not_leaves:
+            not_leaves = options.not_leaves | report.not_leaves
+            return replace(plan, options=replace(options, not_leaves=not_leaves))
+        if report.caught_an_error and plan.run == "shapes" and self._may_compute:
+            return replace(plan, run="real")  # Skipping the arithmetic may have caused that error.
+        if report.read_grad_mode and not options.gradients:
+            return replace(plan, options=replace(options, gradients=True))
         return None
 
     def _after_failure(self, attempt: _Attempt) -> _Plan | None:
-        plan, tracer = attempt.plan, attempt.tracer
-        error = attempt.failure and attempt.failure.error
+        """Return a plan that may get past this attempt's failure, if there is one."""
+        plan, error = attempt.plan, attempt.failure and attempt.failure.error
         if isinstance(error, OverLimit) or plan.run == "symbolic":
             return None
-        if plan.run == "shapes" and self.may_compute:
+        if plan.run == "shapes" and self._may_compute:
             return replace(plan, run="real")
-        if tracer.recorder.used_autograd and not plan.settings.gradients:
-            return replace(plan, settings=replace(plan.settings, gradients=True))
-        if isinstance(error, NeedsValues) and isinstance(tracer.runner, MetaRunner):
-            if self.weightless and tracer.runner.saw_routing and not plan.assume_routing:
+        if attempt.report.used_autograd and not plan.options.gradients:
+            return replace(plan, options=replace(plan.options, gradients=True))
+        if isinstance(error, NeedsValues) and plan.run == "shapes":
+            if self._is_weightless and attempt.saw_routing and not plan.assume_routing:
                 return replace(plan, assume_routing=True)
-            if plan.meta_inputs and self.example.elements() > LARGEST_REAL:
+            if plan.meta_inputs and self._example.elements() > LARGEST_REAL:
                 return replace(plan, meta_inputs=False)
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from modflow.tracing.facts import RunFacts, facts_of
+from modflow.tracing.facts import RunFacts, WeightFacts, facts_of
 from modflow.wording import some
 
 _LARGE = 0.05  # of the parameters
@@ -14,7 +14,7 @@ _MANY = 24  # weights in one part, such as the vision tower of a far larger lang
 def idle_parts(run: RunFacts) -> dict[str, list[int]]:
     """The sizes of the weights in each outermost module of which nothing ran or was read."""
     modules = run.modules
-    used = {facts.row for facts in map(facts_of, run.nodes) if facts.role == "weight"}
+    used = {facts.row for facts in map(facts_of, run.nodes) if isinstance(facts, WeightFacts)}
     active = {call.site.index for call in run.calls}
     for index, module in enumerate(modules):  # a parent comes before its children
         if module.role == "part" and module.parent in active:

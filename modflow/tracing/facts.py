@@ -1,26 +1,43 @@
-"""What the tracer keeps in the `meta` of its fx nodes. Together it is the whole run."""
+"""What the tracer stores in the `meta` of its fx nodes. Together it describes the whole run.
+
+An fx node says how to *call* something. Its `Facts` say what the node *is*: an input, a layer, an
+op, a weight and so on, with one class for each. Lowering and editing read only these.
+
+Every kind of node answers the same two questions, so no pass needs rules of its own for them:
+
+- `sources`: which nodes' values are needed to compute this one?
+- `origin`: is this node only another name for a tensor that an earlier node made?
+
+`dependencies.py` walks the graph along these answers.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from modflow.record import Module, Shape, TensorType, Weight
 from modflow.tracing.modules.sites import Site
+from modflow.tracing.modules.states import ModuleState
 from modflow.tracing.ops import Signature
+from modflow.tracing.recording.source_lines import SourceLine
 
-KEY = "modflow"  # of a node's `Facts`
-BODY = "body"  # of the graph of what ran inside a layer
-RUN = "run"  # of the `RunFacts`, in the output node
+# The keys in `node.meta`.
+KEY = "modflow"  # the node's `Facts`
+BODY = "body"  # for a layer, the fx graph of what ran inside it
+RUN = "run"  # for the output node, the `RunFacts`
+
+Origin = tuple[fx.Node, int]  # a node, and which of its results
 
 
 @dataclass(slots=True, eq=False)
 class TensorSpec:
-    """All about a tensor but its values. Within a trace, equal specs are one object."""
+    """Everything about a tensor but its values. Within a trace, equal specs are one object."""
 
     type: TensorType
     stride: tuple[int, ...] | None = None  # None unless it is an ordinary dense tensor
@@ -29,51 +46,213 @@ class TensorSpec:
     is_floating: bool = True
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class ModuleCall:
-    """One call of a module. The modules inside a layer get none."""
+    """One call of a module. Calls of the submodules inside a layer are not recorded."""
 
-    index: int
+    index: int  # its place in `RunFacts.calls`
     site: Site
     parent: ModuleCall | None
     scope: str  # the path of the innermost registered module; the root goes by its class
+    source: SourceLine | None = None
     inputs: Sequence[TensorSpec] = ()
     results: Sequence[TensorSpec] = ()
-    # These are kept only for a `Trace`.
-    returned: Sequence[fx.Node] = ()  # all that made or wrote to what it returned
-    end: int = 0  # how many of `RunFacts.nodes` there were when it returned
+    # These two are filled in only for `modflow.trace`.
+    returned: Sequence[fx.Node] = ()  # the nodes that made, or wrote to, the returned tensors
+    end: int = 0  # how many of `RunFacts.nodes` existed when it returned
+
+    def __repr__(self) -> str:
+        return f"<call of {self.site.path or self.site.cls.__name__}>"
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Facts:
+    """What holds for every node. Each node has one of the subclasses below."""
+
+    call: ModuleCall  # a layer's own call; for any other node, the call that it happened in
+    # The nodes whose values flow into this one, which may lie in another layer's body. Edges come
+    # from these and not from `args`: `x.view_as(y)` is passed `y`, but takes only its shape.
+    reads: Sequence[fx.Node]
+    results: Sequence[TensorSpec]
+    source: SourceLine | None
+
+    @property
+    def sources(self) -> Sequence[fx.Node]:
+        """The nodes without whose values this one cannot be computed."""
+        return self.reads
+
+    @property
+    def origin(self) -> Origin | None:
+        """The earlier result that this node is another name for, or None if it makes its own."""
+        return None
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} in {self.call.scope}>"
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class InputFacts(Facts):
+    """A tensor among the model's arguments."""
+
+    name: str  # such as "x", or "batch.image" for a tensor inside an argument
+
+
+class OutputFacts(Facts):
+    """The graph's output node. It reads every tensor that the model returns."""
+
+    __slots__ = ()
+
+
+class BundleFacts(Facts):
+    """A Python object that is no tensor itself, such as a dict argument or a layer's results."""
+
+    __slots__ = ()
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class OpFacts(Facts):
+    """A call of a torch function, a tensor method or an operator."""
+
+    signature: Signature
+    operands: Sequence[fx.Node]  # its tensor arguments, in order
+    operand_specs: Sequence[TensorSpec]
+    grad_enabled: bool
+    sized_by_values: bool  # Its shape depends on values, as after `x[mask]`.
+
+    @property
+    def sources(self) -> Sequence[fx.Node]:
+        """An operand's shape can only be had by computing it, if values decide that shape."""
+        return (*self.reads, *self.operands) if self.sized_by_values else self.reads
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class ValueReadFacts(OpFacts):
+    """An op that hands a tensor's values to Python, such as `item()` or `if x.any():`."""
+
+    line: str  # where, as notes and errors print it: "model.py:88"
+    is_check: bool  # The source suggests that it can only make the run raise or warn.
+    answer: Any  # the truth value or the numbers that Python got; None if it got memory
 
 
 @dataclass(slots=True, eq=False)
-class Facts:
-    """What a node is, beyond what fx needs to run it. Its `role` is one of:
+class StockOp:
+    """The single op of a stock layer that was not run. See `recording/shortcut.py`."""
 
-    - "input", "output", "layer", "op": the nodes that views are made of.
-    - "weight", "buffer", "constant": a `get_attr` of something that was there before the run.
-    - "escape": an op that hands values to Python, such as `item`.
-    - "function": a result of a custom `autograd.Function`, whose `operands` are its inputs.
-    - "hidden": a tensor that was not returned by a call, but kept on `self` or made without an op.
-    - "alias": anything that only passes on what it reads, such as picking from a tuple.
+    facts: OpFacts
+    tensors: dict[str, Tensor]  # the layer's weights and buffers that follow the input, by name
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class LayerFacts(Facts):
+    """A call of a layer. What it read is in its body, or in `stock_op` if it has no body."""
+
+    stock_op: StockOp | None = None
+    made_by: fx.Node | None = None  # if it returns one tensor: that tensor's node in the body
+    # For `graph_module`: the layer and its submodules as they were when it was called, by id.
+    states: dict[int, ModuleState] | None = None
+
+    @property
+    def sources(self) -> Sequence[fx.Node]:
+        return self.reads if self.made_by is None else (self.made_by,)
+
+    @property
+    def origin(self) -> Origin | None:
+        return None if self.made_by is None else (self.made_by, 0)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class AliasFacts(Facts):
+    """Another name for a tensor: an item of a tuple, a body's placeholder, a tensor after a write.
+
+    It may read more than its `origin`. After `x[0] = y`, the alias of `x` also reads that write.
     """
 
-    role: str
-    call: ModuleCall  # a layer's own call; for anything else, the call that it happened in
-    # The nodes whose values flow into this one, which may lie in another body. Edges come from
-    # these and not from `args`, which also hold what is only asked for its shape.
-    reads: Sequence[fx.Node] = ()
-    results: Sequence[TensorSpec] = ()
-    signature: Signature | None = None
-    operands: Sequence[fx.Node] = ()  # an op's tensors, in order
-    operand_specs: Sequence[TensorSpec] = ()
-    grad_enabled: bool = True
-    sized_by_values: bool = False
-    name: str = ""  # of an input; for an escape, its line
-    is_check: bool = False  # an escape that can only make the run fail or warn
-    slot: int = 0  # which of several results it picks
-    made_by: fx.Node | None = None  # for a layer's result, its node in the body
-    held: Any = None  # what a `get_attr` or `call_module` stands for, or an escape gave
-    holder: tuple[Site, str] | None = None  # the module and the name of a weight or buffer
-    row: int = 0  # a weight's or buffer's place in `RunFacts`
+    of: fx.Node
+    slot: int = 0  # which of the results of `of`
+    made_by: fx.Node | None = None  # if `of` is a layer: the tensor's node in that layer's body
+
+    @property
+    def sources(self) -> Sequence[fx.Node]:
+        return self.reads if self.made_by is None else (self.made_by,)
+
+    @property
+    def origin(self) -> Origin:
+        return (self.of, self.slot) if self.made_by is None else (self.made_by, 0)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class CustomFunctionFacts(Facts):
+    """A result of an `autograd.Function`. It reads the op that computed it in `forward`."""
+
+    function: type
+    inputs: Sequence[fx.Node]  # the tensors that the function's own `backward` gives gradients to
+    grad_enabled: bool
+
+    @property
+    def sources(self) -> Sequence[fx.Node]:
+        return (*self.reads, *self.inputs)
+
+    @property
+    def origin(self) -> Origin:
+        return self.reads[0], 0
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class OpaqueFacts(Facts):
+    """A value that the model got in a way that fx cannot repeat, as through an attribute.
+
+    Its edges are known, but a graph module that needs the value cannot be made.
+    """
+
+    reason: str
+
+    @property
+    def origin(self) -> Origin | None:
+        return (self.reads[0], 0) if self.reads else None
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class AttributeFacts(Facts):
+    """A `get_attr` node: something that existed before the run."""
+
+    value: Any
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class StateFacts(AttributeFacts):
+    """A parameter or a buffer."""
+
+    holder: tuple[Site, str] | None  # its module and its name there; None if no module holds it
+    row: int = 0  # its place in `RunFacts.weights` or `RunFacts.buffers`
+
+
+class WeightFacts(StateFacts):
+    """A parameter."""
+
+    __slots__ = ()
+
+
+class BufferFacts(StateFacts):
+    """A registered buffer."""
+
+    __slots__ = ()
+
+
+class WeightViewFacts(AttributeFacts):
+    """A view of a parameter that was made before the run, such as `self.wt = self.weight.T`."""
+
+    __slots__ = ()
+
+    @property
+    def origin(self) -> Origin:
+        return self.reads[0], 0
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class ConstantFacts(AttributeFacts):
+    """Any other tensor, or an object that an op or a layer was passed."""
+
+    kind: str = ""  # "tensor", or "array" for memory that belongs to NumPy; empty for an object
 
 
 @dataclass
@@ -83,37 +262,58 @@ class Failure:
     error: BaseException
     call: ModuleCall
     suspects: Sequence[fx.Node] = ()  # the tensors of the op, or else those of the call
-    index_bound: int | None = None  # if the one suspect is an index that reached this
+    index_bound: int | None = None  # if the one suspect is an index: the size that it exceeded
+
+
+@dataclass
+class SizeRead:
+    """Python read the size of a tensor whose shape depends on values, as in `len(x[mask])`."""
+
+    node: fx.Node
+    reader: ModuleCall
+    position: int  # how many of `RunFacts.nodes` existed then
 
 
 @dataclass
 class Unrecorded:
-    """What the run did, outside its layers, that no node repeats."""
+    """What the run did between its layers that no node shows, so that a replay would miss it."""
 
     reads_sizes: bool = False
     switches_autocast: bool = False
-    steers_gradients: bool = False
-    has_state: bool = False  # it changed Python objects, or drew random numbers in Python
-    # Sizes that depend on values, in layers too: the tensor, the reader, and the nodes until then.
-    sizes_from_values: list[tuple[fx.Node, ModuleCall, int]] = field(default_factory=list)
+    controls_gradients: bool = False  # with `no_grad`, a gradient hook or a custom backward
+    has_state: bool = False  # It changed Python objects, or drew random numbers outside torch.
+    sizes_from_values: list[SizeRead] = field(default_factory=list)  # inside layers too
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class RunFacts:
     """What holds for the run as a whole."""
 
-    runner: str
+    runner: str  # "real", "shapes" or "symbolic"
     mode: str | None
     modules: list[Module]
     weights: list[Weight]
     buffers: list[Weight]
-    calls: list[ModuleCall]
+    calls: list[ModuleCall]  # The first is the model's own.
     notes: list[str]
-    # Each of the model's results: its label, and the nodes of its tensors.
-    outputs: list[tuple[str, list[fx.Node]]] = field(default_factory=list)
-    failure: Failure | None = None  # what ended the run early
-    nodes: Sequence[fx.Node] = ()  # as `all_nodes` gave them before any edit
-    unrecorded: Unrecorded = field(default_factory=Unrecorded)
+    outputs: list[tuple[str, list[fx.Node]]]  # each result's label, and the nodes of its tensors
+    failure: Failure | None  # what ended the run early
+    # Every node in execution order, with each layer's body just before the layer. Editing the fx
+    # graph does not change this list.
+    nodes: Sequence[fx.Node]
+    unrecorded: Unrecorded
+
+    @property
+    def model(self) -> torch.nn.Module:
+        return self.calls[0].site.module
+
+    @cached_property
+    def positions(self) -> dict[fx.Node, int]:
+        """The place of each node in `nodes`."""
+        return {node: at for at, node in enumerate(self.nodes)}
+
+    def __repr__(self) -> str:
+        return f"<RunFacts of {self.calls[0].scope}: {len(self.nodes)} nodes>"
 
 
 def facts_of(node: fx.Node) -> Facts:
@@ -124,40 +324,11 @@ def run_facts(graph: fx.Graph) -> RunFacts:
     return next(iter(reversed(graph.nodes))).meta[RUN]  # type: ignore[no-any-return]
 
 
-def all_nodes(graph: fx.Graph) -> Iterator[fx.Node]:
-    """The nodes in execution order, with each layer's body just before the layer."""
-    for node in graph.nodes:
-        if BODY in node.meta:
-            yield from node.meta[BODY].nodes
-        yield node
-
-
 def shapes_of(specs: Iterable[TensorSpec]) -> tuple[Shape, ...]:
-    """Proxies and ragged tensors have no shape, and are left out."""
+    """Return the shapes of these tensors, leaving out proxies and ragged tensors."""
     return tuple([shape for spec in specs if (shape := spec.type.shape) is not None])
 
 
 def dtypes_of(specs: Iterable[TensorSpec]) -> tuple[str, ...]:
-    """One for each of `shapes_of`."""
+    """Return the name of a dtype for each shape that `shapes_of` returns."""
     return tuple([spec.type.dtype or "" for spec in specs if spec.type.shape is not None])
-
-
-def add_public_meta(graph: fx.Graph) -> None:
-    """Spell out the facts that `Trace.graph` documents. Lowering has no need of them."""
-    stacks: dict[ModuleCall | None, dict[str, tuple[str, type]]] = {None: {}}
-    for call in run_facts(graph).calls:
-        path, outer = call.site.path, stacks[call.parent]
-        stacks[call] = {**outer, path: (path, call.site.cls)} if path else outer
-    for node in all_nodes(graph):
-        facts = facts_of(node)
-        call, read = facts.call, facts.signature.read if facts.signature else None
-        inputs = facts.operand_specs if read is None else [facts.operand_specs[at] for at in read]
-        node.meta.update(
-            path=call.site.path,
-            scope=((facts.role == "layer" and call.parent) or call).scope,
-            nn_module_stack=stacks[call],
-            in_shapes=list(shapes_of(inputs)),
-            out_shapes=list(shapes_of(facts.results)),
-            out_dtypes=list(dtypes_of(facts.results)),
-            grad_enabled=facts.grad_enabled,
-        )

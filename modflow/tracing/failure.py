@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import cast
 
 from torch import fx, nn
 
 from modflow.errors import PARTIAL_HINT, LimitError, TraceError
 from modflow.options import over_limit
-from modflow.tracing.facts import Failure, facts_of, run_facts, shapes_of
+from modflow.tracing.dependencies import upstream
+from modflow.tracing.facts import Failure, InputFacts, LayerFacts, facts_of, run_facts, shapes_of
 from modflow.tracing.inputs.example import Example, Generated, parameters_of
 from modflow.tracing.inputs.target import Holder
 from modflow.tracing.recording import call_site
@@ -124,15 +126,19 @@ def _argument_mismatch(model: nn.Module, example: Example) -> str | None:
 
 
 def _inputs_behind(start: fx.Node) -> list[str]:
-    names, seen, pending = [], {start}, [start]
-    while pending:
-        facts = facts_of(pending.pop())
-        if facts.role == "input":
-            names.append(facts.name)
-        elif facts.role != "layer":
-            pending += [source for source in facts.reads if source not in seen]
-            seen.update(facts.reads)
-    return names
+    """Return the names of the inputs that reach a node without passing through a layer."""
+
+    def before_layers(node: fx.Node) -> Sequence[fx.Node]:
+        facts = facts_of(node)
+        return () if isinstance(facts, LayerFacts) else facts.reads
+
+    # The fx graph's order makes the result the same in every process.
+    found = [node for node in upstream([start], before_layers) if _is_input(node)]
+    return [cast(InputFacts, facts_of(node)).name for node in sorted(found, reverse=True)]
+
+
+def _is_input(node: fx.Node) -> bool:
+    return isinstance(facts_of(node), InputFacts)
 
 
 def _quote(error: BaseException) -> str:

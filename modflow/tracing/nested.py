@@ -102,7 +102,7 @@ def label(keys: Keys) -> str:
 
 
 def pick(value: Any, keys: Keys) -> Any:
-    """Saved graph modules call this, so its name and arguments stay."""
+    """Return the value that `keys` lead to. Saved graph modules call this; see `saved.py`."""
     for how, key in keys:
         value = value[key] if how == "item" else getattr(value, key)
     return value

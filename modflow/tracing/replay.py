@@ -1,6 +1,6 @@
 """The functions that nodes call where fx has no way to spell what the model did.
 
-Saved graph modules refer to these by name, so their names, arguments and this file's place stay.
+Graph modules that were saved in version 1 import these from this file; see `saved.py`.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from modflow.errors import ModflowError
+from modflow.saved import Saved
 
 
 @dataclass(eq=False)
-class Template:
+class Template(Saved):
     """An object that holds tensors, with an empty one in the place of each."""
 
     value: Any

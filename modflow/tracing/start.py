@@ -10,6 +10,7 @@ from torch import nn
 
 from modflow.errors import check_choice
 from modflow.options import MODES, RUNS, Limits
+from modflow.record import Record
 from modflow.tracing import coverage, progress
 from modflow.tracing.attempts import Attempts, Outcome
 from modflow.tracing.facts import RunFacts, run_facts
@@ -19,7 +20,8 @@ from modflow.tracing.inputs.example import Example, unwrap
 from modflow.tracing.modules import intercept, offload
 from modflow.tracing.modules.layers import LayerChoice, matcher
 from modflow.tracing.modules.random_state import shared_random_state
-from modflow.tracing.tracer import Settings
+from modflow.tracing.observer import Observer
+from modflow.tracing.tracer import TraceOptions
 from modflow.undo import UndoLog, undoing
 
 
@@ -34,14 +36,14 @@ def trace_model(
     layers: LayerChoice,
     limits: Limits,
     *,
-    keep_layers: bool,
+    for_editing: bool,
     modules: Mapping[str, Any] | None = None,
 ) -> Outcome:
     root, method = target.resolve(model, modules)
     check_choice("mode", mode, MODES)
     check_choice("run", run, RUNS)
-    settings = Settings(
-        mode, matcher(layers), limits, keep_layers=keep_layers, for_editing=keep_layers
+    options = TraceOptions(
+        mode, matcher(layers), limits, keep_bodies=for_editing, for_editing=for_editing
     )
     extra = {} if input_kwargs is None else input_kwargs
     given = arguments.given_example(input_size, input_data, extra)
@@ -58,7 +60,7 @@ def trace_model(
             example.fit_to(claimed, dtypes, limits.input_bytes)
             example.device = next(iter(offloaded.devices), example.device)
             latest[:] = [Attempts(claimed, example, run, offloaded)]
-            return latest[0].best(settings)
+            return latest[0].best(options)
 
         if given is not None:
             return attempt(given)
@@ -74,15 +76,53 @@ def trace_model(
     return undoing(trace)
 
 
-def trace_again(model: nn.Module, example: Example, earlier: RunFacts, limits: Limits) -> Outcome:
-    """Trace a model that is like an earlier one, on the example that was settled for that."""
+def trace_again(
+    model: nn.Module,
+    example: Example,
+    earlier: RunFacts,
+    limits: Limits,
+    observer: Observer | None = None,
+) -> Outcome:
+    """Trace a model that is like an earlier one, on the example that was settled for that one.
 
+    Every layer gets a body, and the layers are the default ones whatever the earlier trace chose.
+    """
+    options = TraceOptions(earlier.mode, limits=limits, keep_bodies=True, observer=observer)
+    return _trace_settled(model, example, "real" if earlier.runner == "real" else "auto", options)
+
+
+def watch(
+    model: nn.Module,
+    example: Example,
+    record: Record,
+    limits: Limits,
+    observer: Observer,
+    *,
+    gradients: bool = False,
+) -> Outcome:
+    """Run a traced model for real, and tell `observer` of each module call and op.
+
+    The run has the mode and the layers of the trace behind `record`, and the events name the calls
+    as that record does. The model is left as it was.
+    """
+    layers = {
+        (module.path or "", module.type) for module in record.modules if module.role == "layer"
+    }
+    options = TraceOptions(
+        record.mode,
+        lambda path, module, is_leaf: (path, type(module).__name__) in layers,
+        limits,
+        gradients=gradients,
+        observer=observer,
+        call_ids=record.call_ids,
+    )
+    return _trace_settled(model, example, "real", options)
+
+
+def _trace_settled(model: nn.Module, example: Example, run: str, options: TraceOptions) -> Outcome:
     def trace(log: UndoLog) -> Outcome:
-        claimed, offloaded = _claim(model, log)
-        attempts = Attempts(
-            claimed, example, "real" if earlier.runner == "real" else "auto", offloaded
-        )
-        return attempts.best(Settings(earlier.mode, limits=limits, keep_layers=True))
+        modules, offloaded = _claim(model, log)
+        return Attempts(modules, example, run, offloaded).best(options)
 
     return undoing(trace)
 

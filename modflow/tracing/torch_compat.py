@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
 import sys
 from collections.abc import Callable, Iterable
-from functools import lru_cache, partial, wraps
+from functools import cache, lru_cache, partial, wraps
 from typing import Any
 
 import torch
@@ -51,15 +52,70 @@ def buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
     return _filled(module._buffers)
 
 
+def own_slots(module: nn.Module) -> list[tuple[Any, str, Tensor]]:
+    """Return each place where a module itself holds a parameter or a buffer.
+
+    A place is a table, a name in it and the tensor. Assigning to the table swaps the tensor without
+    the checks of `nn.Module.__setattr__`.
+    """
+    tables = module._parameters, module._buffers
+    return [(table, name, tensor) for table in tables for name, tensor in _filled(table)]
+
+
+def all_tensors(modules: Iterable[nn.Module], table: str) -> list[Tensor]:
+    """Return the `PARAMETERS` or the `BUFFERS` that these modules hold themselves."""
+    tables = filter(None, map(operator.attrgetter(table), modules))
+    return [tensor for each in tables for tensor in each.values() if tensor is not None]
+
+
 def append_node(
+    graph: fx.Graph,
+    op: str,
+    target: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    name: str | None,
+    type_expr: Any,
+) -> fx.Node:
+    """Do what `graph.create_node` does, but more quickly where this torch allows it."""
+    if name is None or type_expr is not None or not can_append_quickly():
+        return graph.create_node(op, target, args, kwargs, name, type_expr)
+    return _append_quickly(graph, op, target, args, kwargs, name)
+
+
+@cache
+def can_append_quickly() -> bool:
+    """Tell whether the private fields of `fx.Graph` are the ones that `_append_quickly` expects.
+
+    A small graph is built both ways, and must come out the same and stay usable.
+    """
+
+    def build(append: Callable[..., fx.Node]) -> list[Any]:
+        graph = fx.Graph()
+        node = append(graph, "placeholder", "x", (), {}, "x")
+        for name in ("add", "add", "sum"):  # one that repeats, and one of Python's built-in names
+            node = append(graph, "call_method", "add", (node,), {"other": node}, name)
+        graph.output(graph.create_node("call_method", "add", (node, 1), name="add"))
+        graph.lint()
+        found = graph.find_nodes(op="call_method")
+        return [str(graph), len(graph.nodes), len(found), [vars(each).keys() for each in found]]
+
+    try:
+        return build(_append_quickly) == build(fx.Graph.create_node)
+    except Exception:
+        return False
+
+
+def _append_quickly(
     graph: fx.Graph, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str
 ) -> fx.Node:
-    """`graph.create_node`, without the checks that take nine tenths of its time."""
-    names, counts = graph._graph_namespace._used_names, graph._graph_namespace._base_count
+    """Add a node without the checks that take nine tenths of the time of `graph.create_node`."""
+    namespace = graph._graph_namespace
+    names = namespace._used_names
     base = name = _identifier(name)
     while name in names:
-        counts[base] = counts.get(base, 0) + 1
-        name = f"{base}_{counts[base]}"
+        count = namespace._base_count[base] = namespace._base_count.get(base, 0) + 1
+        name = f"{base}_{count}"
     names.add(name)
     node = fx.Node(graph, name, op, target, args, kwargs)
     graph._insert(node)

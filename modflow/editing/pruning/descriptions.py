@@ -9,10 +9,10 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from modflow.editing import copies
-from modflow.editing.extraction.needs import enclosing
 from modflow.editing.pruning.following import Following
 from modflow.editing.pruning.numbers import Attribute, NumberedRun
+from modflow.tracing import torch_compat
+from modflow.tracing.dependencies import enclosing
 from modflow.tracing.facts import facts_of
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.ops.channels.system import Axis
@@ -48,7 +48,7 @@ def descriptions(
             held = (
                 following.held.get(id(each))
                 for part in walk(module)
-                for *_, each in copies.own_slots(part)
+                for *_, each in torch_compat.own_slots(part)
             )
             own = [axis for each in held if each for axis in each.axes]
             if _HEADS.search(name):

@@ -12,10 +12,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from modflow.editing import copies
+from modflow.editing import copying
 from modflow.editing.pruning.numbers import Number, NumberedRun, map_numbers
 from modflow.tracing import ops, torch_compat
-from modflow.tracing.facts import Facts, TensorSpec, facts_of
+from modflow.tracing.facts import (
+    AliasFacts,
+    Facts,
+    InputFacts,
+    LayerFacts,
+    OpFacts,
+    OutputFacts,
+    StateFacts,
+    TensorSpec,
+    ValueReadFacts,
+    WeightViewFacts,
+    facts_of,
+)
 from modflow.tracing.inputs import example
 from modflow.tracing.modules.sites import Site
 from modflow.tracing.ops.channels.moving import Axes
@@ -59,7 +71,7 @@ class Following:
         self.read: dict[fx.Node, list[Axis]] = {}  # by the ops that do a layer's work
         self.made: dict[fx.Node, list[Axis]] = {}
         self.inputs: dict[Axis, str] = {}
-        self._own = {id(held) for _, _, held in copies.slots(model)}
+        self._own = {id(held) for _, _, held in copying.slots(model)}
         self._slotted = cache(_with_slots)
         for node in self.run.nodes:
             self.results[node] = self._follow(node, facts_of(node))
@@ -71,27 +83,25 @@ class Following:
 
     def _follow(self, node: fx.Node, facts: Facts) -> list[Axes]:
         system = self.system
-        if facts.signature is not None:
-            return self._follow_op(node, facts, facts.signature)
-        if facts.role in ("weight", "buffer") and facts.holder and id(facts.held) in self._own:
-            return [self._hold(facts.held, *facts.holder, facts.results[0])]
-        if facts.role == "output" or not facts.results:
+        if isinstance(facts, OpFacts):
+            return self._follow_op(node, facts)
+        if isinstance(facts, StateFacts) and facts.holder and id(facts.value) in self._own:
+            return [self._hold(facts.value, *facts.holder, facts.results[0])]
+        if isinstance(facts, OutputFacts) or not facts.results:
             return []
-        if facts.made_by is not None:
-            return self.results[facts.made_by]
-        earlier = (facts.operands if facts.role == "alias" else ()) or facts.reads
-        if facts.role in ("alias", "function", "hidden") and earlier and node.op != "get_attr":
-            found = self.results[earlier[0]][facts.slot :][:1]
-            if self._fit(found, facts.results):
+        if facts.origin and not isinstance(facts, WeightViewFacts):
+            origin, slot = facts.origin
+            if self._fit(found := self.results[origin][slot : slot + 1], facts.results):
                 return found
-        if facts.role == "layer":
-            return []  # its results are picked
+        elif isinstance(facts, LayerFacts):
+            return []  # Each of its results has a node of its own.
         system.reason = f"a tensor in {facts.call.scope} is no parameter or buffer"
-        if facts.role == "input":
+        if isinstance(facts, InputFacts):
             system.reason = f"they are the model's input {facts.name!r}"
+        earlier = [facts.origin[0], *facts.reads] if facts.origin else facts.reads
         system.pin(*(axis for each in earlier for axes in self.results[each] for axis in axes))
         fixed = [system.fixed(spec.type.shape or ()) for spec in facts.results]
-        if facts.role == "input":
+        if isinstance(facts, InputFacts):
             self.inputs |= dict.fromkeys(fixed[0], facts.name)
         return fixed
 
@@ -109,24 +119,26 @@ class Following:
                 self.system.pin(*axes)
         return self.held[id(tensor)].axes
 
-    def _follow_op(self, node: fx.Node, facts: Facts, signature: ops.Signature) -> list[Axes]:
-        system, op = self.system, signature.op
+    def _follow_op(self, node: fx.Node, facts: OpFacts) -> list[Axes]:
+        system, signature, op = self.system, facts.signature, facts.signature.op
         line = self._numbered.lines.get(node)
         place = f"{facts.call.scope} at {line}" if line else facts.call.scope
         system.reason = f"{op.name} pins them, in {place}"
         system.counts, system.read, system.made = [], [], []
-        system.uses_indices = any(facts_of(user).slot and user.users for user in node.users)
+        system.uses_indices = any(_is_later_result(user) and user.users for user in node.users)
         operands = [
             Dims(self.axes_of(operand), spec.type.shape or (), spec.dtype)
             for operand, spec in zip(facts.operands, facts.operand_specs, strict=True)
         ]
         numbers = self._numbered.numbers.get(node, [])
         results = (
-            None if facts.role == "escape" else self._apply(signature, operands, facts.results)
+            None
+            if isinstance(facts, ValueReadFacts)
+            else self._apply(signature, operands, facts.results)
         )
         counted = set()
         if results is None:
-            if not facts.is_check:
+            if not (isinstance(facts, ValueReadFacts) and facts.is_check):
                 system.pin(*(axis for operand in operands for axis in operand.axes))
             results = [system.fixed(spec.type.shape or ()) for spec in facts.results]
         else:
@@ -180,13 +192,19 @@ class Following:
     def _pin_shared_memory(self, model: nn.Module) -> None:
         """Two tensors with the very same values in memory would be cut apart."""
         sharing = defaultdict(set)
-        for _, _, each in copies.slots(model):
+        for _, _, each in copying.slots(model):
             if type(each) in (Tensor, nn.Parameter) and (storage := torch_compat.storage_of(each)):
                 sharing[storage, each.storage_offset()].add(id(each))
         for keys in sharing.values():
             for held in (self.held[key] for key in keys if len(keys) > 1 and key in self.held):
                 self.system.reason = f"{held.site.join(held.name)} shares another tensor's memory"
                 self.system.pin(*held.axes)
+
+
+def _is_later_result(node: fx.Node) -> bool:
+    """Tell whether a node picks any result of an op but the first, as the indices of `max`."""
+    facts = facts_of(node)
+    return isinstance(facts, AliasFacts) and facts.slot > 0
 
 
 def _with_slots(signature: ops.Signature) -> ops.Signature:

@@ -14,14 +14,16 @@ import numpy as np
 from torch import Tensor, fx, nn
 
 from modflow.channels import ChannelGroup, Member
-from modflow.editing import copies
+from modflow.editing import copying
 from modflow.editing.pruning.equations import find_units
 from modflow.editing.pruning.following import Following, Held
 from modflow.editing.pruning.numbers import trace_numbers
 from modflow.editing.pruning.units import FIXED, Array
 from modflow.options import Limits
 from modflow.record import Ids
-from modflow.tracing.facts import RunFacts, facts_of
+from modflow.tracing import torch_compat
+from modflow.tracing.dependencies import controls_a_branch
+from modflow.tracing.facts import OpFacts, RunFacts, facts_of
 from modflow.tracing.inputs.example import Example
 from modflow.tracing.lowering.operations import macs_of
 from modflow.tracing.modules.sites import Site
@@ -47,9 +49,9 @@ class Channels:
     """All that is known of a model's channels. `groups` are in the order in which they are made."""
 
     def __init__(self, run: RunFacts, example: Example, limits: Limits) -> None:
-        self.model, self.example, self.limits = run.calls[0].site.module, example, limits
-        copies.check_can_be_copied(self.model, "Following channels")
-        self._tensors = [held for _, _, held in copies.slots(self.model)]
+        self.model, self.example, self.limits = run.model, example, limits
+        copying.check_can_be_copied(self.model, "Following channels")
+        self._tensors = [held for _, _, held in copying.slots(self.model)]
         self.numbered = trace_numbers(run, example, limits)
         self.following = Following(self.numbered, self.model)
         self.units = find_units(self.following, dict(self._pins_for_unrouted()))
@@ -57,7 +59,7 @@ class Channels:
         self.groups = self._find_groups()
 
     def is_outdated(self) -> bool:
-        now = [held for _, _, held in copies.slots(self.model)]
+        now = [held for _, _, held in copying.slots(self.model)]
         return len(now) != len(self._tensors) or any(map(operator.is_not, now, self._tensors))
 
     def public(self) -> list[ChannelGroup]:
@@ -90,27 +92,28 @@ class Channels:
         return [
             (site, name, held)
             for site in _subtree(self.following.run.calls[0].site)
-            for _, name, held in copies.own_slots(site.module)
+            for _, name, held in torch_compat.own_slots(site.module)
             if id(held) not in self.following.held
         ]
 
     @cached_property
     def _paths(self) -> dict[int, str]:
         """A tied weight goes by the name that `named_parameters` gives it."""
-        named = (*nn.Module.named_buffers(self.model), *nn.Module.named_parameters(self.model))
-        return {id(held): path for path, held in named}
+        return copying.tensor_paths(self.model)
 
     def _pins_for_unrouted(self) -> Iterator[tuple[Axis, str]]:
         """Once pruned, a model that chooses by values may choose a layer that did not run."""
         following, run = self.following, self.following.run
-        escapes = (f for f in map(facts_of, run.nodes) if f.role == "escape" and not f.is_check)
-        calls = {facts.call for facts in escapes} | {
-            c for _, c, _ in run.unrecorded.sizes_from_values
+        reads = filter(controls_a_branch, map(facts_of, run.nodes))
+        calls = {facts.call for facts in reads} | {
+            read.reader for read in run.unrecorded.sizes_from_values
         }
         idle = {id(held): (site, name) for site, name, held in self.idle}
         for site in {call.site: None for call in run.calls if call in calls} if idle else ():
             inside = [
-                held for each in _subtree(site) for _, _, held in copies.own_slots(each.module)
+                held
+                for each in _subtree(site)
+                for _, _, held in torch_compat.own_slots(each.module)
             ]
             sizes = {
                 size: idle[id(held)][0]
@@ -151,6 +154,7 @@ class Channels:
                             )
         for node in following.made:
             facts = facts_of(node)
+            assert isinstance(facts, OpFacts)
             shares: dict[Hashable, float] = {}
             for axis in {
                 axis for each in (*facts.operands, node) for axis in following.axes_of(each)

@@ -7,21 +7,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, fx, nn
-from torch.overrides import TorchFunctionMode
 
-from modflow.editing.copies import ModelCopier
 from modflow.options import Limits
 from modflow.tracing import ops, torch_compat
-from modflow.tracing.facts import RunFacts, facts_of, run_facts
+from modflow.tracing.facts import OpFacts, RunFacts, facts_of, run_facts
 from modflow.tracing.inputs.example import Example
-from modflow.tracing.modules import intercept
-from modflow.tracing.modules.layers import walk
+from modflow.tracing.observer import Arguments, LiveRun, Observer, OpEvent
 from modflow.tracing.recording import call_site
 from modflow.tracing.start import trace_again
 
@@ -146,31 +142,62 @@ class NumberedRun:
 
 
 def trace_numbers(run: RunFacts, example: Example, limits: Limits) -> NumberedRun:
-    """Numbers refuse to be keys at first, so that caches such as einops' are passed by."""
+    """Trace the model again with a `Number` for each size and each integer attribute.
+
+    At first a `Number` refuses to be a dict key, which makes a cache such as that of einops compute
+    its answer afresh. If the model then fails, numbers may be keys, and those keep their value.
+    """
     for may_be_keys in (False, True):
-        model = ModelCopier().copy(run.calls[0].site.module)
-        watcher = _Watcher(NumberedRun(run, list(walk(model))), may_be_keys)
-        for position, module in enumerate(watcher.found.modules):
-            watcher.mark_attributes(position, module)
-        watched = partial(watcher.run, example.method or model.forward)
-        if example.method is None:
-            vars(model)["forward"] = watched
-        method = example.method and watched
-        outcome = trace_again(model, replace(example, method=method), run, limits)
+        tracker = _NumberTracker(NumberedRun(run, []), may_be_keys)
+        outcome = trace_again(run.model, example, run, limits, tracker)
         if outcome.error is None:
-            watcher.found.run = run_facts(outcome.graph)
-            return watcher.found
+            tracker.found.run = run_facts(outcome.graph)
+            return tracker.found
     raise outcome.error  # type: ignore[misc]
 
 
-class _Watcher(TorchFunctionMode):
-    """Lies above the tracer's recorder, which gets plain numbers."""
+class _NumberTracker(Observer):
+    """Hands the model a `Number` for each size that it reads, and the recorder plain integers."""
 
     def __init__(self, found: NumberedRun, may_be_keys: bool) -> None:
         self.found, self._may_be_keys = found, may_be_keys
-        self._tracer: Any = None
+        self._run: LiveRun | None = None
 
-    def mark_attributes(self, position: int, module: nn.Module) -> None:
+    def start(self, run: LiveRun) -> None:
+        self._run, self.found = run, NumberedRun(self.found.run, list(run.modules))
+        for position, module in enumerate(run.modules):
+            self._mark_attributes(position, module)
+
+    def stop(self) -> None:
+        self._run = None
+
+    def before_op(self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        if op.is_metadata and len(args) == 1 and not kwargs:
+            return args, kwargs
+        return map_numbers((args, kwargs), int)  # type: ignore[no-any-return]
+
+    def after_op(self, event: OpEvent) -> Any:
+        op, args, result = event.op, event.args, event.result
+        if event.func is Tensor.__len__:  # `len` gives a plain integer, whatever it is handed.
+            self._log(self._size(args[0], result, 0), result)
+            return result
+        numbers: list[int] = []
+        if not op.is_metadata or len(args) > 1 or event.kwargs:
+            map_numbers((args, event.kwargs), numbers.append)
+        if op.kind is ops.Kind.SIZE:
+            return self._size(args[0], result, int(numbers[0]) if numbers else None)
+        for node in event.nodes:
+            self.found.lines[node] = call_site.users_line()
+        if [cast(OpFacts, facts_of(node)).signature.op for node in event.nodes] == [op]:
+            self.found.numbers[event.nodes[0]] = numbers
+        else:  # No one node takes these numbers, so they must keep their values.
+            for number in numbers:
+                self._log(number, int(number))
+        return result
+
+    def _mark_attributes(self, position: int, module: nn.Module) -> None:
+        """Replace a module's integer attributes by `Number`s. The tracer restores them."""
+
         def mark(name: str, item: int | None, value: Any) -> Any:
             if type(value) is not int or value < 2:
                 return value
@@ -183,53 +210,12 @@ class _Watcher(TorchFunctionMode):
             elif type(value) is int:
                 state[name] = mark(name, None, value)
 
-    def run(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._tracer = intercept.current_tracer()
-        self.found.equalities.clear()  # of an attempt that failed
-        try:
-            self.__enter__()  # type: ignore[no-untyped-call]
-            return forward(*args, **kwargs)
-        finally:
-            torch_compat.remove_function_mode(self)
-            self._tracer = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op = ops.lookup(func)
-        if op.is_metadata and len(args) == 1 and not kwargs:
-            result = func(*args)
-            if op.kind is not ops.Kind.SIZE:
-                return result
-            if func is Tensor.__len__:  # `len` gives a plain number, whatever it is handed
-                self._log(self._size(args[0], result, 0), result)
-                return result
-            return self._size(args[0], result, None)
-        numbers: list[int] = []
-
-        def plain(number: int) -> int:
-            numbers.append(number)
-            return int(number)
-
-        args, kwargs = map_numbers((args, kwargs or {}), plain)
-        nodes = self._tracer.builder.all_nodes
-        start = len(nodes)
-        result = func(*args, **kwargs)
-        if op.kind is ops.Kind.SIZE:
-            return self._size(args[0], result, numbers[0] if numbers else None)
-        made = [node for node in nodes[start:] if facts_of(node).signature]
-        for node in made:
-            self.found.lines[node] = call_site.users_line()
-        if len(made) == 1 and facts_of(made[0]).signature.op is op:  # type: ignore[union-attr]
-            self.found.numbers[made[0]] = numbers
-        else:
-            for number in numbers:
-                self._log(number, int(number))
-        return result
-
     def _size(self, tensor: Any, result: Any, dim: int | None) -> Any:
         with torch_compat.no_function_modes():
             if not isinstance(tensor, Tensor) or tensor.is_nested:
                 return result
-            node = self._tracer.create_arg(tensor)
+            assert self._run is not None
+            node = self._run.node_of(tensor)
             sizes = [
                 n if n < 2 else self._leaf(Size(node, at), n) for at, n in enumerate(tensor.shape)
             ]
@@ -246,11 +232,11 @@ class _Watcher(TorchFunctionMode):
         return Number.of(value, lambda lookup: lookup(leaf), frozenset([leaf]), self._log)
 
     def _log(self, first: int, second: int, *, is_key: bool = False) -> None:
-        if self._tracer is None or not leaves_of(first):
+        if self._run is None or not leaves_of(first):
             return
         if not leaves_of(second) and call_site.is_torchs_choice():
             return
         if is_key and not self._may_be_keys:
             raise TypeError("unhashable type: 'Number'")
-        place = f"{self._tracer.calls.current.scope} at {call_site.users_line()}"
+        place = f"{self._run.current_call().scope} at {call_site.users_line()}"
         self.found.equalities.append((first, second, place))

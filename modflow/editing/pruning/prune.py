@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from modflow.editing import copies
-from modflow.editing.extraction.needs import sources
+from modflow.editing import copying
 from modflow.editing.pruning.descriptions import descriptions
 from modflow.editing.pruning.equations import Solution
 from modflow.editing.pruning.groups import Channels, Group
 from modflow.editing.pruning.numbers import Attribute
 from modflow.editing.pruning.units import Array
 from modflow.errors import ModflowError
-from modflow.tracing.facts import RunFacts, facts_of, run_facts, shapes_of
+from modflow.tracing.dependencies import controls_a_branch, downstream
+from modflow.tracing.facts import OpFacts, RunFacts, WeightFacts, facts_of, run_facts, shapes_of
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.ops.channels.system import Axis
 from modflow.tracing.start import trace_again
@@ -48,9 +48,9 @@ def prune(channels: Channels, plan: Plan) -> nn.Module:
     selections = _selections(plan)
     tensors = {
         id(held): _selected(held, selections.get(id(held), {}))
-        for _, _, held in copies.slots(channels.model)
+        for _, _, held in copying.slots(channels.model)
     }
-    pruned = copies.ModelCopier(tensors).copy(channels.model)
+    pruned = copying.ModelCopier(tensors).copy(channels.model)
     described = dict(descriptions(channels.numbered, channels.following, resized))
     _set_attributes(pruned, described | solution.values)
     _check(pruned, channels, resized)
@@ -104,7 +104,7 @@ def _check(pruned: nn.Module, channels: Channels, resized: Callable[[Axis], int]
         cause = str(outcome.error).partition("\n")[0]
         raise ModflowError(f"The pruned model fails: {cause} {advice}") from outcome.error
     before, after = (
-        [n for n in run.nodes if facts_of(n).role == "op"]
+        [n for n in run.nodes if type(facts_of(n)) is OpFacts]
         for run in (following.run, run_facts(outcome.graph))
     )
     steering = _first_steering(following.run)
@@ -121,19 +121,20 @@ def _check(pruned: nn.Module, channels: Channels, resized: Callable[[Axis], int]
 
 
 def _described(node: fx.Node | None, shapes: Any) -> str:
-    signature = node and facts_of(node).signature
-    return f"{signature.op.name} to {shapes_text(shapes)}" if signature else "no op"
+    facts = node and facts_of(node)
+    if not isinstance(facts, OpFacts):
+        return "no op"
+    return f"{facts.signature.op.name} to {shapes_text(shapes)}"
 
 
 def _first_steering(run: RunFacts) -> set[fx.Node]:
     """The nodes from the first on whose place or size may follow from the values of weights."""
-    weighted: set[fx.Node] = set()
+    weighted = downstream(run.nodes, lambda facts: type(facts) is WeightFacts)
     for at, node in enumerate(run.nodes):
         facts = facts_of(node)
-        if facts.role == "weight" or not weighted.isdisjoint(sources(node)):
-            weighted.add(node)
-            if facts.sized_by_values or (facts.role == "escape" and not facts.is_check):
-                return set(run.nodes[at:])
+        is_sized = isinstance(facts, OpFacts) and facts.sized_by_values
+        if node in weighted and (is_sized or controls_a_branch(facts)):
+            return set(run.nodes[at:])
     return set()
 
 

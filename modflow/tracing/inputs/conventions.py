@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from modflow.tracing.facts import RunFacts, facts_of, shapes_of
+from modflow.tracing.dependencies import downstream
+from modflow.tracing.facts import InputFacts, RunFacts, facts_of, shapes_of
 from modflow.tracing.inputs import modalities
 from modflow.tracing.inputs.example import Example, Generated, signature
 from modflow.tracing.inputs.modalities import Inputs, Settings
@@ -189,15 +190,11 @@ def _fresh(given: Any) -> Any:
 
 def _feature_shapes(run: RunFacts, names: set[str]) -> list[tuple[int, ...]]:
     """Those of the float results that these inputs gave without the text, in order."""
-    own: set[fx.Node] = set()
-    mixed: set[fx.Node] = set()
-    shapes: list[tuple[int, ...]] = []
-    for node in run.nodes:
-        facts = facts_of(node)
-        earlier = (facts.made_by,) if facts.made_by else facts.reads
-        if (facts.role == "input" and facts.name == "input_ids") or not mixed.isdisjoint(earlier):
-            mixed.add(node)
-        elif (facts.role == "input" and facts.name in names) or not own.isdisjoint(earlier):
-            own.add(node)
-            shapes += shapes_of(spec for spec in facts.results[:1] if spec.is_floating)
+
+    def reached_by(inputs: set[str]) -> set[fx.Node]:
+        return downstream(run.nodes, lambda each: type(each) is InputFacts and each.name in inputs)
+
+    own = reached_by(names) - reached_by({"input_ids"})
+    results = (facts_of(node).results[:1] for node in run.nodes if node in own)
+    shapes = shapes_of(spec for specs in results for spec in specs if spec.is_floating)
     return [shape for shape in shapes if len(shape) > 1]

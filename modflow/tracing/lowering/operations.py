@@ -7,10 +7,29 @@ from collections.abc import Hashable, Iterable, Sequence
 from torch import fx
 
 from modflow.record import Operation, Result, TensorType, qualified_name
-from modflow.tracing.facts import BODY, KEY, Facts, RunFacts, TensorSpec, facts_of
+from modflow.tracing.facts import (
+    BODY,
+    KEY,
+    ConstantFacts,
+    CustomFunctionFacts,
+    Facts,
+    InputFacts,
+    LayerFacts,
+    OpFacts,
+    RunFacts,
+    StateFacts,
+    StockOp,
+    TensorSpec,
+    ValueReadFacts,
+    WeightFacts,
+    facts_of,
+)
 from modflow.tracing.ops import Kind, Signature
 from modflow.tracing.ops.axes import Axes
 from modflow.tracing.ops.costs import Extent
+
+# Besides ops, these nodes get a row of their own.
+_WITH_A_ROW = (StateFacts, InputFacts, ConstantFacts, CustomFunctionFacts)
 
 
 class OperationLowering:
@@ -30,16 +49,16 @@ class OperationLowering:
         """Add a node of the outer graph, with its body."""
         for each in (*node.meta[BODY].nodes, node) if BODY in node.meta else (node,):
             facts: Facts = each.meta[KEY]
-            if facts.made_by is not None:
-                self._copy(each, facts.made_by)
-            elif facts.role in ("op", "escape"):
+            if isinstance(facts, OpFacts):
                 self._append(each, self._op_row(facts, step))
-            elif facts.role == "layer" and facts.signature:
-                self._add_stock_layer(each, facts, step)
-            elif facts.role in ("alias", "layer", "hidden"):
-                self._pass_on(each, facts)
-            elif facts.role != "output" and facts.results:
+            elif type(facts) is LayerFacts and facts.stock_op:
+                self._add_stock_layer(each, facts.stock_op, step)
+            elif not facts.results:
+                continue
+            elif isinstance(facts, _WITH_A_ROW):
                 self._append(each, self._other_row(facts, step))
+            else:
+                self._pass_on(each, facts)
 
     def add_output(self, name: str, step: int, nodes: Sequence[fx.Node]) -> None:
         results = tuple([facts_of(node).results[0].type for node in nodes])
@@ -52,16 +71,15 @@ class OperationLowering:
         self._flows[node] = (result,)
         self.operations.append(row)
 
-    def _op_row(self, facts: Facts, step: int | None) -> Operation:
+    def _op_row(self, facts: OpFacts, step: int | None) -> Operation:
         signature = facts.signature
-        assert signature is not None
         op, key = signature.op, (signature, *facts.operand_specs, *facts.results[:1])
         if key not in self._derived:
             self._derived[key] = macs_of(facts), _axes(signature, facts)
             if op.rearranges:
                 self.rearranging.add(op.name)
         return Operation(
-            "escape" if facts.role == "escape" else "op",
+            "escape" if type(facts) is ValueReadFacts else "op",
             op.qualified_name,
             facts.call.index,
             step,
@@ -76,23 +94,31 @@ class OperationLowering:
             signature.written,
             op.autograd.detaches,
             facts.sized_by_values,
+            None if facts.source is None else facts.source.text,
         )
 
     def _other_row(self, facts: Facts, step: int | None) -> Operation:
-        name = qualified_name(facts.held) if facts.role == "function" else facts.name
-        row = Operation(facts.role, name, facts.call.index, step, _types(facts.results))
-        if facts.role == "function":
-            row.operands = tuple(map(self._result.get, facts.operands))
+        """Return the row for a node whose facts are among `_WITH_A_ROW`."""
+        row = Operation("constant", "", facts.call.index, step, _types(facts.results))
+        if isinstance(facts, StateFacts):
+            row.kind, row.held = "weight" if type(facts) is WeightFacts else "buffer", facts.row
+        elif isinstance(facts, InputFacts):
+            row.kind, row.name = "input", facts.name
+        elif isinstance(facts, CustomFunctionFacts):
+            row.kind, row.name = "function", qualified_name(facts.function)
+            row.operands = tuple(map(self._result.get, facts.inputs))
             row.reads, row.grad_enabled = self._all_flows(facts.reads), facts.grad_enabled
-        elif facts.role in ("weight", "buffer"):
-            row.held = facts.row
+            row.source = None if facts.source is None else facts.source.text
+        elif isinstance(facts, ConstantFacts):
+            row.name = facts.kind
         return row
 
-    def _add_stock_layer(self, node: fx.Node, facts: Facts, step: int | None) -> None:
-        """The rows that its body would have given."""
+    def _add_stock_layer(self, node: fx.Node, stock_op: StockOp, step: int | None) -> None:
+        """Add the rows that the layer's body would have given."""
+        facts = stock_op.facts
         module, first = self._run.modules[facts.call.site.index], len(self.operations)
         rows, count = (*module.weights, *module.buffers), len(module.weights)
-        for name, spec in zip(facts.held, facts.operand_specs[1:], strict=True):
+        for name, spec in zip(stock_op.tensors, facts.operand_specs[1:], strict=True):
             at = (module.names or ()).index(name)
             row = Operation(
                 "weight" if at < count else "buffer", "", facts.call.index, step, (spec.type,)
@@ -104,22 +130,18 @@ class OperationLowering:
         row.operands, row.reads = row.operands + held, row.reads + held
         self._append(node, row)
 
-    def _copy(self, node: fx.Node, source: fx.Node) -> None:
-        if source in self._result:
-            self._result[node], self._flows[node] = self._result[source], self._flows[source]
-
     def _pass_on(self, node: fx.Node, facts: Facts) -> None:
-        if not facts.results or not (facts.operands or facts.reads):
+        """Let a node that is only another name for a tensor refer to that tensor's row."""
+        origin = facts.origin
+        if origin is None or origin[0] not in self._result:  # as if made in a layer that failed
             return
-        source = (facts.operands or facts.reads)[0]
-        if source not in self._result:
-            return  # it was made in a layer that failed
-        if facts.slot:  # one of an op's several results
-            result = self._result[node] = self._result[source][0], facts.slot
+        source, slot = origin
+        if slot:
+            result = self._result[node] = self._result[source][0], slot
             self._flows[node] = (result,)
         else:
             self._result[node] = self._result[source]
-            self._flows[node] = self._all_flows(facts.reads)
+            self._flows[node] = self._all_flows(facts.sources)
 
     def _all_flows(self, nodes: Sequence[fx.Node]) -> tuple[Result, ...]:
         if len(nodes) == 1:
@@ -131,13 +153,14 @@ def _types(specs: Iterable[TensorSpec]) -> tuple[TensorType, ...]:
     return tuple([spec.type for spec in specs])
 
 
-def macs_of(facts: Facts) -> int | None:
+def macs_of(facts: OpFacts) -> int | None:
     """An op's multiply-adds, or None if they are not known."""
     signature = facts.signature
-    assert signature is not None
     op = signature.op
     if op.cost is None:
-        is_opaque = op.kind is Kind.POINTER or (op.may_be_heavy and facts.role != "escape")
+        is_opaque = op.kind is Kind.POINTER or (
+            op.may_be_heavy and type(facts) is not ValueReadFacts
+        )
         return None if is_opaque else 0
     shapes = [spec.type.shape for spec in (*facts.operand_specs, *facts.results[:1])]
     known = [shape for shape in shapes if shape is not None]
@@ -149,7 +172,7 @@ def macs_of(facts: Facts) -> int | None:
         return None  # a form of the call that the formula does not know
 
 
-def _axes(signature: Signature, facts: Facts) -> Axes | None:
+def _axes(signature: Signature, facts: OpFacts) -> Axes | None:
     rule = signature.op.rearranges
     if rule is None or signature.read != (0,) or signature.has_index_list or not facts.results:
         return None

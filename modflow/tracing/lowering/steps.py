@@ -7,19 +7,26 @@ from dataclasses import dataclass, field, replace
 
 from torch import fx
 
-from modflow.record import Call, Ids, Result, Step
+from modflow.record import Call, Ids, Result, Step, call_name
 from modflow.record.constants import is_constant
 from modflow.tracing.facts import (
     BODY,
     KEY,
+    AliasFacts,
     Facts,
+    InputFacts,
+    LayerFacts,
     ModuleCall,
+    OpFacts,
+    OutputFacts,
     RunFacts,
     TensorSpec,
+    WeightFacts,
     dtypes_of,
     facts_of,
     shapes_of,
 )
+from modflow.tracing.recording.source_lines import SourceLine
 
 
 @dataclass(slots=True)
@@ -60,20 +67,19 @@ class StepLowering:
         """A weight is passed over here, and takes its place when it is first read."""
         for node in nodes:
             facts: Facts = node.meta[KEY]
-            role = facts.role
-            if role == "op":
+            if type(facts) is OpFacts:
                 self._carried[node] = self._add_op(node, facts)
-            elif role == "layer":
+            elif type(facts) is LayerFacts:
                 self._carried[node] = self._add_layer(node, facts)
-            elif role == "input":
+            elif type(facts) is InputFacts:
                 self._carried[node] = self._add_input(node, facts)
-            elif role == "output" and self._run.failure is None:
+            elif type(facts) is OutputFacts and self._run.failure is None:
                 self._add_outputs(facts.call)
 
     def _name_call(self, index: int) -> str:
         call = self.calls[index]
         module = self._modules[call.module]
-        name = module.path or ("<model>" if module.path == "" else f"<module:{module.type}>")
+        name = module.path or call_name(module.path, module.type)
         call.id, call.number = self._ids.next(name, is_path=bool(module.path))
         return call.id
 
@@ -105,17 +111,17 @@ class StepLowering:
         pending = [node]
         while pending:
             facts: Facts = pending[-1].meta[KEY]
-            passes_on = facts.role in ("alias", "hidden", "function")
+            passes_on = facts.origin is not None and type(facts) is not LayerFacts
             earlier = [each for each in facts.reads if passes_on and self._is_open_alias(each)]
             if earlier:
                 pending += reversed(earlier)
                 continue
             carried = _NOTHING
-            if facts.role == "weight":
+            if type(facts) is WeightFacts:
                 carried = self._read_weight(pending[-1], facts, reader)
             elif passes_on:
                 carried = self._gather(facts.reads, reader)
-                if facts.slot:
+                if type(facts) is AliasFacts and facts.slot:
                     results = {(step, facts.slot): None for step, _ in carried.results}
                     carried = replace(carried, results=results)
             self._carried[pending.pop()] = carried
@@ -124,13 +130,13 @@ class StepLowering:
     def _is_open_alias(self, node: fx.Node) -> bool:
         return node not in self._carried and node.graph not in self._of_body
 
-    def _add_input(self, node: fx.Node, facts: Facts) -> _Carried:
+    def _add_input(self, node: fx.Node, facts: InputFacts) -> _Carried:
         name = self._ids.next(f"<input:{facts.name}>")[0]
         step = _step("input", name, 0, (), (), facts.results)
         step.floating = facts.results[0].is_floating
         return _Carried(self._add(step, node), is_activation=True)
 
-    def _read_weight(self, node: fx.Node, facts: Facts, reader: ModuleCall) -> _Carried:
+    def _read_weight(self, node: fx.Node, facts: WeightFacts, reader: ModuleCall) -> _Carried:
         index, (site, name) = facts.row, facts.holder or (None, "")
         if site and site.layer and site.layer.index:
             (self._weight_specs[index],) = facts.results
@@ -142,7 +148,7 @@ class StepLowering:
             path = site.join(name) if site else None
             node_id = self._ids.next(path or "<parameter>", is_path=bool(path))[0]
             step = _step("parameter", node_id, reader.index, (), (), facts.results)
-            step.weights = (index,)
+            step.weights, step.source = (index,), _text(facts.source)
             self._add(step, node)
         return _Carried({(self._parameter_steps[index], 0): None})
 
@@ -156,20 +162,21 @@ class StepLowering:
             # Its own weights come back to it through hooks such as weight norm's.
             own = self._modules[call.site.index].same
             others = {k: v for k, v in carried.pending.items() if self._modules[k].same != own}
-            inputs += tuple(self._as_data(others, call.parent.index if call.parent else 0))
+            inputs += tuple(
+                self._as_data(others, call.parent.index if call.parent else 0, facts.source)
+            )
         lowered = self.calls[call.index]
         step = Step("layer", self._name_call(call.index), call.index, inputs)
         step.in_shapes, step.out_shapes = lowered.in_shapes, lowered.out_shapes
-        step.out_dtypes = lowered.out_dtypes
+        step.out_dtypes, step.source = lowered.out_dtypes, lowered.source
         carried = _Carried(self._add(step, node), is_activation=True)
         if body is not None:
             kept = {(len(self.steps) - 1, step.kept_slot): None}
             self._of_body[body] = _Carried(kept, is_activation=True)
         return carried
 
-    def _add_op(self, node: fx.Node, facts: Facts) -> _Carried:
+    def _add_op(self, node: fx.Node, facts: OpFacts) -> _Carried:
         signature, caller = facts.signature, facts.call.index
-        assert signature is not None
         carried = self._gather(facts.reads, facts.call)
         inputs = tuple(carried.results)
         if not carried.pending:
@@ -183,12 +190,14 @@ class StepLowering:
             self.step_of[node] = len(self.steps) - 1
             return _Carried(carried.results, is_activation=True)
         elif signature.op.mixes_data:
-            inputs += tuple(self._as_data(carried.pending, caller))
+            inputs += tuple(self._as_data(carried.pending, caller, facts.source))
         else:
             given = [n for n in facts.reads if self._gather((n,), facts.call).is_activation]
             specs = [spec for each in given for spec in facts_of(each).results]
             inputs = tuple(
-                self._add_functional_call(layer, weights, caller, inputs, specs, facts.results)
+                self._add_functional_call(
+                    layer, weights, caller, inputs, specs, facts.results, facts.source
+                )
                 for layer, weights in carried.pending.items()
             )
             if len(inputs) == 1:
@@ -198,6 +207,7 @@ class StepLowering:
         if not signature.reads_all:
             read = [read[at] for at in signature.read]
         step = _step("op", signature.op.name, caller, inputs, read, facts.results)
+        step.source = _text(facts.source)
         step.weights, step.floating = carried.folded, all(s.is_floating for s in facts.results[:1])
         return _Carried(self._add(step, node), is_activation=carried.is_activation)
 
@@ -224,27 +234,30 @@ class StepLowering:
         inputs: tuple[Result, ...],
         given: Iterable[TensorSpec],
         results: Collection[TensorSpec],
+        source: SourceLine | None,
     ) -> Result:
         step = _step("layer", "", len(self.calls), inputs, given, results)
-        shapes = step.in_shapes, step.out_shapes
-        self.calls.append(Call("", layer, 0, caller, *shapes, True, step.out_dtypes))
+        shapes, step.source = (step.in_shapes, step.out_shapes), _text(source)
+        self.calls.append(Call("", layer, 0, caller, *shapes, True, step.out_dtypes, step.source))
         step.name, step.weights = self._name_call(step.call), tuple(sorted(weights))
         return next(iter(self._add(step)))
 
-    def _as_data(self, pending: dict[int, set[int]], caller: int) -> Iterator[Result]:
+    def _as_data(
+        self, pending: dict[int, set[int]], caller: int, source: SourceLine | None
+    ) -> Iterator[Result]:
         """Weights that serve as data, like a table of positions: one call that nothing feeds."""
         for layer, weights in pending.items():
             key = layer, *sorted(weights)
             if key not in self._data_calls:
                 specs = [self._weight_specs[weight] for weight in sorted(weights)]
-                added = self._add_functional_call(layer, weights, caller, (), (), specs)
+                added = self._add_functional_call(layer, weights, caller, (), (), specs, source)
                 self._data_calls[key] = added
             yield self._data_calls[key]
 
     def _add_outputs(self, root: ModuleCall) -> None:
         for label, nodes in self._run.outputs or [("", [])]:
             carried = self._gather(nodes, root)
-            inputs = (*carried.results, *self._as_data(carried.pending, 0))
+            inputs = (*carried.results, *self._as_data(carried.pending, 0, None))
             name = self._ids.next(f"<output:{label}>" if label else "<output>")[0]
             specs = [facts_of(node).results[0] for node in nodes]
             self._add(_step("output", name, 0, inputs, specs, specs))
@@ -256,7 +269,7 @@ def _reads_from_outside(body: fx.Graph, call: ModuleCall) -> dict[fx.Node, None]
     seen: set[fx.Node] = set()
     for node in body.nodes:
         facts: Facts = node.meta[KEY]
-        if facts.role not in ("op", "escape") and node.op != "output":
+        if not isinstance(facts, OpFacts) and node.op != "output":
             continue
         pending = list(facts.reads)[::-1]
         while pending:
@@ -264,10 +277,10 @@ def _reads_from_outside(body: fx.Graph, call: ModuleCall) -> dict[fx.Node, None]
             facts = source.meta[KEY]
             if source.graph is not body:
                 found[source] = None
-            elif facts.role == "weight":
+            elif type(facts) is WeightFacts:
                 if facts.holder and facts.holder[0].layer is not call.site:
                     found[source] = None
-            elif facts.role != "op" and source not in seen:
+            elif type(facts) is not OpFacts and source not in seen:
                 seen.add(source)
                 pending += reversed(facts.reads)
     return found
@@ -287,4 +300,10 @@ def _step(
 def _unnamed_call(call: ModuleCall) -> Call:
     parent = call.parent.index if call.parent else None
     shapes = shapes_of(call.inputs), shapes_of(call.results)
-    return Call("", call.site.index, 0, parent, *shapes, False, dtypes_of(call.results))
+    return Call(
+        "", call.site.index, 0, parent, *shapes, False, dtypes_of(call.results), _text(call.source)
+    )
+
+
+def _text(source: SourceLine | None) -> str | None:
+    return None if source is None else source.text

@@ -6,26 +6,37 @@ import sys
 import threading
 import types
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
 from modflow.errors import ModflowError
 from modflow.tracing import torch_compat
 from modflow.tracing.modules.layers import walk
-from modflow.tracing.modules.sites import Site
+from modflow.tracing.modules.sites import Site, Sites
+from modflow.tracing.modules.snapshot import Snapshot
 from modflow.tracing.recording import notes
+from modflow.tracing.recording.notes import Notes
 from modflow.undo import SharedChange, UndoLog
-
-if TYPE_CHECKING:
-    from modflow.tracing.tracer import Tracer
 
 _FRAMES_PER_FRAME = 3  # the tracer's own stand between those of every two modules
 
 
+@dataclass(frozen=True, slots=True)
+class Router:
+    """Where the calls of one trace go, and the parts of the tracer that routing needs."""
+
+    sites: Sites
+    notes: Notes
+    snapshot: Snapshot
+    call_module: Callable[[nn.Module, Any, Any, Any], Any]  # the module, its forward, args, kwargs
+    call_custom_function: Callable[[type, Any, Any, Any], Any]  # likewise, for autograd.Function
+
+
 class _ThreadState(threading.local):
-    tracer: Tracer | None = None
+    router: Router | None = None
     has_claim = False
 
 
@@ -37,20 +48,20 @@ def _watch_calls(log: UndoLog) -> None:
     original = getattr(nn.Module, torch_compat.CALL)
 
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        tracer = _thread.tracer
-        if tracer is None:
+        router = _thread.router
+        if router is None:
             return original(module, *args, **kwargs)
-        site = tracer.sites.of_handle.get(id(module)) or _add_unregistered(tracer, module)
+        site = router.sites.of_handle.get(id(module)) or _add_unregistered(router, module)
         if site.path is None:
-            return tracer.call_module(module, partial(original, module), args, kwargs)
-        tracer.sites.name(site)
+            return router.call_module(module, partial(original, module), args, kwargs)
+        router.sites.use(site)
         return original(site.module, *args, **kwargs)
 
     def call_function(function: type, forward: Any, args: Any, kwargs: Any) -> Any:
-        tracer = _thread.tracer
-        if tracer is None:
+        router = _thread.router
+        if router is None:
             return forward(*args, **kwargs)
-        return tracer.recorder.record_custom_function(function, forward, args, kwargs)
+        return router.call_custom_function(function, forward, args, kwargs)
 
     log.add(partial(setattr, nn.Module, torch_compat.CALL, original))
     setattr(nn.Module, torch_compat.CALL, call)
@@ -64,10 +75,6 @@ _eager = SharedChange(torch_compat.force_eager)
 _claims: dict[UndoLog, set[int]] = {}
 _claims_lock = threading.RLock()
 _claims_changed = threading.Condition(_claims_lock)
-
-
-def current_tracer() -> Tracer | None:
-    return _thread.tracer
 
 
 def claim(model: nn.Module, log: UndoLog) -> list[nn.Module]:
@@ -93,25 +100,25 @@ def _release(log: UndoLog) -> None:
         _claims_changed.notify_all()
 
 
-def route_calls(tracer: Tracer, log: UndoLog) -> None:
+def route_calls(router: Router, log: UndoLog) -> None:
     """Send this thread's module calls to the tracer. Its snapshot undoes what is set on modules."""
-    tracer.sites.separate_names()
-    for sites in tracer.sites.of_module.values():
+    router.sites.separate_names()
+    for sites in router.sites.of_module.values():
         state = vars(sites[0].module)
         state.pop(torch_compat.COMPILED_CALL, None)
         if sites[0].role != "part" or any(site.role != "part" for site in sites):
             forward = getattr(sites[0].module, "forward", None)
-            state["forward"] = _Forward(tracer, sites[0], forward)
+            state["forward"] = _Forward(router, sites[0], forward)
             for site in sites if len(sites) > 1 else ():
-                site.forward = _Forward(tracer, site, forward)
-                log.add(partial(setattr, site, "forward", None))  # sites outlive the tracer
-    for sites in tracer.sites.of_module.values():
+                site.forward = _Forward(router, site, forward)
+                log.add(partial(setattr, site, "forward", None))  # sites outlive the router
+    for sites in router.sites.of_module.values():
         reroute_bound_forwards(vars(sites[0].module), lambda each: type(each) is _Forward)
     _watched_calls.hold(log)
     if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled yet
         _eager.hold(log)
-    log.add(partial(setattr, _thread, "tracer", None))
-    _thread.tracer = tracer
+    log.add(partial(setattr, _thread, "router", None))
+    _thread.router = router
 
 
 def reroute_bound_forwards(state: dict[str, Any], is_wrapper: Callable[[Any], bool]) -> None:
@@ -124,24 +131,24 @@ def reroute_bound_forwards(state: dict[str, Any], is_wrapper: Callable[[Any], bo
                     state[name] = watched
 
 
-def _add_unregistered(tracer: Tracer, module: nn.Module) -> Site:
+def _add_unregistered(router: Router, module: nn.Module) -> Site:
     with torch_compat.no_function_modes():
-        tracer.snapshot.keep(module)
-        return tracer.sites.add(module, None)
+        router.snapshot.keep(module)
+        return router.sites.add(module, None)
 
 
 class _Forward:
     """Stands in for one module's `forward`, so that `child.forward(x)` is a call too."""
 
-    __slots__ = ("__wrapped__", "_site", "_tracer")
+    __slots__ = ("__wrapped__", "_router", "_site")
 
-    def __init__(self, tracer: Tracer, site: Site, forward: Any) -> None:
-        self._tracer, self._site, self.__wrapped__ = tracer, site, forward
+    def __init__(self, router: Router, site: Site, forward: Any) -> None:
+        self._router, self._site, self.__wrapped__ = router, site, forward
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        tracer, site, forward = self._tracer, self._site, self.__wrapped__
-        if _thread.tracer is not tracer:
-            tracer.notes.add(site.path or tracer.calls.all[0].scope, notes.OTHER_THREAD)
+        router, site, forward = self._router, self._site, self.__wrapped__
+        if _thread.router is not router:
+            router.notes.add(site.path or router.sites.all[0].cls.__name__, notes.OTHER_THREAD)
             return forward(*args, **kwargs)
         handle = site.module if site.handle is None else site.handle
         is_own_method = (
@@ -149,7 +156,7 @@ class _Forward:
         )
         if is_own_method and site.children:
             forward = types.MethodType(forward.__func__, site.handle)
-        return tracer.call_module(handle, forward, args, kwargs)
+        return router.call_module(handle, forward, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name in self.__slots__:  # not set yet, as in a copy under way

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from modflow.record import Module, Weight, qualified_name
 from modflow.tracing import torch_compat
-from modflow.tracing.facts import facts_of
+from modflow.tracing.facts import StateFacts, WeightFacts, facts_of
 from modflow.tracing.modules.sites import Site, Sites
 from modflow.tracing.recording.dataflow import dtype_name
 from modflow.tracing.torch_compat import storage_of
@@ -46,8 +46,8 @@ def tables(
         )
         modules.append(row)
     for facts in map(facts_of, attribute_nodes):
-        if facts.role in ("weight", "buffer"):
-            table, held = weights if facts.role == "weight" else buffers, facts.held
+        if isinstance(facts, StateFacts):
+            table, held = weights if isinstance(facts, WeightFacts) else buffers, facts.value
             holder, name = facts.holder or (None, "")
             if holder and id(held) not in table.positions:  # FSDP has swapped it since
                 held = dict(torch_compat.parameters(holder.module)).get(name, held)

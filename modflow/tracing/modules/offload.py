@@ -71,10 +71,9 @@ def _offloaded_slots(module: nn.Module, hook: Any) -> Iterator[tuple[Any, str, s
     if getattr(hook, "offload", False):
         parts = nn.Module.named_modules(module) if hook.place_submodules else [("", module)]
         for prefix, part in parts:
-            for kind in (torch_compat.PARAMETERS, torch_compat.BUFFERS):
-                for name, held in list((table := getattr(part, kind)).items()):
-                    if held is not None and held.is_meta:
-                        yield table, name, f"{prefix}.{name}".lstrip(".")
+            for table, name, held in torch_compat.own_slots(part):
+                if held.is_meta:
+                    yield table, name, f"{prefix}.{name}".lstrip(".")
 
 
 def _load(hook: Any, path: str) -> Tensor:

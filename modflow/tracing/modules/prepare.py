@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,9 +16,6 @@ from torch.nn.parameter import is_lazy
 from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.modules.snapshot import Snapshot
 from modflow.undo import UndoLog
-
-if TYPE_CHECKING:
-    from modflow.tracing.tracer import Tracer
 
 
 def finish_setup(modules: list[nn.Module]) -> None:
@@ -75,24 +72,36 @@ def replace_lazy_weights(modules: list[nn.Module]) -> None:
                         table[name] = cls(held.requires_grad, held.device, held.dtype)
 
 
-def disable_parallelism(modules: list[nn.Module], tracer: Tracer, log: UndoLog) -> None:
-    """Have torch's parallel wrappers run in this thread, and keep their ops out of the graph."""
+def disable_parallelism(
+    modules: list[nn.Module], has_finished: Callable[[], bool], log: UndoLog
+) -> None:
+    """Make torch's parallel wrappers run in this thread, and leave FSDP in order afterwards.
+
+    Args:
+        has_finished: Tells, when `log` runs, whether `forward` ran to its end.
+    """
     for module in (under_fsdp := _sharded(modules)):
         log.add(module.reshard)
     for root in filter(torch_compat.is_fsdp_root, under_fsdp):
-        log.add(partial(_recover, tracer, root))
+        log.add(partial(_recover, has_finished, root))
     for module in modules:
-        state = vars(module)
-        if isinstance(module, nn.DataParallel):
-            if module.device_ids:  # replicas would run in other threads
-                state["forward"] = partial(_on_first_device, module)
-        elif isinstance(module, nn.parallel.DistributedDataParallel):
-            state["require_forward_param_sync"] = False  # so that one rank can trace alone
-        for name in torch_compat.FORWARD_HOOKS:
-            if hooks := state.get(name):
-                for key, hook in hooks.items():
-                    if _is_bookkeeping(hook):
-                        hooks[key] = partial(_run_untraced, tracer, hook)
+        if isinstance(module, _PARALLEL):
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                vars(module)["require_forward_param_sync"] = False  # One rank can trace alone.
+            elif module.device_ids:  # The replicas would run in other threads.
+                vars(module)["forward"] = partial(_on_first_device, module)
+
+
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def wrap_setup_hooks(modules: list[nn.Module], wrapper: Callable[..., Any]) -> None:
+    """Have each hook that only makes weights available run as `wrapper(hook, module, ...)`."""
+    for name in torch_compat.FORWARD_HOOKS:
+        for hooks in filter(None, [vars(module).get(name) for module in modules]):
+            for key, hook in hooks.items():
+                if _is_bookkeeping(hook):
+                    hooks[key] = partial(wrapper, hook)
 
 
 def _on_first_device(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,9 +112,9 @@ def _on_first_device(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     return wrapper.module(*args, **kwargs)
 
 
-def _recover(tracer: Tracer, fsdp_root: Any) -> None:
+def _recover(has_finished: Callable[[], bool], fsdp_root: Any) -> None:
     """A failed call leaves FSDP half way. Its reset drops unsynced gradients, so only then."""
-    if not tracer.has_finished:
+    if not has_finished():
         torch_compat.reset_fsdp(fsdp_root)
 
 
@@ -113,20 +122,6 @@ def _is_bookkeeping(hook: Any) -> bool:
     """Hooks that make weights available: a lazy module's and FSDP's."""
     origin = getattr(hook, "__module__", None) or ""
     return origin.startswith(("torch.nn.modules.lazy", "torch.distributed.fsdp"))
-
-
-def _run_untraced(tracer: Tracer, hook: Callable[..., Any], module: nn.Module, *given: Any) -> Any:
-    with torch_compat.no_function_modes():
-        result = hook(module, *given)
-        tracer.sites.note_weights(tracer.sites.named(module))
-        returned = nested.tensors_in(result)
-        # It may have cast the tensors that it hands on.
-        for before, after in zip(nested.tensors_in(given)[::-1], returned[::-1], strict=False):
-            value = tracer.dataflow.known(before)
-            if value and tracer.dataflow.known(after) is None:
-                spec, node = tracer.dataflow.spec(after), tracer.create_arg(before)
-                tracer.dataflow.bind(after, spec, node, value.depends)
-        return result
 
 
 class _WriteGuard(torch.overrides.TorchFunctionMode):

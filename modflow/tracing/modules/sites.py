@@ -17,42 +17,61 @@ from ubelt import group_items
 
 from modflow.record import common_parts
 from modflow.tracing import torch_compat
-from modflow.tracing.modules.layers import Matcher, is_leaf
+from modflow.tracing.modules.layers import is_leaf
 
 _MOST_ALIASES = 200_000  # modules that all refer to each other have factorially many paths
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Site:
     """A module under one name."""
 
     index: int
     module: nn.Module
     cls: type[nn.Module]  # as the caller knows it; a lazy module changes class when it runs
-    path: str | None
+    attribute_path: str | None  # as `get_submodule` takes it; None if the model does not list it
+    path: str | None  # as the graph shows it, which a subclass of the tracer may change
     parent: Site | None
-    role: str
+    role: str = "part"  # "layer", "leaf", "container", or "part" of a layer
+    is_leaf: bool = False  # by its structure, whichever modules the user wants as layers
     layer: Site | None = None  # the layer that this is, or is part of
     handle: nn.Module | None = None  # its stand-in
     forward: Any = None  # what its `forward` is while the caller uses this name
     children: dict[str, Site] = field(default_factory=dict)
 
     def join(self, name: str) -> str | None:
-        return None if self.path is None else f"{self.path}.{name}" if self.path else name
+        return _join(self.path, name)
+
+    def __repr__(self) -> str:
+        return f"<Site {self.path!r} ({self.cls.__name__})>"
+
+
+def _join(path: str | None, name: str) -> str | None:
+    return None if path is None else f"{path}.{name}" if path else name
 
 
 class Sites:
-    """Owns every name of a model's modules and weights, and knows which the caller just used."""
+    """Owns every name of a model's modules and weights, and knows which the caller just used.
 
-    def __init__(self, root: nn.Module, matches: Matcher, not_leaves: Container[int] = ()) -> None:
+    Args:
+        is_layer: The tracer's `is_leaf_module`.
+        path_of: The tracer's `path_of_module`.
+        not_leaves: The ids of modules that have no children, but were seen to call other layers.
+    """
+
+    def __init__(
+        self,
+        is_layer: Callable[[nn.Module, str], bool],
+        path_of: Callable[[nn.Module], str],
+        not_leaves: Container[int],
+    ) -> None:
         self.all: list[Site] = []
         self.of_module: dict[int, list[Site]] = {}
         self.of_handle: dict[int, Site] = {}
         self.holders: dict[int, list[tuple[Site, str]]] = {}  # by parameter
         self.weights: list[Tensor] = []  # kept alive, so that the ids in `holders` stay theirs
         self._last_named: dict[int, Site] = {}  # by module or parameter
-        self._matches, self._not_leaves = matches, not_leaves
-        self.root = self.add(root, "")
+        self._is_layer, self._path_of, self._not_leaves = is_layer, path_of, not_leaves
 
     def add(self, top: nn.Module, path: str | None) -> Site:
         """Add a tree of modules. `path` is None when they are not registered in the model."""
@@ -62,13 +81,15 @@ class Sites:
             module, parent, name = pending.pop()
             if id(module) in self.of_module and self._is_left_out(module, parent, path):
                 continue
-            site_path = parent.join(name) if parent else path
-            site = Site(len(self.all), module, type(module), site_path, parent, "part")
-            children = torch_compat.children(module)
-            self._assign_role(site, children)
+            own_path = _join(parent.attribute_path, name) if parent else path
+            site = Site(len(self.all), module, type(module), own_path, own_path, parent)
             self.all.append(site)
             self.of_module.setdefault(id(module), []).append(site)
             self.of_handle.setdefault(id(module), site)
+            if own_path:
+                site.path = self._path_of(module)
+            children = torch_compat.children(module)
+            self._assign_role(site, children)
             self.note_weights(site, is_new=True)
             if parent:
                 parent.children[name] = site
@@ -76,6 +97,20 @@ class Sites:
         if path == "" and not any(site.role == "layer" for site in self.all):
             self._make_root_a_layer_if_it_matches()
         return self.all[start]
+
+    def attribute_path(self, module: nn.Module) -> str | None:
+        """Return the path of a stand-in, or the latest that was added for a module."""
+        site = self._latest(module)
+        return site.attribute_path if site else None
+
+    def is_leaf(self, module: nn.Module) -> bool:
+        """Tell whether a module has no children, or only such as are its own machinery."""
+        site = self._latest(module)
+        return site is not None and site.is_leaf
+
+    def _latest(self, module: nn.Module) -> Site | None:
+        sites = self.of_module.get(id(module))
+        return sites[-1] if sites else self.of_handle.get(id(module))
 
     def note_weights(self, site: Site, *, is_new: bool = False) -> None:
         for name, weight in torch_compat.parameters(site.module):
@@ -85,13 +120,13 @@ class Sites:
             if is_new or (site, name) not in holders:
                 holders.append((site, name))
 
-    def name(self, site: Site) -> None:
+    def use(self, site: Site) -> None:
         """Note that the caller just reached a module by this name."""
         self._last_named[id(site.module)] = site
         if site.forward is not None:
             vars(site.module)["forward"] = site.forward
 
-    def named(self, module: nn.Module) -> Site:
+    def last_used(self, module: nn.Module) -> Site:
         return self._last_named.get(id(module)) or self.of_module[id(module)][0]
 
     def find_weight(self, tensor: Any) -> Tensor | None:
@@ -109,18 +144,18 @@ class Sites:
         sharing = group_items(plain, torch_compat.storage_of)
         return {storage: weights[0] for storage, weights in sharing.items() if len(weights) == 1}
 
-    def find_holder(self, held: Any, caller: Site) -> tuple[str, tuple[Site, str] | None]:
-        """Whether this is a "weight", a "buffer" or a "constant", and its module and name."""
+    def find_holder(self, held: Any, caller: Site) -> tuple[Site, str] | None:
+        """Return the module and the name under which `caller` reached a parameter or a buffer."""
         if id(held) not in self.holders and isinstance(held, nn.Parameter):
             for site in self.all:  # FSDP swaps weights as it goes
                 self.note_weights(site)
         if holders := self.holders.get(id(held)):
-            return "weight", holders[0] if len(holders) == 1 else self._likeliest(held, caller)
+            return holders[0] if len(holders) == 1 else self._likeliest(held, caller)
         for name, buffer in torch_compat.buffers(caller.module):
             if buffer is held:
-                return "buffer", (caller, name)
+                return caller, name
         holder = self._buffer_holders.get(id(held)) if isinstance(held, Tensor) else None
-        return ("buffer", holder[:2]) if holder else ("constant", None)
+        return holder[:2] if holder else None
 
     @cached_property
     def _buffer_holders(self) -> dict[int, tuple[Site, str, Tensor]]:
@@ -167,7 +202,7 @@ class Sites:
         table = _WatchedTable(getattr(parent.module, torch_compat.CHILDREN))
         for name, child in parent.children.items():
             table[name] = child.module if child.handle is None else child.handle
-            table.watchers[name] = lambda child=child: self.name(child)  # type: ignore[misc]
+            table.watchers[name] = lambda child=child: self.use(child)  # type: ignore[misc]
         if parent.handle is None:
             vars(parent.module)[torch_compat.CHILDREN] = table
         elif type(parent.handle) is not type(parent.module):
@@ -189,9 +224,9 @@ class Sites:
         if site.parent is not None and site.parent.layer is not None:
             site.layer = site.parent.layer
             return
-        if any(id(child) in self.of_module or child is site.module for _, child in children):
+        if any(id(child) in self.of_module for _, child in children):
             children = [item for item in children if not _encloses(item[1], site)]
-        leaf = (
+        leaf = site.is_leaf = (
             is_leaf(site.module, children, is_root=site.path == "")
             and id(site.module) not in self._not_leaves
         )
@@ -200,7 +235,7 @@ class Sites:
         is_eligible = site.path != "" or (
             leaf and not isinstance(site.module, torch.jit.ScriptModule)
         )
-        if is_eligible and self._matches(site.path or "", site.module, leaf):
+        if is_eligible and self._is_layer(site.module, site.path or ""):
             site.role, site.layer = "layer", site
         else:
             site.role = "leaf" if leaf else "container"
@@ -208,7 +243,7 @@ class Sites:
     def _make_root_a_layer_if_it_matches(self) -> None:
         """Only as a last resort: a graph of one node says nothing about a model that has more."""
         root = self.all[0]
-        if self._matches("", root.module, root.role == "leaf"):
+        if self._is_layer(root.module, ""):
             for site in self.all:
                 site.role, site.layer = "part", root
             root.role = "layer"

@@ -1,4 +1,9 @@
-"""The nodes for what goes into and comes out of a model or a layer, whatever its form."""
+"""The nodes for what goes into and comes out of a model or a layer.
+
+Arguments and results come in any form: tensors, nested containers, dataclasses, a key-value cache.
+Each tensor inside gets a node of its own. If an LSTM returns `(output, (h, c))`, its `call_module`
+node is followed by three nodes that pick those tensors out.
+"""
 
 from __future__ import annotations
 
@@ -8,73 +13,100 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from modflow.tracing import nested
-from modflow.tracing.facts import BODY, Facts, ModuleCall, facts_of
+from modflow.tracing import nested, torch_compat
+from modflow.tracing.facts import (
+    BODY,
+    BundleFacts,
+    InputFacts,
+    LayerFacts,
+    ModuleCall,
+    OutputFacts,
+    facts_of,
+)
 from modflow.tracing.inputs.guesses import is_mask
+from modflow.tracing.modules.calls import CallStack
+from modflow.tracing.modules.sites import Sites
+from modflow.tracing.modules.states import ModuleState
 from modflow.tracing.recording.builder import GraphBuilder
 from modflow.tracing.recording.dataflow import DATA, MASK, Dataflow, Value
 from modflow.tracing.replay import Template, rebuild
 
 
 class Boundary:
-    """Turns nested arguments and results into nodes. It owns the placeholders of input objects."""
+    """Turns nested arguments and results into nodes.
+
+    Args:
+        modules: The model's modules. A result that refers to one is copied without it.
+        alias: The runner's function that makes a second tensor object on the same memory.
+    """
 
     def __init__(
         self,
         builder: GraphBuilder,
         dataflow: Dataflow,
+        sites: Sites,
+        calls: CallStack,
         modules: Sequence[nn.Module],
         alias: Callable[[Any], Any],
     ) -> None:
-        self._builder, self._dataflow, self._modules, self._alias = (
-            builder,
-            dataflow,
-            modules,
-            alias,
-        )
-        self._given: dict[int, tuple[Any, fx.Node]] = {}
+        self._builder, self._dataflow, self._sites, self._calls = builder, dataflow, sites, calls
+        self._modules, self._alias = modules, alias
+        self._arguments: dict[int, tuple[Any, fx.Node]] = {}  # each with its placeholder, by id
 
     def add_input(self, name: str, given: Any) -> None:
-        """Add a placeholder, and an input node for each tensor in the argument."""
-        builder, dataflow = self._builder, self._dataflow
+        """Add the placeholder for one argument of the model, and a node for each tensor in it."""
+        builder, dataflow, call = self._builder, self._dataflow, self._calls.current
         target = name if name.isidentifier() else "".join(filter(str.isalnum, f"arg{name}"))
-        placeholder = builder.add(builder.facts("alias"), "placeholder", target, target)
+        is_new_tensor = isinstance(given, nested.TENSORS) and dataflow.known(given) is None
+        placeholder = builder.add(
+            InputFacts(call, (), (dataflow.spec(given),), None, name)
+            if is_new_tensor
+            else BundleFacts(call, (), (), None),
+            "placeholder",
+            target,
+            target,
+        )
         if type(given) not in nested.LITERALS:
-            self._given[id(given)] = given, placeholder
+            self._arguments[id(given)] = given, placeholder
         for keys, tensor in nested.leaves(given):
             if dataflow.known(tensor) is None:
-                spec = dataflow.spec(tensor)
-                node = builder.pick(placeholder, keys, spec) if keys else placeholder
-                facts = facts_of(node)
-                facts.role, facts.results, facts.reads = "input", (spec,), ()
-                facts.name = f"{name}.{nested.label(keys)}" if keys else name
+                node = placeholder
+                if keys:
+                    label = f"{name}.{nested.label(keys)}"
+                    facts = InputFacts(call, (), (dataflow.spec(tensor),), None, label)
+                    node = builder.pick(facts, placeholder, keys)
                 dataflow.bind_input(tensor, node, MASK if is_mask(tensor) else DATA)
 
     def forget_inputs(self) -> None:
-        self._given.clear()
+        """Let go of the model's arguments, so that they do not look like tensors that leaked."""
+        self._arguments.clear()
 
     def add_output(self, result: Any) -> tuple[fx.Node, list[tuple[str, list[fx.Node]]]]:
-        """The output node, and the label and the nodes of each of the model's results."""
+        """Add the output node. Returns it, and the label and the nodes of each of the results."""
+        builder = self._builder
+        builder.line = None
         outputs = [
-            (nested.label(keys), list(map(self.source, held)))
-            for keys, held in nested.results(result)
+            (nested.label(keys), list(map(builder.node_of, tensors)))
+            for keys, tensors in nested.results(result)
         ]
         reads = [node for _, nodes in outputs for node in nodes]
-        facts = self._builder.facts("output", reads, [facts_of(node).results[0] for node in reads])
-        facts.operands, facts.operand_specs = reads, facts.results
+        specs = [facts_of(node).results[0] for node in reads]
+        facts = OutputFacts(self._calls.current, reads, specs, None)
         args = (self.argument(result, is_final=True),)
-        return self._builder.add(facts, "output", "output", "output", args), outputs
-
-    def source(self, tensor: Any) -> fx.Node:
-        return self._builder.source(tensor, self._dataflow.value(tensor))
+        return builder.add(facts, "output", "output", "output", args), outputs
 
     def argument(self, value: Any, is_final: bool = False) -> Any:
-        """A value as fx spells it. An object that `is_final` will not be changed any more."""
+        """Return a value as an argument of an fx node, with a node in the place of each tensor.
+
+        Args:
+            is_final: Whether nothing will change the value any more, as for the model's result.
+                Only then can a mutable object be described by a copy.
+        """
         kind = type(value)
         if kind in nested.LITERALS:
             return value
         if isinstance(value, nested.TENSORS):
-            return self.source(value)
+            return self._builder.node_of(value)
         if kind is tuple or kind is list or kind is torch.Size:
             items = [self.argument(item, is_final) for item in value]
             return items if kind is list else tuple(items)
@@ -82,68 +114,112 @@ class Boundary:
             return {key: self.argument(item, is_final) for key, item in value.items()}
         if kind is slice:
             return slice(*self.argument((value.start, value.stop, value.step)))
-        if id(value) in self._given:
-            return self._given[id(value)][1]
+        if id(value) in self._arguments:
+            return self._arguments[id(value)][1]
         return self._object(value, is_final)
 
-    def finish_layer(
-        self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
-    ) -> tuple[fx.Node, Any]:
-        """Close a layer's body and add its node. Returns that, and the result for the caller."""
-        builder, dataflow = self._builder, self._dataflow
-        body = builder.body
-        passed_on: dict[int, Value] = {}
+    def start_layer(
+        self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Open a layer's body. Returns the arguments for its node, as they are before it runs."""
+        self._builder.line = call.source
+        self._calls.current = call.parent or call  # Nodes for the arguments belong to the caller.
+        fx_args = self.argument(args), self.argument(kwargs) if kwargs else {}
+        self._calls.current = call
+        self._builder.open_body()
+        return fx_args
 
-        def own(tensor: Any) -> Any:
-            """An argument that comes back gets a second identity; its other users are not fed."""
+    def finish_layer(
+        self,
+        call: ModuleCall,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        result: Any,
+        states: dict[int, ModuleState] | None,
+    ) -> tuple[fx.Node, Any]:
+        """Close a layer's body and add its node. Returns the node and the caller's result."""
+        builder, dataflow = self._builder, self._dataflow
+        body, builder.line = builder.body, call.source
+        modified_arguments: set[int] = set()  # the ids of those that it wrote to and returns
+
+        def as_own_result(tensor: Any) -> Any:
+            # An argument that comes back unchanged gets a second tensor object. Otherwise the
+            # other users of that argument would seem to be fed by this layer.
             value = dataflow.value(tensor)
-            node = builder.source(tensor, value)
+            node = builder.node_of(tensor, value)
             if builder.is_from_outside(value):
                 writes = value.memory.writes
-                if not writes or writes[-1].graph is not body:
+                if writes and writes[-1].graph is body:
+                    modified_arguments.add(id(tensor))
+                else:
                     tensor = self._alias(tensor)
                     dataflow.bind(tensor, value.spec, node, value.depends, value)
-                else:
-                    passed_on[id(tensor)] = value
             return tensor
 
         if isinstance(result, nested.TENSORS):
-            result = own(result)
+            result = as_own_result(result)
             leaves: list[tuple[nested.Keys, Any]] = [((), result)]
         else:
-            result = nested.replace(result, own, keep_unchanged=True)
+            result = nested.replace(result, as_own_result, keep_unchanged=True)
             leaves = list(nested.leaves(result))
-        made, returned = [], []
+        made: list[tuple[int, nested.Keys, Value, int]] = []
+        returned: list[fx.Node] = []
         for slot, (keys, tensor) in enumerate(leaves):
             value = dataflow.value(tensor)
             node = value.node or value.memory.creator
             is_made_here = node is not None and node.graph is body
-            if id(tensor) in passed_on or (is_made_here and not builder.is_from_outside(value)):
-                returned.append(builder.source(tensor, value))
+            if id(tensor) in modified_arguments or (
+                is_made_here and not builder.is_from_outside(value)
+            ):
+                returned.append(builder.node_of(tensor, value))
                 made.append((slot, keys, value, value.depends))
-        facts = builder.facts("alias", returned)
-        builder.add(facts, "output", "output", "output", (tuple(returned),))
+        results = BundleFacts(call, returned, (), call.source)
+        builder.add(results, "output", "output", "output", (tuple(returned),))
         builder.close_body()
 
-        facts = Facts("layer", call, (), call.results, operand_specs=call.inputs)
+        facts = LayerFacts(call, (), call.results, call.source, states=states)
         layer = builder.add_layer(facts, args, kwargs)
         layer.meta[BODY] = body
         for (slot, keys, value, depends), inner in zip(made, returned, strict=True):
-            node = builder.pick(layer, keys, value.spec, slot) if keys else layer
-            facts_of(node).made_by = inner
-            builder.rebind(value, node, depends)
+            if keys:
+                picked = builder.alias_facts(layer, value.spec, slot)
+                picked.made_by = inner
+                value.rebind(builder.pick(picked, layer, keys), depends)
+            else:
+                facts.made_by = inner
+                value.rebind(layer, depends)
         return layer, result
 
+    def run_untraced(self, hook: Callable[..., Any], module: nn.Module, *given: Any) -> Any:
+        """Run a hook that only makes a module's weights available, and keep its ops unrecorded.
+
+        FSDP's hook may also cast the module's inputs. Each new tensor that it returns is therefore
+        recorded as the one that it replaces.
+        """
+        dataflow = self._dataflow
+        with torch_compat.no_function_modes():
+            result = hook(module, *given)
+            self._sites.note_weights(self._sites.last_used(module))
+            olds, news = nested.tensors_in(given), nested.tensors_in(result)
+            for old, new in zip(olds[::-1], news[::-1], strict=False):
+                value = dataflow.known(old)
+                if value and dataflow.known(new) is None:
+                    node = self._builder.node_of(old, value)
+                    dataflow.bind(new, dataflow.spec(new), node, value.depends)
+            return result
+
     def _object(self, value: Any, is_final: bool) -> fx.Node:
+        """Return a node that gives an object which fx cannot write as a literal."""
         builder, kind = self._builder, type(value).__name__
-        held = nested.tensors_in(value)
-        if not held:
+        tensors = nested.tensors_in(value)
+        if not tensors:
             return builder.constant(value)
         if not is_final and nested.fields(value) is None:
-            return builder.hidden((), (), f"it passes a layer a {kind}, which may change later")
+            return builder.opaque((), (), f"it passes a layer a {kind}, which may change later")
         try:
-            template = Template.of(value, held, self._modules)
+            template = Template.of(value, tensors, self._modules)
         except Exception as error:
-            return builder.hidden((), (), f"a {kind} cannot be copied ({error})")
-        args = (builder.constant(template), *map(self.source, held))
-        return builder.add(builder.facts("alias"), "call_function", rebuild, "rebuild", args)
+            return builder.opaque((), (), f"a {kind} cannot be copied ({error})")
+        args = (builder.constant(template), *map(builder.node_of, tensors))
+        facts = BundleFacts(self._calls.current, (), (), builder.line)
+        return builder.add(facts, "call_function", rebuild, "rebuild", args)

@@ -6,20 +6,28 @@ import ast
 import linecache
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import filterfalse
+from pathlib import Path
 from types import CodeType, FrameType
+from typing import Any
 
 import torch
 
-import modflow
-
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_MODFLOW = os.path.dirname(modflow.__file__) + os.sep
+_MODFLOW = str(Path(__file__).parents[2]) + os.sep
 _PLUMBING = (_MODFLOW, *(_TORCH + name for name in ("overrides.py", "_tensor.py")))
 # These read values to check arguments and pick kernels, which moves no edge.
 _TORCH_CHECKS = tuple(_TORCH + name for name in ("nn" + os.sep, "distributions", "ao", "__init__"))
+
+
+def call_model(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call a model. Every search of the stack for the model's code ends at this frame."""
+    return model(*args, **kwargs)
+
+
+MODEL_BOUNDARY = call_model.__code__
 
 
 def is_users(frame: FrameType) -> bool:
@@ -78,7 +86,7 @@ def is_in_a_module() -> bool:
 def _model_frames() -> Iterator[FrameType]:
     """The stack from here up to where modflow called the model."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and not (frame.f_code.co_name == "_follow" and is_plumbing(frame)):
+    while frame and frame.f_code is not MODEL_BOUNDARY:
         yield frame
         frame = frame.f_back
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -16,7 +16,7 @@ from modflow.tracing.facts import TensorSpec
 from modflow.tracing.torch_compat import storage_of
 
 # What a value depends on, as bits. A value that depends on none is the same in every run.
-DATA, MASK, WEIGHT, CHANCE = 1, 2, 4, 8
+DATA, MASK, WEIGHT, RANDOM = 1, 2, 4, 8
 INPUT = DATA | MASK
 SIZED_BY_VALUES = 16  # its very shape may differ from run to run
 
@@ -64,6 +64,10 @@ class Value:
         self.memory = memory
         self.depends = depends
         self.seen = len(memory.writes)  # the writes that `node` already accounts for
+
+    def rebind(self, node: fx.Node, depends: int) -> None:
+        """Let `node` stand for the tensor from now on, with all writes so far accounted for."""
+        self.node, self.depends, self.seen = node, depends, len(self.memory.writes)
 
     def all_depends(self) -> int:
         """`depends`, with the writes since `node`."""
@@ -154,6 +158,9 @@ class Dataflow:
                 return _make_spec(None if tensor.is_nested else tensor.shape, None, tensor.dtype)
             except (RuntimeError, ValueError):
                 return UNKNOWN
+
+    def specs(self, tensors: Iterable[Any]) -> list[TensorSpec]:
+        return [self.value(tensor).spec for tensor in tensors]
 
     def live_values(self) -> Iterator[tuple[Any, Value]]:
         for value in list(self._values.values()):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from modflow.options import Limits
+
 _READS_PER_OP = 10  # asking for a shape is about this much quicker than an op
 _STEADY_GROWTH = 10  # times in a row; more than the levels of any image pyramid
 _GROWN_OP_COST = 4  # no earlier result of such an op can be used again
@@ -26,11 +28,16 @@ class OverLimit(Stop):
 class Budget:
     """Counts the work of one run, and raises `OverLimit` when there is too much."""
 
-    def __init__(self, most_ops: int, most_growth_bytes: int) -> None:
+    def __init__(self, limits: Limits) -> None:
         self.ops = 0.0
-        self._most_ops, self._most_bytes = most_ops, most_growth_bytes
+        self._limits, self._most_ops = limits, limits.ops_for(0)
+        self._most_bytes = limits.growth_bytes
         self._latest: dict[Hashable, tuple[int, int]] = {}  # size, and how often it has grown
         self._grown_bytes = 0
+
+    def allow_for(self, modules: int) -> None:
+        """Set the limit on ops to the one for a model with this many modules."""
+        self._most_ops = self._limits.ops_for(modules)
 
     def count(self, ops: float = 1) -> None:
         self.ops += ops

@@ -5,7 +5,7 @@ from __future__ import annotations
 from modflow.tracing.modules.calls import CallStack
 from modflow.tracing.ops import Kind, Op
 from modflow.tracing.recording import call_site
-from modflow.tracing.recording.dataflow import CHANCE, INPUT, MASK, SIZED_BY_VALUES
+from modflow.tracing.recording.dataflow import INPUT, MASK, RANDOM, SIZED_BY_VALUES
 
 BRANCH = "a branch was chosen by a tensor's values; another input may differ"
 LEFT_TORCH = "values left torch ({}); edges may be missing, and another input may differ"
@@ -15,7 +15,7 @@ INSIDE_OP = "the functions passed to {} cannot be seen; edges may be missing"
 OTHER_THREAD = "it ran in another thread, which cannot be seen; edges may be missing"
 ASSUMED = "there are no weights to route by, so {} was assumed to choose each option in turn"
 UNFOLLOWED = "it cannot take symbolic values, so it is assumed to read all its arguments"
-CHANCE_OUTSIDE = "random numbers were drawn outside torch; another run may differ"
+RANDOM_OUTSIDE_TORCH = "random numbers were drawn outside torch; another run may differ"
 UNDONE_WRITE = "a write to a tensor outside the model was undone; if that is a cache, clear it"
 LEAKED = (
     "a tensor without values is still held outside the model, as by a cache or a hook; "
@@ -35,6 +35,9 @@ class Notes:
     def add(self, scope: str, text: str, place: str = "") -> None:
         self._scopes.setdefault((text, place), {})[scope] = None
 
+    def add_for_model(self, text: str) -> None:
+        self.add(self._calls.all[0].scope, text)
+
     def add_here(self, text: str) -> None:
         self.add(self._calls.current.scope, text, call_site.users_line())
 
@@ -46,7 +49,7 @@ class Notes:
 
     def values_were_read(self, op: Op, depends: int, *, in_layer: bool) -> None:
         """Python was handed values with these dependencies."""
-        depends &= INPUT | CHANCE if in_layer else ~SIZED_BY_VALUES
+        depends &= INPUT | RANDOM if in_layer else ~SIZED_BY_VALUES
         if not depends:
             return
         # Most transformers have a helper ask whether the mask can be dropped. That is worth a

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, nn
 
 from modflow.tracing import nested
-from modflow.tracing.ops import Signature
 from modflow.tracing.ops.layouts import (
     META,
     broadcast,
@@ -27,6 +26,7 @@ from modflow.tracing.ops.layouts import (
 )
 from modflow.tracing.recording.dataflow import Value
 from modflow.tracing.recording.limits import NeedsValues
+from modflow.tracing.runners.meta_kernels import from_rule, on_meta
 from modflow.tracing.runners.real import OpCall
 from modflow.tracing.torch_compat import storage_of
 
@@ -246,40 +246,6 @@ class ResultInference:
         if _is_known_integer(tensor, call.values[at]):
             memory.copy_(tensor.as_strided(memory.shape, (1,)))
         return dummy
-
-
-def from_rule(signature: Signature, tensors: Sequence[Tensor]) -> Any:
-    rule = signature.op.shapes.rule
-    if rule is None or not signature.is_bound:
-        return None
-    try:
-        return rule(**signature.named(tensors))
-    except Exception:
-        return None  # the kernels know better, or give the proper error
-
-
-def on_meta(func: Callable[..., Any], args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> Any:
-    """Run a meta kernel. A view of a real tensor stays one, so that writes through it are seen."""
-    if kwargs.get("device") is not None:
-        kwargs = {**kwargs, "device": META}
-    if all(tensor.is_meta for tensor in tensors):
-        return func(*args, **kwargs)
-    twins = {id(tensor): meta_twin(tensor) for tensor in tensors}
-    args, kwargs = nested.map_operands((args, kwargs), lambda tensor: twins[id(tensor)])
-    real = {id(storage_of(twins[id(item)])): item for item in tensors if not item.is_meta}
-
-    def back_to_real(result: Tensor) -> Tensor:
-        base = real.get(id(storage_of(result)))
-        if base is None or base.dtype != result.dtype:
-            return result
-        if result is twins[id(base)]:
-            if result.shape != base.shape:
-                raise NeedsValues("it resizes a real tensor")
-            return base
-        offset = base.storage_offset() + result.storage_offset()
-        return base.as_strided(result.shape, result.stride(), offset)
-
-    return nested.replace(func(*args, **kwargs), back_to_real, keep_unchanged=True)
 
 
 def _refilled(result: Any, tensors: Sequence[Tensor | None]) -> Any:

@@ -1,14 +1,27 @@
-"""Computing chosen nodes of a trace for real, with the bodies of layers opened."""
+"""Computing chosen nodes of a shape-only trace for real, with the bodies of layers opened.
+
+`leaks.py` uses this to find the true values of a tensor that a cache has kept. `fx.Interpreter`
+would run every node and call whole layers, with their hooks; this runs only the ops that the chosen
+nodes need.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import fx
 
 from modflow.tracing import nested
-from modflow.tracing.facts import facts_of
+from modflow.tracing.dependencies import requirements, upstream
+from modflow.tracing.facts import (
+    AliasFacts,
+    AttributeFacts,
+    LayerFacts,
+    OpaqueFacts,
+    OpFacts,
+    facts_of,
+)
 from modflow.tracing.modules.snapshot import Snapshot
 from modflow.tracing.torch_compat import storage_of
 
@@ -16,64 +29,50 @@ from modflow.tracing.torch_compat import storage_of
 def compute(
     nodes: Sequence[fx.Node], wanted: Iterable[fx.Node], inputs: Iterable[Any], snapshot: Snapshot
 ) -> dict[fx.Node, Any]:
-    """The values of the wanted nodes and of all that they need.
+    """Return the values of the wanted nodes, and of all nodes that they need.
 
-    `nodes` has every node in execution order, and `inputs` the model's arguments. What is written
-    to the model's own tensors goes into the snapshot first.
+    Args:
+        nodes: Every node of the run, in execution order.
+        inputs: The model's arguments, with true values.
+        snapshot: Saves each of the model's own tensors before an op writes to it.
     """
-    needed, pending = set(wanted), list(wanted)
-    while pending:
-        earlier = set(_needs(pending.pop())) - needed
-        needed |= earlier
-        pending += earlier
+    needed = upstream(wanted, requirements)
     placeholders = (node for node in nodes if node.op == "placeholder" and not facts_of(node).reads)
     values = dict(zip(placeholders, inputs, strict=False))
-    older: set[Any] = set()
+    models_storages: set[Any] = set()
     for node in nodes:
         if node in needed and node not in values:
             facts = facts_of(node)
-            if facts.role == "op" and facts.signature:
+            if isinstance(facts, OpFacts):
                 for at in (*facts.signature.written, *facts.signature.updated):
-                    if storage_of(target := values[facts.operands[at]]) in older:
+                    if storage_of(target := values[facts.operands[at]]) in models_storages:
                         snapshot.keep_tensor(target)
+            elif isinstance(facts, AttributeFacts):
+                tensors = nested.tensors_in(facts.value, objects=False)
+                models_storages.update(map(storage_of, tensors))
             values[node] = _run(node, values)
-            if node.op == "get_attr":
-                older.update(map(storage_of, nested.tensors_in(facts.held, objects=False)))
     return values
 
 
-def _needs(node: fx.Node) -> Iterator[fx.Node]:
-    facts = facts_of(node)
-    if facts.made_by is not None:
-        yield facts.made_by
-    else:
-        yield from (*node.all_input_nodes, *facts.reads)
-
-
 def _run(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+    """Return the value of one node, given those of its requirements."""
     facts = facts_of(node)
-    if facts.made_by is not None:
+    if isinstance(facts, AttributeFacts):
+        return facts.value
+    if isinstance(facts, LayerFacts | AliasFacts) and facts.made_by is not None:
         return values[facts.made_by]
-    if node.op == "get_attr":
-        return facts.held
-    if node.op == "placeholder":
+    if node.op == "placeholder":  # of a body
         return values[facts.reads[0]]
-    if (
-        facts.role == "hidden"
-        and facts.reads
-        and [*facts.results] == [*facts_of(facts.reads[0]).results]
-    ):
-        return values[facts.reads[0]]
+    if isinstance(facts, OpaqueFacts) and facts.origin:
+        origin, _ = facts.origin
+        if [*facts.results] == [*facts_of(origin).results]:
+            return values[origin]
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-    if node.op == "call_module":  # a stock layer, which has no body
-        module = facts.call.site.module
-        return type(module).forward(_in_eval_mode(module), *args)
+    if isinstance(facts, LayerFacts) and facts.stock_op:
+        signature = facts.stock_op.facts.signature
+        operands = [*args, *facts.stock_op.tensors.values()]
+        args, kwargs = signature.spelled(operands, lambda item: item)
+        return signature.op.spelling.fx_target(*args, **kwargs)
     if node.op == "call_method":
         return getattr(args[0], node.target)(*args[1:], **kwargs)  # type: ignore[arg-type]
     return node.target(*args, **kwargs)  # type: ignore[operator]
-
-
-def _in_eval_mode(module: Any) -> Any:
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), training=False)
-    return twin

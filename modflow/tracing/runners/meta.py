@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,14 +19,11 @@ from modflow.tracing.facts import TensorSpec
 from modflow.tracing.ops.layouts import META
 from modflow.tracing.recording import notes
 from modflow.tracing.recording.limits import NeedsValues
-from modflow.tracing.runners import inference
+from modflow.tracing.recording.notes import Notes
+from modflow.tracing.runners import inference, meta_kernels
 from modflow.tracing.runners.inference import Recipe
 from modflow.tracing.runners.real import OpCall, Runner
 from modflow.tracing.torch_compat import storage_of
-from modflow.undo import UndoLog
-
-if TYPE_CHECKING:
-    from modflow.tracing.tracer import Tracer
 
 _LARGEST_REAL = 2**20  # elements of a constant that is patterned on a meta tensor
 _PLAIN = (Tensor, nn.Parameter)
@@ -53,9 +50,8 @@ class MetaRunner(Runner):
         self._any_elsewhere = False
         self._scratch: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
 
-    def start(self, tracer: Tracer, arguments: dict[str, Any], log: UndoLog) -> dict[str, Any]:
-        self._notes, self._root = tracer.notes, tracer.calls.current.scope
-        return arguments
+    def start(self, notes: Notes) -> None:
+        self._notes = notes
 
     def skips(self, call: OpCall) -> bool:
         if call.op.memory.keeps_values and len(call.tensors) == 1:
@@ -95,20 +91,24 @@ class MetaRunner(Runner):
             if type(tensor) not in _PLAIN or spec.stride is None:
                 raise NeedsValues(f"a {type(tensor).__name__} of its kind has no shape-only form")
         if autocast:
-            self._notes.add(self._root, notes.AUTOCAST)
+            self._notes.add_for_model(notes.AUTOCAST)
         if op.values.asserts:
             return None
         if op.memory.keeps_values and not call.tensors[0].is_meta:
             raise NeedsValues(f"it gives a real tensor new contents ({op.name})")
 
         if op.shapes.changes_device:
-            result = self._moved(call)
+            result, device = meta_kernels.moved(
+                op, call.func, call.args, call.kwargs, self._device_of
+            )
+            self._place(result, device)
         elif autocast or is_transformed or (op.memory.is_view and len(call.tensors) == 1):
             result = self._inference.from_meta_kernel(call)
         else:
             result = self._remembered(call)
         if self._any_elsewhere and not op.shapes.changes_device:
-            self._place(result, self._result_device(call))
+            devices = list(map(self._device_of, call.tensors))
+            self._place(result, meta_kernels.result_device(call.kwargs, devices))
 
         signature = call.signature
         for at in signature.written:
@@ -131,7 +131,7 @@ class MetaRunner(Runner):
             return None
         if layout := self._layer_results.get((signature, specs)):
             return torch.empty_strided(layout[0], layout[1], dtype=layout[2], device=META)
-        result: Tensor | None = inference.from_rule(signature, tensors)
+        result: Tensor | None = meta_kernels.from_rule(signature, tensors)
         if result is not None:
             self._layer_results[signature, specs] = result.shape, result.stride(), result.dtype
         return result
@@ -153,32 +153,12 @@ class MetaRunner(Runner):
             self._devices.get(storage_of(tensor), self._home) if self._any_elsewhere else self._home
         )
 
-    def _result_device(self, call: OpCall) -> torch.device:
-        if (named := call.kwargs.get("device")) is not None:
-            return torch_compat.with_index(named)
-        devices = [self._device_of(tensor) for tensor in call.tensors]
-        return next((device for device in devices if device.type != "cpu"), devices[0])
-
     def _place(self, result: Any, device: torch.device) -> None:
         if device != self._home:
             for tensor in nested.tensors_in(result, objects=False):
                 if tensor.is_meta:
                     self._devices[storage_of(tensor)] = device
                     self._any_elsewhere = True
-
-    def _moved(self, call: OpCall) -> Any:
-        """`to` and its kin. The result stays on `meta`, and only reports the new device."""
-        tensor = call.tensors[0]
-        here = self._device_of(tensor)
-        move = call.op.shapes.changes_device(self._device_of, *call.args, **call.kwargs)  # type: ignore[misc]
-        if move is None:
-            return call.func(torch.empty(0, dtype=tensor.dtype, device=here))
-        device, options = move
-        device = here if device is None else torch_compat.with_index(device)
-        options["copy"] = options.get("copy", False) or device != here
-        result = inference.on_meta(Tensor.to, (tensor,), options, [tensor])
-        self._place(result, device)
-        return result
 
     def _with_scratch_memory(self, tensor: Tensor) -> Tensor:
         """A meta tensor's address is 0, on which a kernel would end the process."""

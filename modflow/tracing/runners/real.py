@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from modflow.tracing.facts import ModuleCall, TensorSpec
+from modflow.tracing.facts import TensorSpec
 from modflow.tracing.ops import Op, Signature
 from modflow.tracing.recording.dataflow import Value
-from modflow.undo import UndoLog
-
-if TYPE_CHECKING:
-    from modflow.tracing.tracer import Tracer
+from modflow.tracing.recording.notes import Notes
 
 
 @dataclass(slots=True)
@@ -52,13 +49,8 @@ class Runner:
     name = "real"
     skips_layers = False  # whether `result_without_running` is worth asking
 
-    def start(self, tracer: Tracer, arguments: dict[str, Any], log: UndoLog) -> dict[str, Any]:
-        """Called once before the run. Returns the arguments that the model is to get."""
-        return arguments
-
-    def apply_to_proxies(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Carry out an op that a proxy reports. Only a runner that makes proxies is asked."""
-        raise NotImplementedError
+    def start(self, notes: Notes) -> None:
+        """Prepare for the run. `notes` takes what the user should know about its results."""
 
     def compute(self, call: OpCall) -> Any:
         """The result of a call that is not skipped."""
@@ -87,10 +79,6 @@ class Runner:
     def read_values(self, call: OpCall) -> Any:
         """Hand a tensor's values to Python."""
         return call.run()
-
-    def replace_failed_call(self, call: ModuleCall, args: Any, kwargs: Any) -> Any:
-        """A result for a module whose `forward` raised, or `NotImplemented` to let it fail."""
-        return NotImplemented
 
     def alias(self, tensor: Any) -> Any:
         """Another object for the same values and the same memory."""

@@ -15,11 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from modflow.editing import copies
-from modflow.editing.replay import program
-from modflow.editing.replay.guard import Guard
+from modflow.editing import copying
+from modflow.editing.replays import program
+from modflow.editing.replays.guard import Guard
 from modflow.errors import ModflowError
 from modflow.options import Limits
+from modflow.saved import Reference, Saved
 from modflow.tracing import nested, torch_compat
 from modflow.tracing.inputs.example import entry
 from modflow.tracing.modules.layers import walk
@@ -27,7 +28,7 @@ from modflow.tracing.start import trace_model
 
 
 @dataclass(eq=False)
-class Fallback:
+class Fallback(Saved):
     """A copy of the model, for the calls that the graph does not cover."""
 
     model: nn.Module
@@ -36,14 +37,14 @@ class Fallback:
 
 
 @dataclass(eq=False)
-class Basis:
+class Basis(Saved):
     """What a replay knows of its trace."""
 
     guard: Guard
     names: list[str]  # of the arguments
     positional: int
     layers: frozenset[str]
-    limits: Limits
+    limits: dict[str, int]  # as `limits=` takes them
     digest: str  # of the graph as traced
     code: str | None  # of the module, unless the graph was edited before it was made
     weights: tuple[Any, ...]  # a dtype and a device
@@ -74,7 +75,7 @@ class Replay(fx.GraphModule):
         super().train(mode)
         self._basis.is_in_mode = mode == self._basis.mode
         if self._fallback:
-            copies.set_training(self._fallback.model, mode)
+            copying.set_training(self._fallback.model, mode)
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -100,7 +101,7 @@ class Replay(fx.GraphModule):
         if is_complete:
             arguments = {name: arguments[name] for name in basis.names}
             objection = self._objection(arguments)
-        needs_gradients = basis.guard.steers_gradients and torch.is_grad_enabled()
+        needs_gradients = basis.guard.controls_gradients and torch.is_grad_enabled()
         if not objection and not needs_gradients:
             return bare()
         if len(args) <= len(basis.names):
@@ -133,8 +134,8 @@ class Replay(fx.GraphModule):
 
         def trace(model: Callable[..., Any]) -> bool:
             is_layer = partial(_is_among, basis.layers)
-            settings = None, None, "auto", is_layer, basis.limits
-            outcome = trace_model(model, None, args, kwargs, *settings, keep_layers=True)
+            settings = None, None, "auto", is_layer, Limits.parse(basis.limits)
+            outcome = trace_model(model, None, args, kwargs, *settings, for_editing=True)
             return (
                 not outcome.error
                 and program.digest(program.flatten(outcome.graph.nodes)) == basis.digest
@@ -169,7 +170,13 @@ class Replay(fx.GraphModule):
         shared: list[Any] = []
         fallback = _pickled(self._fallback, {id(module) for module in walk(self)}, shared)
         is_edited = self.code != self._basis.code
-        return load, (program.flatten(self.graph.nodes), self._state(), is_edited, fallback, shared)
+        return Reference(load), (
+            program.flatten(self.graph.nodes),
+            self._state(),
+            is_edited,
+            fallback,
+            shared,
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Replay:
         state, fallback = copy.deepcopy(self._state(), memo), None

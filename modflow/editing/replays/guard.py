@@ -4,22 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, fx
 
-from modflow.editing.replay import program
+from modflow.editing.replays import program
+from modflow.saved import Saved
 from modflow.tracing import nested, torch_compat
-from modflow.tracing.facts import RunFacts, facts_of
+from modflow.tracing.dependencies import controls_a_branch, requirements, upstream
+from modflow.tracing.facts import (
+    AttributeFacts,
+    Facts,
+    LayerFacts,
+    OpaqueFacts,
+    OpFacts,
+    RunFacts,
+    ValueReadFacts,
+    facts_of,
+)
 from modflow.tracing.inputs.example import Example, Generated
 
 _DEPTH = 8
 
 
 @dataclass(frozen=True)
-class Conditions:
+class Conditions(Saved):
     """What a call has that Python code can see without reading a tensor's values."""
 
     arguments: tuple[Any, ...]
@@ -34,13 +45,13 @@ class Conditions:
 
 
 @dataclass(eq=False)
-class Guard:
+class Guard(Saved):
     """Built from a trace. `obstacle` says why its graph holds for no call for certain."""
 
     conditions: Conditions
     is_symbolic: bool
     reads_sizes: bool
-    steers_gradients: bool
+    controls_gradients: bool
     switches_autocast: bool
     obstacle: str | None
     placeholders: list[str]
@@ -52,12 +63,12 @@ class Guard:
         unrecorded, graph = run.unrecorded, run.nodes[-1].graph
         nodes = [node for node in run.nodes if node.graph is graph]
         reads_sizes = unrecorded.reads_sizes or any(
-            facts.role in ("op", "layer") and len(facts.results) > 1
+            type(facts) in (OpFacts, LayerFacts) and len(facts.results) > 1
             for facts in map(facts_of, nodes)
         )
-        escapes = [node for node in run.nodes if _steers(node)]
+        escapes = [node for node in run.nodes if controls_a_branch(facts_of(node))]
         outer = [node for node in escapes if node.graph is graph]
-        checks = _needed_for(outer)
+        checks = _needed_for(outer, graph)
         obstacle = None
         if unrecorded.has_state:
             obstacle = "the model keeps a state in Python"
@@ -71,18 +82,18 @@ class Guard:
             conditions,
             run.runner == "symbolic",
             reads_sizes,
-            unrecorded.steers_gradients,
+            unrecorded.controls_gradients,
             unrecorded.switches_autocast,
             obstacle,
             [node.name for node in nodes if node.op == "placeholder"],
             program.flatten(node for node in nodes if node in (checks or ())),
-            {node.name: facts_of(node).held for node in outer},
+            {node.name: cast(ValueReadFacts, facts_of(node)).answer for node in outer},
         )
 
     def plainly_allows(self, args: tuple[Any, ...]) -> bool:
         """A stricter test than `objection`, which `torch.compile` can follow without a break."""
         traced = self.conditions
-        if self.obstacle or self.answers or self.steers_gradients or traced.autocast:
+        if self.obstacle or self.answers or self.controls_gradients or traced.autocast:
             return False
         if len(args) != len(traced.arguments) or not all(isinstance(x, Tensor) for x in args):
             return False
@@ -118,27 +129,21 @@ def traced_conditions(example: Example) -> Conditions:
     return Conditions.of(example.named, example.device)
 
 
-def _steers(node: fx.Node) -> bool:
-    facts = facts_of(node)
-    return facts.role == "escape" and not facts.is_check
+def _needed_for(reads: list[fx.Node], graph: fx.Graph) -> set[fx.Node] | None:
+    """Return the nodes that compute these value reads, or None if they cannot run ahead of time."""
+    found = upstream(reads, requirements)
+    if all(node.graph is graph and _can_run_ahead(facts_of(node)) for node in found):
+        return {node for node in found if node.op != "placeholder"}
+    return None
 
 
-def _needed_for(escapes: list[fx.Node]) -> set[fx.Node] | None:
-    """The ops that lead to these, if they can run ahead: with no weight, write or chance."""
-    found, pending = set(escapes), list(escapes)
-    while pending:
-        facts = facts_of(node := pending.pop())
-        signature = facts.signature
-        if node.op in ("call_module", "get_attr") or facts.role == "hidden":
-            return None
-        if signature and (signature.written or signature.draws):
-            return None
-        if facts.role == "escape" and facts.held is None:
-            return None
-        earlier = {*node.all_input_nodes, *facts.reads} - found
-        found |= earlier
-        pending += earlier
-    return {node for node in found if node.op != "placeholder"}
+def _can_run_ahead(facts: Facts) -> bool:
+    """Tell whether a node uses no layer or weight, and can run twice without a side effect."""
+    if isinstance(facts, ValueReadFacts) and facts.answer is None:
+        return False
+    if isinstance(facts, OpFacts):
+        return not (facts.signature.written or facts.signature.draws)
+    return not isinstance(facts, LayerFacts | AttributeFacts | OpaqueFacts)
 
 
 def _describe(value: Any, shapes: list[Any], device: torch.device | None, depth: int) -> Any:
@@ -158,10 +163,10 @@ def _describe(value: Any, shapes: list[Any], device: torch.device | None, depth:
     if parts is None and not callable(value):
         parts = [(("attr", name), item) for name, item in nested.attributes(value).items()] or None
     if parts is None or not depth:
-        return "object", _Unequal()
+        return "object", Unequal()
     described = [(key, _describe(part, shapes, device, depth - 1)) for key, part in parts]
     return kind.__qualname__, tuple(described)
 
 
-class _Unequal:
+class Unequal(Saved):
     """For an object that cannot be looked into."""

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import copy
-import threading
-import types
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial, reduce
 from operator import or_
 from typing import Any
@@ -16,62 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from modflow.editing.extraction import absent
-from modflow.editing.extraction.absent import Absence, Absent, Memory, Missing, UnknownSize
+from modflow.editing.parts import absent, hooks
+from modflow.editing.parts.absent import Absence, Absent, Missing, ResultCache, UnknownSize
+from modflow.editing.parts.hooks import CallHook, Point
 from modflow.errors import ModflowError
 from modflow.tracing import nested, ops, torch_compat
+from modflow.tracing.recording import call_site
 from modflow.tracing.replay import Template, rebuild
-
-
-@dataclass(frozen=True)
-class Point:
-    """A `Place`, without anything of the trace."""
-
-    name: str
-    is_input: bool
-    number: int  # of the module's call
-    op: tuple[str, int] | None
-    label: str | None
-
-
-@dataclass(eq=False)
-class Tap:
-    """What a run does at the calls of one module."""
-
-    points: list[Point] = field(default_factory=list)
-    is_skipped: bool = False  # none of its calls was needed in the trace
-    has_hooks: bool = False  # they may change its result, so that is taken after them
-
-    def install(self, module: nn.Module) -> None:
-        own = module.forward  # a scripted module's is in `vars` from now on
-        forward = partial(_tapped, self, module, vars(module).get("forward"))
-        forward.__wrapped__ = own  # type: ignore[attr-defined]
-        vars(module)["forward"] = forward
-        self.has_hooks = bool(self.points and vars(module).get(torch_compat.FORWARD_HOOKS[1]))
-        if self.has_hooks:
-            module.register_forward_hook(partial(_after_hooks, self))
-
-
-def _tapped(tap: Tap, module: nn.Module, own: Any, /, *args: Any, **kwargs: Any) -> Any:
-    forward = own or types.MethodType(type(module).forward, module)
-    run = _active.run
-    if run is None or tap not in run.taps:
-        return forward(*args, **kwargs)
-    return run.call(tap, module, forward, args, kwargs)
-
-
-def is_tapped(forward: Any) -> bool:
-    return type(forward) is partial and forward.func is _tapped
-
-
-def _after_hooks(tap: Tap, module: nn.Module, args: Any, result: Any) -> Any:
-    run = _active.run
-    return run.finish(run.waiting.pop(tap, []), result) if run else None
-
-
-def _follow(model: nn.Module, args: Any, kwargs: Any) -> None:
-    """By this name `call_site` knows where the model's own frames end."""
-    model(*args, **kwargs)
 
 
 class _Finished(BaseException):
@@ -83,50 +31,53 @@ class Run:
 
     def __init__(
         self,
-        taps: set[Tap],
+        own_hooks: set[CallHook],
         count: int,
         given: Mapping[str, Any],
         answers: Mapping[str, Any],
-        memory: Memory,
+        cache: ResultCache,
     ) -> None:
-        self.taps, self.absence = taps, Absence(answers, memory)
+        self.hooks, self.absence = own_hooks, Absence(answers, cache)
         self.results: dict[str, Any] = {}
         self.supplied: set[str] = set()
-        self.waiting: dict[Tap, list[Point]] = {}
-        self._count, self._given, self._memory = count, given, memory
-        self._calls: Counter[Tap] = Counter()
-        self._stack: list[Tap] = []
+        self._waiting: dict[CallHook, list[Point]] = {}
+        self._count, self._given, self._cache = count, given, cache
+        self._calls: Counter[CallHook] = Counter()
+        self._stack: list[CallHook] = []
 
     def start(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        outer = _active.run, absent.active.absence
+        outer = hooks.active.run, absent.active.absence
         try:
-            _active.run, absent.active.absence = self, self.absence
-            _follow(model, args, kwargs)
+            hooks.active.run, absent.active.absence = self, self.absence
+            call_site.call_model(model, args, kwargs)
         except _Finished:
             pass
         finally:
-            _active.run, absent.active.absence = outer
+            hooks.active.run, absent.active.absence = outer
             self.absence.close()
 
-    def call(self, tap: Tap, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        self._calls[tap] += 1
-        points = [point for point in tap.points if point.number == self._calls[tap]]
-        self.absence.surprises += bool(tap.points)  # a remembered caller would not get here
+    def call(self, hook: CallHook, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        self._calls[hook] += 1
+        points = [point for point in hook.points if point.number == self._calls[hook]]
+        self.absence.surprises += bool(hook.points)  # a remembered caller would not get here
         whole = [point for point in points if point.op is None]
-        self._stack.append(tap)
+        self._stack.append(hook)
         try:
             if len(whole) < len(points):
                 result = self._watch_ops(points, partial(forward, *args, **kwargs))
-            elif tap.is_skipped or any(point.is_input for point in whole):
-                result = self._skip(tap, module, forward, args, kwargs, is_given=bool(whole))
+            elif hook.is_skipped or any(point.is_input for point in whole):
+                result = self._skip(hook, module, forward, args, kwargs, is_given=bool(whole))
             else:
                 result = forward(*args, **kwargs)
         finally:
             self._stack.pop()
-        if tap.has_hooks:
-            self.waiting[tap] = whole
+        if hook.has_hooks:
+            self._waiting[hook] = whole
             return result
         return self.finish(whole, result)
+
+    def after_user_hooks(self, hook: CallHook, result: Any) -> Any:
+        return self.finish(self._waiting.pop(hook, []), result)
 
     def finish(self, points: Sequence[Point], result: Any) -> Any:
         """Handle the result at these points, and return the one that the caller is to get."""
@@ -175,14 +126,21 @@ class Run:
             raise _Finished
 
     def _skip(
-        self, tap: Tap, module: nn.Module, forward: Any, args: Any, kwargs: Any, *, is_given: bool
+        self,
+        hook: CallHook,
+        module: nn.Module,
+        forward: Any,
+        args: Any,
+        kwargs: Any,
+        *,
+        is_given: bool,
     ) -> Any:
         """Run a call whose values are not needed. If it is pure, its result is remembered."""
         absence, tensors = self.absence, list[Tensor]()
         arguments = _key((*args, *kwargs.items()), tensors)
-        key = tap, module.training, torch_compat.autocast_state(), arguments
+        key = hook, module.training, torch_compat.autocast_state(), arguments
         sources = reduce(or_, map(absence.sources_of, tensors), 0)
-        if arguments is not None and (known := self._memory.get(key)):
+        if arguments is not None and (known := self._cache.get(key)):
             return absent.renewed(known[0], known[1] | sources)
 
         surprises, assumed, state = absence.surprises, absence.assumed, vars(module).copy()
@@ -210,7 +168,7 @@ class Run:
         is_new = not any(tensor is item for tensor in made for item in tensors)
         if is_pure and is_new and is_all_absent and _key(result, []) is not None:
             own = reduce(or_, map(absence.sources_of, made), 0)
-            self._memory[key] = absent.renewed(result, 0), own
+            self._cache[key] = absent.renewed(result, 0), own
         return result
 
     def _watch_ops(self, points: Sequence[Point], forward: Callable[[], Any]) -> Any:
@@ -236,13 +194,6 @@ class _OpWatcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._after(ops.lookup(func), func(*args, **(kwargs or {})))
-
-
-class _Active(threading.local):
-    run: Run | None = None
-
-
-_active = _Active()
 
 
 def copied(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-from modflow.editing.extraction.absent import Absent, renewed, spec_of
-from modflow.editing.extraction.run import copied
+from modflow.editing.parts.absent import Absent, renewed, spec_of
+from modflow.editing.parts.run import copied
 from modflow.record import Shape
 from modflow.tracing import nested
 

@@ -3,23 +3,34 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from modflow.editing import copies
-from modflow.editing.extraction.absent import Absent, Memory, answer_key, spec_of
-from modflow.editing.extraction.extraction import Extraction, Originals
-from modflow.editing.extraction.module import Extracted
-from modflow.editing.extraction.needs import Cuts, Needs, is_data_input, upstream
-from modflow.editing.extraction.places import Place, Places
-from modflow.editing.extraction.run import Point, Tap, copied, is_tapped
+from modflow.editing import copying
+from modflow.editing.parts.absent import Absent, answer_key, spec_of
+from modflow.editing.parts.extraction import Extraction
+from modflow.editing.parts.hooks import CallHook, HookedForward, Point
+from modflow.editing.parts.module import Extracted
+from modflow.editing.parts.needs import Cuts, Needs, is_data_input
+from modflow.editing.parts.places import Place, Places
+from modflow.editing.parts.run import copied
 from modflow.errors import ModflowError
 from modflow.record import Record
 from modflow.tracing import torch_compat
-from modflow.tracing.facts import ModuleCall, RunFacts, facts_of, shapes_of
+from modflow.tracing.dependencies import upstream
+from modflow.tracing.facts import (
+    AttributeFacts,
+    ModuleCall,
+    RunFacts,
+    StateFacts,
+    ValueReadFacts,
+    WeightFacts,
+    facts_of,
+    shapes_of,
+)
 from modflow.tracing.inputs.example import Example, Generated
 from modflow.tracing.modules.intercept import reroute_bound_forwards
 from modflow.tracing.modules.layers import walk
@@ -31,7 +42,7 @@ Names = str | Sequence[str]
 def extract(
     run: RunFacts, record: Record, example: Example, outputs: Names, inputs: Names | None
 ) -> Extracted:
-    copies.check_can_be_copied(run.calls[0].site.module, "extract")
+    copying.check_can_be_copied(run.model, "extract")
     places = Places(run, record)
     ends = _find(places, "outputs", outputs)
     starts = [] if inputs is None else _find(places, "inputs", inputs)
@@ -40,19 +51,19 @@ def extract(
         record.require_ops("extract(inputs=)")
         Cuts(run, places, ends).check(starts, needs)
 
-    copier = copies.ModelCopier()
-    model = copier.copy(run.calls[0].site.module)
+    copier = copying.ModelCopier()
+    model = copier.copy(run.model)
     if run.mode is not None:
-        copies.set_training(model, run.mode == "train")
+        copying.set_training(model, run.mode == "train")
     names: dict[int, str] = {}
     listed, left_out = _choose_weights(run, needs, starts, copier)
     originals = _leave_out(run.calls[0].site, model, left_out, names)
     bits = {name: _next_bit(names, name) for name in example.named}
-    entry = model if example.method is None else copies.MethodCall(model, example.method)
+    entry = model if example.method is None else copying.MethodCall(model, example.method)
     extraction = Extraction(
         model,
         entry,
-        _install_taps(run, needs, starts, ends, copier, entry),
+        _install_hooks(run, needs, starts, ends, copier, entry),
         [place.name for place in ends],
         not isinstance(outputs, str),
         {place.name: list(shapes_of(_results(place))) for place in starts},
@@ -61,9 +72,8 @@ def extract(
         len(example.args),
         names,
         _answers(run),
-        originals,
-        Memory(),
         [],
+        originals,
     )
     return Extracted(extraction, listed)
 
@@ -80,7 +90,7 @@ def _results(place: Place) -> Sequence[Any]:
 
 
 def _choose_weights(
-    run: RunFacts, needs: Needs, starts: Sequence[Place], copier: copies.ModelCopier
+    run: RunFacts, needs: Needs, starts: Sequence[Place], copier: copying.ModelCopier
 ) -> tuple[set[tuple[int, str]], set[int]]:
     """What the module lists, and the ids of the tensors that it leaves out.
 
@@ -89,12 +99,9 @@ def _choose_weights(
     live = {call.site for call in needs.calls}
     ran = {call.site for call in run.calls}
     steered = {call.site for node, call in needs.steering if _carries_data(node)}
-    read = {id(facts_of(node).held) for node in run.nodes if node.op == "get_attr"}
-    before = upstream(node for place in starts for node in place.nodes)
-    skipped = {id(facts_of(node).held) for node in before if node.op == "get_attr"}
-    needed = [facts_of(node) for node in needs.nodes if node.op == "get_attr"]
-    holders = {facts.holder for facts in needed}
-    kept = {id(facts.held) for facts in needed}
+    read, kept = _values_read(run.nodes), _values_read(needs.nodes)
+    skipped = _values_read(upstream(node for place in starts for node in place.nodes))
+    holders = {each.holder for each in map(facts_of, needs.nodes) if isinstance(each, StateFacts)}
     listed: set[tuple[int, str]] = set()
     left_out: set[int] = set()
 
@@ -106,7 +113,7 @@ def _choose_weights(
         pending += [(child, caller, is_steered) for child in site.children.values()]
         module = copier.copy(site.module)
         is_whole = site.layer in live or _is_scripted(site)
-        for table, name, held in copies.own_slots(module):
+        for table, name, held in torch_compat.own_slots(module):
             is_spare = caller in live and id(held) not in read
             if is_whole or (site, name) in holders or (is_spare and caller in steered):
                 listed.add((id(table), name))
@@ -122,8 +129,15 @@ def _choose_weights(
     return listed, left_out - kept
 
 
+def _values_read(nodes: Iterable[fx.Node]) -> set[int]:
+    """Return the ids of the weights, buffers and constants among these nodes."""
+    return {id(each.value) for each in map(facts_of, nodes) if isinstance(each, AttributeFacts)}
+
+
 def _carries_data(node: Any) -> bool:
-    return any(is_data_input(each) or facts_of(each).role == "weight" for each in upstream([node]))
+    return any(
+        is_data_input(each) or type(each) is WeightFacts for each in map(facts_of, upstream([node]))
+    )
 
 
 def _is_scripted(site: Site) -> bool:
@@ -132,22 +146,17 @@ def _is_scripted(site: Site) -> bool:
 
 def _leave_out(
     root: Site, model: nn.Module, left_out: set[int], names: dict[int, str]
-) -> Originals:
-    original = root.module
-    paths = {id(held): path for path, held in _named_tensors(original)}
-    originals = Originals()
+) -> dict[int, weakref.ref[Tensor]]:
+    paths = copying.tensor_paths(root.module)
+    originals = {}
 
     def blank(held: Tensor) -> Tensor:
         bit = _next_bit(names, paths.get(id(held), "a weight"))
         originals[bit] = weakref.ref(held)
         return Absent(spec_of(held), bit) if id(held) in left_out else held
 
-    copies.swap_tensors(model, blank)
+    copying.swap_tensors(model, blank)
     return originals
-
-
-def _named_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
-    return [*nn.Module.named_buffers(model), *nn.Module.named_parameters(model)]
 
 
 def _next_bit(names: dict[int, str], name: str) -> int:
@@ -156,27 +165,27 @@ def _next_bit(names: dict[int, str], name: str) -> int:
     return bit
 
 
-def _install_taps(
+def _install_hooks(
     run: RunFacts,
     needs: Needs,
     starts: Sequence[Place],
     ends: Sequence[Place],
-    copier: copies.ModelCopier,
+    copier: copying.ModelCopier,
     entry: nn.Module,
-) -> set[Tap]:
-    taps: dict[int, tuple[nn.Module, Tap]] = {}
+) -> set[CallHook]:
+    hooks: dict[int, tuple[nn.Module, CallHook]] = {}
 
     def called(call: ModuleCall) -> nn.Module:
         return copier.copy(call.site.module) if call.index else entry
 
-    def tap(call: ModuleCall) -> Tap:
-        return taps.setdefault(id(called(call)), (called(call), Tap()))[1]
+    def hook(call: ModuleCall) -> CallHook:
+        return hooks.setdefault(id(called(call)), (called(call), CallHook()))[1]
 
     live = {id(call.site.module) for call in needs.calls}
     end = max(place.end for place in ends)
     for call in run.calls:
         if call.site.path and id(call.site.module) not in live and call.end <= end:
-            tap(call).is_skipped = True
+            hook(call).is_skipped = True
     for is_input, places in ((True, starts), (False, ends)):
         for place in places:
             call = place.call
@@ -187,15 +196,15 @@ def _install_taps(
                 )
             number = sum(called(each) is called(call) for each in run.calls[: call.index + 1])
             point = Point(place.name, is_input, number, place.op, place.label)
-            tap(call).points.append(point)
+            hook(call).points.append(point)
             for inner in run.calls if place.op else ():  # so that their ops are not counted
                 if inner.parent is call:
-                    tap(inner)
-    for module, each in taps.values():
+                    hook(inner)
+    for module, each in hooks.values():
         each.install(module)
-    for module in walk(copier.copy(run.calls[0].site.module)):
-        reroute_bound_forwards(vars(module), is_tapped)
-    return {each for _, each in taps.values()}
+    for module in walk(copier.copy(run.model)):
+        reroute_bound_forwards(vars(module), lambda each: type(each) is HookedForward)
+    return {each for _, each in hooks.values()}
 
 
 def _blank(example: Example, name: str, bit: int) -> Any:
@@ -208,7 +217,7 @@ def _blank(example: Example, name: str, bit: int) -> Any:
 def _answers(run: RunFacts) -> dict[str, Any]:
     """What each line got that read a tensor's values."""
     return {
-        answer_key(facts.name, facts.signature.op): facts.held
+        answer_key(facts.line, facts.signature.op): facts.answer
         for facts in map(facts_of, run.nodes)
-        if facts.role == "escape" and facts.signature and facts.held is not None
+        if isinstance(facts, ValueReadFacts) and facts.answer is not None
     }

@@ -15,12 +15,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from modflow.errors import ModflowError
+from modflow.saved import Fields, Saved
 from modflow.tracing import torch_compat
 from modflow.tracing.inputs.target import Holder
 from modflow.tracing.modules import prepare
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.offload import is_offloaded
 from modflow.tracing.modules.snapshot import Snapshot
+from modflow.tracing.modules.states import ModuleState
 from modflow.tracing.nested import LITERALS
 from modflow.undo import UndoLog, undoing
 
@@ -34,7 +36,12 @@ class ModelCopier:
     by their ids, it shares nothing that can be copied.
     """
 
-    def __init__(self, tensors: Mapping[int, Tensor] | None = None) -> None:
+    def __init__(
+        self,
+        tensors: Mapping[int, Tensor] | None = None,
+        states: Mapping[int, ModuleState] | None = None,
+    ) -> None:
+        self._states = states or {}  # by id, for the modules to copy as they once were
         self._is_deep = tensors is not None
         self._copies: dict[int, Any] = dict(tensors or {})
         self._originals: list[Any] = []  # kept alive, so that their ids stay theirs
@@ -47,7 +54,9 @@ class ModelCopier:
         copied: nn.Module = self._value(module)
         while self._unfilled:  # no recursion, as models nest deeply
             original, blank = self._unfilled.pop()
-            state = {name: self._value(item) for name, item in vars(original).items()}
+            earlier = self._states.get(id(original))
+            attributes = earlier.attributes if earlier else vars(original)
+            state = {name: self._value(item) for name, item in attributes.items()}
             state.pop(torch_compat.COMPILED_CALL, None)
             vars(blank).update(state)
         return copied
@@ -70,7 +79,10 @@ class ModelCopier:
         if isinstance(value, torch.jit.ScriptModule):
             return copy.deepcopy(value) if self._is_deep else _copy_scripted(value)
         if isinstance(value, nn.Module):
-            self._unfilled.append((value, blank := object.__new__(kind)))
+            earlier = self._states.get(id(value))
+            self._unfilled.append(
+                (value, blank := object.__new__(earlier.cls if earlier else kind))
+            )
             return blank
         if kind is dict or kind is OrderedDict:
             return kind((key, self._value(item)) for key, item in value.items())
@@ -116,7 +128,17 @@ def _copy_scripted(module: nn.Module) -> nn.Module:
     return copied
 
 
-class MethodCall(nn.Module):
+class SavedModule(Saved, nn.Module):
+    """The base of modflow's own modules, which `torch.save` stores through `saved.py`."""
+
+    def _saved_fields(self) -> Fields:
+        return nn.Module.__getstate__(self)  # type: ignore[no-any-return]
+
+    def _restore_fields(self, fields: Fields) -> None:
+        nn.Module.__setstate__(self, fields)
+
+
+class MethodCall(SavedModule):
     """Calls a method of a model, which it does not list."""
 
     def __init__(self, model: nn.Module, method: Callable[..., Any]) -> None:
@@ -127,7 +149,7 @@ class MethodCall(nn.Module):
         return self.bound(*args, **kwargs)
 
 
-class RunsAnother(nn.Module):
+class RunsAnother(SavedModule):
     """A module that runs another which it does not list, so that a copy would not stand alone."""
 
 
@@ -160,13 +182,13 @@ def check_is_loaded(root: nn.Module, purpose: str) -> None:
 def slots(root: nn.Module) -> Iterator[tuple[Any, str, Tensor]]:
     """Each place that holds a parameter or a buffer: the table, the name and the tensor."""
     for module in walk(root):
-        yield from own_slots(module)
+        yield from torch_compat.own_slots(module)
 
 
-def own_slots(module: nn.Module) -> Iterator[tuple[Any, str, Tensor]]:
-    for kind in (torch_compat.PARAMETERS, torch_compat.BUFFERS):
-        table = getattr(module, kind)
-        yield from [(table, name, held) for name, held in table.items() if held is not None]
+def tensor_paths(model: nn.Module) -> dict[int, str]:
+    """Return the path of each parameter and buffer by its id, as `named_parameters` gives it."""
+    named = (*nn.Module.named_buffers(model), *nn.Module.named_parameters(model))
+    return {id(tensor): path for path, tensor in named}
 
 
 def swap_tensors(root: nn.Module, change: Callable[[Tensor], Tensor]) -> None:

@@ -12,7 +12,7 @@ from torch import fx
 from modflow.errors import ModflowError, suggestion
 from modflow.options import Limits, ViewOptions
 from modflow.record import Record
-from modflow.tracing.facts import ModuleCall, RunFacts, facts_of
+from modflow.tracing.facts import ModuleCall, OpFacts, RunFacts, facts_of
 from modflow.tracing.lowering.steps import StepLowering
 from modflow.views.view import build
 from modflow.wording import some
@@ -77,13 +77,13 @@ class Places:
             raise ModflowError(
                 f"{name!r} is never called: only its weights are read. Name a layer after it."
             )
-        facts, end = facts_of(found[-1]), nodes.index(found[-1]) + 1
-        assert facts.signature is not None
+        facts, end = facts_of(found[-1]), self._run.positions[found[-1]] + 1
+        assert isinstance(facts, OpFacts)
         op = facts.signature.op.name
         count = sum(
-            other.call is facts.call and other.role == "op" and other.signature.op.name == op
+            other.call is facts.call and other.signature.op.name == op
             for other in map(facts_of, nodes[:end])
-            if other.signature
+            if type(other) is OpFacts
         )
         return Place(name, facts.call, found[-1:], end, op=(op, count))
 

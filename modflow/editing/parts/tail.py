@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from modflow.editing import copies
-from modflow.editing.extraction import sizes
-from modflow.editing.extraction.absent import Missing, UnknownSize, spec_of
-from modflow.editing.extraction.extraction import Extraction
-from modflow.editing.extraction.run import Run, copied
+from modflow.editing import copying
+from modflow.editing.parts import sizes
+from modflow.editing.parts.absent import Missing, UnknownSize, spec_of
+from modflow.editing.parts.extraction import Extraction
+from modflow.editing.parts.run import Run, copied
 from modflow.errors import ModflowError
 from modflow.record import Shape
 from modflow.tracing import nested, torch_compat
@@ -56,7 +56,7 @@ class TailCall:
                     f"{unused[0]!r} did not run for this input, so its result has no place."
                 )
             if change is not None:
-                self._extraction.memory[self._key] = change
+                self._extraction.cache[self._key] = change
                 if run.absence.size_was_read:
                     self._check_that_sizes_show(blanks)
             else:
@@ -90,7 +90,7 @@ class TailCall:
         """Stand-ins for the missing inputs, with the guess that each is, if it is one."""
         if (known := sizes.recall(self._given, self._blanks, self._extraction.bits)) is not None:
             yield None, known
-        if (change := self._extraction.memory.get(self._key)) is not None:
+        if (change := self._extraction.cache.get(self._key)) is not None:
             yield change, sizes.resized(self._blanks, change)
         for change in sizes.guesses(self._blanks, self._before, self._after):
             yield change, sizes.resized(self._blanks, change)
@@ -103,7 +103,7 @@ class TailCall:
     def _check_that_sizes_show(self, blanks: dict[str, Any]) -> None:
         """A detector scales every image to one size, and its boxes back to the size that it had."""
         key = "sizes show", tuple(self._kwargs)
-        if key in self._extraction.memory:
+        if key in self._extraction.cache:
             return
         is_proven = True
         for larger in sizes.enlarged(blanks):
@@ -118,7 +118,7 @@ class TailCall:
                 )
             is_proven &= all(tensor.numel() for tensor in own)
         if is_proven:
-            self._extraction.memory[key] = True
+            self._extraction.cache[key] = True
 
     def _try(self, blanks: dict[str, Any], log: UndoLog) -> list[torch.Tensor] | None:
         """The results with these stand-ins, if they fit. The run leaves no trace."""
@@ -128,7 +128,7 @@ class TailCall:
         random_state.shared_random_state.hold(log)
         snapshot.keep_modules(walk(model))
         snapshot.keep((self._kwargs, random_state.generators_in_reach(list(walk(model)))))
-        for _, _, held in copies.slots(model):
+        for _, _, held in copying.slots(model):
             if type(held) is torch.Tensor:  # running statistics
                 snapshot.keep_tensor(held)
         run = self._extraction.new_run(self._given)

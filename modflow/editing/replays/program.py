@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from modflow.saved import Reference, Saved, tag_of
 from modflow.tracing import torch_compat
 
 
 @dataclass(frozen=True)
-class Earlier:
+class Earlier(Saved):
     """Stands for the result of the instruction with this name."""
 
     name: str
@@ -38,7 +39,13 @@ class Instruction(NamedTuple):
         return fx.node.map_aggregate((self.args, self.kwargs), value)
 
     def __reduce__(self) -> Any:
-        return Instruction, (self.name, self.op, _by_name(self.target), self.args, self.kwargs)
+        return Reference(Instruction), (
+            self.name,
+            self.op,
+            _by_name(self.target),
+            self.args,
+            self.kwargs,
+        )
 
 
 def instruction(node: fx.Node, target: Any, args: Any, kwargs: Any) -> Instruction:
@@ -89,6 +96,8 @@ class _Name:
 
 def _by_name(target: Any) -> Any:
     """Pickle finds neither dispatcher ops nor the functions that torch makes in a closure."""
+    if tag_of(target):
+        return Reference(target)
     if torch_compat.overloads(target):
         return _Name(f"torch:ops.{target}")
     module, name = getattr(target, "__module__", None), getattr(target, "__name__", "")

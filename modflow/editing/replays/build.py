@@ -9,16 +9,27 @@ from typing import Any
 
 from torch import fx, nn
 
-from modflow.editing import copies
-from modflow.editing.replay import program
-from modflow.editing.replay.guard import Guard, traced_conditions
-from modflow.editing.replay.module import Basis, Fallback, Replay, first_weight
+from modflow.editing import copying
+from modflow.editing.replays import program
+from modflow.editing.replays.guard import Guard, traced_conditions
+from modflow.editing.replays.module import Basis, Fallback, Replay, first_weight
 from modflow.errors import ModflowError
 from modflow.options import Limits
 from modflow.tracing import torch_compat
-from modflow.tracing.facts import BODY, KEY, RUN, Facts, RunFacts
+from modflow.tracing.facts import (
+    BODY,
+    KEY,
+    RUN,
+    AttributeFacts,
+    Facts,
+    LayerFacts,
+    OpaqueFacts,
+    OpFacts,
+    RunFacts,
+    StateFacts,
+    ValueReadFacts,
+)
 from modflow.tracing.inputs.example import Example
-from modflow.tracing.modules.copies import has_other_settings
 from modflow.tracing.modules.layers import walk
 
 _RESERVED = frozenset({*dir(Replay), *vars(nn.Module()), *Replay.__annotations__, "meta"})
@@ -49,12 +60,12 @@ def graph_module(
     traced: fx.Graph, unedited: Unedited, run: RunFacts, example: Example, limits: Limits
 ) -> fx.GraphModule:
     names = {target: _safe_name(target, at) for at, target in enumerate(unedited.targets)}
-    graph, root = _runnable(traced, names), run.calls[0].site.module
-    copies.check_is_loaded(root, "graph_module")
-    copier = copies.ModelCopier()
+    graph, root = _runnable(traced, names), run.model
+    copying.check_is_loaded(root, "graph_module")
+    copier = copying.ModelCopier()
     fallback = Fallback(copier.copy(root), example.method, [])
     if run.mode is not None:
-        copies.set_training(fallback.model, run.mode == "train")
+        copying.set_training(fallback.model, run.mode == "train")
     held = {
         names[target]: _linked(facts, names[target], copier, fallback)
         for target, facts in unedited.targets.items()
@@ -76,29 +87,31 @@ def graph_module(
             for module in run.modules
             if module.role == "layer" and module.path is not None
         ),
-        limits,
+        {name: limit for name, limit in vars(limits).items() if limit is not None},
         unedited.digest(),
         replay.code if unedited.is_same(traced) else None,
         first_weight(replay),
         run.mode == "train" if run.mode else modes.pop() if len(modes) == 1 else None,
     )
-    replay._attach(basis, None if copies.uses_originals(root) else fallback)
+    replay._attach(basis, None if copying.uses_originals(root) else fallback)
     return replay
 
 
 def _runnable(traced: fx.Graph, names: dict[str, str]) -> fx.Graph:
     graph = fx.Graph()
     copied: dict[fx.Node, fx.Node] = {}
-    lacking: dict[fx.Node, Facts] = {}  # what cannot be computed, and the hidden node behind it
+    lacking: dict[
+        fx.Node, OpaqueFacts
+    ] = {}  # what cannot be computed, and the hidden node behind it
     for node in traced.nodes:
         facts: Facts | None = node.meta.get(KEY)  # the user may have added nodes
-        if _is_escape(node):
-            continue
+        if isinstance(facts, ValueReadFacts):
+            continue  # What Python did with the value is fixed in the graph. The guard checks it.
         cause = next((lacking[each] for each in node.all_input_nodes if each in lacking), None)
-        if cause := cause or (facts if facts and facts.role == "hidden" else None):
+        if cause := cause or (facts if isinstance(facts, OpaqueFacts) else None):
             if _has_effects(node, facts, lacking):
                 raise ModflowError(
-                    f"This trace cannot be replayed: in {cause.call.scope}, {cause.name}. "
+                    f"This trace cannot be replayed: in {cause.call.scope}, {cause.reason}. "
                     "Its graph is still right, and extract('<output>') gives a module that runs."
                 )
             lacking[node] = cause
@@ -113,24 +126,25 @@ def _runnable(traced: fx.Graph, names: dict[str, str]) -> fx.Graph:
 def _has_effects(node: fx.Node, facts: Facts | None, lacking: Container[fx.Node]) -> bool:
     if facts is None or node.op in ("output", "call_module"):
         return True
-    written = facts.signature.written if facts.signature else ()
-    return any(facts.operands[at] not in lacking for at in written)
+    if not isinstance(facts, OpFacts):
+        return False
+    return any(facts.operands[at] not in lacking for at in facts.signature.written)
 
 
-def _linked(facts: Facts, path: str, copier: copies.ModelCopier, fallback: Fallback) -> Any:
+def _linked(facts: Facts, path: str, copier: copying.ModelCopier, fallback: Fallback) -> Any:
     """What the replay holds at this path. The fallback is told where it holds the same."""
-    if facts.role != "layer":
-        if facts.holder:
+    if isinstance(facts, AttributeFacts):
+        if isinstance(facts, StateFacts) and facts.holder:
             site, name = facts.holder
-            for table, own, _ in copies.own_slots(copier.copy(site.module)):
+            for table, own, _ in torch_compat.own_slots(copier.copy(site.module)):
                 fallback.links += [(path, table, name)] if own == name else []
-        return facts.held
+        return facts.value
+    assert isinstance(facts, LayerFacts) and facts.states is not None
     site = facts.call.site
     layer = copier.copy(site.module)
-    parts = list(zip(walk(facts.held), walk(layer), strict=False))
-    is_plain = not any(
-        has_other_settings(traced, part) or _hook_count(traced) != _hook_count(part)
-        for traced, part in parts
+    parts = [(state, copier.copy(state.module)) for state in facts.states.values()]
+    is_plain = all(
+        state.has_the_hooks_of(part) and not state.differs_from(part) for state, part in parts
     )
     if is_plain and site.path is not None:
         if site.parent:
@@ -140,13 +154,9 @@ def _linked(facts: Facts, path: str, copier: copies.ModelCopier, fallback: Fallb
     # The ops of its hooks are in the graph, so the replay needs a layer without them.
     for inner, part in nn.Module.named_modules(layer, prefix=path):
         fallback.links += [
-            (f"{inner}.{name}", table, name) for table, name, _ in copies.own_slots(part)
+            (f"{inner}.{name}", table, name) for table, name, _ in torch_compat.own_slots(part)
         ]
-    return copies.ModelCopier().copy(facts.held)
-
-
-def _hook_count(module: nn.Module) -> int:
-    return sum(len(vars(module).get(name, ())) for name in torch_compat.FORWARD_HOOKS)
+    return copying.ModelCopier(states=facts.states).copy(site.module)
 
 
 def _contents(graph: fx.Graph) -> list[tuple[Any, ...]]:
@@ -159,15 +169,15 @@ def _collect_targets(graph: fx.Graph) -> dict[str, Facts]:
     for node in graph.nodes:
         if node.op in ("get_attr", "call_module"):
             facts = node.meta[KEY]
-            if targets.setdefault(node.target, facts).held is not facts.held:
+            if _referent(targets.setdefault(node.target, facts)) is not _referent(facts):
                 node.target = f"<{node.name}>"
                 targets[node.target] = facts
     return targets
 
 
-def _is_escape(node: fx.Node) -> bool:
-    """What Python did with such a value is fixed in the graph, so only the guard reads it."""
-    return KEY in node.meta and node.meta[KEY].role == "escape"
+def _referent(facts: Facts) -> object:
+    """Return the object that a `get_attr` or `call_module` node stands for."""
+    return facts.value if isinstance(facts, AttributeFacts) else facts.call.site
 
 
 def _safe_name(target: str, position: int) -> str:

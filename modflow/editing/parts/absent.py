@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from modflow.saved import Reference
 from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.recording import call_site
-from modflow.tracing.runners import inference
+from modflow.tracing.runners import meta_kernels
 
 Spec = tuple[tuple[int, ...], torch.dtype, torch.device]
 UNSIZED = 1  # in `sources`: the shape too depends on absent values
@@ -42,13 +43,13 @@ class Absent(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (active.absence or Absence({}, Memory())).apply(func, args, kwargs or {})
+        return (active.absence or Absence({}, ResultCache())).apply(func, args, kwargs or {})
 
     # TorchScript and extensions come this way.
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return Absent, (self.spec, self.sources)
+        return Reference(Absent), (self.spec, self.sources)
 
     def __deepcopy__(self, memo: Any) -> Absent:
         return Absent(self.spec, self.sources)
@@ -68,8 +69,8 @@ class UnknownSize(BaseException):
     """The size of an absent tensor was read, and is known to be wrong."""
 
 
-class Memory(dict[Hashable, Any]):
-    """Results that were worked out in earlier runs. A copy starts empty."""
+class ResultCache(dict[Hashable, Any]):
+    """Results that were worked out in earlier calls of a part."""
 
     def __init__(self) -> None:
         self.signatures = ops.SignatureCache()
@@ -79,9 +80,6 @@ class Memory(dict[Hashable, Any]):
             self.clear()
             self.signatures = ops.SignatureCache()
 
-    def __reduce__(self) -> Any:
-        return Memory, ()
-
 
 class Absence:
     """Carries out the ops on absent tensors for one run, and knows what Python learned from them.
@@ -89,14 +87,14 @@ class Absence:
     `answers` has what each line got when it read values in the trace.
     """
 
-    def __init__(self, answers: Mapping[str, Any], memory: Memory) -> None:
+    def __init__(self, answers: Mapping[str, Any], cache: ResultCache) -> None:
         self.skipping = 0  # how many calls are running whose results are not needed
         self.size_was_read = False  # by code that is needed
         self.skipped_size_reads = 0
         self.sizes_are_wrong = False
         self.assumed = 0  # the sources of the values that skipped code was only assumed to read
         self.surprises = 0  # counts what a remembered result would not repeat
-        self._answers, self._memory = answers, memory
+        self._answers, self._cache = answers, cache
         self._written = _WrittenTo()
 
     def close(self) -> None:
@@ -120,7 +118,7 @@ class Absence:
 
     def apply(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         op = ops.lookup(func)
-        signature, tensors = self._memory.signatures.of(op, args, kwargs)
+        signature, tensors = self._cache.signatures.of(op, args, kwargs)
         if any(type(tensor) is Absent and tensor.value is not None for tensor in tensors):
             args, kwargs = nested.map_operands((args, kwargs), supplied)
             return func(*args, **kwargs)
@@ -168,7 +166,7 @@ class Absence:
     ) -> Any:
         op = signature.op
         key = signature, tuple(map(spec_of, tensors)), torch_compat.autocast_state()
-        result = self._memory.get(key)
+        result = self._cache.get(key)
         if result is None:
             by_values = op.values.decide_shape and op.values.decide_shape(signature.named(tensors))
             if by_values or signature.sizes:
@@ -180,7 +178,7 @@ class Absence:
                 return self._read_values(op, func, args, kwargs, sources)
             result = nested.replace(result, lambda tensor: Absent(spec_of(tensor), 0))
             if not (by_values or signature.sizes):
-                self._memory[key] = result
+                self._cache[key] = result
         for at in signature.written:
             self._write(tensors[at], sources)
         if signature.written and type(result) is Absent:
@@ -249,27 +247,26 @@ def renewed(result: Any, sources: int) -> Any:
 def _result_like(
     signature: ops.Signature, func: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor]
 ) -> Any:
-    """Tensors with the shapes, dtypes and devices of the op's results."""
+    """Return tensors with the shapes, dtypes and devices of an op's results."""
     specs = list(map(spec_of, tensors))
-    if signature.op.shapes.changes_device:
-        empties = [torch.empty([0] * len(shape), dtype=t, device=d) for shape, t, d in specs]
-        args, kwargs = signature.spelled(empties, lambda item: item)
-        moved = func(*args, **kwargs)
-        return Absent((specs[0][0], *spec_of(moved)[1:]), 0) if isinstance(moved, Tensor) else moved
-    dtypes = (
-        specs[0][1],
-        *(item for item in (*args, *kwargs.values()) if type(item) is torch.dtype),
-    )
-    if torch_compat.autocast_state() or "device" in kwargs or not _QUANTIZED.isdisjoint(dtypes):
-        return _on_zeros(func, args, kwargs)
-    device = next((device for _, _, device in specs if device.type != "cpu"), specs[0][2])
+    dtypes = (item for item in (*args, *kwargs.values()) if type(item) is torch.dtype)
+    is_cast = torch_compat.autocast_state() and not signature.op.shapes.changes_device
+    if is_cast or not _QUANTIZED.isdisjoint((specs[0][1], *dtypes)):
+        return _on_zeros(func, args, kwargs)  # Meta kernels know neither autocast nor quantization.
+    metas = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype, _ in specs]
+    devices = {id(meta): device for meta, (_, _, device) in zip(metas, specs, strict=True)}
+    meta_args, meta_kwargs = signature.spelled(metas, lambda item: item)
     try:
-        metas = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype, _ in specs]
-        result = inference.from_rule(signature, metas)
-        if result is None:
-            meta_args, meta_kwargs = signature.spelled(metas, lambda item: item)
-            result = func(*meta_args, **meta_kwargs)
-    except Exception:  # it has no meta kernel, or the real one gives the proper error
+        if signature.op.shapes.changes_device:
+            result, device = meta_kernels.moved(
+                signature.op, func, meta_args, meta_kwargs, lambda meta: devices[id(meta)]
+            )
+        else:
+            device = meta_kernels.result_device(kwargs, list(devices.values()))
+            result = meta_kernels.from_rule(signature, metas)
+            if result is None:
+                result = meta_kernels.on_meta(func, meta_args, meta_kwargs, metas)
+    except Exception:  # The op has no meta kernel, or the real kernel gives the proper error.
         return _on_zeros(func, args, kwargs)
     return nested.replace(result, lambda each: Absent((tuple(each.shape), each.dtype, device), 0))
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from modflow.editing import copies
-from modflow.editing.extraction import sizes
-from modflow.editing.extraction.absent import Absent, Missing, spec_of
-from modflow.editing.extraction.extraction import Extraction
-from modflow.editing.extraction.run import copied
-from modflow.editing.extraction.tail import TailCall
+from modflow.editing import copying
+from modflow.editing.parts import sizes
+from modflow.editing.parts.absent import Absent, Missing, spec_of
+from modflow.editing.parts.extraction import Extraction
+from modflow.editing.parts.run import copied
+from modflow.editing.parts.tail import TailCall
 from modflow.errors import ModflowError
 from modflow.tracing import nested, torch_compat
 from modflow.tracing.modules.layers import walk
@@ -22,7 +22,7 @@ from modflow.wording import some
 _TABLES = (torch_compat.CHILDREN, torch_compat.PARAMETERS, torch_compat.BUFFERS)
 
 
-class Extracted(copies.RunsAnother):
+class Extracted(copying.RunsAnother):
     """A part of a model. Its parameters, buffers and modules are those that the part needs."""
 
     def __init__(self, extraction: Extraction, listed: set[tuple[int, str]]) -> None:
@@ -33,7 +33,7 @@ class Extracted(copies.RunsAnother):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         extraction = self._extraction
-        extraction.memory.trim()
+        extraction.cache.trim()
         self._pass_on(to_copy=True)
         try:
             results = self._results(args, kwargs)
@@ -49,7 +49,7 @@ class Extracted(copies.RunsAnother):
 
     def train(self, mode: bool = True) -> Extracted:
         self._pass_on(to_copy=True)
-        copies.set_training(self._extraction.model, mode)
+        copying.set_training(self._extraction.model, mode)
         self._pass_on(to_copy=False)
         return self
 
@@ -80,9 +80,9 @@ class Extracted(copies.RunsAnother):
             return held
 
         self._pass_on(to_copy=True)
-        copies.swap_tensors(extraction.model, convert)
+        copying.swap_tensors(extraction.model, convert)
         extraction.arguments = copied(extraction.arguments, convert)
-        extraction.memory.clear()
+        extraction.cache.clear()
         self._pass_on(to_copy=False)
         return self
 
@@ -118,7 +118,7 @@ class Extracted(copies.RunsAnother):
                 f"{where}. Pass it by keyword, as {keywords[0]}=…"
             ) from None
         originals = {bit: extraction.originals.get(bit, lambda: None)() for bit in names}
-        blanks = [slot for slot in copies.slots(extraction.model) if type(slot[2]) is Absent]
+        blanks = [slot for slot in copying.slots(extraction.model) if type(slot[2]) is Absent]
         blanks = [slot for slot in blanks if slot[2].sources in names]  # type: ignore[attr-defined]
         fits = blanks and all(
             (held := originals[blank.sources]) is not None and spec_of(held) == spec_of(blank)  # type: ignore[attr-defined]
@@ -136,8 +136,8 @@ class Extracted(copies.RunsAnother):
             for name in getattr(listing, kind)
         }
         listed |= {(id(table), name) for table, name, _ in blanks}
-        copies.swap_tensors(extraction.model, lambda held: _original(held, originals))
-        extraction.memory.clear()
+        copying.swap_tensors(extraction.model, lambda held: _original(held, originals))
+        extraction.cache.clear()
         self._list(listed)
 
     def _whole_modules(self) -> list[nn.Module]:
@@ -163,7 +163,7 @@ class Extracted(copies.RunsAnother):
             tables[_TABLES[0]] = {
                 name: child
                 for name, child in children.items()
-                if child is not None and ((id(table), name) in listed or any(copies.slots(child)))
+                if child is not None and ((id(table), name) in listed or any(copying.slots(child)))
             }
             is_whole = all(
                 tables[kind].get(name) is item

@@ -2,44 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import torch
 from torch import fx
 
-from modflow.editing.extraction.places import Place, Places
+from modflow.editing.parts.places import Place, Places
 from modflow.errors import ModflowError
-from modflow.tracing.facts import ModuleCall, RunFacts, facts_of
+from modflow.tracing.dependencies import controls_a_branch, downstream, enclosing, sources, upstream
+from modflow.tracing.facts import (
+    Facts,
+    InputFacts,
+    ModuleCall,
+    OpFacts,
+    RunFacts,
+    WeightFacts,
+    facts_of,
+)
 from modflow.tracing.inputs.guesses import is_named_as_mask
 from modflow.wording import some
 
 _MOST_TRIED = 300  # calls on each side of a cut, in search of a better one
-
-
-def sources(node: fx.Node) -> Sequence[fx.Node]:
-    """The nodes without whose values this one cannot be computed."""
-    facts = facts_of(node)
-    if facts.made_by is not None:
-        return (facts.made_by,)
-    if facts.sized_by_values or facts.role == "function":
-        return (*facts.reads, *facts.operands)
-    return facts.reads
-
-
-def upstream(nodes: Iterable[fx.Node]) -> set[fx.Node]:
-    found = set(pending := list(nodes))
-    while pending:
-        earlier = [each for each in sources(pending.pop()) if each not in found]
-        found.update(earlier)
-        pending += earlier
-    return found
-
-
-def enclosing(call: ModuleCall | None) -> Iterator[ModuleCall]:
-    while call is not None:
-        yield call
-        call = call.parent
 
 
 class Needs:
@@ -53,7 +37,7 @@ class Needs:
         self.calls: set[ModuleCall] = set()
         self.reached: set[str] = set()  # the names of the inputs that are used
         self.steering: list[tuple[fx.Node, ModuleCall]] = []  # what Python read, and where
-        self._position = {node: at for at, node in enumerate(run.nodes)}
+        self._position = run.positions
         self._given = {node: place for place in inputs for node in place.nodes}
         end = max(place.end for place in outputs)
         for place in inputs:
@@ -64,9 +48,13 @@ class Needs:
         reads = [
             (node, facts.call, at)
             for at, node in enumerate(run.nodes[:end])
-            if (facts := facts_of(node)).role == "escape" and not facts.is_check
+            if controls_a_branch(facts := facts_of(node))
         ]
-        reads += [read for read in run.unrecorded.sizes_from_values if read[2] < end]
+        reads += [
+            (read.node, read.reader, read.position)
+            for read in run.unrecorded.sizes_from_values
+            if read.position < end
+        ]
         while due := [read for read in reads if read[1] in self.calls]:
             reads = [read for read in reads if read[1] not in self.calls]
             for node, call, at in due:
@@ -105,9 +93,9 @@ class Cuts:
         if not skips:
             return
         given = [place.name for place in inputs]
-        skip = max(skips, key=self._position.__getitem__)
-        source = self._source_of(skip, inputs, needs)
-        is_data = any(facts_of(node).role == "weight" for node in upstream([skip]))
+        skip = max(skips, key=self._run.positions.__getitem__)
+        source = self._source_of(skip)
+        is_data = any(type(facts_of(node)) is WeightFacts for node in upstream([skip]))
         what = repr(source.name) if is_data else f"random numbers of {facts_of(skip).call.scope}"
         advice = []
         if near := self._nearby(inputs):
@@ -123,23 +111,14 @@ class Cuts:
         )
 
     @cached_property
-    def _position(self) -> dict[fx.Node, int]:
-        return {node: at for at, node in enumerate(self._run.nodes)}
-
-    @cached_property
     def _activations(self) -> set[fx.Node]:
         """What has brought data through a weight, or chance. Masks and positions are made again."""
-        drawn: set[fx.Node] = set()
-        data: set[fx.Node] = set()
-        weighted: set[fx.Node] = set()
-        for node in self._run.nodes:
-            facts, earlier = facts_of(node), sources(node)
-            if is_data_input(node) or not data.isdisjoint(earlier):
-                data.add(node)
-            if facts.role == "weight" or not weighted.isdisjoint(earlier):
-                weighted.add(node)
-            if (facts.signature and facts.signature.draws) or not drawn.isdisjoint(earlier):
-                drawn.add(node)
+        nodes = self._run.nodes
+        data = downstream(nodes, is_data_input)
+        weighted = downstream(nodes, lambda facts: type(facts) is WeightFacts)
+        drawn = downstream(
+            nodes, lambda facts: isinstance(facts, OpFacts) and facts.signature.draws
+        )
         return data & weighted | drawn
 
     def _skips(self, inputs: Sequence[Place], needs: Needs) -> set[fx.Node]:
@@ -150,9 +129,9 @@ class Cuts:
         needs = Needs(self._run, self._outputs, inputs)
         return len(needs.reached) == len(inputs) and not self._skips(inputs, needs)
 
-    def _source_of(self, skip: fx.Node, inputs: Sequence[Place], needs: Needs) -> Place:
+    def _source_of(self, skip: fx.Node) -> Place:
         """The outermost call that returns a skip, or else the last that ended before it."""
-        at, calls = self._position[skip], self._candidates
+        at, calls = self._run.positions[skip], self._candidates
         returning = next((call for call in calls if skip in call.returned), None)
         earlier = (call for call in calls if call.end <= at + 1)
         call = returning or max(earlier, key=lambda call: call.end, default=facts_of(skip).call)
@@ -175,8 +154,7 @@ class Cuts:
         return [place for place in found if place]
 
 
-def is_data_input(node: fx.Node) -> bool:
-    facts = facts_of(node)
-    if facts.role != "input":
+def is_data_input(facts: Facts) -> bool:
+    if not isinstance(facts, InputFacts):
         return False
     return facts.results[0].dtype is not torch.bool and not is_named_as_mask(facts.name)

@@ -1,0 +1,98 @@
+"""The hooks through which a part takes control of the module calls in its copy of the model.
+
+A forward hook cannot skip a call, and does not see `child.forward(x)`. So each module that a part
+cares about gets its `forward` replaced, on the copy. While a part is being called, the replacement
+hands the call to the `Run` of that thread. At any other time it only calls the module's own code.
+"""
+
+from __future__ import annotations
+
+import threading
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import nn
+
+from modflow.saved import Saved
+from modflow.tracing import torch_compat
+
+
+@dataclass(frozen=True)
+class Point(Saved):
+    """Where one input or output of a part lies within a module's calls.
+
+    It is a `Place` without any reference to the trace, so that it can be saved.
+    """
+
+    name: str
+    is_input: bool
+    number: int  # which call of the module, counted from 1
+    op: tuple[str, int] | None  # for an op directly in that call: its name, and which of that name
+    label: str | None  # for one of the model's several results: its key
+
+
+@dataclass(eq=False)
+class CallHook(Saved):
+    """What a part does at the calls of one module."""
+
+    points: list[Point] = field(default_factory=list)
+    is_skipped: bool = False  # No call of the module was needed in the trace.
+    has_hooks: bool = False  # The user's forward hooks may change its result, so that comes later.
+
+    def install(self, module: nn.Module) -> None:
+        module.forward  # noqa: B018  A scripted module's is in its `__dict__` from now on.
+        vars(module)["forward"] = HookedForward(self, module, vars(module).get("forward"))
+        self.has_hooks = bool(self.points and vars(module).get(torch_compat.FORWARD_HOOKS[1]))
+        if self.has_hooks:
+            module.register_forward_hook(AfterUserHooks(self))
+
+
+class Handler(Protocol):
+    """What the hooks need of a `Run`."""
+
+    hooks: set[CallHook]
+
+    def call(
+        self, hook: CallHook, module: nn.Module, forward: Any, args: Any, kwargs: Any
+    ) -> Any: ...
+
+    def after_user_hooks(self, hook: CallHook, result: Any) -> Any: ...
+
+
+class _Active(threading.local):
+    run: Handler | None = None
+
+
+active = _Active()
+
+
+@dataclass(eq=False, repr=False)
+class HookedForward(Saved):
+    """Takes the place of a module's `forward`."""
+
+    hook: CallHook
+    module: nn.Module
+    own: Callable[..., Any] | None  # the `forward` that the instance had; None for its class's
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The module's own `forward`. By this name `inspect.signature` finds it too."""
+        return self.own or types.MethodType(type(self.module).forward, self.module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        run = active.run
+        if run is None or self.hook not in run.hooks:
+            return self.__wrapped__(*args, **kwargs)
+        return run.call(self.hook, self.module, self.__wrapped__, args, kwargs)
+
+
+@dataclass(eq=False)
+class AfterUserHooks(Saved):
+    """A forward hook that runs after the user's own, and so sees the module's final result."""
+
+    hook: CallHook
+
+    def __call__(self, module: nn.Module, args: Any, result: Any) -> Any:
+        return active.run.after_user_hooks(self.hook, result) if active.run else None
