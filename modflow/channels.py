@@ -1,4 +1,8 @@
-"""What `Trace.channel_groups` returns. Importing this does not import torch."""
+"""Define the result types of `Trace.channel_groups`.
+
+They live apart from `editing/pruning/`, which computes them, so that `import modflow` can export
+`ChannelGroup` without importing torch.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,10 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Member:
-    """One dimension of a parameter or buffer. `indices` has those of each unit along it."""
+    """One dimension of a parameter or buffer that a channel group spans.
+
+    `indices[unit]` lists the indices along `dim` that belong to that unit of the group.
+    """
 
     path: str
     dim: int
@@ -16,9 +23,12 @@ class Member:
 
 @dataclass(frozen=True)
 class ChannelGroup:
-    """Units that can be removed or reordered one by one: channels, heads or a convolution's groups.
+    """A set of units that can be removed or reordered one by one, with the weights that they span.
 
-    `fixed` is None, or says why they cannot. `params` and `macs` are those of all its units.
+    A unit is the smallest part that can be removed: a channel, an attention head, or one group of a
+    grouped convolution. `size` is the number of units. `fixed` is None if the group can be pruned,
+    and otherwise says what fixes its units. `params` and `macs` are the parameters and
+    multiply-adds that all its units account for.
     """
 
     name: str

@@ -1,4 +1,8 @@
-"""The graph that users hold."""
+"""Define `LayerGraph`, the graph that `layer_graph` and `load` return.
+
+The class is a thin front. `views/` builds its nodes and edges from a trace, `analysis/` answers its
+questions, and `render/` and `formats/` print and save it.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,7 @@ from modflow.errors import ModflowError
 from modflow.formats import json_format, saving, tensorboard
 from modflow.options import Limits, ViewOptions, check_flag
 from modflow.record import Record
+from modflow.record.schema import VERSION
 from modflow.render.colors import ColorBy
 from modflow.render.picture import notebook
 from modflow.render.text import terminal
@@ -25,14 +30,15 @@ from modflow.views.view import View, build
 
 Fold = Literal["exact", "joins", "merge", "none"]
 Depth = int | Literal["auto"] | None
-_KEPT: Any = ...  # None is a value of `depth`
+_KEPT: Any = ...  # The default for "keep this option". None cannot serve: it is a valid `depth`.
 
 
 class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
     """A `networkx.DiGraph` of layer calls in execution order, with the whole trace behind it.
 
-    Editing it changes what is printed and saved. Views and questions come from the trace, and
-    questions answer in the ids of the default view.
+    Editing the graph changes what is printed and saved. Other views and the answers to questions
+    such as `producers` come from the trace, so edits do not affect them. Answers use the node ids
+    of the default view.
 
     Example:
         >>> import modflow, torch
@@ -55,7 +61,7 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
         roll: bool = _KEPT,
         limits: Mapping[str, int] | None = None,
     ) -> LayerGraph:
-        """Another view of the same trace. Options that are not given stay as they are.
+        """Return another view of the same trace. Options that are not given stay as they are.
 
         Args:
             depth: How many levels of module calls to open; None opens all, and "auto" as many
@@ -65,6 +71,7 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
                 "merge" contracts each into the layer before it, and "none" keeps all.
             reduce: Whether to drop the edges that a longer path implies, or mark them `skip`.
             roll: Whether to show one node per path instead of one per call.
+            limits: Limits to change, such as `{"edges": 10**7}` for a large unreduced view.
         """
         view = view_of(self)
         given: dict[str, Any] = {"depth": depth, "fold": fold, "reduce": reduce, "roll": roll}
@@ -81,12 +88,14 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
         color: bool = False,
         ascii_only: bool = False,
     ) -> str:
-        """The graph as text.
+        """Return the graph as text.
 
         Args:
             style: "flow" draws lanes, "tree" indents, and "modules" follows `print(model)`.
             collapse: Whether repeated blocks are shown once; None does so when the text is long.
             width: The most columns a line may take; None aims at 100, but never cuts a name.
+            color: Whether to colour the text with ANSI escape codes.
+            ascii_only: Whether to draw with ASCII characters instead of Unicode ones.
         """
         return terminal.to_text(self, self._view, style, collapse, width, color, ascii_only)
 
@@ -97,7 +106,7 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
         collapse: bool | None = None,
         color_by: ColorBy = None,
     ) -> None:
-        """Write a file, whole or not at all. The suffix picks the format.
+        """Write the graph to a file in the format that its suffix names. The write is atomic.
 
         .json holds the whole trace; .graphml, .txt, .dot, .mmd, .html, .svg, .png and .pdf hold
         this view. `collapse` is as in `to_text`, for all but .json and .graphml; if it is None, a
@@ -111,52 +120,57 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
         tensorboard.write(self, writer)
 
     def producers(self, node: str) -> list[str]:
-        """The nodes that feed this one directly, through skips too."""
+        """Return the nodes that feed `node` directly, skip connections included."""
         return self._queries.neighbours(node, forward=False)
 
     def consumers(self, node: str) -> list[str]:
-        """The nodes that this one feeds directly, through skips too."""
+        """Return the nodes that `node` feeds directly, skip connections included."""
         return self._queries.neighbours(node, forward=True)
 
     def upstream(self, node: str) -> list[str]:
-        """All that reaches a node, or a container given by its path."""
+        """Return all nodes from which a path leads to `node`, which may also name a container."""
         return self._queries.reach(node, forward=False)
 
     def downstream(self, node: str) -> list[str]:
-        """All that a node, or a container given by its path, reaches."""
+        """Return all nodes to which a path leads from `node`, which may also name a container."""
         return self._queries.reach(node, forward=True)
 
     def between(self, a: str, b: str) -> list[str]:
-        """The nodes on the ways from `a` to `b`, without these two."""
+        """Return the nodes that lie on a path from `a` to `b`, without `a` and `b`."""
         return self._queries.between(a, b)
 
     def find(self, *patterns: Pattern) -> list[str]:
-        """The nodes that match any of these globs, classes or class names."""
+        """Return the nodes that match any of these globs, classes or class names."""
         return self._queries.find(patterns)
 
     def chains(self, *links: Pattern) -> list[tuple[str, ...]]:
-        """The paths of module runs that are safe to fuse, such as `chains(Conv2d, BatchNorm2d)`.
+        """Return the sequences of modules that are safe to fuse, each as a tuple of paths.
 
-        At every call of these modules, each result goes to the next alone, with no op between.
-        A class matches only modules that compute what it computes.
+        `links` are two or more classes or class names, as in `chains(nn.Conv2d, nn.BatchNorm2d)`.
+        At every call of a chain's modules, each result goes only to the next module, with no op in
+        between. A subclass matches only if it computes the same as the class that was asked for.
         """
         return fusing.chains(view_of(self).record, links)
 
     def fanouts(self, source: Pattern, target: Pattern) -> dict[str, list[str]]:
-        """Each source whose channels go to targets alone, such as a norm with its linear layers.
+        """Return `{source path: [target paths]}` for the sources that feed nothing but targets.
 
-        Only ops that rearrange values lie between. So a scale on the source's channels can be moved
-        into its targets. Both arguments are a class, a class name or a glob.
+        An example is a norm with the linear layers after it. Only ops that rearrange values lie in
+        between, so a scale on the source's channels can be moved into the targets' weights. Each
+        argument is a class, a class name or a glob.
         """
         return fanouts.fanouts(view_of(self).record, source, target)
 
     def unused(
         self, *, grad: bool = False, loss: str | Sequence[str] | None = None
     ) -> dict[str, str]:
-        """Layers and loose parameters, each with "never ran" or "does not reach an output".
+        """Return `{path: reason}` for the layers and parameters that do not affect the output.
+
+        The reason is "never ran" or "does not reach an output". A parameter is listed by itself
+        only if no layer holds it.
 
         Args:
-            grad: Instead, give each trainable parameter that gets no gradient, with the reason.
+            grad: Instead, return each trainable parameter that gets no gradient, with the reason.
             loss: With `grad`, the outputs that the loss is made from; all of them if None.
         """
         check_flag("grad", grad)
@@ -164,14 +178,14 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
             return unused.without_gradient(view_of(self).record, loss)
         if loss is not None:
             raise ModflowError("loss applies to gradients. Call unused(grad=True, loss=...).")
-        return unused.unused_layers(view_of(self).record, self._queries.useful_steps())
+        return unused.unused_layers(view_of(self).record, self._queries.steps_reaching_output())
 
     def parameter_names(self, nodes: str | Iterable[str]) -> list[str]:
-        """The parameters of these nodes or modules, named as `model.named_parameters()` does."""
+        """Return the parameters of these nodes or modules, named as in `named_parameters()`."""
         return self._queries.parameter_names(nodes)
 
     def cuts(self) -> list[splitting.Cut]:
-        """The places where one activation carries everything onward."""
+        """Return the places between layers where a single activation carries all data onward."""
         return splitting.cuts(view_of(self).record)
 
     def stages(
@@ -181,21 +195,26 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
         by: Literal["params", "macs", "bytes"] = "params",
         keep_whole: Pattern | Sequence[Pattern] = (),
     ) -> list[splitting.Stage]:
-        """Split at cuts into `n` stages: the largest as small as it can be, and the rest even.
+        """Split the model at its `cuts()` into `n` pipeline stages, and return them in order.
+
+        The largest stage is as small as possible, and the others are as even as possible.
 
         Args:
             by: What to balance: parameters, multiply-adds or the bytes of the weights.
-            keep_whole: Classes, class names or globs of modules that no cut may part.
+            keep_whole: Classes, class names or globs of modules that must stay in one stage.
         """
         return splitting.stages(view_of(self).record, n, by, keep_whole)
 
     def copy(self, as_view: bool = False) -> LayerGraph:
+        """Return a copy, as networkx does, that keeps the trace."""
         return self._sharing_trace(super().copy(as_view))
 
     def reverse(self, copy: bool = True) -> LayerGraph:
+        """Return the graph with its edges reversed, as networkx does, and keep the trace."""
         return self._sharing_trace(super().reverse(copy))
 
     def edge_subgraph(self, edges: Iterable[tuple[str, str]]) -> LayerGraph:
+        """Return a read-only view of these edges that keeps the trace and the execution order."""
         chosen = {edge[:2] for edge in edges}
         ends = {node for edge in chosen for node in edge}
         view = nx.subgraph_view(
@@ -204,14 +223,17 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
         return self._sharing_trace(view)
 
     def subgraph(self, nodes: Iterable[str] | None) -> LayerGraph:
-        # networkx's own filter iterates over the chosen set, in the order of its hashes.
+        """Return a read-only view of these nodes that keeps the trace and the execution order."""
+        # networkx's own `subgraph` may iterate over the chosen set, and so lose the node order.
         chosen = set(self.nbunch_iter(nodes))
         return self._sharing_trace(nx.subgraph_view(self, filter_node=chosen.__contains__))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        # The trace goes as versioned JSON, so that a pickle outlives changes to private classes.
-        trace = self._view and json_format.dumps(self._view)
-        return _unpickle, ([*self.nodes(data=True)], [*self.edges(data=True)], self.graph, trace)
+        contents = [*self.nodes(data=True)], [*self.edges(data=True)], self.graph
+        if self._view is None:
+            return _unpickle, (*contents, None, VERSION)
+        # The trace is stored as versioned JSON, so that pickles outlive changes to private classes.
+        return _unpickle, (*contents, json_format.dumps(self._view))
 
     def __str__(self) -> str:
         return terminal.for_stdout(self, self._view)
@@ -227,28 +249,34 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
         return Queries(view_of(self).record)
 
     def _sharing_trace(self, graph: Any) -> LayerGraph:
+        """Attach this graph's trace to a graph that networkx derived from it, and return that."""
         graph._view = self._view
         return graph  # type: ignore[no-any-return]
 
 
 def from_record(record: Record, options: ViewOptions, limits: Limits) -> LayerGraph:
+    """Return the view of a record that `options` select, as a new graph."""
     graph = LayerGraph()
     graph._view = without_collections(lambda: build(graph, record, options, limits))
     return graph
 
 
 def view_of(graph: LayerGraph) -> View:
+    """Return the trace and the view behind a graph, or raise an error if it has none."""
     return View.required(graph._view)
 
 
-def _unpickle(nodes: Any, edges: Any, attributes: dict[str, Any], trace: str | None) -> LayerGraph:
-    """Saved pickles call this, so its name and arguments stay."""
+def _unpickle(
+    nodes: Any, edges: Any, attributes: dict[str, Any], trace: str | None, version: int = 2
+) -> LayerGraph:
+    """Rebuild a pickled graph. Saved pickles call this, so its name and arguments must stay.
+
+    Args:
+        trace: The trace as JSON, or None for a graph that has no trace behind it.
+        version: The format version of a graph without a trace. Pickles before version 3 omit it.
+    """
     graph = LayerGraph()
     if trace is not None:
-        graph = json_format.loads(trace.encode(), "The pickled graph", from_record)
-        if view_of(graph).record.operations is None:
-            attributes, nodes = json_format.with_later_attributes(graph, attributes, nodes)
-        graph.clear()
-    graph.graph.update(attributes)
-    graph.update(edges, nodes)
+        graph, version = json_format.loads(trace.encode(), "The pickled graph", from_record)
+    json_format.replace_contents(graph, version, attributes, nodes, edges)
     return graph

@@ -1,7 +1,13 @@
-"""Changes that are undone whatever happens, even on Ctrl-C.
+"""Undo temporary changes to the model and the process whatever happens, even on Ctrl-C.
 
 An interrupt can arrive between any two bytecodes, so a `with` block may be entered and never left.
-Here each undo is logged before its change is made, and is harmless if it runs twice or too early.
+Here each undo is logged before its change is made:
+
+    log.add(gc.enable)
+    gc.disable()
+
+An interrupt between these two lines runs the undo although nothing has changed, and an interrupt
+during an undo runs it again. So every undo must be harmless if it runs too early or twice.
 """
 
 from __future__ import annotations
@@ -17,18 +23,25 @@ Undo = Callable[[], object]
 
 
 class UndoLog:
-    """The undos of one piece of work. `undoing` makes one and runs it."""
+    """Collects the functions that undo one piece of work. `undoing` creates a log and runs it.
+
+    Call `add(undo)` before making the change that `undo` reverts.
+    """
 
     def __init__(self) -> None:
         self._pending: list[Undo] = []
         self.add: Callable[[Undo], None] = self._pending.append
 
     def forget(self) -> None:
-        """Let the changes so far stand."""
+        """Drop the undos that were logged so far, which makes their changes permanent."""
         self._pending.clear()
 
     def run(self) -> None:
-        """Undo everything, last first. An interrupt or an error waits until that is done."""
+        """Run all undos, the last first.
+
+        An undo that is interrupted runs again, and one that fails is skipped. The interrupt, or
+        else the first error, is raised once the log is empty.
+        """
         postponed: BaseException | None = None
         while self._pending:
             try:
@@ -45,7 +58,7 @@ class UndoLog:
 
 
 def undoing(work: Callable[[UndoLog], T]) -> T:
-    """Call `work` with a new log, and run that log afterwards."""
+    """Call `work` with a new log and return its result. The log runs however `work` ends."""
     log = UndoLog()
     try:
         try:
@@ -53,11 +66,15 @@ def undoing(work: Callable[[UndoLog], T]) -> T:
         finally:
             log.run()
     finally:
-        log.run()  # an interrupt may have come just as the first run was starting
+        log.run()  # An interrupt may have arrived just as the first `run` was starting.
 
 
 class SharedChange:
-    """A change to the whole process, made by the first thread to need it and undone by the last."""
+    """A process-wide change that the first holder makes and the last holder undoes.
+
+    Traces may be nested or run in several threads, and none may undo a change that another still
+    needs. `change` makes the change, and adds its undos to the log that it is passed.
+    """
 
     def __init__(self, change: Callable[[UndoLog], object]) -> None:
         self._change = change
@@ -66,7 +83,7 @@ class SharedChange:
         self._log = UndoLog()
 
     def hold(self, log: UndoLog) -> None:
-        """Keep the change in force until `log` runs."""
+        """Make the change unless it is in force already, and keep it at least until `log` runs."""
         log.add(partial(self._release, log))
         with self._lock:
             is_first = not self._holders
@@ -91,7 +108,10 @@ _paused_collector = SharedChange(_pause_collector)
 
 
 def without_collections(work: Callable[[], T]) -> T:
-    """Building a graph makes many objects and no garbage, so collecting would only cost time."""
+    """Call `work` with the cyclic garbage collector paused, and return its result.
+
+    Building a graph creates many objects and little garbage, so collections would only cost time.
+    """
 
     def paused(log: UndoLog) -> T:
         _paused_collector.hold(log)

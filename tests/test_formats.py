@@ -18,6 +18,7 @@ import modflow
 from tests.helpers import HOSTILE, ROOT, SIZE, Residual, contents, hostile_graph, python
 
 VERSION_1 = Path(__file__).parent / "data" / "version1.json"
+OLD_FILES = [VERSION_1, VERSION_1.with_stem("version2")]
 SHOWN = HOSTILE.replace("\n", "\\n").replace("\x1b", "\\x1b").replace("\0", "\\x00")
 
 
@@ -45,6 +46,20 @@ def test_graphml_reads_back_in_igraph(resnet, tmp_path):
         assert [(ids[u], ids[v]) for u, v in back.get_edgelist()] == list(each.edges)
         assert back.vs["params"] == [count for _, count in each.nodes(data="params")]
         assert back.vs["label"][-1] == "<output>" and back.es["skip"][0] is False
+
+
+def test_graphml_has_source_lines(resnet, tmp_path):
+    resnet.save(path := tmp_path / "net.graphml")
+    expected = dict(resnet.nodes(data="source"))
+    assert expected["conv1"].startswith("torchvision/models/resnet.py:")
+    back = nx.read_graphml(path)
+    assert dict(back.nodes(data="source")) == expected
+    assert list(back.edges) == list(resnet.edges)  # An edge has a `source` in GraphML too.
+    back = pytest.importorskip("igraph").Graph.Read_GraphML(str(path))
+    assert back.vs["source"] == [source or "" for source in expected.values()]
+    assert [(edge.source_vertex["label"], edge.target_vertex["label"]) for edge in back.es] == list(
+        resnet.edges
+    )
 
 
 def test_users_text_stays_text(tmp_path):
@@ -201,9 +216,52 @@ assert "torch" not in sys.modules
     ], done.stderr
 
 
-def test_a_pickle_from_version_1_opens():
-    graph = pickle.loads(VERSION_1.with_suffix(".pickle").read_bytes())
-    assert contents(graph) == contents(graph.view()) == contents(modflow.load(VERSION_1))
+@pytest.mark.parametrize("path", OLD_FILES, ids=lambda path: path.stem)
+def test_an_old_file_and_its_pickle_open_without_source_lines(path, tmp_path):
+    graph = pickle.loads(path.with_suffix(".pickle").read_bytes())
+    assert contents(graph) == contents(graph.view()) == contents(modflow.load(path))
+    assert {facts["source"] for facts in graph.nodes.values()} == {None}
+    graph.save(tmp_path / "net.json")
+    assert "edited" not in json.loads((tmp_path / "net.json").read_text())
+
+
+class PickledContents(pickle.Unpickler):
+    """Reads a pickled graph as the function that rebuilds it, and that function's arguments."""
+
+    def find_class(self, module, name):
+        rebuild = super().find_class(module, name)
+        return lambda *arguments: (rebuild, arguments)
+
+
+@pytest.mark.parametrize("form", ["json", "pickle", "pickle without a trace"])
+@pytest.mark.parametrize("path", OLD_FILES, ids=lambda path: path.stem)
+def test_an_old_edited_graph_gains_the_later_attributes(path, form, tmp_path):
+    with path.with_suffix(".pickle").open("rb") as file:
+        rebuild, (nodes, edges, attributes, trace) = PickledContents(file).load()
+    assert not any("source" in facts for _, facts in nodes)
+    dict(nodes)["conv"]["source"] = "the user's own"
+    nodes, edges = [*nodes, ("mine", {})], [*edges, ("conv", "mine", {})]
+    if form == "json":
+        edited = {"graph": attributes, "nodes": nodes, "edges": edges}
+        (tmp_path / "net.json").write_text(json.dumps(json.loads(trace) | {"edited": edited}))
+        graph = modflow.load(tmp_path / "net.json")
+    else:
+        graph = rebuild(nodes, edges, attributes, trace if form == "pickle" else None)
+    sources = {node: facts["source"] for node, facts in graph.nodes.items()}
+    assert sources == dict.fromkeys(dict(nodes)) | {"conv": "the user's own"}
+    assert graph.has_edge("conv", "mine")
+    if form != "pickle without a trace":
+        assert graph.nodes["head"] == modflow.load(path).nodes["head"]
+
+
+def test_a_graph_of_the_current_version_gains_no_attributes(graph, tmp_path):
+    edited = graph.copy()
+    del edited.nodes["0.fc"]["source"]
+    edited.add_node("mine")
+    edited.save(tmp_path / "net.json")
+    assert contents(modflow.load(tmp_path / "net.json")) == contents(edited)
+    for each in (edited, modflow.LayerGraph(edited)):
+        assert contents(pickle.loads(pickle.dumps(each))) == contents(edited)
 
 
 @pytest.mark.parametrize(
@@ -223,7 +281,7 @@ def test_a_file_that_an_editor_saved_again(resave, tmp_path):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda text: text.replace('"version": 1', '"version": 3'), "newer modflow"),
+        (lambda text: text.replace('"version": 1', '"version": 99'), "newer modflow"),
         (lambda text: text[:900], "cut off"),
         (lambda text: "", "cut off"),
         (lambda text: '{"nodes": []}', "not a modflow graph"),

@@ -1,4 +1,14 @@
-"""Sources whose channels go to given targets and nowhere else, as quantization tools need them."""
+"""Find the modules whose output channels feed only layers of a given kind (`LayerGraph.fanouts`).
+
+Quantization methods such as SmoothQuant multiply a norm's output channels by a scale, and divide
+the input channels of the next layers by the same scale. The model's output stays the same only if
+nothing else sees the scaled values. So the search follows a source's results forward, and tracks
+the axis on which the channels lie. It may pass only through ops that rearrange values and keep that
+axis whole, and every path must end at a target that reads this axis as its channels.
+
+With `y = norm(x)`, the code `q(y), k(y)` gives `{"norm": ["q", "k"]}`. The code `q(y) + y` gives
+nothing, because the addition would see the scale too.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +16,7 @@ from collections.abc import Sequence
 
 from ubelt import group_items
 
-from modflow.analysis.behaviour import Behaviour
+from modflow.analysis.behaviour import CallInspector
 from modflow.analysis.patterns import Pattern, is_of_class, select_modules
 from modflow.record import Record, Shape, TensorType
 
@@ -14,8 +24,9 @@ _CHANNELS_FIRST = ("_ConvNd", "_NormBase", "GroupNorm")
 
 
 def fanouts(record: Record, source: Pattern, target: Pattern) -> dict[str, list[str]]:
+    """Return the path of each safe `source` module, with the paths of the targets that it feeds."""
     record.require_ops("fanouts")
-    finder = _Finder(record, select_modules(record, target, may_be_absent=True), target)
+    finder = _TargetFinder(record, select_modules(record, target, may_be_absent=True), target)
     sources, found = select_modules(record, source, may_be_absent=True), {}
     for steps in finder.steps_of.values():
         index = record.calls[record.steps[steps[0]].call].module
@@ -25,31 +36,42 @@ def fanouts(record: Record, source: Pattern, target: Pattern) -> dict[str, list[
     return found
 
 
-class _Finder:
+class _TargetFinder:
+    """Follows the results of layers to the targets that they feed.
+
+    `targets` holds the rows of `record.modules` that `pattern` selects. `steps_of` lists the steps
+    of each layer, keyed by module object, so that a module with two paths has one entry.
+    """
+
     def __init__(self, record: Record, targets: set[int], pattern: Pattern) -> None:
         self._record, self._targets, self._pattern = record, targets, pattern
-        self._operations, self._behaviour = record.operations or [], Behaviour(record)
+        self._operations, self._inspector = record.operations or [], CallInspector(record)
         layers = [at for at, step in enumerate(record.steps) if step.kind == "layer"]
-        self.steps_of: dict[int, list[int]] = group_items(layers, self._object)
+        self.steps_of: dict[int, list[int]] = group_items(layers, self._module_object)
         ops = [at for at, row in enumerate(self._operations) if row.kind in ("op", "function")]
         self._rows_of: dict[int | None, list[int]] = group_items(
             ops, lambda at: self._operations[at].step
         )
 
     def targets_of(self, steps: list[int]) -> list[str] | None:
-        """The paths that the calls of one module feed, or None if they also go elsewhere."""
+        """Return the paths of the targets that one module's steps feed, or None if it is unsafe."""
         fed: set[int] = set()
         for step in steps:
-            reached = self._reached(step) if self._is_separate(step) else None
+            reached = self._reached_targets(step) if self._owns_weights(step) else None
             if reached is None:
                 return None
             fed |= reached
-        if any(not fed.issuperset(self.steps_of[self._object(step)]) for step in fed):
-            return None  # a target is also called on something else
+        if any(not fed.issuperset(self.steps_of[self._module_object(step)]) for step in fed):
+            return None  # A target is also called on a tensor that would not be scaled.
         modules = (self._record.module_of(self._record.steps[step].call) for step in sorted(fed))
         return list(dict.fromkeys(module.path or "" for module in modules))
 
-    def _reached(self, source: int) -> set[int] | None:
+    def _reached_targets(self, source: int) -> set[int] | None:
+        """Return the target steps that the step `source` feeds.
+
+        Return None if its results also go elsewhere, if its channels are split or land on the wrong
+        axis, or if one of the targets has another input.
+        """
         record, operations = self._record, self._operations
         own = self._rows_of.get(source, [])
         pending = [(at, self._channel_axis(source, operations[at].results)) for at in own]
@@ -72,36 +94,48 @@ class _Finder:
                     pending.append((reader, row.axes.index(axis)))
                 else:
                     return None
-        is_sole = all(other in passed for step in fed for other, _ in record.steps[step].inputs)
-        return fed if is_sole else None
+        has_no_other_input = all(
+            other in passed for step in fed for other, _ in record.steps[step].inputs
+        )
+        return fed if has_no_other_input else None
 
     def _is_target(self, step: int) -> bool:
+        """Return whether a layer step is a selected target whose weights can absorb a scale."""
         call = self._record.steps[step].call
         index = self._record.calls[call].module
         by_class = is_of_class(self._record.modules[index], self._pattern)
-        is_plain = not by_class or self._behaviour.is_like(call, self._pattern)
-        return index in self._targets and is_plain and self._is_separate(step)
+        is_plain = not by_class or self._inspector.behaves_like(call, self._pattern)
+        return index in self._targets and is_plain and self._owns_weights(step)
 
-    def _is_separate(self, step: int) -> bool:
-        """Whether its weights can be changed without changing another layer."""
+    def _owns_weights(self, step: int) -> bool:
+        """Return whether a layer's weights can be changed without affecting another layer."""
         call = self._record.calls[self._record.steps[step].call]
         return not call.functional and not self._record.is_tied(call.module)
 
     def _channel_axis(
         self, step: int, results: Sequence[TensorType], *, is_input: bool = False
     ) -> int | None:
+        """Return the axis of `results[0]` on which a layer has its channels, or None if unknown.
+
+        `results` are the layer's own results or, with `is_input`, those of the op that feeds it.
+        """
         record, call = self._record, self._record.steps[step].call
         shape: Shape = results[0].shape or () if results else ()
         weights = [record.weights[at].shape or () for at in record.module_of(call).weights]
-        if self._behaviour.is_stock(call, "_ConvNd") and weights:
+        if self._inspector.derives_from_torch(call, "_ConvNd") and weights:
             return len(shape) - len(weights[0]) + 1
-        if self._behaviour.is_stock(call, *_CHANNELS_FIRST):
+        if self._inspector.derives_from_torch(call, *_CHANNELS_FIRST):
             return 1
-        if is_input or not weights or self._behaviour.is_stock(call, "Linear", "Embedding"):
+        if (
+            is_input
+            or not weights
+            or self._inspector.derives_from_torch(call, "Linear", "Embedding")
+        ):
             return len(shape) - 1
-        # A norm of another class has one weight for each channel, and those come last if they can.
+        # A norm of any other class has one weight per channel. Take the last axis of that size.
         channels = max(weights[0], default=1)
         return next((at for at in reversed(range(len(shape))) if shape[at] == channels), None)
 
-    def _object(self, step: int) -> int:
+    def _module_object(self, step: int) -> int:
+        """Return a key for the module that a step calls, the same under all its paths."""
         return self._record.module_of(self._record.steps[step].call).same

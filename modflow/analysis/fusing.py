@@ -1,32 +1,43 @@
-"""Runs of modules that are safe to fuse."""
+"""Find sequences of modules that are safe to fuse into one (`LayerGraph.chains`).
+
+Fusing removes the tensors between the modules and changes their weights. So each call's results
+must go to the next call alone, and this must hold at every call of the modules. The search first
+links each call to its sole consumer, follows these links to collect the runs of calls that match
+the requested classes, and then keeps the modules whose calls all lie in such runs.
+
+In ResNet, `chains(Conv2d, BatchNorm2d, ReLU)` finds `conv1, bn1, relu` in the stem. It finds no
+chain in a block, because the block calls its `relu` a second time, after the addition.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from itertools import pairwise
 
-from modflow.analysis.behaviour import Behaviour
+from modflow.analysis.behaviour import CallInspector
 from modflow.analysis.patterns import Pattern, is_of_class, no_such_class
 from modflow.errors import ModflowError
 from modflow.record import Record
 
 
 def chains(record: Record, links: tuple[Pattern, ...]) -> list[tuple[str, ...]]:
+    """Return the module paths of each chain that matches `links`, in execution order."""
     if len(links) < 2:
         raise ModflowError("chains needs two or more classes: chains(nn.Conv2d, nn.BatchNorm2d).")
     _check_names(record, links)
-    steps_of: dict[int, list[int]] = defaultdict(list)  # by call of a layer or a stateless leaf
+    # The steps of each call of a layer or of a stateless module, such as `nn.ReLU`.
+    steps_of: dict[int, list[int]] = defaultdict(list)
     for index, step in enumerate(record.steps):
         if step.kind == "layer" or (
             step.kind == "op" and record.module_of(step.call).role == "leaf"
         ):
             steps_of[step.call].append(index)
-    calls_of: dict[int, set[int]] = defaultdict(set)  # by module object, whatever its name
+    calls_of: dict[int, set[int]] = defaultdict(set)  # Keyed by module object, not by path.
     for call in steps_of:
         calls_of[record.module_of(call).same].add(call)
     following = _sole_consumers(record, steps_of)
-    behaviour, watched = Behaviour(record), _seen_from_outside(record)
-    sharing = _with_buffers_read_outside(record)
+    inspector, read_by_python = CallInspector(record), _calls_with_values_read(record)
+    with_shared_buffers = _with_buffers_read_outside(record)
 
     runs: dict[tuple[int, ...], list[list[int]]] = defaultdict(list)
     for call in steps_of:
@@ -37,14 +48,16 @@ def chains(record: Record, links: tuple[Pattern, ...]) -> list[tuple[str, ...]]:
         if (
             len(run) == len(links)
             and all(
-                module.path and not record.calls[each].functional and behaviour.is_like(each, link)
+                module.path
+                and not record.calls[each].functional
+                and inspector.behaves_like(each, link)
                 for module, link, each in zip(modules, links, run, strict=True)
             )
             and all(
-                _is_sound(record, behaviour, first, second) and first not in watched
+                _can_fold_norm(record, inspector, first, second) and first not in read_by_python
                 for first, second in pairwise(run)
             )
-            and all(module.same not in sharing for module in modules)
+            and all(module.same not in with_shared_buffers for module in modules)
         ):
             runs[tuple(module.same for module in modules)].append(run)
 
@@ -57,11 +70,15 @@ def chains(record: Record, links: tuple[Pattern, ...]) -> list[tuple[str, ...]]:
     return list(dict.fromkeys(found[position] for position in sorted(found)))
 
 
-def _is_sound(record: Record, behaviour: Behaviour, first: int, second: int) -> bool:
-    """A batch norm folds into a layer only as a fixed scale on that layer's channels."""
-    if not behaviour.is_stock(second, "_BatchNorm"):
+def _can_fold_norm(record: Record, inspector: CallInspector, first: int, second: int) -> bool:
+    """Return False if the call `second` is a batch norm that cannot be folded into call `first`.
+
+    Folding needs the norm to be a fixed scale and shift on the output channels of `first`. So the
+    norm must use running statistics, and its channel axis must be that of the layer.
+    """
+    if not inspector.derives_from_torch(second, "_BatchNorm"):
         return True
-    norms = [row.arguments or {} for row in behaviour.ops(second) if row.name == "batch_norm"]
+    norms = [row.arguments or {} for row in inspector.ops(second) if row.name == "batch_norm"]
     if any(
         "running_mean" not in each or (each.get("training") and record.mode == "eval")
         for each in norms
@@ -70,29 +87,38 @@ def _is_sound(record: Record, behaviour: Behaviour, first: int, second: int) -> 
     if not norms and "track_running_stats=False" in record.module_of(second).config:
         return False
     module, shapes = record.module_of(first), record.calls[second].in_shapes
-    if behaviour.is_stock(first, "_ConvTransposeNd") and "groups=" in module.config:
-        return False  # its output channels lie along two dimensions of its weight
+    if inspector.derives_from_torch(first, "_ConvTransposeNd") and "groups=" in module.config:
+        return False  # Its output channels are spread over two dimensions of its weight.
+    # A batch norm normalizes axis 1. That is the layer's channel axis only at these input ranks.
     ranks = {"Linear": 2, "Conv1d": 3, "ConvTranspose1d": 3, "Conv2d": 4, "ConvTranspose2d": 4}
-    rank = next((rank for name, rank in ranks.items() if behaviour.is_stock(first, name)), None)
+    rank = next(
+        (rank for name, rank in ranks.items() if inspector.derives_from_torch(first, name)), None
+    )
     if rank == 2 and not shapes:
-        record.require_ops("Whether a norm runs over a Linear's features")
+        record.require_ops("Checking that a batch norm runs over a Linear's features")
     return rank is None or not shapes or len(shapes[0]) == rank
 
 
-def _seen_from_outside(record: Record) -> set[int]:
-    """The calls whose results Python reads. Fusing would change what it gets."""
+def _calls_with_values_read(record: Record) -> set[int]:
+    """Return the calls whose results go to a value read, such as `item()`, in another call.
+
+    Fusing would change the values that Python gets there.
+    """
     operations = record.operations or []
-    escapes = (row for row in operations if row.kind == "escape")
+    value_reads = (row for row in operations if row.kind == "escape")
     return {
         operations[at].call
-        for row in escapes
+        for row in value_reads
         for at, _ in row.reads
         if operations[at].call != row.call
     }
 
 
 def _with_buffers_read_outside(record: Record) -> set[int]:
-    """Fusing drops a norm's statistics, so nothing else may read them."""
+    """Return the module objects whose buffers another module reads.
+
+    Fusing drops a norm's running statistics, so such a module cannot be fused.
+    """
     holder = {buffer: module.same for module in record.modules for buffer in module.buffers}
     return {
         holder[row.held]
@@ -103,11 +129,14 @@ def _with_buffers_read_outside(record: Record) -> set[int]:
 
 
 def _sole_consumers(record: Record, steps_of: dict[int, list[int]]) -> dict[int, int]:
-    """For each call whose results go to one other call, which takes nothing else: that call."""
+    """Map each call to the single call that takes its results, if that call takes nothing else.
+
+    `steps_of` lists the steps of each call that may be part of a chain.
+    """
     graph = record.op_graph
     call_at = {index: call for call, indices in steps_of.items() for index in indices}
 
-    def outside(call: int, forward: bool) -> set[int | None]:
+    def adjacent_calls(call: int, forward: bool) -> set[int | None]:
         neighbours = graph.succ if forward else graph.pred
         return {call_at.get(other) for index in steps_of[call] for other in neighbours[index]} - {
             call
@@ -115,15 +144,18 @@ def _sole_consumers(record: Record, steps_of: dict[int, list[int]]) -> dict[int,
 
     following = {}
     for call in steps_of:
-        consumers = outside(call, True)
+        consumers = adjacent_calls(call, True)
         consumer = consumers.pop() if len(consumers) == 1 else None
-        if consumer is not None and outside(consumer, False) == {call}:
+        if consumer is not None and adjacent_calls(consumer, False) == {call}:
             following[call] = consumer
     return following
 
 
 def _check_names(record: Record, links: tuple[Pattern, ...]) -> None:
-    """A class that the model lacks simply has no chains, but a name may be mistyped."""
+    """Raise for a class name that no module has, since the name may be mistyped.
+
+    A class object that the model lacks is no error: it simply has no chains.
+    """
     for link in links:
         is_found = any(is_of_class(module, link) for module in record.modules)
         if isinstance(link, str) and not is_found:

@@ -1,35 +1,46 @@
-"""Neighbours, reach, search and dead layers."""
+"""Answer the questions about connectivity and names: `producers`, `upstream`, `find` and the like.
+
+Each question resolves the user's names to steps of the record, walks the graph of steps, and
+returns the ids of the nodes that it met. That graph has every op and every skip connection, so the
+answers include edges that a reduced view hides.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
-from modflow.analysis.patterns import Pattern, fits, is_of_class
+from modflow.analysis.patterns import Pattern, is_of_class, matches_glob
 from modflow.errors import ModflowError, suggestion
 from modflow.record import Record, class_name
 
 
 class Queries:
+    """Answers questions about one record, and caches the lookup tables that they share."""
+
     def __init__(self, record: Record) -> None:
         self.record = record
         self.steps = record.steps
 
     def neighbours(self, name: str, *, forward: bool) -> list[str]:
+        """Return the nodes that `name` feeds (`forward`), or is fed by, through ops alone."""
         starts, is_container = self._resolve(name)
         found = self._walk(starts, forward, lambda index: self.steps[index].kind == "op")
         return self._ids(found - starts if is_container else found)
 
     def reach(self, name: str, *, forward: bool) -> list[str]:
+        """Return all nodes downstream (`forward`) or upstream of `name`."""
         starts, is_container = self._resolve(name)
         found = self._walk(starts, forward)
         return self._ids(found - starts if is_container else found)
 
     def between(self, a: str, b: str) -> list[str]:
+        """Return the nodes that lie on a path from `a` to `b`, without `a` and `b`."""
         first, last = self._resolve(a)[0], self._resolve(b)[0]
         return self._ids((self._walk(first, True) & self._walk(last, False)) - first - last)
 
     def find(self, patterns: tuple[Pattern, ...]) -> list[str]:
+        """Return the nodes that match any of the patterns, in execution order."""
         if not patterns:
             raise ModflowError("find needs a glob, a class or a class name: find('layer1.*').")
         flat = [one for each in patterns for one in (each if isinstance(each, tuple) else (each,))]
@@ -37,7 +48,12 @@ class Queries:
         return self._ids(found)
 
     def _matching(self, pattern: Pattern) -> list[int]:
-        """A glob that fits no node is tried on classes, and then on what lies inside layers."""
+        """Return the steps that one class, class name or glob matches.
+
+        A glob that matches no node is tried on class names. If that fails too and the glob does not
+        end in `*`, it is tried on the parameters and modules inside layers, and selects those
+        layers.
+        """
         record = self.record
         nodes = {at: step for at, step in enumerate(self.steps) if step.kind != "op"}
         layers = {at: record.module_of(s.call) for at, s in nodes.items() if s.kind == "layer"}
@@ -48,28 +64,31 @@ class Queries:
         found += [
             at
             for at, step in nodes.items()
-            if fits(pattern, step.name, (at in layers and layers[at].path) or None)
+            if matches_glob(pattern, step.name, (at in layers and layers[at].path) or None)
         ]
         found = found or [
-            at for at, row in layers.items() if fits(pattern, *map(class_name, row.classes))
+            at for at, row in layers.items() if matches_glob(pattern, *map(class_name, row.classes))
         ]
         if found or pattern.endswith("*"):
             return found
-        holders = {layer for path, layer in self._layers_holding.items() if fits(pattern, path)}
+        holders = {
+            layer for path, layer in self._layers_holding.items() if matches_glob(pattern, path)
+        }
         return [at for layer in holders for at in self._calls_of.get(layer, ())]
 
-    def useful_steps(self) -> set[int]:
-        """Those that reach an output."""
+    def steps_reaching_output(self) -> set[int]:
+        """Return the steps from which a path leads to an output of the model."""
         outputs = {index for index, step in enumerate(self.steps) if step.kind == "output"}
         return self._walk(outputs, False)
 
     def parameter_names(self, nodes: str | Iterable[str]) -> list[str]:
+        """Return the paths of the parameters of the named nodes, modules or parameters."""
         record = self.record
         if not isinstance(nodes, Iterable):
             raise ModflowError(f"parameter_names takes node ids or paths, not {nodes!r}.")
         weights: dict[int, None] = {}
         for name in [nodes] if isinstance(nodes, str) else nodes:
-            if isinstance(name, str) and name in self._modules:  # whether or not it ran
+            if isinstance(name, str) and name in self._modules:  # It need not have run.
                 held = record.weights_under(self._modules[name])
             elif isinstance(name, str) and name in self._weights:
                 held = {self._weights[name]}
@@ -81,10 +100,12 @@ class Queries:
 
     @cached_property
     def _modules(self) -> dict[str | None, int]:
+        """Map each module's path to its row in `record.modules`."""
         return {module.path: at for at, module in enumerate(self.record.modules) if module.path}
 
     @cached_property
     def _weights(self) -> dict[str | None, int]:
+        """Map each path of a parameter to its row in `record.weights`; a tied one has several."""
         return {
             path: weight
             for at, module in enumerate(self.record.modules)
@@ -94,6 +115,12 @@ class Queries:
     def _walk(
         self, starts: Iterable[int], forward: bool, passable: Callable[[int], bool] | None = None
     ) -> set[int]:
+        """Return the steps that can be reached from `starts` over one edge or more.
+
+        Args:
+            forward: Whether to follow the edges in their direction, or against it.
+            passable: Says whether the walk continues beyond a step. None passes every step.
+        """
         graph = self.record.op_graph
         neighbours = graph.succ if forward else graph.pred
         seen: set[int] = set()
@@ -107,24 +134,25 @@ class Queries:
         return seen
 
     def _ids(self, indices: Iterable[int]) -> list[str]:
+        """Return the node ids of these steps in execution order, leaving out the ops."""
         steps = (self.steps[index] for index in sorted(indices))
         return [step.name for step in steps if step.kind != "op"]
 
     @cached_property
     def _calls_of(self) -> dict[str, list[int]]:
-        """The steps that each id means. A bare path means all its calls."""
-        meaning: dict[str, list[int]] = {}
+        """Map each node id to its steps. A layer's path stands for all calls of the layer."""
+        steps_by_name: dict[str, list[int]] = {}
         for index, step in enumerate(self.steps):
             if step.kind != "op":
-                meaning.setdefault(step.name, []).append(index)
+                steps_by_name.setdefault(step.name, []).append(index)
             if step.kind == "layer":
                 path = self.record.module_of(step.call).path
                 if path and path != step.name:
-                    meaning.setdefault(path, []).append(index)
-        return meaning
+                    steps_by_name.setdefault(path, []).append(index)
+        return steps_by_name
 
     def _resolve(self, name: str) -> tuple[set[int], bool]:
-        """The steps that a name means, and whether it names a container."""
+        """Return the steps that a user's name stands for, and whether it names a container."""
         if not isinstance(name, str):
             raise ModflowError(f"A node is named by a string, such as 'layer1.0', not {name!r}.")
         if name in self._calls_of:
@@ -132,7 +160,7 @@ class Queries:
         first = name.removesuffix(":1")
         if first in self._calls_of:
             return set(self._calls_of[first][:1]), False
-        if members := self._members(name):
+        if members := self._steps_inside(name):
             return members, True
 
         if layer := self._layers_holding.get(name):
@@ -143,12 +171,12 @@ class Queries:
                 also = f" Its other names: {', '.join(aliases)}." if aliases else ""
                 raise ModflowError(f"{name!r} ran no op in this trace, so it has no edges.{also}")
         known = [*self._calls_of, *(module.path for module in self.record.modules if module.path)]
-        hint = suggestion(name, known) or " find('*') lists all that there are."
+        hint = suggestion(name, known) or " find('*') lists all nodes."
         raise ModflowError(f"There is no node or module {name!r}.{hint}")
 
     @cached_property
     def _layers_holding(self) -> dict[str, str]:
-        """The layer of each parameter and module that lies inside one, by path."""
+        """Map the path of each parameter and module inside a layer to the path of that layer."""
         record, layers = self.record, {}
         for index, layer in enumerate(record.modules):
             if layer.role == "layer" and layer.path is not None:
@@ -158,7 +186,8 @@ class Queries:
                     layers.update({path: layer.path or "<model>" for path in paths if path})
         return layers
 
-    def _members(self, name: str) -> set[int]:
+    def _steps_inside(self, name: str) -> set[int]:
+        """Return the steps that run inside the container `name`, and those of its parameters."""
         record, prefix = self.record, name + "."
         inside: list[bool] = []
         for call in record.calls:

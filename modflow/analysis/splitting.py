@@ -1,4 +1,14 @@
-"""Where a model can be cut, and the best cuts for a pipeline."""
+"""Find where a model can be cut, and choose cuts for a pipeline (`LayerGraph.cuts` and `stages`).
+
+A sweep over the steps in execution order tracks the live activations: those that have been computed
+and that a later step still needs. Where exactly one is live at the beginning of a module call, the
+model can be cut. Masks and positions do not count as activations, because a pipeline can pass them
+to every stage.
+
+In `y = a(x); z = b(y); return c(y + z)`, only `y` is live before `b`, and only the sum before `c`,
+so there are two cuts. With `y + b2(b1(y))` there is none between `b1` and `b2`, because `y` is live
+there too. `balancing.py` chooses among the cuts.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +28,11 @@ from modflow.record import Record, Result, Shape
 
 @dataclass(frozen=True)
 class Cut:
-    """A place where one activation, of this `shape`, carries everything onward.
+    """A place between two layers where a single activation carries all data onward.
 
-    `after` and `before` are the layers on either side. `split_point` is the module at whose
-    beginning the cut lies, or None when that is not a module with a single call.
+    `after` is the layer that the cut comes after, and `before` the layer that it comes before.
+    `split_point` is the path of the module at whose beginning the cut lies, or None unless that
+    module is called exactly once. `shape` is the activation's shape, or None if it is unknown.
     """
 
     after: str
@@ -32,21 +43,27 @@ class Cut:
 
 @dataclass(frozen=True)
 class Stage:
-    """The layers and parameters between two cuts. The first stage has no `split_point`."""
+    """One stage of a pipeline: the layers and parameters between two cuts, and their costs.
+
+    `split_point` is that of the `Cut` at which the stage begins, and None for the first stage.
+    `macs` and `weight_bytes` are None if the trace does not have them.
+    """
 
     nodes: list[str]
     params: int
     split_point: str | None
-    # Not compared, so that a stage still equals one that is made from the first three fields.
+    # These are left out of `==`, so that a stage equals `Stage(nodes, params, split_point)`.
     macs: int | None = field(default=None, compare=False)
     weight_bytes: int | None = field(default=None, compare=False)
 
 
 def cuts(record: Record) -> list[Cut]:
+    """Return all cuts in execution order."""
     return list(_cuts_by_position(record).values())
 
 
 def stages(record: Record, n: int, by: str, keep_whole: Pattern | Sequence[Pattern]) -> list[Stage]:
+    """Return the most even split into `n` stages. `LayerGraph.stages` explains the arguments."""
     if not is_count(n, 1):
         raise ModflowError(f"The number of stages must be a whole number from 1, not {n!r}.")
     check_choice("by", by, MEASURES)
@@ -54,7 +71,7 @@ def stages(record: Record, n: int, by: str, keep_whole: Pattern | Sequence[Patte
         record.require_ops(f"stages(by={by!r})")
     found = _cuts_outside(record, select_modules(record, keep_whole))  # type: ignore[arg-type]
     if n > len(found) + 1:
-        where = " outside what is kept whole" if keep_whole else ""
+        where = " outside the modules in keep_whole" if keep_whole else ""
         raise ModflowError(
             f"The model has {len(found)} cuts{where}, so at most {len(found) + 1} stages, not {n}. "
             "cuts() lists them."
@@ -65,6 +82,7 @@ def stages(record: Record, n: int, by: str, keep_whole: Pattern | Sequence[Patte
         return set().union(*map(record.weights_of, record.steps[start:end]))
 
     def piece(start: int, end: int) -> Piece:
+        """Return the cost of the steps from `start` up to `end`, in the form `balance` takes."""
         if macs is not None and by == "macs":
             return {start: sum(macs[start:end])}
         if by == "bytes":
@@ -86,7 +104,7 @@ def stages(record: Record, n: int, by: str, keep_whole: Pattern | Sequence[Patte
 
 
 def _cuts_outside(record: Record, whole: set[int]) -> dict[int, Cut]:
-    """The cuts that part no layers of any of these modules."""
+    """Return the cuts, by position, that separate no two layers of a module in `whole`."""
     found = _cuts_by_position(record)
     if not whole:
         return found
@@ -102,9 +120,13 @@ def _cuts_outside(record: Record, whole: set[int]) -> dict[int, Cut]:
 
 
 def _cuts_by_position(record: Record) -> dict[int, Cut]:
-    """The cuts, by the index of the first step behind each. Two layers have at most one."""
+    """Return the cuts, keyed by the index of the first step after each.
+
+    There is at most one cut between two consecutive layers. It lies at the outermost call that
+    begins there and can serve as a split point, or else at the outermost call that begins there.
+    """
     steps = record.steps
-    carriers = _sole_carriers(record)
+    sole_live = _sole_live_activations(record)
     first_step: dict[int, int] = {}
     for index, step in enumerate(steps):
         for call in takewhile(lambda call: call not in first_step, record.enclosing(step.call)):
@@ -122,20 +144,20 @@ def _cuts_by_position(record: Record) -> dict[int, Cut]:
         beginning = [
             call
             for call in record.enclosing(steps[index].call)
-            if first_step[call] > previous and first_step[call] in carriers
+            if first_step[call] > previous and first_step[call] in sole_live
         ]
         if beginning:
-            call = next(filter(split_point, reversed(beginning)), beginning[-1])  # the outermost
-            source, slot = carriers[first_step[call]]
+            call = next(filter(split_point, reversed(beginning)), beginning[-1])
+            source, slot = sole_live[first_step[call]]
             shape = next(iter(steps[source].out_shapes[slot:]), None)
             cut = Cut(steps[previous].name, steps[index].name, split_point(call), shape)
             found[first_step[call]] = cut
     return found
 
 
-def _sole_carriers(record: Record) -> dict[int, Result]:
-    """For each step before which exactly one activation is still needed: that activation."""
-    steps, activations, needed = record.steps, _activations(record), _needed(record)
+def _sole_live_activations(record: Record) -> dict[int, Result]:
+    """Map each step before which exactly one activation is live to that activation."""
+    steps, activations, needed = record.steps, _activations(record), _computing_steps(record)
     last_use = {
         tensor: index
         for index, step in enumerate(steps)
@@ -143,21 +165,26 @@ def _sole_carriers(record: Record) -> dict[int, Result]:
         for tensor in step.inputs
         if tensor[0] in activations
     }
-    born, dying = group_items(last_use, lambda t: t[0]), group_items(last_use, last_use.get)
-    carriers = {}
-    alive: set[Result] = set()
+    produced_at = group_items(last_use, lambda tensor: tensor[0])
+    last_used_at = group_items(last_use, last_use.get)
+    sole_live = {}
+    live: set[Result] = set()
     for index in range(len(steps)):
-        if len(alive) == 1:
-            ((source, slot),) = alive
+        if len(live) == 1:
+            ((source, slot),) = live
+            # A tensor that a layer keeps on `self` is not returned, so no stage could send it on.
             if steps[source].kind != "layer" or slot < steps[source].kept_slot:
-                carriers[index] = source, slot
-        alive.difference_update(dying.get(index, ()))
-        alive.update(born.get(index, ()))
-    return carriers
+                sole_live[index] = source, slot
+        live.difference_update(last_used_at.get(index, ()))
+        live.update(produced_at.get(index, ()))
+    return sole_live
 
 
-def _needed(record: Record) -> set[int]:
-    """Layers, ops where flows meet, and what feeds these. The rest is only on its way out."""
+def _computing_steps(record: Record) -> set[int]:
+    """Return the layers, the ops that combine several tensors, and all steps that feed these.
+
+    The other steps only pass a tensor on to an output, so their inputs do not block a cut.
+    """
     needed: set[int] = set()
     for index, step in enumerate(record.steps):
         sources = [tensor for tensor in step.inputs if tensor[0] not in record.constants]
@@ -170,31 +197,32 @@ def _needed(record: Record) -> set[int]:
 
 
 def _activations(record: Record) -> set[int]:
-    """Steps that carry the data itself, unlike masks and positions.
+    """Return the steps whose results are activations, as opposed to masks and positions.
 
-    That is whatever an input has brought through a weight, and before that, the float values on
-    the way from an input to the first argument of a layer with weights.
+    A result is an activation if it depends on an input and has been through a step that uses a
+    weight. Before the first weight, a float result is an activation if it derives from a data
+    input. That is an input which reaches the first input-dependent argument of such a step.
     """
     steps = record.steps
     from_input: set[int] = set()
-    weighted: set[int] = set()
-    entries: set[int] = set()
+    after_weights: set[int] = set()
+    feeding_weights: set[int] = set()
     for index, step in enumerate(steps):
         sources = [source for source, _ in step.inputs]
         if step.kind == "input" or not from_input.isdisjoint(sources):
             from_input.add(index)
-            if not weighted.isdisjoint(sources):
-                weighted.add(index)
+            if not after_weights.isdisjoint(sources):
+                after_weights.add(index)
             elif record.weights_of(step) or any(steps[s].kind == "parameter" for s in sources):
-                weighted.add(index)
-                entries.add(next(source for source in sources if source in from_input))
+                after_weights.add(index)
+                feeding_weights.add(next(source for source in sources if source in from_input))
     for index in reversed(range(len(steps))):
-        if index in entries:
-            entries.update(source for source, _ in steps[index].inputs)
+        if index in feeding_weights:
+            feeding_weights.update(source for source, _ in steps[index].inputs)
 
-    raw: set[int] = set()
+    input_data: set[int] = set()
     for index, step in enumerate(steps):
-        is_data = step.kind == "input" and (index in entries or not weighted)
-        if step.floating and (is_data or any(source in raw for source, _ in step.inputs)):
-            raw.add(index)
-    return weighted | raw
+        is_data = step.kind == "input" and (index in feeding_weights or not after_weights)
+        if step.floating and (is_data or any(source in input_data for source, _ in step.inputs)):
+            input_data.add(index)
+    return after_weights | input_data

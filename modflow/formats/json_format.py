@@ -1,10 +1,16 @@
-"""The whole trace as JSON, as docs/formats.md describes it. Earlier versions stay readable."""
+"""Save a whole trace as JSON and load it again, as docs/formats.md describes.
+
+A file holds the record and the options of one view, and loading rebuilds the graph from these. If
+the user edited the graph, the file also holds its nodes and edges as they stood. A pickled graph
+contains the same JSON. Files of earlier versions stay readable: `record/migrations.py` updates
+their tables, and `replace_contents` updates their saved nodes.
+"""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +25,13 @@ from modflow.views.view import View
 
 FORMAT = "modflow"
 _SIGNS_OF_DAMAGE = (KeyError, IndexError, TypeError, ValueError, AttributeError)
-_SINCE_VERSION_1 = ("macs", "weight_bytes", "out_bytes", "out_dtypes", "tied", "unknown_costs")
+# The attributes of nodes and of the graph that each version of the format introduced.
+_ATTRIBUTES_ADDED_IN = {
+    2: ("macs", "weight_bytes", "out_bytes", "out_dtypes", "tied", "unknown_costs"),
+    3: ("source",),
+}
+# The values of those attributes for a node that the trace lacks, such as one that the user added.
+_UNTRACED_NODE = {"source": None}
 _VIEW = ("depth", "fold", "reduce", "roll")
 _LIMITS = ("ops", "input_bytes", "edges", "growth_bytes")
 
@@ -27,7 +39,7 @@ G = TypeVar("G", bound="nx.DiGraph[str]")
 
 
 def dumps(view: View, graph: nx.DiGraph[str] | None = None) -> str:
-    """The trace and its view. If `graph` is that view with edits, they are kept too."""
+    """Return the JSON text of a trace and its view, with the edits of `graph` if it has any."""
     document = {
         "format": FORMAT,
         "version": VERSION,
@@ -37,16 +49,17 @@ def dumps(view: View, graph: nx.DiGraph[str] | None = None) -> str:
     }
     lines = []
     for key, value in document.items():
-        if key in schema.TABLES and value:  # a row a line, so that a change shows well in a diff
+        if key in schema.TABLES and value:  # One row per line keeps text diffs small.
             lines.append(f'"{key}": [\n' + ",\n".join(map(json.dumps, value)) + "\n]")
         else:
             lines.append(f'"{key}": {json.dumps(value)}')
-    if graph is not None and (edited := _edited(graph, view)):
+    if graph is not None and (edited := _edited_contents(graph, view)):
         lines.append(f'"edited": {edited}')
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
-def _edited(graph: nx.DiGraph[str], view: View) -> str | None:
+def _edited_contents(graph: nx.DiGraph[str], view: View) -> str | None:
+    """Return the graph's contents as JSON, or None if they are those of the unedited view."""
     unedited = view.rebuilt(view.options)
     try:
         text = json.dumps(_contents(graph))
@@ -59,17 +72,27 @@ def _edited(graph: nx.DiGraph[str], view: View) -> str | None:
 
 
 def read(path: str | os.PathLike[str], make: Callable[[Record, ViewOptions, Limits], G]) -> G:
+    """Return the graph in the JSON file at `path`. `make` is as in `loads`."""
     if not isinstance(path, str | os.PathLike):
         raise ModflowError(f"load takes the path of a .json file, not {path!r}.")
     try:
         content = Path(path).expanduser().read_bytes()
     except OSError as error:
         raise ModflowError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    return loads(content, os.fspath(path), make)
+    return loads(content, os.fspath(path), make)[0]
 
 
-def loads(content: bytes, path: str, make: Callable[[Record, ViewOptions, Limits], G]) -> G:
+def loads(
+    content: bytes, path: str, make: Callable[[Record, ViewOptions, Limits], G]
+) -> tuple[G, int]:
+    """Return the graph that `content` holds, and the format version in which it was saved.
+
+    Args:
+        path: Names the content in error messages.
+        make: Builds the graph from a record. It is passed in because `graph.py` imports this file.
+    """
     document = _parse(content, path)
+    version = document["version"]  # Read now, because `migrate` overwrites it.
     try:
         record = schema.from_document(migrate(document))
         options = ViewOptions(
@@ -81,18 +104,20 @@ def loads(content: bytes, path: str, make: Callable[[Record, ViewOptions, Limits
             record, options, Limits.parse({k: n for k, n in limits.items() if n is not None})
         )
         if "edited" in document:
-            _apply_edits(graph, document["edited"], is_old=record.operations is None)
+            _apply_edits(graph, document["edited"], version)
     except (*_SIGNS_OF_DAMAGE, ModflowError, nx.NetworkXException) as error:
         what = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ModflowError(f"{path} is damaged ({what}). Save the graph again.") from error
-    return graph
+    return graph, version
 
 
 def _parse(content: bytes, path: str) -> dict[str, Any]:
+    """Return the JSON document. Raise if it is not modflow's, is damaged or is too new."""
     foreign = f"{path} is not a modflow graph. load reads what graph.save('net.json') writes."
     try:
-        document = json.loads(content)  # from bytes, so that it allows for a byte-order mark
+        document = json.loads(content)  # Given bytes, it detects UTF-16 and byte-order marks.
     except (ValueError, RecursionError) as error:
+        # If the content begins as modflow's files do, it is a damaged file and not a foreign one.
         start = b"".join(content[:80].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe").split())
         ours = b'{"format":"modflow"'
         if not ours.startswith(start[: len(ours)]):
@@ -119,29 +144,41 @@ def _contents(graph: nx.DiGraph[str]) -> dict[str, Any]:
     }
 
 
-def with_later_attributes(rebuilt: nx.DiGraph[str], totals: Any, nodes: Any) -> tuple[Any, Any]:
-    """The contents of a graph from version 1, with the attributes that graphs have gained since."""
+def replace_contents(
+    graph: nx.DiGraph[str],
+    version: int,
+    attributes: Mapping[str, Any],
+    nodes: Iterable[tuple[str, Mapping[str, Any]]],
+    edges: Iterable[tuple[str, str, dict[str, Any]]],
+) -> None:
+    """Replace the attributes, nodes and edges of a freshly rebuilt graph by saved ones.
 
-    def completed(saved: dict[str, Any], fresh: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: fresh[name] for name in _SINCE_VERSION_1 if name in fresh} | saved
+    Attributes that were introduced after the format `version` of the saved contents keep their
+    rebuilt values. A saved value always wins, since a user may have set an attribute of that name.
+    """
+    later = {name for at, names in _ATTRIBUTES_ADDED_IN.items() if at > version for name in names}
 
-    completed_nodes = [
-        (node, completed(facts, rebuilt.nodes.get(node, {}))) for node, facts in nodes
+    def completed(saved: Mapping[str, Any], rebuilt: Mapping[str, Any]) -> dict[str, Any]:
+        # The rebuilt order of the keys is kept, or else `dumps` would take the graph for edited.
+        kept = {name: value for name, value in rebuilt.items() if name in later or name in saved}
+        return {**kept, **saved}
+
+    attributes = completed(attributes, graph.graph)
+    nodes = [
+        (node, completed(saved, graph.nodes.get(node, _UNTRACED_NODE))) for node, saved in nodes
     ]
-    return completed(totals, rebuilt.graph), completed_nodes
-
-
-def _apply_edits(graph: nx.DiGraph[str], edited: dict[str, Any], *, is_old: bool) -> None:
-    totals, nodes = edited["graph"], edited["nodes"]
-    if is_old:
-        totals, nodes = with_later_attributes(graph, totals, nodes)
     graph.clear()
-    graph.graph.update(totals)
-    for node, attributes in nodes:
-        for name in attributes.keys() & {"in_shapes", "out_shapes"}:
+    graph.graph.update(attributes)
+    graph.add_nodes_from(nodes)
+    graph.add_edges_from(edges)
+
+
+def _apply_edits(graph: nx.DiGraph[str], edited: dict[str, Any], version: int) -> None:
+    """Check a file's `edited` section, and make it the contents of the graph."""
+    nodes = dict(edited["nodes"])
+    for attributes in nodes.values():
+        for name in attributes.keys() & {"in_shapes", "out_shapes"}:  # JSON has no tuples.
             attributes[name] = [tuple(shape) for shape in attributes[name]]
-        graph.add_nodes_from([(node, attributes)])
-    for source, target, attributes in edited["edges"]:
-        if source not in graph or target not in graph:
-            raise ValueError("its edited edges refer to what is not there")
-        graph.add_edges_from([(source, target, attributes)])
+    if any(source not in nodes or target not in nodes for source, target, _ in edited["edges"]):
+        raise ValueError("an edited edge refers to a node that is missing")
+    replace_contents(graph, version, edited["graph"], nodes.items(), edited["edges"])

@@ -1,4 +1,7 @@
-"""Choosing a format by suffix, and writing a file whole or not at all."""
+"""Save a graph in the format that the path's suffix names (`LayerGraph.save`).
+
+The content is rendered in memory and written atomically, so a failure never leaves half a file.
+"""
 
 from __future__ import annotations
 
@@ -36,6 +39,12 @@ def save(
     style: str = "flow",
     color_by: ColorBy = None,
 ) -> None:
+    """Render the graph and write it to `path`. `LayerGraph.save` explains the options.
+
+    Args:
+        view: The trace behind the graph, or None if it has none. JSON needs a trace.
+        style: The text style of a `.txt` file.
+    """
     suffix = check_destination(path)
     if collapse is not None:
         check_flag("collapse", collapse)
@@ -55,11 +64,11 @@ def save(
             ".mmd": lambda: mermaid.to_mermaid(fitting.for_mermaid(graph, view, collapse, measure)),
             ".html": lambda: to_html(graph, view, collapse, measure),
         }[suffix]().encode()
-    _write(Path(path).expanduser(), content)
+    _write_atomically(Path(path).expanduser(), content)
 
 
 def check_destination(path: str | os.PathLike[str]) -> str:
-    """Refuse what is plainly not going to work, and return the suffix."""
+    """Return the path's suffix in lower case. Raise if it is no format or the folder is missing."""
     if not isinstance(path, str | os.PathLike):
         raise ModflowError(f"save takes a path such as 'net.graphml', not {path!r}.")
     target = Path(path).expanduser()
@@ -76,21 +85,22 @@ def check_destination(path: str | os.PathLike[str]) -> str:
     return suffix
 
 
-def _write(path: Path, content: bytes) -> None:
-    target = Path(os.path.realpath(path))  # write through a link, not over it
-    draft = target.with_name(f".modflow-{secrets.token_hex(6)}")
+def _write_atomically(path: Path, content: bytes) -> None:
+    """Write a temporary file beside `path` and rename it, keeping an old file's permissions."""
+    target = Path(os.path.realpath(path))  # Replace a symlink's target, not the symlink.
+    temporary = target.with_name(f".modflow-{secrets.token_hex(6)}")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         if target.is_file():
-            shutil.copymode(target, draft)
-        os.replace(draft, target)
+            shutil.copymode(target, temporary)
+        os.replace(temporary, target)
     except OSError as error:
         raise ModflowError(
-            f"Cannot write {path}: {error.strerror or error}. Choose a place that can be written."
+            f"Cannot write {path}: {error.strerror or error}. Choose a writable location."
         ) from error
     finally:
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()

@@ -1,4 +1,8 @@
-"""The graph as TensorBoard's graph dashboard reads it."""
+"""Write a graph to TensorBoard's graph dashboard (`LayerGraph.to_tensorboard`).
+
+The dashboard reads a `GraphDef` message. Each node of the graph becomes one of its nodes, with the
+layer's class as the op.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +15,11 @@ from modflow.errors import ModflowError, import_extra
 from modflow.record import Ids
 from modflow.wording import printable
 
-_GRAPH_VERSION = 22  # what torch's own writer declares
+_GRAPH_VERSION = 22  # The producer version that torch's own graph writer declares.
 
 
 def write(graph: nx.DiGraph[str], writer: Any) -> None:
+    """Add the graph to the event file of an open `SummaryWriter`, and flush the writer."""
     events = import_extra("tensorboard.compat.proto.event_pb2", "tensorboard", "to_tensorboard")
     graphs = import_extra("tensorboard.compat.proto.graph_pb2", "tensorboard", "to_tensorboard")
     file_writer = getattr(writer, "file_writer", None)
@@ -23,7 +28,7 @@ def write(graph: nx.DiGraph[str], writer: Any) -> None:
             "to_tensorboard takes a torch.utils.tensorboard.SummaryWriter that is still open, "
             f"not {writer!r}."
         )
-    names = _names(graph)
+    names = _tensorboard_names(graph)
     definition = graphs.GraphDef()
     definition.versions.producer = _GRAPH_VERSION
     for node, facts in graph.nodes(data=True):
@@ -42,8 +47,12 @@ def write(graph: nx.DiGraph[str], writer: Any) -> None:
     writer.flush()
 
 
-def _names(graph: nx.DiGraph[str]) -> dict[str, str]:
-    """TensorBoard nests by "/", and reads ":" and "^" as parts of an edge."""
+def _tensorboard_names(graph: nx.DiGraph[str]) -> dict[str, str]:
+    """Map each node to a unique name that nests as the modules do, as in `ResNet/layer1/0/conv1`.
+
+    TensorBoard nests by "/", and gives ":" and "^" a meaning in the names of a node's inputs.
+    Inside a module's name, these characters become "_".
+    """
     unique, names = Ids(), {}
     for node, facts in graph.nodes(data=True):
         scope = facts.get("scope", graph.name)

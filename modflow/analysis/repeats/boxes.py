@@ -1,4 +1,9 @@
-"""The nodes of a graph as nested boxes, one for each stretch that lies within a module."""
+"""Nest the nodes of a graph into boxes that follow the module hierarchy and the execution order.
+
+Consecutive nodes inside one module share a box. The nodes `stem, block.a, block.b, head` become
+`stem, block[block.a, block.b], head`. A module that runs again after other nodes gets a new box.
+Nodes are identified by their position in the graph's node order.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +16,7 @@ import networkx as nx
 
 @dataclass(slots=True, eq=False)
 class Box:
-    """The nodes from `start` up to `end`, in execution order. A single node has no `items`."""
+    """The nodes at the positions from `start` up to `end`. A box for one node has no `items`."""
 
     path: str
     start: int
@@ -20,10 +25,11 @@ class Box:
 
 
 def nest(graph: nx.DiGraph[str]) -> Box:
+    """Return the root box, which spans all nodes of the graph."""
     root = Box("", 0, len(graph))
     opened: list[Box] = []
     for position, (node, attributes) in enumerate(graph.nodes.items()):
-        own, parent = _place(str(node), attributes, graph.name)
+        own, parent = _name_and_parent(str(node), attributes, graph.name)
         while opened and not f"{parent}.".startswith(f"{opened[-1].path}."):
             opened.pop()
         parts = parent.split(".") if parent else []
@@ -37,8 +43,8 @@ def nest(graph: nx.DiGraph[str]) -> Box:
     return root
 
 
-def _place(node: str, attributes: Mapping[str, Any], root: str) -> tuple[str, str]:
-    """A node's name without its call number, and the path of the module that holds it."""
+def _name_and_parent(node: str, attributes: Mapping[str, Any], root: str) -> tuple[str, str]:
+    """Return a node's name without its call number, and the path of the module that holds it."""
     if path := attributes.get("path"):
         return path, path.rpartition(".")[0]
     scope = attributes.get("scope", root)

@@ -1,4 +1,13 @@
-"""Finding consecutive blocks with the same types, configuration and wiring."""
+"""Find runs of consecutive blocks that have the same layers, configuration and wiring.
+
+A block is one or more sibling boxes. The search numbers the boxes so that equal subtrees get equal
+numbers, and looks for a pattern of numbers that follows itself. It then extends the run one block
+at a time, for as long as the next block is wired like the earlier ones and computes the same.
+
+For `embed, attn0, mlp0, attn1, mlp1, attn2, mlp2, head`, the numbers are 0, 1, 2, 1, 2, 1, 2, 3.
+The result is one `Repeat` of three blocks of two boxes, with the edge `mlp0 → attn0` in `to_next`.
+`render/layout.py` draws the first block and describes the other edges in words.
+"""
 
 from __future__ import annotations
 
@@ -11,47 +20,53 @@ import networkx as nx
 
 from modflow.analysis.repeats.boxes import Box
 from modflow.analysis.repeats.equivalence import BlockComparer
-from modflow.analysis.repeats.signatures import Signatures, repetitions
+from modflow.analysis.repeats.subtrees import SubtreeNumbering, repetitions
 from modflow.views.view import View
 
 Edges = set[tuple[int, int]]
 
-_LONGEST_PATTERN = 64  # items
-_PATTERNS_TRIED = 12
+_LONGEST_PATTERN = 64  # The most sibling boxes in one block.
+_PATTERNS_TRIED = 12  # The most block lengths that are tried at one position.
+# The node attributes that must be equal in two blocks.
 _COMPARED = ("kind", "type", "config", "params", "trainable", "functional", "calls")
 
 
 @dataclass(slots=True, eq=False)
 class Repeat(Box):
-    """Blocks that are alike. `items` is the first of them, and all edges are in its positions.
+    """A run of equal blocks. `items` holds the first block, with its own repeats folded.
 
-    Any edge from outside that is not listed here enters the first block or leaves the last.
+    An edge is a pair of node positions, in which an end inside the run is moved to the matching
+    node of the first block. An edge between the run and the rest of the graph that is not listed
+    here enters the first block or leaves the last.
     """
 
-    blocks: list[list[Box]] = field(default_factory=list)
-    others: list[list[Box]] = field(default_factory=list)  # the later blocks, searched in turn
-    to_next: Edges = field(default_factory=set)
-    to_all_later: Edges = field(default_factory=set)
-    into_each: Edges = field(default_factory=set)
-    out_of_each: Edges = field(default_factory=set)
-    epilogue: list[int] = field(default_factory=list)  # steps that only the last block hosts
+    blocks: list[list[Box]] = field(default_factory=list)  # Every block, not folded.
+    others: list[list[Box]] = field(default_factory=list)  # Later blocks, with `every_block`.
+    to_next: Edges = field(default_factory=set)  # From each block to the next.
+    to_all_later: Edges = field(default_factory=set)  # From each block to every later block.
+    into_each: Edges = field(default_factory=set)  # From outside the run into every block.
+    out_of_each: Edges = field(default_factory=set)  # From every block to outside the run.
+    epilogue: list[int] = field(default_factory=list)  # Steps of ops that follow the last block.
 
     @property
     def size(self) -> int:
+        """Return the number of nodes in one block."""
         return (self.end - self.start) // len(self.blocks)
 
 
 @dataclass
 class _Wiring:
-    inside: Edges = field(default_factory=set)
-    outside: Edges = field(default_factory=set)
-    earlier: dict[int, Edges] = field(default_factory=dict)  # by how many blocks earlier
+    """The edges into the nodes of one block, grouped by where they come from."""
+
+    inside: Edges = field(default_factory=set)  # From the same block.
+    outside: Edges = field(default_factory=set)  # From outside the run.
+    earlier: dict[int, Edges] = field(default_factory=dict)  # From the block `key` places back.
 
 
 class RepeatFinder:
     """Finds the repeats among the boxes of one graph. It changes neither the graph nor the boxes.
 
-    `kinds` has the type and configuration of each container, by path.
+    `kinds` maps the path of each container to its type and configuration.
     """
 
     def __init__(
@@ -63,18 +78,19 @@ class RepeatFinder:
         self._targets = [[position[other] for other in graph.succ[node]] for node in graph]
         self._comparer = BlockComparer(graph, view)
         self._kinds = kinds
-        self._signatures = Signatures(self._facts, _named_items)
+        self._numbering = SubtreeNumbering(self._facts, _named_items)
 
     def fold(self, items: list[Box], *, every_block: bool) -> list[Box]:
-        """Replace runs of items by repeats, from the outside in.
+        """Return `items` with each run of equal blocks replaced by a `Repeat`, at every depth.
 
-        Only the first block of a repeat is searched in turn, unless `every_block` is set.
+        Inside a repeat, only the first block is searched for further repeats, unless `every_block`
+        is set.
         """
-        signatures = [self._signatures.of(item) for item in items]
+        numbers = [self._numbering.number_of(item) for item in items]
         folded: list[Box] = []
         at = 0
         while at < len(items):
-            repeat = self._longest(items, signatures, at)
+            repeat = self._longest_repeat(items, numbers, at)
             if repeat is None:
                 item = items[at]
                 inner = self.fold(item.items, every_block=every_block)
@@ -82,7 +98,8 @@ class RepeatFinder:
                 at += 1
                 continue
             at += len(repeat.blocks) * len(repeat.blocks[0])
-            for offset in range(repeat.size):  # the first block now stands for the last as well
+            # The first block is drawn in place of all, so it takes on the last block's exits.
+            for offset in range(repeat.size):
                 last = self._targets[repeat.end - repeat.size + offset]
                 self._targets[repeat.start + offset] += [t for t in last if t >= repeat.end]
             repeat.items = self.fold(repeat.blocks[0], every_block=every_block)
@@ -93,38 +110,46 @@ class RepeatFinder:
         return folded
 
     def _facts(self, box: Box) -> Hashable:
-        """What must be equal in boxes that look alike, wiring aside."""
+        """Return the properties that must be equal in two boxes, apart from children and wiring."""
         if box.items:
             return self._kinds.get(box.path)
-        # q_proj and k_proj are alike too, but their names say more than a count would.
+        # Names must be equal but for their digits. `q_proj` and `k_proj` are equal layers too, but
+        # their names tell the reader more than "2 ×" would.
         facts = self._attributes[box.start]
         return re.sub(r"\d+", "#", box.path), *(str(facts.get(name)) for name in _COMPARED)
 
-    def _longest(self, items: list[Box], signatures: list[int], at: int) -> Repeat | None:
+    def _longest_repeat(self, items: list[Box], numbers: list[int], at: int) -> Repeat | None:
+        """Return the repeat that begins at `items[at]` and covers the most nodes, or None."""
         left = len(items) - at
         periods = range(1, min(_LONGEST_PATTERN, left // 2) + 1)
-        candidates = [period for period in periods if signatures[at + period] == signatures[at]]
+        candidates = [period for period in periods if numbers[at + period] == numbers[at]]
         best = None
         for period in candidates[:_PATTERNS_TRIED]:
             if best and best.end == items[-1].end:
                 break
             if best and period % len(best.blocks[0]) == 0 and items[at + period].end < best.end:
-                continue  # a multiple that lies within the run can find no more
-            if _begins_mid_call(items, at, period):
+                continue  # A multiple of the best period cannot give a longer run.
+            if _begins_mid_round(items, at, period):
                 continue
-            repeat = self._run(items, signatures, at, period)
+            repeat = self._repeat_with_period(items, numbers, at, period)
             if repeat and (best is None or repeat.end > best.end):
                 best = repeat
         return best
 
-    def _run(self, items: list[Box], signatures: list[int], at: int, period: int) -> Repeat | None:
+    def _repeat_with_period(
+        self, items: list[Box], numbers: list[int], at: int, period: int
+    ) -> Repeat | None:
+        """Return the repeat whose first block is the `period` items from `items[at]` on.
+
+        Return None if there is no second block, or if folding would hide just one bare layer.
+        """
         first = items[at : at + period]
         start, size = first[0].start, first[-1].end - first[0].start
         repeat = Repeat("", start, start, blocks=[first])
         wiring = None
-        for begin in repetitions(signatures, at, period):
+        for begin in repetitions(numbers, at, period):
             wiring = wiring or self._wiring(start, size, 0)
-            if not self._continues(repeat, wiring, size):
+            if not self._next_block_fits(repeat, wiring, size):
                 break
             block = items[begin : begin + period]
             epilogue = self._comparer.epilogue(first, block, chained=bool(repeat.to_next))
@@ -139,7 +164,10 @@ class RepeatFinder:
         return repeat if saved > 1 or (saved and first[0].items) else None
 
     def _wiring(self, start: int, size: int, index: int) -> _Wiring:
-        """The edges into one block, with the ends inside the run moved to its first block."""
+        """Return the edges into block number `index` of a run, moved to the run's first block.
+
+        The run begins at the node position `start`, and each of its blocks has `size` nodes.
+        """
         wiring, shift = _Wiring(), index * size
         for target in range(start, start + size):
             for source in self._sources[target + shift]:
@@ -152,8 +180,13 @@ class RepeatFinder:
                     wiring.outside.add((source, target))
         return wiring
 
-    def _continues(self, repeat: Repeat, first: _Wiring, size: int) -> bool:
-        """Whether the next block is wired as those before it. The second and third set the rule."""
+    def _next_block_fits(self, repeat: Repeat, first: _Wiring, size: int) -> bool:
+        """Return whether the block after `repeat` is wired like the blocks in it.
+
+        The second block sets the repeat's `to_next` and `into_each`, and the third its
+        `to_all_later`. Every later block must agree with these. `first` is the wiring of the first
+        block.
+        """
         index = len(repeat.blocks)
         wiring = self._wiring(repeat.start, size, index)
         if wiring.inside != first.inside or not wiring.outside <= first.outside:
@@ -174,7 +207,11 @@ class RepeatFinder:
         return wiring.earlier == expected
 
     def _trim_to_common_exits(self, repeat: Repeat, size: int) -> None:
-        """An edge that leaves the run must come from the last block alone, or from every block."""
+        """Drop blocks from the end of `repeat` until its outgoing edges can be drawn once.
+
+        An edge that leaves the run must come from every block, or from the last block alone. This
+        also sets `repeat.end` and `repeat.out_of_each`.
+        """
         while True:
             count = len(repeat.blocks)
             repeat.end = repeat.start + count * size
@@ -191,6 +228,7 @@ class RepeatFinder:
             repeat.epilogue = []
 
     def _exits(self, repeat: Repeat, size: int, index: int) -> Edges:
+        """Return the edges that leave the run from block number `index`, moved to the first."""
         return {
             (source, target)
             for source in range(repeat.start, repeat.start + size)
@@ -199,8 +237,11 @@ class RepeatFinder:
         }
 
 
-def _begins_mid_call(items: list[Box], at: int, period: int) -> bool:
-    """Where the same layers run again and again, a block must begin where a round of them does."""
+def _begins_mid_round(items: list[Box], at: int, period: int) -> bool:
+    """Return whether a block at `items[at]` would begin in the middle of a loop's round.
+
+    Where the same layers run again and again, as in `a b a b a b`, the block is `a b`, never `b a`.
+    """
     start = at
     while start and items[start - 1].path == items[start - 1 + period].path:
         start -= 1
@@ -208,4 +249,5 @@ def _begins_mid_call(items: list[Box], at: int, period: int) -> bool:
 
 
 def _named_items(box: Box) -> list[tuple[str, Box]]:
+    """Return a box's items, each with its path relative to the box."""
     return [(item.path.removeprefix(box.path), item) for item in box.items]
