@@ -1,6 +1,8 @@
 """What `diff` sees, and what it must not."""
 
 import pickle
+import re
+import runpy
 
 import pytest
 import torch
@@ -16,7 +18,9 @@ def graph(model, size=SIZE, **options):
 
 
 def lines(a, b, **options):
-    return str(modflow.diff(a, b, **options)).splitlines()[1:]
+    """Return the printed lines below the totals, without their source lines."""
+    printed = str(modflow.diff(a, b, **options)).splitlines()[1:]
+    return [line.partition("  at ")[0] for line in printed]
 
 
 def attending(heads=2, **options):
@@ -212,3 +216,141 @@ def test_a_pickled_diff_from_before_there_were_ops():
     found = modflow.diff(graph(PLAIN), graph(PLAIN))
     del vars(found)["ops"], vars(found)["renamed"]
     assert str(pickle.loads(pickle.dumps(found))) == "no difference"
+
+
+MODEL = """\
+from torch import nn
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.fc(x)
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(4, 4)
+        self.b = nn.Linear(4, 4)
+        self.blocks = nn.ModuleList(Block() for _ in range(2))
+
+    def forward(self, x):
+        x = self.a(x)
+        x = x.relu()
+        x = x.softmax(0)
+        for block in self.blocks:
+            x = block(x)
+        x = self.b(x)
+        return x
+"""
+
+
+def traced_file(path, text):
+    path.write_text(text)
+    return graph(runpy.run_path(str(path))["Model"]())
+
+
+def located(before, after):
+    """Return the printed lines that name a source line, with the file's folder left out."""
+    printed = str(modflow.diff(before, after)).splitlines()
+    return [re.sub(r"  at .*/", "  at ", line) for line in printed if "  at " in line]
+
+
+@pytest.mark.parametrize(
+    ("edits", "forward", "backward"),
+    [
+        (
+            {"self.b = ": "self.c = nn.LayerNorm(4); self.b = ", "return x": "return self.c(x)"},
+            "+ c (LayerNorm)  at new.py:125",
+            "- c (LayerNorm)  at new.py:125",
+        ),
+        (
+            {"self.b = nn.Linear(4, 4)": "self.b = nn.Linear(4, 4, bias=False)"},
+            "~ b: (bias=True) → (bias=False)  at new.py:124",
+            "~ b: (bias=False) → (bias=True)  at old.py:24",
+        ),
+        (
+            {"nn.Linear(4, 4)": "nn.Linear(4, 4).requires_grad_(False)"},
+            "~ a, blocks.0.fc and 2 more: frozen  at new.py:119",
+            "~ a, blocks.0.fc and 2 more: unfrozen  at old.py:19",
+        ),
+        (
+            {"range(2)": "range(4)"},
+            "blocks: 2 → 4 blocks  at new.py:109",
+            "blocks: 4 → 2 blocks  at new.py:109",
+        ),
+        (
+            {"softmax(0)": "softmax(1)"},
+            "~ Model: softmax dim=0 → 1  at new.py:121",
+            "~ Model: softmax dim=1 → 0  at old.py:21",
+        ),
+        (
+            {"x.softmax(0)": "x.tanh()"},
+            "~ a: ops relu, softmax → relu, tanh  at new.py:121",
+            "~ a: ops relu, tanh → relu, softmax  at old.py:21",
+        ),
+        (
+            {"x = x.relu()": "pass"},
+            "~ a: ops relu, softmax → softmax  at old.py:20",
+            "~ a: ops softmax → relu, softmax  at old.py:20",
+        ),
+    ],
+)
+def test_a_change_names_its_source_line(edits, forward, backward, tmp_path):
+    text = MODEL
+    for old, new in edits.items():
+        text = text.replace(old, new)
+    before = traced_file(tmp_path / "old.py", MODEL)
+    after = traced_file(tmp_path / "new.py", "\n" * 100 + text)
+    assert (located(before, after), located(after, before)) == ([forward], [backward])
+    assert ".py" not in str(modflow.diff(before, after).to_dict())
+
+
+@pytest.mark.parametrize(
+    ("model", "then"), [("nn.Sequential(Doubled(4, 4))", "nothing"), ("Doubled(4, 4)", "output")]
+)
+def test_an_op_that_one_model_lacks_has_its_line_in_the_other(model, then, tmp_path):
+    text = f"""\
+from torch import nn
+class Doubled(nn.Linear):
+    def forward(self, x):
+        x = super().forward(x)
+        x = x * 2
+        return x
+def Model():
+    return {model}
+"""
+    before = traced_file(tmp_path / "old.py", text)
+    after = traced_file(tmp_path / "new.py", text.replace("x = x * 2", "pass"))
+    (removed,), (added,) = located(before, after), located(after, before)
+    assert removed.endswith(f": mul → {then}  at old.py:5")
+    assert added.endswith(f": {then} → mul  at old.py:5")
+
+
+def test_code_that_only_moved_is_no_difference(tmp_path):
+    before = traced_file(tmp_path / "old.py", MODEL)
+    moved = traced_file(tmp_path / "new.py", "\n" * 100 + MODEL)
+    assert before.nodes["a"]["source"] != moved.nodes["a"]["source"]
+    assert str(modflow.diff(before, moved)) == "no difference"
+    other = traced_file(tmp_path / "other.py", MODEL.replace("softmax(0)", "softmax(1)"))
+    assert modflow.diff(other, before) == modflow.diff(other, moved)
+
+
+def test_a_trace_without_source_lines_prints_none(tmp_path):
+    saved = modflow.load(ROOT / "tests/data/version2.json")
+    printed = str(modflow.diff(saved, traced_file(tmp_path / "new.py", MODEL))).splitlines()
+    assert "- conv (Conv2d)" in printed
+    assert any(re.fullmatch(r"\+ a \(Linear\)  at .*new.py:19", line) for line in printed)
+
+
+def test_blocks_that_are_called_from_different_lines_are_repeats():
+    def unrolled(m, x):
+        x = m.layers[0](x).relu()
+        x = m.layers[1](x).relu()
+        return m.layers[2](x).relu()
+
+    found = graph(Net(unrolled, "", layers=nn.ModuleList(nn.Linear(4, 4) for _ in range(3))))
+    assert len({found.nodes[f"layers.{at}"]["source"] for at in range(3)}) == 3
+    assert "layers.[0-2]" in found.to_text(collapse=True)

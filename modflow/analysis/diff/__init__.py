@@ -1,6 +1,9 @@
-"""What changed between two traces."""
+"""Find what changed between two traced models (`modflow.diff`).
+
+`comparison.py` is the entry point, and `summary.py` words the result.
+"""
 
 from modflow.analysis.diff.comparison import compare
-from modflow.analysis.diff.result import Diff  # saved pickles look for it here
+from modflow.analysis.diff.result import Diff  # Saved pickles import it from this package.
 
 __all__ = ["Diff", "compare"]

@@ -1,4 +1,12 @@
-"""Which nodes and calls of one model are those of the other."""
+"""Pair the nodes and module calls of two models whose names may differ.
+
+Nodes that lost their name are first paired by their attributes: if both models have equally many
+unpaired nodes of one type and configuration, these are paired in execution order. The pairs show
+which prefixes were replaced, and the commonest replacements then pair the nodes that also changed.
+
+After wrapping a model in `DataParallel`, `conv1` pairs with `module.conv1`. That gives the
+replacement of "" by "module.", which pairs `fc` with `module.fc` even if its size has changed.
+"""
 
 from __future__ import annotations
 
@@ -11,23 +19,25 @@ from ubelt import group_items
 from modflow.record import common_parts
 from modflow.views.view import View
 
-_MOST_RULES = 16
+_MOST_RULES = 16  # The most prefix replacements that are tried.
 
 
 def find_renames(old: nx.DiGraph[str], new: nx.DiGraph[str]) -> dict[str, str]:
-    """Pair nodes that look alike in the order of their calls, then those that moved along."""
-    is_reused = {node for node in old if node in new and _looks(old, node) != _looks(new, node)}
+    """Return `{old name: new name}` for the nodes that seem to have been renamed."""
+    is_reused = {
+        node for node in old if node in new and _pairing_key(old, node) != _pairing_key(new, node)
+    }
     lost = [node for node in old if node not in new]
     if not lost:
         return {}
     # Wrapping `0, 1` in a Sequential gives `0.0, 0.1`, and a new layer may then be called `1`.
     lost = [node for node in old if node not in new or node in is_reused]
     found = {node: None for node in new if node not in old or node in is_reused}
-    candidates = group_items(found, lambda node: _looks(new, node))
+    candidates = group_items(found, lambda node: _pairing_key(new, node))
     pairs: dict[str, str] = {}
-    for looks, nodes in group_items(lost, lambda node: _looks(old, node)).items():
-        if len(nodes) == len(candidates.get(looks, ())):
-            pairs.update(zip(nodes, candidates[looks], strict=True))
+    for key, nodes in group_items(lost, lambda node: _pairing_key(old, node)).items():
+        if len(nodes) == len(candidates.get(key, ())):
+            pairs.update(zip(nodes, candidates[key], strict=True))
     taken = set(pairs.values())
     for (before, after), _ in Counter(map(moved_prefix, pairs, pairs.values())).most_common(
         _MOST_RULES
@@ -46,14 +56,21 @@ def find_renames(old: nx.DiGraph[str], new: nx.DiGraph[str]) -> dict[str, str]:
 
 
 def moved_prefix(old: str, new: str) -> tuple[str, str]:
-    """What is left of two names without the parts in which they end alike."""
+    """Return the two names without the dotted parts in which both end.
+
+    `("body.0.fc", "net.0.fc")` gives `("body.", "net.")`.
+    """
     ending = common_parts(*(".".join(name.split(".")[::-1]) for name in (old, new)))
     length = len(".".join(ending))
     return old[: len(old) - length], new[: len(new) - length]
 
 
 def common_calls(a: View, b: View, common: Mapping[str, str]) -> dict[int, int]:
-    """The calls of the common layers, and the calls around those, from `a` to `b`."""
+    """Map the calls of `a` to the matching calls of `b`, given the paired nodes in `common`.
+
+    The calls of paired layers match. So do the calls around them, from the inside out, for as long
+    as they have the same id or the same class.
+    """
     pairs: dict[int, int] = {}
     taken: set[int] = set()
     for old, new in common.items():
@@ -73,6 +90,7 @@ def common_calls(a: View, b: View, common: Mapping[str, str]) -> dict[int, int]:
     return pairs if 0 in pairs or 0 in taken else pairs | {0: 0}
 
 
-def _looks(graph: nx.DiGraph[str], node: str) -> Hashable:
+def _pairing_key(graph: nx.DiGraph[str], node: str) -> Hashable:
+    """Return the attributes by which a node is recognized under another name."""
     facts = graph.nodes[node]
     return facts["kind"], facts["type"], facts["config"], facts["params"], facts["call"]

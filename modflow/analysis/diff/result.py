@@ -1,4 +1,4 @@
-"""The answer of `modflow.diff`."""
+"""Define `Diff`, the result of `modflow.diff`."""
 
 from __future__ import annotations
 
@@ -12,10 +12,18 @@ from modflow.wording import printable
 class Diff:
     """The difference from one model to another. It is false when there is none.
 
-    `changed` maps a node to `{attribute: (before, after)}`. `ops` maps a module to the first of its
-    ops that differs otherwise, before and after. The edges are those between nodes that both models
-    have, skips included. `blocks` maps a container to its number of blocks in each. What both
-    models have goes by its name in the second; `renamed` maps the first's to those.
+    Printing it gives a summary, with the source line of each change where the trace has one. Nodes
+    and modules that both models have go by their names in the second.
+
+    Attributes:
+        added: The nodes that only the second model has.
+        removed: The nodes that only the first model has.
+        changed: Maps a node to `{attribute: (before, after)}`.
+        edges_added: New edges between nodes that both models have, skip connections included.
+        edges_removed: Lost edges between such nodes.
+        blocks: Maps a container to its number of blocks before and after, where these differ.
+        ops: Maps a module to its first differing op, before and after, unless a node explains it.
+        renamed: Maps a node's name in the first model to its name in the second.
     """
 
     added: list[str]
@@ -24,7 +32,8 @@ class Diff:
     edges_added: list[tuple[str, str]]
     edges_removed: list[tuple[str, str]]
     blocks: dict[str, tuple[int, int]]
-    _summary: tuple[str, ...] = ()
+    # The printed lines. They are left out of `==`, since they name source lines, which may move.
+    _summary: tuple[str, ...] = field(default=(), compare=False)
     ops: dict[str, tuple[str, str]] = field(default_factory=dict)
     renamed: dict[str, str] = field(default_factory=dict)
 
@@ -33,6 +42,7 @@ class Diff:
         return any((*nodes, self.edges_added, self.edges_removed, self.ops))
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the public fields as plain data that `json.dumps` accepts."""
         return {name: value for name, value in asdict(self).items() if name != "_summary"}
 
     def __str__(self) -> str:
@@ -41,4 +51,4 @@ class Diff:
     __repr__ = __str__
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"ops": {}, "renamed": {}} | state)  # older pickles lack these
+        vars(self).update({"ops": {}, "renamed": {}} | state)  # Older pickles lack these fields.
