@@ -1,6 +1,8 @@
-"""Speed and memory beside the peers, in one run: python -m benchmarks.speed [SECTION ...]
+"""Measure speed and memory: python -m benchmarks.speed [SECTION ...]
 
-Every figure is a median of whole calls, and no call reuses a result of an earlier one.
+Each section prints one table or a few lines for docs/benchmarks.md. Other tools are measured in the
+same run as modflow. A time is a median of whole calls, and no call reuses a result of an earlier
+one. The functions named `measure_...` run in a process of their own.
 """
 
 import argparse
@@ -23,9 +25,17 @@ from benchmarks.isolation import alone
 IMAGE = (1, 3, 224, 224)
 VISION = ("resnet18", "resnet50", "densenet201", "efficientnet_b4", "vit_b_16", "swin_t")
 TEXT = ("BertModel", "GPT2Model")
+LIBRARY_MODELS = (
+    "torchvision:vit_h_14",
+    "torchvision:resnet50",
+    "torchvision:regnet_y_128gf",
+    "timm:convnext_xxlarge",
+    "timm:vit_large_patch14_clip_224",
+)
 
 
 def seconds(call, repeats):
+    """Return the median wall time of `repeats` calls."""
     times = []
     for _ in range(repeats):
         gc.collect()
@@ -36,7 +46,7 @@ def seconds(call, repeats):
 
 
 def peak_megabytes(call):
-    """How far the call raises this process's resident memory, as Linux reports it."""
+    """Return how far the call raises this process's resident memory, as Linux reports it."""
 
     def read(field):
         with open("/proc/self/status") as status:
@@ -44,13 +54,14 @@ def peak_megabytes(call):
 
     gc.collect()
     with open("/proc/self/clear_refs", "w") as marks:
-        marks.write("5")  # resets the high-water mark
+        marks.write("5")  # This resets the high-water mark.
     before = read("VmRSS")
     call()
     return read("VmHWM") - before
 
 
 def build(name):
+    """Return a model from `VISION` or `TEXT` with random weights, and an input for it."""
     if name in VISION:
         import torchvision
 
@@ -62,7 +73,10 @@ def build(name):
 
 
 def time_tool(tool):
-    """By model: the time on whichever device is faster for the tool, or None if it fails."""
+    """Return the tool's time for each model, or None for a model on which the tool fails.
+
+    Another tool is timed both on the CPU and on `meta`, and gets the better of the two times.
+    """
     if tool != "modflow":
         peer = __import__(tool)
     calls = {
@@ -79,7 +93,7 @@ def time_tool(tool):
         for device in ("cpu",) if tool == "modflow" else ("cpu", "meta"):
             given = deepcopy(model).to(device), x.to(device)
             try:
-                calls[tool](*given)  # imports and other first-call costs are no tool's figure
+                calls[tool](*given)  # A warm-up, so that lazy imports are not timed.
             except Exception:
                 continue
             repeats = {"modflow": 15, "torchview": 5, "torchlens": 1}[tool]
@@ -89,6 +103,7 @@ def time_tool(tool):
 
 
 def peers():
+    """Compare the time of a trace with that of torchview and torchlens."""
     times = {tool: alone(time_tool, tool) for tool in ("modflow", "torchview", "torchlens")}
     print("| model | modflow | torchview | torchlens | times faster |\n|---|---:|---:|---:|---:|")
     ratios = []
@@ -101,6 +116,7 @@ def peers():
 
 
 def start():
+    """Compare with torchview the time from starting Python to a printed ResNet-18."""
     model = "import torchvision; model = torchvision.models.resnet18(); "
     scripts = {
         "modflow": f"import modflow; {model}print(modflow.layer_graph(model, {IMAGE}))",
@@ -117,6 +133,7 @@ def start():
 
 
 def measure_llama():
+    """Return the time and memory of tracing a weightless Llama-405B, and `torch.export`'s time."""
     import transformers
 
     config = transformers.LlamaConfig(
@@ -142,6 +159,8 @@ def llama():
 
 
 class Stream(nn.Module):
+    """A residual stream, in which every layer feeds all later ones."""
+
     def __init__(self, depth):
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(depth))
@@ -153,6 +172,7 @@ class Stream(nn.Module):
 
 
 def measure_depth(depth):
+    """Return the memory and time of tracing and printing a `Stream` of this many layers."""
     modflow.layer_graph(Stream(2), (1, 32), run="shapes").to_text()
     model = Stream(depth)
 
@@ -163,6 +183,7 @@ def measure_depth(depth):
 
 
 def depth():
+    """Show how time and memory grow with the number of layers."""
     earlier = None
     for layers in (1000, 10_000, 100_000):
         memory, took = alone(measure_depth, layers)
@@ -174,6 +195,8 @@ def depth():
 
 
 class Loop(nn.Module):
+    """A recurrent loop whose states are all stacked, so that two nodes read every step."""
+
     def __init__(self, steps):
         super().__init__()
         self.cell, self.head, self.steps = nn.Linear(8, 8), nn.Linear(8, 8), steps
@@ -184,6 +207,7 @@ class Loop(nn.Module):
 
 
 def measure_loop(steps):
+    """Return the number of edges in a `Loop`'s unreduced view, and the time to build that view."""
     graph = modflow.layer_graph(Loop(steps), (1, 8))
     return graph.view(reduce=False).number_of_edges(), seconds(lambda: graph.view(reduce=False), 5)
 
@@ -195,6 +219,7 @@ def loop():
 
 
 def measure_endless(name):
+    """Return the memory and time that it takes to refuse a `forward` that never ends."""
     step = {
         "ops": lambda x: x + 1,
         "shapes": lambda x: x.shape and x,
@@ -222,6 +247,7 @@ def endless():
 
 
 def measure_batch(size):
+    """Return the memory and time of tracing ResNet-50 at this batch size."""
     model, _ = build("resnet50")
 
     def call():
@@ -237,6 +263,7 @@ def batch():
 
 
 def imports():
+    """Time `import modflow` and `modflow --help`, and report whether either imports torch."""
     for arguments in (["-c", "import modflow"], ["-m", "modflow", "--help"]):
         command = [sys.executable, "-X", "importtime", *arguments]
         imported = subprocess.run(command, capture_output=True, text=True).stderr.split()
@@ -244,9 +271,44 @@ def imports():
         print(f"python {' '.join(arguments)}: {took:.2f} s, imports torch: {'torch' in imported}")
 
 
+def process_costs(*arguments):
+    """Run Python with these arguments. Return its wall seconds, CPU seconds and peak megabytes."""
+    started = time.perf_counter()
+    process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)  # Unlike `wait`, this reports the child's usage.
+    took = time.perf_counter() - started
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, process.args)
+    return took, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+
+
+def measure_command(model):
+    """Return the median costs of `modflow show`, and those of importing the model's library."""
+    library = model.partition(":")[0]
+    # A timm model declares its input, but a torchvision model would be traced without shapes.
+    given = ["-i", ",".join(map(str, IMAGE))] if library == "torchvision" else []
+    commands = ["-m", "modflow", "show", model, *given], ["-c", f"import {library}"]
+    turns = [[process_costs(*each) for each in commands] for _ in range(3)]
+    return [
+        list(map(statistics.median, zip(*runs, strict=True))) for runs in zip(*turns, strict=True)
+    ]
+
+
+def command():
+    """Compare the whole command with the import of the library that it cannot do without."""
+    print("Each cell has `modflow show`, the bare import, and their ratio.\n")
+    print("| model | time, s | CPU time, s | peak memory, MB |\n|---|---:|---:|---:|")
+    for model in LIBRARY_MODELS:
+        # A child's peak memory starts at its parent's, so the parent must be a fresh process.
+        costs = zip(*alone(measure_command, model), (2, 2, 0), strict=True)
+        cells = (f"{own:,.{n}f} / {bare:,.{n}f} = {own / bare:.2f}" for own, bare, n in costs)
+        print(f"| {model} | {' | '.join(cells)} |", flush=True)
+
+
 SECTIONS = {
     section.__name__: section
-    for section in (peers, start, llama, depth, loop, endless, batch, imports)
+    for section in (peers, start, llama, depth, loop, endless, batch, imports, command)
 }
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The command."""
 
+import copy
 import http.server
 import json
 import os
@@ -7,6 +8,7 @@ import pickle
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 
 import networkx as nx
 import pytest
@@ -14,6 +16,7 @@ import torch
 from torch import nn
 
 from modflow.cli.main import main
+from modflow.cli.unfilled import run_with_unfilled_weights
 from modflow.cli.values import parse_shape
 from tests.helpers import python
 
@@ -173,7 +176,7 @@ def test_diff_guards_an_architecture(run):
         (["show", "old/parts.py:make_head"], "--arg NAME=VALUE"),
         (["show", "os:sep"], "must be a torch.nn.Module"),
         (["show", "missing.json"], "Cannot read missing.json"),
-        (["show", *NET, "-i", "1,x"], "is no shape"),
+        (["show", *NET, "-i", "1,x"], "is not a shape"),
         (["show", *NET, "-i", "scale=1"], "a name of its own"),
         (["show", *NET, "--fold", "exatc"], "Did you mean 'exact'"),
         (["show", *NET, "-o", "net.svgg"], "Did you mean '.svg'"),
@@ -453,3 +456,89 @@ main(["show", "hf:some/repo/part@v2"]), main(["show", "hf:some/repo/part@v3"])
         done = python("-c", script, env={"HF_ENDPOINT": address, "HF_HOME": str(tmp_path)})
         server.shutdown()
     assert "h.0.mlp.c_fc" in done.stdout and "no such revision" in done.stderr, done.stderr
+
+
+def test_a_library_model_is_traced_without_initialising_its_weights(run, monkeypatch):
+    torchvision = pytest.importorskip("torchvision")
+    generator_moved, builder = [], torchvision.models.convnext_tiny  # It uses `trunc_normal_`.
+
+    def build():
+        before, model = torch.get_rng_state(), builder()
+        generator_moved.append(not torch.equal(before, torch.get_rng_state()))
+        return model
+
+    monkeypatch.setattr(torchvision.models, "get_model_builder", lambda name: build)
+    name, shape = "torchvision:convnext_tiny", ["-i", "1,3,32,32"]
+    for arguments in (["show", name], ["show", name, *shape], ["channels", name, *shape]):
+        run(*arguments)
+    assert generator_moved == [False] * 3
+    run("show", name, *shape, "--run", "real")
+    assert generator_moved[3:] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("swin_v2_t", ["show", "-i", "1,3,32,32"]),
+        ("resnet18", ["show"]),
+        ("resnet18", ["channels", "-i", "1,3,32,32"]),
+        ("mobilenet_v3_small", ["show", "-i", "2,3,32,32", "--mode", "train"]),
+        ("squeezenet1_1", ["show", "-i", "1,3,32,32", "--run", "real"]),
+    ],
+)
+def test_a_library_model_gives_the_answers_of_a_normal_build(run, name, arguments):
+    pytest.importorskip("torchvision")
+    command, *options = arguments
+    unfilled = run(command, f"torchvision:{name}", *options, "--json"), run.told
+    assert (run(command, f"torchvision.models:{name}", *options, "--json"), run.told) == unfilled
+
+
+def _caught(layer):
+    with suppress(BaseException):
+        return layer.weight.sum().item()
+
+
+def _failing(layer):
+    if _caught(layer) is None:
+        raise ValueError("no values")
+    return layer.weight.tolist()
+
+
+def _written_to_a_buffer(layer):
+    buffer = torch.zeros(4)
+    buffer[:] = torch.rand(4)
+    return buffer.tolist()
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda layer: layer(torch.ones(4)).tolist(),
+        lambda layer: layer.weight.data[1:].T.double().tolist(),
+        lambda layer: copy.deepcopy(layer).weight.tolist(),
+        lambda layer: torch.zeros(4).copy_(layer.bias).tolist(),
+        lambda layer: (torch.rand(4) * 2).tolist(),
+        lambda layer: nn.init.kaiming_uniform_(torch.empty(4, 4)).tolist(),
+        lambda layer: torch.arange(999)[torch.rand(999) > 0.5].shape,
+        _written_to_a_buffer,
+        _caught,
+        _failing,
+    ],
+)
+def test_values_that_skipped_fills_would_change_are_those_of_a_normal_build(read):
+    torch.manual_seed(0)
+    expected = read(nn.Linear(4, 4))
+    torch.manual_seed(0)
+    assert run_with_unfilled_weights(lambda: read(nn.Linear(4, 4))) == expected
+
+
+def test_an_error_that_needs_no_values_is_raised_by_the_first_build():
+    builds, initialiser = [], nn.init.trunc_normal_
+
+    def job():
+        builds.append(nn.Linear(4, 4))
+        raise ValueError("wrong")
+
+    with pytest.raises(ValueError, match="wrong"):
+        run_with_unfilled_weights(job)
+    assert len(builds) == 1 and nn.init.trunc_normal_ is initialiser

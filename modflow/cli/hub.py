@@ -1,4 +1,8 @@
-"""A transformers model from its config alone, without weights."""
+"""Building an `hf:` model from its `config.json` alone, on the `meta` device.
+
+No weights are downloaded, so a model of any size can be traced. Much of this file explains
+failures: a repository may be gated, missing, or hold something other than a transformers model.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +17,11 @@ import torch
 from modflow.errors import ModflowError, import_extra, suggestion
 from modflow.wording import printable
 
-# For a repository that does not say which of its classes it is for.
-_LIKELIEST = ("ForCausalLM", "ForImageTextToText", "ForSeq2SeqLM", "")
-# Endings of class names that are not those of the `AutoModel` classes.
-_HEADS = {
+# A head is the ending of an `AutoModel` class's name. These are tried, in this order, for a
+# repository with its own code whose `architectures` do not settle the class.
+_DEFAULT_HEADS = ("ForCausalLM", "ForImageTextToText", "ForSeq2SeqLM", "")
+# The heads that may match an architecture whose name does not end like an `AutoModel` class.
+_HEADS_BY_ENDING = {
     "LMHeadModel": ("ForCausalLM",),
     "ForConditionalGeneration": ("ForImageTextToText", "ForSeq2SeqLM", "ForSpeechSeq2Seq"),
 }
@@ -24,7 +29,13 @@ _HEADS = {
 
 @dataclass(frozen=True)
 class _Source:
-    """A folder, or `owner/name/subfolder@revision` on the hub."""
+    """Where a config lies: in a local folder, or at `owner/name/subfolder@revision` on the hub.
+
+    Attributes:
+        name: The text after `hf:`, for messages.
+        root: The folder, or the repository's `owner/name`.
+        options: The `subfolder` and `revision`, if given, as keywords for the hub's functions.
+    """
 
     name: str
     root: str
@@ -42,10 +53,12 @@ class _Source:
         return cls(name, "/".join(parts[:2]), {key: item for key, item in options.items() if item})
 
     def read(self, filename: str) -> dict[str, Any]:
+        """Return the contents of one of the source's JSON files, downloading it if necessary."""
         is_local = Path(self.root).is_dir()
-        return _read(Path(self.root) / filename if is_local else _download(self, filename))
+        return _read_json(Path(self.root) / filename if is_local else _download(self, filename))
 
     def find(self, filename: str) -> dict[str, Any] | None:
+        """Return what `read` returns, or None if the file cannot be read."""
         try:
             return self.read(filename)
         except ModflowError:
@@ -53,6 +66,7 @@ class _Source:
 
 
 def build_from_hub(name: str, overrides: dict[str, Any], trust_remote_code: bool) -> Any:
+    """Return the weightless model for `hf:NAME`. `overrides` replace settings of its config."""
     transformers = import_extra("transformers", "hf", "An hf: model")
     source = _Source.parse(name)
     declared = _config_of(source)
@@ -71,9 +85,12 @@ def build_from_hub(name: str, overrides: dict[str, Any], trust_remote_code: bool
         if wrong := sorted(unknown.keys() & overrides.keys()):
             hint = suggestion(wrong[0], config.to_dict())
             raise ModflowError(f"The config of {name} has no setting {wrong[0]!r}.{hint}")
-        transformers.PreTrainedModel  # noqa: B018  On older torch, importing it under `meta` fails.
+        # Trigger this lazy import now: on older torch it fails under `torch.device("meta")`.
+        transformers.PreTrainedModel  # noqa: B018
         with torch.device("meta"):
-            if trust_remote_code and (auto := _own_class(own_code, config.architectures or ())):
+            if trust_remote_code and (
+                auto := _auto_class_for_own_code(own_code, config.architectures or ())
+            ):
                 revision = {"code_revision": source.options.get("revision")}
                 return getattr(transformers, auto).from_config(config, **trust, **revision)
             return _library_model(transformers, config, name)
@@ -86,12 +103,13 @@ def build_from_hub(name: str, overrides: dict[str, Any], trust_remote_code: bool
 
 
 def _config_of(source: _Source) -> dict[str, Any]:
+    """Return the contents of `config.json`, or raise an error that says what to pass instead."""
     name = source.name
     try:
         declared = source.read("config.json")
     except ModflowError as error:
-        if Path(source.root).is_dir() or _status(error.__cause__) == 404:
-            _explain_other_kinds(source)
+        if Path(source.root).is_dir() or _http_status(error.__cause__) == 404:
+            _reject_adapter_or_pipeline(source)
         raise
     if "_diffusers_version" in declared and "model_type" not in declared:
         cls = declared.get("_class_name", "AutoModel")
@@ -104,7 +122,8 @@ def _config_of(source: _Source) -> dict[str, Any]:
     return declared
 
 
-def _explain_other_kinds(source: _Source) -> None:
+def _reject_adapter_or_pipeline(source: _Source) -> None:
+    """Raise a specific error if a source without a config is an adapter or a diffusers pipeline."""
     if (adapter := source.find("adapter_config.json")) is not None:
         raise ModflowError(
             f"{source.name} is an adapter, and holds no model. Pass its base model, "
@@ -123,37 +142,51 @@ def _explain_other_kinds(source: _Source) -> None:
         ) from None
 
 
-def _own_class(own_code: dict[str, Any], architectures: Any) -> str | None:
-    """The `AutoModel` class that leads to the class that the repository is for."""
+def _auto_class_for_own_code(own_code: dict[str, Any], architectures: Any) -> str | None:
+    """Return the name of the `AutoModel` class that builds a repository's own model, or None.
+
+    `own_code` is the config's `auto_map`, such as `{"AutoModelForCausalLM": "code.Model"}`. The
+    entry whose class is among the config's `architectures` is preferred.
+    """
     classes = {
         auto: str(target).rpartition(".")[2]
         for auto, target in own_code.items()
         if auto.startswith("AutoModel")
     }
     meant = [auto for name in architectures for auto, cls in classes.items() if cls == name]
-    likely = [f"AutoModel{head}" for head in (*_heads(architectures), *_LIKELIEST)]
+    likely = [f"AutoModel{head}" for head in (*_heads_of(architectures), *_DEFAULT_HEADS)]
     return next((auto for auto in (*meant, *likely, *classes) if auto in classes), None)
 
 
-def _heads(architectures: Any) -> list[str]:
+def _heads_of(architectures: Any) -> list[str]:
+    """Return the heads that architectures suggest: `ForCausalLM` for `LlamaForCausalLM`."""
     endings = [name[name.rfind("For") :] for name in architectures if "For" in name]
-    known = [heads for end, heads in _HEADS.items() if any(a.endswith(end) for a in architectures)]
+    known = [
+        heads
+        for end, heads in _HEADS_BY_ENDING.items()
+        if any(a.endswith(end) for a in architectures)
+    ]
     return [*endings, *(head for heads in known for head in heads)]
 
 
 def _library_model(transformers: Any, config: Any, name: str) -> Any:
+    """Build the class that the config's `architectures` names, from transformers' own code.
+
+    If transformers lacks that class, build the model with the same kind of head, or else without a
+    head, and print a note that says which class was built.
+    """
     architectures = config.architectures or ()
     for architecture in architectures:
         cls = getattr(transformers, architecture, None)
         if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel):
             return cls(config)
-    is_timms = hasattr(config, "pretrained_cfg") and config.num_labels
+    is_timm_classifier = hasattr(config, "pretrained_cfg") and config.num_labels
     model = None
-    for head in ["ForImageClassification"] if is_timms else _heads(architectures):
+    for head in ["ForImageClassification"] if is_timm_classifier else _heads_of(architectures):
         try:
             model = getattr(transformers, f"AutoModel{head}").from_config(config)
             break
-        except (AttributeError, ValueError):  # there is no such head, or none for this model
+        except (AttributeError, ValueError):  # The head does not exist for this model.
             continue
     result = transformers.AutoModel.from_config(config) if model is None else model
     if architectures:
@@ -165,20 +198,22 @@ def _library_model(transformers: Any, config: Any, name: str) -> Any:
     return result
 
 
-def _status(error: BaseException | None) -> int | None:
+def _http_status(error: BaseException | None) -> int | None:
+    """Return the HTTP status behind an error or its direct cause, or None if there is none."""
     errors = (error, error and error.__cause__)
     codes = (getattr(getattr(each, "response", None), "status_code", None) for each in errors)
     return next(filter(None, codes), None)
 
 
 def _download(source: _Source, filename: str) -> Path:
+    """Return the cached path of a file from the hub, or raise an error that names the cause."""
     name = source.name
     hub = import_extra("huggingface_hub", "hf", "An hf: model")
     errors = import_extra("huggingface_hub.errors", "hf", "An hf: model")
     try:
         return Path(hub.hf_hub_download(source.root, filename, **source.options))
     except Exception as error:
-        status = _status(error)
+        status = _http_status(error)
         if isinstance(error, errors.GatedRepoError):
             problem = (
                 f"{name} is gated. Accept its terms at https://huggingface.co/{source.root} and "
@@ -190,7 +225,7 @@ def _download(source: _Source, filename: str) -> Path:
                 "(owner/name); for a private model, log in with `hf auth login`."
             )
         elif isinstance(error, errors.RevisionNotFoundError):
-            problem = f"{source.root} has no such revision. After @ goes a branch, tag or commit."
+            problem = f"{source.root} has no such revision. Put a branch, tag or commit after @."
         elif status == 404:
             problem = f"{name} was not found on the hub, or has no config.json. Check the spelling."
         elif status in (401, 403):
@@ -205,7 +240,7 @@ def _download(source: _Source, filename: str) -> Path:
         raise ModflowError(problem) from error
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
     try:
         declared = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -213,5 +248,5 @@ def _read(path: Path) -> dict[str, Any]:
             f"Cannot read {path}: {error}. hf: takes a folder as save_pretrained writes it."
         ) from error
     if not isinstance(declared, dict):
-        raise ModflowError(f"{path} is no transformers config.")
+        raise ModflowError(f"{path} is not a transformers config: it must hold a JSON object.")
     return declared

@@ -1,4 +1,8 @@
-"""Running a command."""
+"""The command's entry point: it gets a graph for MODEL, and prints or saves the answer.
+
+Only the answer goes to stdout. Notes, errors and whatever the model prints go to stderr, so that
+scripts can parse the output. torch is imported only when a model has to be traced.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,11 @@ T = TypeVar("T")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, or 1 when `diff` finds a difference, or 2 after an error."""
+    """Run the command, and return its exit status.
+
+    The status is 0 after success, 1 when `diff` finds a difference, 2 after an error and 130 after
+    Ctrl-C.
+    """
     status = 0
     try:
         args = build_parser().parse_args(argv)
@@ -33,7 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             encoding = sys.stdout.encoding or "utf-8"
             print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except ModflowError as error:
-        _tell(f"modflow: {error}".partition(f"\n{PARTIAL_HINT}")[0])  # that is for Python
+        # The hint about `error.partial` is of no use in a shell.
+        _print_to_stderr(f"modflow: {error}".partition(f"\n{PARTIAL_HINT}")[0])
         return 2
     except BrokenPipeError:
         # Python flushes stdout once more as it exits, and would complain then.
@@ -44,13 +53,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: Namespace) -> tuple[str, int]:
+    """Carry out the subcommand, and return the text for stdout and the exit status."""
     if args.command == "show":
         return _show(args), 0
     if args.command == "channels":
         return _answer_text(_channels(args), args), 0
     graph = _graph(args.model, args)
     graphs = [graph, _graph(args.other, args)] if args.command == "diff" else [graph]
-    _tell_notes(*graphs)
+    _print_notes(*graphs)
     if args.command == "diff":
         difference = api.diff(graphs[0], graphs[1], ignore=args.ignore, renames=args.renames)
         text = json.dumps(difference.to_dict()) if args.json else str(difference)
@@ -59,27 +69,34 @@ def _run(args: Namespace) -> tuple[str, int]:
 
 
 def _answer_text(found: Answer, args: Namespace) -> str:
+    """Print an answer's notes, and return the answer as JSON or as lines of text."""
     for note in found.notes:
-        _tell(f"note: {note}")
+        _print_to_stderr(f"note: {note}")
     return json.dumps(found.data) if args.json else "\n".join(map(printable, found.lines))
 
 
 def _channels(args: Namespace) -> Answer:
+    """Trace the model, and return its channel groups. A saved graph cannot tell them."""
     if _is_saved_graph(args.model):
         raise ModflowError(
-            f"{args.model} is a saved graph, and channels needs the model. Name that instead."
+            f"{args.model} is a saved graph, and channels needs the model. Pass the model instead, "
+            "as in file.py:Name."
         )
 
-    def follow(*model: Any, **options: Any) -> Answer:
+    def list_groups(*model: Any, **options: Any) -> Answer:
         traced = api.trace(*model, **options)
         found = channels(traced.channel_groups(), with_fixed=args.fixed or args.json)
         found.notes += traced.notes
         return found
 
-    return _with_model(follow, args.model, args)
+    return _trace_model(list_groups, args.model, args)
 
 
 def _show(args: Namespace) -> str:
+    """Save the graph to each `--output`, and return the text for stdout.
+
+    The destinations are checked first, so that a mistyped path does not cost a whole trace.
+    """
     for path in args.output:
         saving.check_destination(path)
     colored = [path for path in args.output if path.lower().endswith(saving.COLORED)]
@@ -101,7 +118,7 @@ def _show(args: Namespace) -> str:
         return json_format.dumps(view).rstrip()
     if not args.output:
         return terminal.for_stdout(graph, view, args.style, args.collapse)
-    _tell_notes(graph)
+    _print_notes(graph)
     return "\n".join(f"wrote {printable(path)}" for path in args.output)
 
 
@@ -110,29 +127,32 @@ def _is_saved_graph(spec: str) -> bool:
 
 
 def _graph(spec: str, args: Namespace) -> LayerGraph:
+    """Return the graph for what was typed as MODEL, by loading a `.json` file or by tracing."""
     if not _is_saved_graph(spec):
-        return _with_model(api.layer_graph, spec, args)
+        return _trace_model(api.layer_graph, spec, args)
     is_default = (args.mode, args.run, args.layers) == ("eval", "auto", "stateful")
     is_given = args.input or args.dtype or args.arg or args.kwarg or args.method
     if args.command != "diff" and (is_given or not is_default):
         raise ModflowError(
-            f"{spec} is a finished trace, so options for the model and its input do not "
+            f"{spec} is a saved graph, so options for the model and its input do not "
             "apply. Leave them out, or trace the model again."
         )
     graph, limits = api.load(spec), parse_settings(args.limit, "--limit")
     return graph.view(limits=limits) if limits else graph
 
 
-def _with_model(trace: Callable[..., T], spec: str, args: Namespace) -> T:
+def _trace_model(trace: Callable[..., T], spec: str, args: Namespace) -> T:
+    """Build the model that `spec` names, and return the result of `trace` on it.
+
+    `trace` takes the arguments of `modflow.layer_graph`, which are filled in from the flags.
+    """
     input_size, dtypes = parse_inputs(args.input, args.dtype)
     arguments, limits = parse_settings(args.arg, "--arg"), parse_settings(args.limit, "--limit")
     keywords = parse_settings(args.kwarg, "--kwarg")
 
-    from modflow.cli.models import method_of, opened  # imports torch
+    from modflow.cli.models import method_of, with_model  # This imports torch.
 
-    trust = {"trust_pickle": args.trust_pickle, "trust_remote_code": args.trust_remote_code}
-    # What the model prints must not end up in the answer.
-    with redirect_stdout(sys.stderr), opened(spec, arguments, **trust) as model:
+    def trace_with_options(model: Any) -> T:
         return trace(
             method_of(model, args.method),
             input_size,
@@ -144,11 +164,17 @@ def _with_model(trace: Callable[..., T], spec: str, args: Namespace) -> T:
             limits=limits,
         )
 
+    trust = {"trust_pickle": args.trust_pickle, "trust_remote_code": args.trust_remote_code}
+    with redirect_stdout(sys.stderr):  # What the model prints must not end up in the answer.
+        return with_model(spec, arguments, trace_with_options, **trust)
 
-def _tell_notes(*graphs: LayerGraph) -> None:
+
+def _print_notes(*graphs: LayerGraph) -> None:
+    """Print the notes of these graphs to stderr, each distinct note once."""
     for note in dict.fromkeys(note for graph in graphs for note in graph.graph.get("notes", ())):
-        _tell(f"note: {note}")
+        _print_to_stderr(f"note: {note}")
 
 
-def _tell(message: str) -> None:
+def _print_to_stderr(message: str) -> None:
+    """Print a message with its control characters escaped, except for the line breaks."""
     print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The command's arguments and help."""
+"""The command's subcommands, flags and help texts. `main.py` acts on the parsed arguments."""
 
 from __future__ import annotations
 
@@ -21,39 +21,57 @@ MODEL is one of:
 """
 _RESNET = "torchvision:resnet18 -i 1,3,224,224"
 
-# name: (what it answers, its arguments after MODEL, an example)
+# For each subcommand: its summary, its positional arguments after MODEL, and an example.
 COMMANDS: dict[str, tuple[str, tuple[str, ...], str]] = {
     "show": ("print or save the graph", (), f"{_RESNET} -o resnet.html"),
-    "producers": ("what feeds a node directly", ("node",), f"{_RESNET} layer1.1.conv1"),
-    "consumers": ("what a node feeds directly", ("node",), f"{_RESNET} bn1"),
-    "upstream": ("all that reaches a node or module", ("node",), f"{_RESNET} layer2"),
-    "downstream": ("all that a node or module reaches", ("node",), f"{_RESNET} layer4"),
-    "between": ("what lies on the way from A to B", ("a", "b"), f"{_RESNET} layer1 layer3"),
-    "find": ("nodes by glob or class name", ("pattern",), f"{_RESNET} '*.downsample.*'"),
-    "chains": ("runs that are safe to fuse", ("classes",), f"{_RESNET} Conv2d BatchNorm2d"),
+    "producers": (
+        "list the nodes that feed a node directly",
+        ("node",),
+        f"{_RESNET} layer1.1.conv1",
+    ),
+    "consumers": ("list the nodes that a node feeds directly", ("node",), f"{_RESNET} bn1"),
+    "upstream": ("list all nodes that reach a node or module", ("node",), f"{_RESNET} layer2"),
+    "downstream": ("list all nodes that a node or module reaches", ("node",), f"{_RESNET} layer4"),
+    "between": ("list the nodes on the paths from A to B", ("a", "b"), f"{_RESNET} layer1 layer3"),
+    "find": ("list nodes by glob or class name", ("pattern",), f"{_RESNET} '*.downsample.*'"),
+    "chains": (
+        "list sequences of layers that are safe to fuse",
+        ("classes",),
+        f"{_RESNET} Conv2d BatchNorm2d",
+    ),
     "fanouts": (
-        "sources whose channels go to targets alone",
+        "list the SOURCE layers whose channels go only to TARGET layers",
         ("source", "target"),
         "hf:openai-community/gpt2 LayerNorm Conv1D",
     ),
     "parameters": (
-        "the parameters of nodes or modules",
+        "list the parameters of nodes or modules",
         ("nodes",),
         f"{_RESNET} --upstream layer3",
     ),
     "unused": (
-        "layers that do nothing, or parameters without a gradient",
+        "list layers that do nothing, or parameters without a gradient",
         (),
         "torchvision:googlenet -i 1,3,224,224",
     ),
-    "cuts": ("places where one activation carries everything", (), "hf:openai-community/gpt2"),
-    "stages": ("the most even split into N stages", ("n",), "hf:openai-community/gpt2 4"),
-    "channels": ("the groups of channels that can be pruned", (), _RESNET),
-    "diff": ("what changed; exits 1 if anything did", ("other",), "net.json model.py:Net -i 1,8"),
+    "cuts": (
+        "list the places where the model can be split at one activation",
+        (),
+        "hf:openai-community/gpt2",
+    ),
+    "stages": ("find the most even split into N stages", ("n",), "hf:openai-community/gpt2 4"),
+    "channels": ("list the groups of channels that can be pruned", (), _RESNET),
+    "diff": (
+        "compare two models, and exit with 1 if they differ",
+        ("other",),
+        "net.json model.py:Net -i 1,8",
+    ),
 }
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that raises a `ModflowError` instead of exiting, and suggests the nearest choice."""
+
     def error(self, message: str) -> NoReturn:
         wrong = re.search(r"invalid choice: '(.*?)' \(choose from (.*)\)", message)
         hint = suggestion(wrong[1], re.findall(r"[\w-]+", wrong[2])) if wrong else ""
@@ -61,6 +79,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Return the parser for `modflow`, with one subparser for each entry of `COMMANDS`."""
     examples = (
         f"  modflow {name} {COMMANDS[name][2]}\n" for name in ("show", "chains", "stages", "diff")
     )
@@ -80,7 +99,7 @@ def build_parser() -> argparse.ArgumentParser:
             description=f"{summary[0].upper()}{summary[1:]}.",
             epilog=f"{_MODELS}\nexample:\n  modflow {name} {example}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,  # or each new flag would break someone's abbreviation
+            allow_abbrev=False,  # Otherwise a new flag could break someone's abbreviation.
         )
         command.add_argument("model", metavar="MODEL")
         for positional in positionals:
@@ -99,17 +118,18 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _add_question_options(name: str, command: argparse.ArgumentParser) -> None:
+    """Add the flags that only the subcommand `name` has."""
     add = command.add_argument
     if name == "parameters":
-        add("--upstream", action="store_true", help="of all that reaches these instead")
-        add("--downstream", action="store_true", help="of all that these reach instead")
+        add("--upstream", action="store_true", help="use the nodes that reach NODES instead")
+        add("--downstream", action="store_true", help="use the nodes that NODES reach instead")
     elif name == "unused":
         add("--grad", action="store_true", help="list the parameters that get no gradient")
         add(
             "--loss",
             action="append",
             metavar="OUTPUT",
-            help="with --grad; repeatable (default: all)",
+            help="with --grad, an output that the loss uses; repeatable (default: all)",
         )
     elif name == "stages":
         add("--by", choices=MEASURES, default="params", help="what to balance (default: params)")
@@ -123,16 +143,23 @@ def _add_question_options(name: str, command: argparse.ArgumentParser) -> None:
     elif name == "channels":
         add("--fixed", action="store_true", help="list the fixed groups too, with the reasons")
     elif name == "diff":
-        add("--ignore", action="append", default=[], choices=IGNORABLE, help="repeatable")
-        add("--renames", action="store_true", help="pair layers that have only another name")
+        add(
+            "--ignore",
+            action="append",
+            default=[],
+            choices=IGNORABLE,
+            help="what may differ; repeatable",
+        )
+        add("--renames", action="store_true", help="pair layers that differ only in name")
 
 
 def depth(text: str) -> int | str:
-    """argparse puts this function's name into its error."""
+    """Parse the value of `--depth`. argparse shows this function's name in its error message."""
     return text if text == "auto" else int(text)
 
 
 def _add_view_options(command: argparse.ArgumentParser) -> None:
+    """Add the flags of `show`, which choose the view and where it is saved."""
     add, switch = command.add_argument_group("view").add_argument, argparse.BooleanOptionalAction
     add(
         "-o",
@@ -142,14 +169,19 @@ def _add_view_options(command: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="save as .json, .graphml, .txt, .dot, .mmd, .html, .svg, .png or .pdf; repeatable",
     )
-    add("--style", choices=STYLES, default="flow", help="of the text (default: flow)")
+    add("--style", choices=STYLES, default="flow", help="the text style (default: flow)")
     add(
         "--depth",
         type=depth,
         metavar="N",
         help="levels of module calls to open, or auto (default: all)",
     )
-    add("--open", action="append", metavar="MODULE", help="open this one at any depth; repeatable")
+    add(
+        "--open",
+        action="append",
+        metavar="MODULE",
+        help="open this module at any depth; repeatable",
+    )
     add(
         "--color-by",
         metavar="COST",
@@ -162,6 +194,7 @@ def _add_view_options(command: argparse.ArgumentParser) -> None:
 
 
 def _add_trace_options(command: argparse.ArgumentParser) -> None:
+    """Add the flags that every subcommand has, for building and tracing the model."""
     add = command.add_argument_group("model and input").add_argument
 
     def add_many(*flags: str, metavar: str = "NAME=VALUE", help: str) -> None:
@@ -170,13 +203,28 @@ def _add_trace_options(command: argparse.ArgumentParser) -> None:
     add_many(
         "-i", "--input", metavar="[NAME=]SHAPE[:DTYPE]", help="such as 1,3,224,224 or ids=1x16:long"
     )
-    add("--dtype", help="of the inputs that name none (default: worked out from the model)")
-    add_many("-a", "--arg", help="for the constructor, or the config of an hf: model")
-    add_many("--kwarg", help="for forward")
+    add("--dtype", help="for inputs without a :DTYPE (default: worked out from the model)")
+    add_many("-a", "--arg", help="an argument for the constructor, or a setting of an hf: config")
+    add_many("--kwarg", help="a keyword argument for forward")
     add("--method", metavar="NAME", help="the method to run instead of forward")
-    add("--mode", choices=("eval", "train", "keep"), default="eval", help="(default: eval)")
-    add("--run", choices=RUNS, default="auto", help="(default: auto)")
-    add("--layers", choices=LAYER_POLICIES, default="stateful", help="(default: stateful)")
+    add(
+        "--mode",
+        choices=("eval", "train", "keep"),
+        default="eval",
+        help="the mode to trace in; keep leaves each module as it is (default: eval)",
+    )
+    add(
+        "--run",
+        choices=RUNS,
+        default="auto",
+        help="compute values, follow shapes only, or trace without an input (default: auto)",
+    )
+    add(
+        "--layers",
+        choices=LAYER_POLICIES,
+        default="stateful",
+        help="which modules become nodes (default: stateful)",
+    )
     add_many("--limit", help="raise the limit on ops, growth_bytes, input_bytes or edges")
     add("--trust-pickle", action="store_true", help="load a pickled model, which runs its code")
     add("--trust-remote-code", action="store_true", help="run a hub repository's own model code")

@@ -1,4 +1,8 @@
-"""Asking a graph the question that a command names."""
+"""The subcommands that ask a question, such as `producers` or `stages`.
+
+Each calls the method of `LayerGraph` that has the answer, and formats the result both as data for
+`--json` and as lines of text. `main.py` prints one of the two.
+"""
 
 from __future__ import annotations
 
@@ -10,17 +14,20 @@ from modflow.channels import ChannelGroup
 from modflow.graph import LayerGraph
 from modflow.wording import bytes_text, macs_text, plural, shapes_text, some
 
-_UNEVEN = 1.25  # the largest stage over the mean
+_UNEVEN = 1.25  # A split gets a note if its largest stage exceeds the mean by this factor.
 
 
 @dataclass
 class Answer:
+    """One answer in two forms, `data` for `--json` and `lines` otherwise, and notes for stderr."""
+
     data: Any
     lines: list[str]
     notes: list[str] = field(default_factory=list)
 
 
 def answer(graph: LayerGraph, args: Namespace) -> Answer:
+    """Return the answer to the subcommand in `args.command`."""
     match args.command:
         case "chains":
             runs = graph.chains(*args.classes)
@@ -47,6 +54,7 @@ def answer(graph: LayerGraph, args: Namespace) -> Answer:
 
 
 def _parameters(graph: LayerGraph, args: Namespace) -> Answer:
+    """Return the parameter names, with a note if any is tied to a layer that was not chosen."""
     walks = [graph.upstream] * args.upstream + [graph.downstream] * args.downstream
     nodes = [node for walk in walks for name in args.nodes for node in walk(name)]
     names = graph.parameter_names(nodes if walks else args.nodes)
@@ -66,6 +74,7 @@ def _parameters(graph: LayerGraph, args: Namespace) -> Answer:
 
 
 def channels(groups: list[ChannelGroup], *, with_fixed: bool) -> Answer:
+    """Return the channel groups. The data has all, and the lines have fixed ones only if asked."""
     rows = [
         [
             group.name,
@@ -78,7 +87,7 @@ def channels(groups: list[ChannelGroup], *, with_fixed: bool) -> Answer:
         for group in groups
         if with_fixed or not group.fixed
     ]
-    # Not `asdict`, which would copy every list of indices.
+    # `asdict` would be slow here, as it copies every list of indices.
     data = [vars(group) | {"members": list(map(vars, group.members))} for group in groups]
     hidden = len(groups) - len(rows)
     notes = [f"{plural(hidden, 'group')} cannot change; --fixed says why"] if hidden else []
@@ -86,6 +95,7 @@ def channels(groups: list[ChannelGroup], *, with_fixed: bool) -> Answer:
 
 
 def _cuts(graph: LayerGraph) -> Answer:
+    """Return the places where the model can be split, each with the shape that crosses it."""
     cuts = graph.cuts()
     rows = [
         [
@@ -99,6 +109,7 @@ def _cuts(graph: LayerGraph) -> Answer:
 
 
 def _stages(graph: LayerGraph, args: Namespace) -> Answer:
+    """Return the most even split, with notes if it is uneven or some costs are unknown."""
     stages = graph.stages(args.n, by=args.by, keep_whole=args.keep_whole)
     rows = [
         [
@@ -125,5 +136,6 @@ def _stages(graph: LayerGraph, args: Namespace) -> Answer:
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:
+    """Return one line for each row, with the cells padded into left-aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

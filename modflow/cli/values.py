@@ -1,4 +1,4 @@
-"""Shapes and settings as people type them."""
+"""Parsing the values of flags, such as shapes and NAME=VALUE pairs, without importing torch."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
+    """Return the shape in text such as `1,3,8`, `1x3x8` or `(1, 3, 8)`."""
     inner = text.strip()
     if wrapped := re.fullmatch(r"(?:torch\.Size)?\(\[(.*)\]\)|\((.*)\)|\[(.*)\]", inner):
         inner = "".join(filter(None, wrapped.groups())).strip()
@@ -23,14 +24,17 @@ def parse_shape(text: str) -> tuple[int, ...]:
     sizes = re.split(r"\s*[,xX×*]\s*|\s+", inner.removesuffix(",").strip())
     if not all(size.isdecimal() and int(size) for size in sizes):
         raise ModflowError(
-            f"{text!r} is no shape. Write positive whole numbers with the batch dimension first, "
-            "as in -i 1,3,224,224 or -i input_ids=1x128:long."
+            f"{text!r} is not a shape. Write positive whole numbers with the batch dimension "
+            "first, as in -i 1,3,224,224 or -i input_ids=1x128:long."
         )
     return tuple(map(int, sizes))
 
 
 def parse_inputs(texts: list[str], dtype: str | None) -> tuple[Any, Any]:
-    """`input_size` and `dtypes` from each -i [NAME=]SHAPE[:DTYPE]."""
+    """Return `input_size` and `dtypes` for `layer_graph`, from the `-i [NAME=]SHAPE[:DTYPE]` flags.
+
+    `dtype` is the value of `--dtype`, which applies to each input that has no dtype of its own.
+    """
     if not texts:
         return None, dtype
     names, shapes, dtypes = [], [], []
@@ -49,7 +53,7 @@ def parse_inputs(texts: list[str], dtype: str | None) -> tuple[Any, Any]:
 
 
 def parse_color_by(text: str | None) -> Any:
-    """A cost's name, or the numbers in a file."""
+    """Return the value for `color_by=`: the contents of a `.json` file, or else the text itself."""
     if text is None or not text.lower().endswith(".json"):
         return text
     try:
@@ -59,7 +63,11 @@ def parse_color_by(text: str | None) -> Any:
 
 
 def parse_settings(texts: list[str], flag: str) -> dict[str, Any]:
-    """NAME=VALUE pairs. A value is a Python literal, or else the text itself."""
+    """Return a dict of NAME=VALUE pairs. `flag` names their flag in the error message.
+
+    A value is read as a Python literal, or as `true`, `false`, `none` or `null` in any case. Any
+    other value stays text.
+    """
     settings = {}
     for text in texts:
         name, equals, value = text.partition("=")
