@@ -251,6 +251,33 @@ def test_colours_and_saving_the_view(show, resnet):
     assert tile[0].get("fill") == "rgba(240,112,79,1)" and "layer4" in "".join(picture.itertext())
 
 
+def source_shown(page):
+    return page.inner_text("#details dt:text-is('Source') + dd")
+
+
+def test_the_panel_names_the_line_that_called_a_layer_a_module_or_an_op(show, resnet):
+    graph = resnet.view(fold="none")
+    op = next(node for node, kind in graph.nodes(data="kind") if kind == "op")
+    expected = {name: graph.nodes[name]["source"] for name in ("conv1", op)}
+    expected["layer2"] = resnet.view(depth=1).nodes["layer2"]["source"]
+    assert len(set(expected.values())) == 3
+    page = show(graph)
+    for name, source in expected.items():
+        page.fill("#search", name)
+        page.press("#search", "Enter")
+        assert selection(page) == name and source_shown(page) == source and "resnet.py:" in source
+
+
+def test_a_source_line_stays_text_and_may_be_missing(show):
+    graph = modflow.layer_graph(Net(lambda m, x: m.b(m.a(x))), SIZE)
+    graph.nodes["a"]["source"], graph.nodes["b"]["source"] = "</script><b>\x1b.py:1", None
+    page = show(graph)
+    click(page, "a")
+    assert source_shown(page) == "</script><b>\\x1b.py:1" and page.locator("b").count() == 0
+    click(page, "b")
+    assert "Source" not in page.inner_text("#details")
+
+
 def test_users_text_stays_text(show):
     page = show(hostile_graph())
     page.locator(".tile").nth(1).click()

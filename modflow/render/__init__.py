@@ -1,1 +1,4 @@
-"""Text and pictures. One layout of modules and repeats serves them all."""
+"""Showing a graph as text (`text/`), as a picture (`picture/`) or as an HTML page (`page/`).
+
+All three start from `layout.py`, which nests the nodes in their modules and finds repeated blocks.
+"""

@@ -1,4 +1,4 @@
-"""Colouring nodes by a number."""
+"""The option `color_by`: which number each node has, and which colour stands for a number."""
 
 from __future__ import annotations
 
@@ -16,18 +16,23 @@ from modflow.wording import rounded
 
 ColorBy = str | Mapping[str, float] | None
 COSTS = ("macs", "params", "weight_bytes", "out_bytes")
-RAMP = ("#FFFFFF", "#FEE8C8", "#FDC58A", "#FC9A61", "#F0704F")  # black text is legible on all
+RAMP = ("#FFFFFF", "#FEE8C8", "#FDC58A", "#FC9A61", "#F0704F")  # Black text is legible on each.
 
 
 @dataclass(frozen=True)
 class Measure:
-    """One of the costs that every view has, or else the user's numbers by node or module."""
+    """The number by which nodes are coloured.
+
+    If `given` is None, `name` is one of `COSTS`, which every view has as node attributes. Otherwise
+    `given` holds the user's own numbers, by node id or module path.
+    """
 
     name: str
     given: Mapping[str, float] | None = None
 
     @classmethod
     def parse(cls, color_by: Any, graph: nx.DiGraph[str], view: View | None) -> Measure | None:
+        """Check the value of `color_by`, and return its measure, or None if it is None."""
         if color_by is None:
             return None
         if isinstance(color_by, str):
@@ -55,7 +60,11 @@ class Measure:
         return cls("value", _checked(color_by))
 
     def of(self, node: str, facts: Mapping[str, Any], view: View | None) -> float | None:
-        """A closed module without a number of its own has the sum of those inside it."""
+        """Return a node's number, or None if it has none. `facts` are the node's attributes.
+
+        A closed module for which the user gave no number gets the sum of the numbers inside it.
+        Where both a module and its child have one, only the module's counts.
+        """
         if self.given is None:
             return facts.get(self.name)
         if node in self.given or view is None or node not in view.inside:
@@ -68,16 +77,20 @@ class Measure:
 
 
 class Scale:
+    """A linear map from numbers to the colours of `RAMP`, over a range that includes zero."""
+
     def __init__(self, name: str, values: Sequence[float]) -> None:
         self.name, self.low, self.high = name, min([0, *values]), max([0, *values])
 
     def color(self, value: float) -> str:
+        """Return the colour for a value as `#RRGGBB`, mixed from the two nearest in `RAMP`."""
         place = (value - self.low) / (self.high - self.low or 1) * (len(RAMP) - 1)
         at = min(int(place), len(RAMP) - 2)
         pairs = zip(bytes.fromhex(RAMP[at][1:]), bytes.fromhex(RAMP[at + 1][1:]), strict=True)
         return "#" + bytes(round(a + (b - a) * (place - at)) for a, b in pairs).hex().upper()
 
     def stops(self) -> list[tuple[str, str]]:
+        """Return the entries of the key: each colour of `RAMP`, after the number it stands for."""
         step = (self.high - self.low) / (len(RAMP) - 1)
         return [(number_text(self.low + at * step), color) for at, color in enumerate(RAMP)]
 
@@ -87,6 +100,7 @@ def number_text(value: float) -> str:
 
 
 def _checked(values: Mapping[str, Any]) -> dict[str, float]:
+    """Return the values as floats. Each must be a finite number, or a scalar tensor or array."""
     for key, value in values.items():
         is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
         if not is_number or not math.isfinite(value):

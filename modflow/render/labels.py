@@ -1,4 +1,4 @@
-"""Words and colours that all outputs share."""
+"""The titles, lists of ops and colours that the text, the pictures and the page all share."""
 
 from __future__ import annotations
 
@@ -15,12 +15,14 @@ from modflow.wording import bytes_text, macs_text, plural
 
 @dataclass(frozen=True)
 class Family:
+    """A kind of node that has its own colour, such as convolutions or norms."""
+
     name: str
-    marks: tuple[str, ...]  # found in the name of a layer's class, or of a base
-    color: str  # from Okabe and Ito's palette for colour-blind readers
-    tint: str
-    terminal: str
-    meaning: str
+    class_words: tuple[str, ...]  # Parts of class names that put a layer into the family.
+    color: str  # For borders. Most are from Okabe and Ito's palette for colour-blind readers.
+    tint: str  # A pale version, for fills.
+    terminal: str  # A style as `rich` names it.
+    meaning: str  # The text in the key.
 
 
 MODULE = Family("module", (), "#6A5FB0", "#ECEAF7", "cyan", "closed module")
@@ -54,18 +56,20 @@ _BY_NAME = {family.name: family for family in FAMILIES}
 
 
 def family(attributes: Mapping[str, Any]) -> Family:
+    """Return the family for a node's attributes. For a layer, the names of its classes decide."""
     kind = attributes.get("kind", "layer")
     if kind != "layer":
         return _BY_NAME.get(kind, _BY_NAME["end"])
     classes = " ".join([str(attributes.get("type", "")), *attributes.get("bases", ())])
-    matching = (each for each in FAMILIES if any(mark in classes for mark in each.marks))
+    matching = (each for each in FAMILIES if any(word in classes for word in each.class_words))
     return next(matching, _BY_NAME["layer"])
 
 
 def ops_text(ops: Sequence[str], minor: Container[str] = ()) -> str:
-    """The ops in order. A long list names each once, with a count.
+    """Return a list of ops as text, such as `add, relu×2`.
 
-    A list of more than three leaves out the `minor` ones.
+    A list of more than three leaves out the `minor` ops. If it is still long, each op is named once
+    with its total count, instead of in order.
     """
     if len(ops) > 3:
         ops = [name for name in ops if name not in minor] or ops
@@ -76,6 +80,7 @@ def ops_text(ops: Sequence[str], minor: Container[str] = ()) -> str:
 
 
 def title(graph: nx.DiGraph[str]) -> str:
+    """Return the line that heads every output: the model's name, its size and its costs."""
     facts = graph.graph
     layers = sum(node.get("kind") == "layer" for node in graph.nodes.values())
     parts = [plural(layers, "layer"), plural(graph.number_of_edges(), "edge")]

@@ -1,4 +1,13 @@
-"""What is shown of a graph: its boxes, with each repeat standing once. The graph is not changed."""
+"""Which nodes of a graph are shown, nested in their modules, with each repeat shown once.
+
+A repeat is a series of blocks that are alike, such as `layers.0` to `layers.79`. Only its first
+block is shown, under the heading `layers.[0-79]`, and the shown `layers.0.mlp` stands for the `mlp`
+of all 80 blocks. Those 80 nodes are called its copies. Connections that one block cannot show
+become remarks, such as "mlp → attn of the next".
+
+A layout has no coordinates: the text, the pictures and the page each position it in their own way.
+The graph is not changed.
+"""
 
 from __future__ import annotations
 
@@ -19,15 +28,19 @@ from modflow.render.labels import ops_text
 from modflow.views.view import View, op_names
 from modflow.wording import fans
 
-LONG = 48  # nodes; from here on, `collapse=None` shows repeats once
-_LONGEST_LIST = 32  # characters of names in a repeat's heading
+LONG = 48  # With `collapse=None`, a graph of more nodes than this shows each repeat once.
+_LONGEST_LIST = 32  # A repeat's heading lists its modules' names up to this many characters.
 
 
 class Layout:
-    """One graph arranged for display. Text, pictures and the page all draw from this.
+    """The boxes and edges to show for one graph. A node is known by its position in the graph.
 
-    Nodes go by their position in execution order. With `every_block`, repeats are also found
-    inside the later blocks of a repeat, for an output that can open those.
+    Args:
+        view: The trace behind the graph, or None if networkx has dropped it.
+        collapse: Whether to show each repeat once. None does so only for a long graph.
+        every_block: Whether to look for repeats inside a repeat's later blocks too, for an output
+            in which the reader can open those.
+        title: A title to use instead of the graph's own.
     """
 
     def __init__(
@@ -44,24 +57,26 @@ class Layout:
         self.position = {node: at for at, node in enumerate(graph)}
         self.facts: list[dict[str, Any]] = [facts for _, facts in graph.nodes(data=True)]
         modules = view.record.modules if view else []
+        # The type and configuration of each module that is not a layer, by path.
         self.kinds = {m.path: (m.type, m.config) for m in modules if m.path and m.role != "layer"}
         self.root = nest(graph)
         if len(graph) > LONG if collapse is None else collapse:
             finder = RepeatFinder(graph, view, self.kinds)
             self.root.items = finder.fold(self.root.items, every_block=every_block)
 
-        # For each shown node, by position: all that it stands for, and the repeats around it.
+        # For each shown node: the nodes that it stands for, itself first, and the repeats around
+        # it, outermost first.
         self.copies: dict[int, list[int]] = {}
         self.around: dict[int, tuple[Repeat, ...]] = {}
-        self._collect(self.root.items, ())
+        self._find_copies(self.root.items, ())
         self._shown_as = {copy: at for at, copies in self.copies.items() for copy in copies}
         self._boxes_around: dict[int, tuple[Box, ...]] = {}
-        self._index(self.root.items, ())
+        self._find_boxes_around(self.root.items, ())
 
     def edges(self) -> dict[tuple[int, int], bool]:
-        """The edges between shown nodes, and whether each is a skip.
+        """Return the edges between shown nodes, each with whether it is a skip.
 
-        Those from one block of a repeat to another are in its `remarks` instead.
+        Edges from one block of a repeat to another are left out, and `remarks` describes them.
         """
         found: dict[tuple[int, int], bool] = {}
         for source, target, skip in self.graph.edges(data="skip", default=False):
@@ -72,10 +87,10 @@ class Layout:
         return found
 
     def hidden_by(self, source: int, target: int) -> Box | None:
-        """The innermost box that hides this edge while it is closed.
+        """Return the innermost box that hides an edge while that box is closed, or None.
 
         A closed module hides all edges inside it. A closed repeat shows its first block, and hides
-        the edges that touch a later one.
+        the edges inside it that touch a later block.
         """
         hiding: Box | None = None
         for box in self._boxes_around[source]:
@@ -89,17 +104,21 @@ class Layout:
         return hiding
 
     def is_closed(self, position: int) -> bool:
-        """Whether a node stands for a module with layers inside it."""
+        """Return whether a node stands for a whole module with layers inside it."""
         view, node = self.view, self.ids[position]
         if view is None or node not in view.call:
             return False
         return view.record.module_of(view.call[node]).role == "container"
 
     def shown_as(self, position: int) -> int:
+        """Return the position of the shown node that stands for the node at `position`."""
         return self._shown_as[position]
 
     def shapes(self, position: int, which: str = "out_shapes") -> list[list[object]]:
-        """A shown node's shapes, with `*` where the blocks of a repeat differ."""
+        """Return a shown node's shapes, with `*` for each size that differs among its copies.
+
+        `which` is the node attribute to read: "in_shapes" or "out_shapes".
+        """
         variants = {tuple(self.facts[copy].get(which, ())) for copy in self.copies[position]}
         shapes: list[list[object]] = [list(s) for s in self.facts[position].get(which, ())]
         for variant in variants if len(variants) > 1 else ():
@@ -108,7 +127,11 @@ class Layout:
         return shapes
 
     def ops(self, position: int) -> list[str]:
-        """A shown node's ops, without those that only the first block hosts, such as a mask's."""
+        """Return the ops folded into a shown node.
+
+        In a repeat, ops that the second block lacks are left out. One-time work such as preparing a
+        mask is often folded into the first block, and would seem to run in each.
+        """
         ops: list[str] = self.facts[position].get("ops", [])
         if not self.around[position]:
             return ops
@@ -120,12 +143,12 @@ class Layout:
                 kept.append(name)
         return kept[::-1]
 
-    def brief(self, ops: list[str]) -> str:
-        """Ops as text, without those that only rearrange values if there are many."""
+    def brief_ops_text(self, ops: list[str]) -> str:
+        """Return ops as text. A long list leaves out those that only rearrange values."""
         return ops_text(ops, self.view.record.rearranging if self.view else ())
 
     def params(self, start: int, end: int) -> int:
-        """The parameters of a stretch of nodes, each tensor once."""
+        """Count the parameters of the nodes from `start` up to `end`, with shared ones once."""
         if self.view is None:
             return sum(facts.get("params", 0) for facts in self.facts[start:end])
         return self.view.record.count(set().union(*map(self.view.weights, self.ids[start:end])))[0]
@@ -134,11 +157,12 @@ class Layout:
         return sum(facts.get("macs") or 0 for facts in self.facts[start:end])
 
     def mean_macs(self, position: int) -> int:
-        """A shown node's multiply-adds; in a repeat whose blocks differ, their mean."""
+        """Return the multiply-adds of a shown node, as the mean over its copies."""
         copies = self.copies[position]
         return sum(self.facts[copy].get("macs") or 0 for copy in copies) // len(copies)
 
     def type_of(self, box: Box) -> str:
+        """Return the class name of a box's module, or the type of its single node."""
         if box.items:
             return self.kinds.get(box.path, ("",))[0]
         return str(self.facts[box.start].get("type", ""))
@@ -147,13 +171,15 @@ class Layout:
         return relative(str(self.ids[position]), within)
 
     def heading(self, repeat: Repeat) -> tuple[str, str]:
-        """A repeat's name, as in `layers.[0-79]`, and its count with the blocks' types."""
+        """Return a repeat's name and its count, such as `layers.[0-79]` and `80 × Block`."""
         types = dict.fromkeys(self.type_of(_outermost_named(item)) for item in repeat.blocks[0])
         paths = [_outermost_named(item).path for block in repeat.blocks for item in block]
-        return _ranges(paths), f"{len(repeat.blocks)} × {' + '.join(filter(None, types))}".rstrip()
+        return _name_as_ranges(
+            paths
+        ), f"{len(repeat.blocks)} × {' + '.join(filter(None, types))}".rstrip()
 
     def prefix(self, repeat: Repeat) -> str:
-        """The path that the names inside a repeat go without."""
+        """Return the path to strip from the names inside a repeat, such as `layers.0`."""
         first = repeat.blocks[0]
         if len(first) == 1 and first[0].items:
             return first[0].path
@@ -161,7 +187,11 @@ class Layout:
         return parents.pop() if len(parents) == 1 else ""
 
     def remarks(self, repeat: Repeat, *, between_blocks: bool = True) -> list[str]:
-        """The connections that one block cannot show."""
+        """Return phrases for the connections and ops that a repeat's first block cannot show.
+
+        With `between_blocks=False`, edges to just the next block are left out, for an output that
+        draws them as arrows.
+        """
         prefix = self.prefix(repeat)
 
         def phrases(edges: Edges, template: str) -> Iterator[str]:
@@ -182,10 +212,13 @@ class Layout:
             remarks.append(f"then {ops_text(op_names(self.view.record, repeat.epilogue))}")
         return remarks
 
-    def _collect(self, items: Iterable[Box], around: tuple[Repeat, ...]) -> None:
+    def _find_copies(self, items: Iterable[Box], around: tuple[Repeat, ...]) -> None:
+        """Fill in `copies` and `around` for the nodes in these boxes."""
         for item in items:
             if item.items:
-                self._collect(item.items, (*around, item) if isinstance(item, Repeat) else around)
+                self._find_copies(
+                    item.items, (*around, item) if isinstance(item, Repeat) else around
+                )
                 continue
             copies = [item.start]
             for repeat in around:
@@ -193,33 +226,41 @@ class Layout:
                 copies = [copy + shift for copy in copies for shift in shifts]
             self.copies[item.start], self.around[item.start] = copies, around
 
-    def _index(self, items: Iterable[Box], around: tuple[Box, ...]) -> None:
+    def _find_boxes_around(self, items: Iterable[Box], around: tuple[Box, ...]) -> None:
+        """Note the boxes around every node, including those in a repeat's later blocks."""
         for item in items:
             if not item.items:
                 self._boxes_around[item.start] = around
                 continue
             inner = (*around, item)
-            self._index(item.items, inner)
+            self._find_boxes_around(item.items, inner)
             if isinstance(item, Repeat):
                 later = range(item.start + item.size, item.end)
                 self._boxes_around.update(dict.fromkeys(later, inner))
                 for block in item.others:
-                    self._index(block, inner)
+                    self._find_boxes_around(block, inner)
 
 
 def relative(name: str, within: str) -> str:
+    """Return a name without the leading path `within`, if it starts with that path."""
     return name.removeprefix(within + ".") if within else name
 
 
 def _outermost_named(box: Box) -> Box:
-    """Of `convs` that holds only `convs.3` in this stretch, the latter."""
+    """Return the box that names a block: `convs.3`, if the box `convs` holds nothing else.
+
+    Boxes with a single item are unwrapped until a path ends in a number.
+    """
     while len(box.items) == 1 and not re.search(r"\d$", box.path):
         box = box.items[0]
     return box
 
 
-def _ranges(paths: list[str]) -> str:
-    """Name many paths at once. The last number of each is the one that counts up."""
+def _name_as_ranges(paths: list[str]) -> str:
+    """Return one short name for many paths, by the last number in each.
+
+    For example, `h.0`, `h.1` and `h.2` give `h.[0-2]`, and `h.0`, `h.2` and `h.4` give `h.[0,2,4]`.
+    """
     parsed = [re.fullmatch(r"(.*?)(\d*)(\D*)", path, re.DOTALL) for path in dict.fromkeys(paths)]
     parts = [match.groups() for match in parsed if match]
     names = []

@@ -1,13 +1,16 @@
-// Layered layout of nested boxes, as in picture/arranging.py. A box has `width` and `height`; a
-// frame also has `children`, in execution order, and its size so far is that of its title.
+// Layered layout of nested boxes, from top to bottom. picture/arranging/ has the same algorithm.
 //
-// Each frame is laid out by itself, innermost first. An edge keeps a slot in every row that it passes
-// and bends only between rows, so it crosses no box; and it enters a frame to the right of the title.
+// Every box has a `width` and a `height`. A frame is a box with `children`, in execution order, and
+// starts with the size of its title. Each frame is laid out by itself, innermost first: its children
+// go into rows, each below all that feed it. An edge gets an empty slot in every row that it passes
+// and bends only between rows, so it crosses no box. With a → b, b → c and a → c, the rows are [a],
+// [b, slot] and [c]. A cell is a box or a slot, and its `axis` is where it lines up with other rows.
 
 const PADDING = 8, ROW_GAP = 18, GAP = 14, LANE = 8, MOST_EXTRA_GAP = 20, MOST_COLUMNS = 6;
-const WIDEST_ROW = 1100;  // what does not fit side by side goes on in a further row
+const WIDEST_ROW = 1100;  // Boxes that do not fit side by side continue in another row.
 
-// `zoomFor` rates a width and a height. Sets each box's `x` and `y`, and each edge's SVG `path`.
+// Set each box's `x` and `y`, and each edge's SVG `path`. `zoomFor(width, height)` gives the zoom at
+// which a drawing of that size fits the window.
 function arrange(root, edges, zoomFor) {
   const frames = [];
   (function visit(box, chain) {
@@ -27,8 +30,10 @@ function arrange(root, edges, zoomFor) {
   for (const edge of edges) route(edge, root, columns);
 }
 
-// An edge leaves the frames around its source, crosses one, and enters those around its target.
-// One that goes back leaves that frame's rows at the bottom, and comes round to their top.
+// Cut an edge into passages, one for each frame that it runs through: out of the frames around its
+// source, across the frame that holds both ends, and into the frames around its target. `from` is
+// null where it enters at the top, and `to` where it leaves at the bottom. An edge that leads
+// backwards runs to the bottom of the shared frame, its `loop`, and comes round to the top.
 function addPassages(edge) {
   const up = edge.source.chain, down = edge.target.chain;
   let split = 0;
@@ -50,6 +55,8 @@ function addPassages(edge) {
 const least = (items, of) => items.reduce((best, item) => Math.min(best, of(item)), Infinity);
 const most = (items, of) => items.reduce((best, item) => Math.max(best, of(item)), -Infinity);
 
+// Place a frame's children and slots, and enlarge the frame to hold them. The contents shift to the
+// right until the edges that enter from above pass beside the title.
 function arrangeFrame(frame) {
   const rows = frame.rows = assignRows(frame);
   for (const { edge, from, to, slots } of frame.passages) {
@@ -91,7 +98,8 @@ function arrangeFrame(frame) {
   Object.assign(frame, { axis: shift, entry: Math.min(frame.width, entry + shift) });
 }
 
-// Each box goes below all that feeds it; one that nothing feeds goes just above its first reader.
+// Return a frame's rows. Each child goes below all children that feed it, and a child that nothing
+// feeds goes just above its first reader.
 function assignRows(frame) {
   for (const child of frame.children) Object.assign(child, { row: 0, above: new Set(), skips: new Set(), isFed: false });
   const inner = frame.passages.filter(passage => passage.from && passage.to);
@@ -115,17 +123,18 @@ function assignRows(frame) {
   return rows;
 }
 
-// Put each cell under what is above it, and push overlapping runs apart by their weights.
+// Set the `x` of a row's cells. Each wants to stand below the cells that feed it. Neighbours that
+// would overlap join into a run, which moves to the weighted mean of the places that they want.
 function spread(cells) {
   for (const cell of cells) {
     const boxes = [...cell.above].filter(other => other.height && cell.height);
     const guides = boxes.length ? boxes : [...cell.above];
-    cell.wish = guides.reduce((sum, other) => sum + other.x + other.axis, 0) / (guides.length || 1);
+    cell.wanted = guides.reduce((sum, other) => sum + other.x + other.axis, 0) / (guides.length || 1);
   }
-  cells.sort((a, b) => Boolean(a.isSkip) - Boolean(b.isSkip) || a.wish - b.wish);
+  cells.sort((a, b) => Boolean(a.isSkip) - Boolean(b.isSkip) || a.wanted - b.wanted);
   const gap = (a, b) => (a.height && b.height ? GAP : LANE), runs = [];
   for (const cell of cells) {
-    let run = { cells: [cell], width: cell.width, weight: cell.weight, left: cell.wish - cell.axis };
+    let run = { cells: [cell], width: cell.width, weight: cell.weight, left: cell.wanted - cell.axis };
     for (let last; (last = runs.at(-1));) {
       const offset = last.width + gap(last.cells.at(-1), run.cells[0]), weight = last.weight + run.weight;
       if (last.left + offset <= run.left) break;
@@ -142,7 +151,7 @@ function spread(cells) {
   }
 }
 
-// Keep a row from drifting out of the window, if it fits there.
+// Push a row's cells back towards x = 0 if they have drifted out of the window but would fit in it.
 function confine(cells) {
   const half = 0.57 * WIDEST_ROW;
   if (cells.reduce((sum, cell) => sum + cell.width + LANE, 0) > 2 * half) return;
@@ -150,9 +159,10 @@ function confine(cells) {
   cells.reduce((bound, cell) => (cell.x = Math.max(cell.x, bound)) + cell.width + LANE, -half);
 }
 
-// Several columns serve only to get the whole into sight. A long graph scrolls better as one.
+// Return the split of the root's rows into columns that fills the window best. If even that is too
+// small to read, return one column, which is easier to scroll through.
 function bestColumns(root, zoomFor, canWrap) {
-  const crossing = root.rows.map(() => new Set());  // the lanes that enter each row from above
+  const crossing = root.rows.map(() => new Set());  // The edges' lanes that enter each row from above.
   for (const { edge, from, to } of root.passages) {
     for (let row = from?.row + 1; row <= to?.row; row++) crossing[row].add(edge.lane);
   }
@@ -162,6 +172,8 @@ function bestColumns(root, zoomFor, canWrap) {
   return zoomFor(best.width, best.height) > 0.6 ? best : choices[0];
 }
 
+// Return a split into at most `count` columns of about equal height, cut where few edges cross. Those
+// edges run up in lanes between the columns. `starts` has each column's first row.
 function inColumns({ rows, height }, crossing, count) {
   const starts = [0];
   for (let column = 1; column < count && starts.at(-1) + 1 < rows.length; column++) {
@@ -184,6 +196,7 @@ function inColumns({ rows, height }, crossing, count) {
   return columns;
 }
 
+// Shift a row, and turn the positions inside its frames into positions in the whole drawing.
 function moveRow(row, right, down) {
   row.top += down;
   for (const cell of row.cells) {
@@ -193,11 +206,11 @@ function moveRow(row, right, down) {
   }
 }
 
-// An edge is a list of upright stretches, with a bend from the end of each to the start of the next.
+// Set an edge's `path`: vertical stretches, with a curve from the end of each to the start of the next.
 function route(edge, root, columns) {
   const { source, target } = edge, bottom = source.y + source.height;
   const stretches = [{ x: source.x + source.width / 2, from: bottom, to: bottom }];
-  let top = null;  // where the next stretch begins, if that is above its cell
+  let top = null;  // Where the next stretch begins, if that is above its own cell.
   const descend = (x, from, to) => { stretches.push({ x, from: top ?? from, to }); top = null; };
   const turnUp = (x, from, to) => { stretches.at(-1).to = from; stretches.push({ x, from, to }); top = to; };
   for (const { frame, from, to, slots } of edge.passages) {

@@ -1,14 +1,19 @@
-// From the data and what is open to boxes and edges. `data.tree` nests node numbers in groups: modules
-// (`items`) and repeats (`blocks`). An item is a node's number or a group. A closed module is one tile.
-// A closed repeat shows its first block, which stands for all.
+// Deciding which boxes and edges to show, given the groups that the reader has opened.
+//
+// `data.tree`, which document.py writes, nests the nodes' numbers in groups. A group is a module, with
+// `items`, or a repeat, with `blocks`. An item is a node's number or a group. A node or a closed module
+// is drawn as a tile, and an open module as a frame around its items. A repeat is always a frame: while
+// it is closed, it shows only its first block, which stands for all.
 
 const byId = id => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const MOST_SKIPS = 400, LONGEST_LINE = 48, TOGGLE_WIDTH = 18;
-const WRAPPER = 0.6;  // a module with this share of all nodes gets no frame, so that columns can part it
+// A module with more than this share of all nodes gets no frame, as a frame cannot span columns.
+const LARGEST_FRAME = 0.6;
 const ruler = document.createElement("canvas").getContext("2d");
 const groups = [], groupsAround = new Map();
-const sources = data.nodes.map(() => []), targets = data.nodes.map(() => []);  // each [node, is a skip]
+// For each node, its neighbours as pairs of a node's number and whether the edge is a skip.
+const sources = data.nodes.map(() => []), targets = data.nodes.map(() => []);
 
 const isNode = item => typeof item === "number";
 const startOf = item => (isNode(item) ? item : item.start);
@@ -19,23 +24,26 @@ const nameOf = item => (isNode(item) ? data.nodes[item].id : item.path);
 const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 const shorten = text => (text.length > LONGEST_LINE ? `${text.slice(0, 15)}…${text.slice(16 - LONGEST_LINE)}` : text);
 
+// Return a number with three digits and a suffix, such as "11.7M".
 function rounded(number) {
   const power = Math.max(0, Math.min(6, Math.floor(Math.log10(Math.abs(number.toPrecision(3)) || 1) / 3)));
   return `${Number((number / 1000 ** power).toPrecision(3))}${" kMGTPE"[power].trim()}`;
 }
 
-// A bare number keeps its parent: `mlp.0`.
+// Return a name relative to the path `within`. A bare number keeps its parent, as in `mlp.0`.
 function relative(name, within) {
   if (!name.startsWith(`${within}.`)) return name;
   const short = name.slice(within.length + 1);
   return /^[\d[]/.test(short) ? name.slice(within.lastIndexOf(".") + 1) : short;
 }
 
+// Return the sum of one fact over the items, or undefined if none of them has it.
 function sumOver(items, key) {
   const values = items.map(item => factsOf(item)[key]).filter(value => value !== undefined);
   return values.length ? values.reduce((a, b) => a + b) : undefined;
 }
 
+// Number the groups, note the groups around each item, and give each group its range and its totals.
 function index(items, around) {
   for (const item of items) {
     groupsAround.set(item, around);
@@ -48,6 +56,7 @@ function index(items, around) {
   }
 }
 
+// Fill in `sources` and `targets` from the edges of all groups.
 function indexEdges() {
   for (const group of [data, ...groups]) {
     for (const skip of [false, true]) {
@@ -59,6 +68,7 @@ function indexEdges() {
   }
 }
 
+// Give a box the size of its lines of text, and return the box.
 function sized(box) {
   box.lines = box.lines.filter(Boolean);
   const widths = box.lines.map((line, at) => {
@@ -70,8 +80,8 @@ function sized(box) {
   return box;
 }
 
-// All that is drawn for what is open now. `standIn` has a tile for every node, and `boxOf` only those
-// boxes that are the item itself.
+// Return the boxes and edges to draw, without positions. `standIn` gives for every node, hidden or not,
+// the tile that stands for it. `boxOf` has only the items that are drawn themselves.
 function buildView(withSkips) {
   const view = { tiles: [], opened: [data], standIn: new Array(data.nodes.length), boxOf: new Map() };
   const costs = ({ params, macs }) => [params && `${rounded(params)} parameters`, macs && `${rounded(macs)} MACs`].filter(Boolean).join(", ");
@@ -91,7 +101,7 @@ function buildView(withSkips) {
       if (isNode(item)) return box(item, [name, typed, measured || (facts.family === "module" ? costs(facts) : facts.brief)]);
       if (item.open) view.opened.push(item);
       if (item.items && !item.open) return box(item, [name, typed, measured || costs(item)]);
-      if (item.items && item.end - item.start > WRAPPER * data.nodes.length) return boxes(item.items, within);
+      if (item.items && item.end - item.start > LARGEST_FRAME * data.nodes.length) return boxes(item.items, within);
       if (item.items) return box(item, [name, item.type], boxes(item.items, item.path));
       const lines = [name, item.type, costs(item)];
       if (item.open) return box(item, lines, boxes(item.blocks.flat(), within));
@@ -105,7 +115,8 @@ function buildView(withSkips) {
   return Object.assign(view, edgesOf(view, withSkips));
 }
 
-// Each group holds the edges that it hides while it is closed.
+// Return the edges between tiles, and the number of skips that are left out. Each group holds the edges
+// that it hides while closed, so only the open groups are read.
 function edgesOf({ opened, standIn }, withSkips) {
   const found = new Map();
   for (const skip of [false, true]) {
@@ -117,12 +128,13 @@ function edgesOf({ opened, standIn }, withSkips) {
   const all = [...found.values()], direct = all.filter(edge => !edge.skip), skips = all.filter(edge => edge.skip);
   if (!withSkips) return { edges: direct, leftOut: skips.length };
   if (skips.length <= MOST_SKIPS) return { edges: all, leftOut: 0 };
-  const nearest = new Map();  // there are too many to tell apart
+  const nearest = new Map();  // There are too many skips to tell apart, so each tile keeps one.
   for (const edge of skips) if (!(nearest.get(edge.target)?.from > edge.from)) nearest.set(edge.target, edge);
   return { edges: [...direct, ...nearest.values()], leftOut: skips.length - nearest.size };
 }
 
-// The nodes outside an item that feed it or that it feeds: the direct ones first, then the nearest.
+// Return an item's neighbours outside itself, from `sources` or `targets`, as [node, is a skip] pairs.
+// Direct neighbours come first, and then those through skips, nearest first.
 function neighbours(item, lists) {
   const found = new Map(), start = startOf(item);
   for (let node = start; node < endOf(item); node++) {
@@ -131,7 +143,8 @@ function neighbours(item, lists) {
   return [...found].sort((a, b) => a[1] - b[1] || (a[1] ? Math.abs(a[0] - start) - Math.abs(b[0] - start) : a[0] - b[0]));
 }
 
-// Open where most is hidden, for as long as the whole `fits`. Modules that are alike go together.
+// Close everything, and then open the modules that hide the most nodes for as long as `fits()` holds.
+// Modules of one class under like paths open together. Stop when only much smaller ones are left.
 function openWhatFits(fits) {
   for (const group of groups) group.open = false;
   const kindOf = group => `${group.path.replace(/[^.]*$/, "").replace(/\d+/g, "#")} ${group.type}`;

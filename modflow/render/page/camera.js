@@ -1,11 +1,11 @@
-// Panning and zooming.
+// Panning and zooming. A point of the drawing at x appears on the canvas at camera.x + x * camera.zoom.
 
 const camera = { x: 0, y: 0, zoom: 1 };
-const LEGIBLE = 11.05 / 13;  // the zoom at which names have 11 pixels
+const LEGIBLE = 11.05 / 13;  // The zoom at which names are 11 pixels high.
 
 // Firefox gives an SVG element no `clientWidth`.
-const sight = () => canvas.getBoundingClientRect();
-const zoomFor = (width, height) => Math.min(sight().width / width, (sight().height - 8) / height);
+const viewport = () => canvas.getBoundingClientRect();
+const zoomFor = (width, height) => Math.min(viewport().width / width, (viewport().height - 8) / height);
 
 function move(dx, dy) {
   camera.x += dx;
@@ -13,35 +13,38 @@ function move(dx, dy) {
   world.setAttribute("transform", `translate(${camera.x} ${camera.y}) scale(${camera.zoom})`);
 }
 
-function zoom(factor, x = sight().width / 2, y = sight().height / 2) {
+// Zoom by a factor, and keep the canvas's point (x, y) where it is.
+function zoom(factor, x = viewport().width / 2, y = viewport().height / 2) {
   const applied = Math.min(4, Math.max(0.005, camera.zoom * factor)) / camera.zoom;
   camera.zoom *= applied;
   move((camera.x - x) * (applied - 1), (camera.y - y) * (applied - 1));
 }
 
+// Show a drawing of this size whole and centred, but zoom out no further than `smallest`.
 function fit({ width, height }, smallest = 0) {
   camera.zoom = Math.min(1.25, Math.max(smallest, zoomFor(width, height)));
-  camera.x = (sight().width - width * camera.zoom) / 2;
-  camera.y = Math.max(4, (sight().height - height * camera.zoom) / 2);
+  camera.x = (viewport().width - width * camera.zoom) / 2;
+  camera.y = Math.max(4, (viewport().height - height * camera.zoom) / 2);
   move(0, 0);
 }
 
-// Of a frame, that is its title.
-function inSight(box) {
+// Return whether a tile or a frame's title is wholly visible, and the move that would bring it into view.
+function visibilityOf(box) {
   const x = camera.x + box.x * camera.zoom, y = camera.y + box.y * camera.zoom;
   const width = (box.titleWidth ?? box.width) * camera.zoom, height = (box.header ?? box.height) * camera.zoom;
-  const is = x >= 0 && y >= 0 && x + width <= sight().width && y + height <= sight().height;
-  return { is, dx: sight().width / 2 - x - width / 2, dy: sight().height / 3 - y };
+  const isVisible = x >= 0 && y >= 0 && x + width <= viewport().width && y + height <= viewport().height;
+  return { isVisible, dx: viewport().width / 2 - x - width / 2, dy: viewport().height / 3 - y };
 }
 
-// Without a box to keep, the nearest tile is brought in if none is in sight.
+// Pan to a box if it is not visible. Without a box, pan to the nearest tile if no tile is visible.
 function keepInSight(view, box) {
-  const places = (box ? [box] : view.tiles).map(inSight);
-  if (!places.length || places.some(place => place.is)) return;
+  const places = (box ? [box] : view.tiles).map(visibilityOf);
+  if (!places.length || places.some(place => place.isVisible)) return;
   const { dx, dy } = places.reduce((a, b) => (Math.hypot(b.dx, b.dy) < Math.hypot(a.dx, a.dy) ? b : a));
   move(dx, dy);
 }
 
+// Pan on a drag or the wheel, and zoom on a pinch or Ctrl+wheel. The end of a drag is not a click.
 function listenToPointers() {
   const pointers = new Map();
   let dragged = 0;
@@ -56,12 +59,12 @@ function listenToPointers() {
     dragged += Math.abs(dx) + Math.abs(dy);
     if (!other) return move(dx, dy);
     const apart = from => Math.hypot(from.clientX - other.clientX, from.clientY - other.clientY) || 1;
-    zoom(apart(event) / apart(before), other.clientX - sight().left, other.clientY - sight().top);
+    zoom(apart(event) / apart(before), other.clientX - viewport().left, other.clientY - viewport().top);
   });
   canvas.addEventListener("click", event => { if (dragged > 4) event.stopPropagation(); }, true);
   canvas.addEventListener("wheel", event => {
     event.preventDefault();
     if (!event.ctrlKey && !event.metaKey) move(-event.deltaX, -event.deltaY);
-    else zoom(Math.exp(-event.deltaY / 300), event.clientX - sight().left, event.clientY - sight().top);
+    else zoom(Math.exp(-event.deltaY / 300), event.clientX - viewport().left, event.clientY - viewport().top);
   }, { passive: false });
 }

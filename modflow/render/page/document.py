@@ -1,4 +1,8 @@
-"""One HTML file that works offline. The scripts beside this file lay the graph out."""
+"""Writing the page: one HTML file that holds its data, style and scripts, and so works offline.
+
+The graph goes in as JSON without positions. The scripts beside this file lay it out in the browser,
+again each time that a module is opened or closed.
+"""
 
 from __future__ import annotations
 
@@ -22,15 +26,22 @@ from modflow.render.layout import Layout
 from modflow.views.view import View
 from modflow.wording import printable, shapes_text, shorten
 
-Edges = dict[str, list[tuple[int, int]]]  # "edges" and "skips", as pairs of positions
+Edges = dict[str, list[tuple[int, int]]]  # Pairs of positions, under "edges" and "skips".
 
+# They are joined into one script in this order, and share its global scope.
 _SCRIPTS = ("arrange", "boxes", "drawing", "panel", "camera", "page")
-_MOST_EDGES = 100_000  # with skips; beyond this the page goes without them
+_MOST_EDGES = 100_000  # If the skips would bring the edges above this, the page has no skips.
 
 
 def to_html(
     graph: nx.DiGraph[str], view: View | None, collapse: bool | None, measure: Measure | None = None
 ) -> str:
+    """Return the page for a graph.
+
+    In the page's data, `nodes` describes each node, and `tree` nests their positions in modules and
+    repeats. Each edge is stored with the innermost box that hides it while closed, so the page only
+    has to look at the edges of open boxes.
+    """
     layout = Layout(graph, view, collapse, every_block=True)
     hidden = _hidden_skips(graph, view)
     edges: dict[Box | None, Edges] = defaultdict(lambda: {"edges": [], "skips": []})
@@ -48,25 +59,25 @@ def to_html(
             "ramp": RAMP,
             "given": {printable(k): v for k, v in (measure.given or {}).items() if k not in graph},
         },
-        "nodes": [_node(layout, at, measure) for at in range(len(graph))],
+        "nodes": [_node_data(layout, at, measure) for at in range(len(graph))],
         "modules": list(_other_modules(layout)),
         **edges[None],
         "hasSkips": hidden is not None,
         "showSkips": not graph.graph.get("reduce", True),
-        "tree": [_item(layout, item, edges) for item in layout.root.items],
+        "tree": [_box_data(layout, item, edges) for item in layout.root.items],
     }
     parts = {
         "title": html.escape(printable(graph.name)),
         "style": _asset("page.css"),
         "script": "".join(_asset(f"{name}.js") for name in _SCRIPTS),
-        # Inside a script element only "<" can start trouble.
+        # Without "<", no text can close the script element that holds the data.
         "data": json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     }
     return re.sub(r"\{\{(\w+)\}\}", lambda match: parts[match[1]], _asset("page.html"))
 
 
 def _hidden_skips(graph: nx.DiGraph[str], view: View | None) -> list[tuple[str, str, bool]] | None:
-    """The edges that reduction dropped, or None if there are too many."""
+    """Return the edges that reduction dropped from the graph, or None if there are too many."""
     if view is None or not view.options.reduce:
         return []
     options, limits = replace(view.options, reduce=False), replace(view.limits, edges=_MOST_EDGES)
@@ -85,7 +96,11 @@ def _hidden_skips(graph: nx.DiGraph[str], view: View | None) -> list[tuple[str, 
 
 
 def _other_modules(layout: Layout) -> Iterator[tuple[str, str, int]]:
-    """For the search: each called module that is no node, its class and the node that shows it."""
+    """Yield the called modules that are not nodes, so that the page's search finds them too.
+
+    Each comes as its path, its class name and the position of the first node that holds one of its
+    ops or layers.
+    """
     view, seen = layout.view, set(layout.ids)
     for position, node in enumerate(layout.ids):
         if view is not None and node in view.step:
@@ -98,7 +113,8 @@ def _other_modules(layout: Layout) -> Iterator[tuple[str, str, int]]:
                         yield printable(module.path), printable(module.type), position
 
 
-def _node(layout: Layout, at: int, measure: Measure | None) -> dict[str, Any]:
+def _node_data(layout: Layout, at: int, measure: Measure | None) -> dict[str, Any]:
+    """Return what the page shows of the node at a position. Empty values are left out."""
     node, facts = layout.ids[at], layout.facts[at]
     described = {
         "id": node,
@@ -108,28 +124,33 @@ def _node(layout: Layout, at: int, measure: Measure | None) -> dict[str, Any]:
         "input": shapes_text(facts.get("in_shapes", ())),
         "output": shapes_text(facts.get("out_shapes", ())),
         "ops": ops_text(facts.get("ops", ())),
-        "brief": shorten(layout.brief(facts.get("ops", [])), 40),
+        "brief": shorten(layout.brief_ops_text(facts.get("ops", [])), 40),
         "aliases": ", ".join(facts.get("aliases", ())),
         "params": facts.get("params"),
         "macs": facts.get("macs"),
         "tied": ", ".join(facts.get("tied", ())),
         "frozen": facts.get("params", 0) - facts.get("trainable", 0),
         "functional": facts.get("functional"),
+        "source": facts.get("source"),
     }
     kept = {k: printable(v) if isinstance(v, str) else v for k, v in described.items() if v}
     value = measure and measure.of(node, facts, layout.view)
     return kept if value is None else kept | {"value": value}
 
 
-def _item(layout: Layout, box: Box, edges: dict[Box | None, Edges]) -> Any:
-    """A node's position, or a module or a repeat with its items and the edges that it hides."""
+def _box_data(layout: Layout, box: Box, edges: dict[Box | None, Edges]) -> Any:
+    """Return a box for the page's `tree`: a node's position, or a dict for a module or a repeat.
+
+    The dict has the box's contents and the edges that it hides while closed. A module with only one
+    item is replaced by that item.
+    """
     if not box.items:
         return box.start
     params = layout.params(box.start, box.end)
     if isinstance(box, Repeat):
         name, count = layout.heading(box)
         blocks = [
-            [_item(layout, item, edges) for item in block] for block in (box.items, *box.others)
+            [_box_data(layout, item, edges) for item in block] for block in (box.items, *box.others)
         ]
         remarks = [printable(remark) for remark in layout.remarks(box)]
         facts = {"prefix": printable(layout.prefix(box)), "remarks": remarks, "blocks": blocks}
@@ -140,7 +161,7 @@ def _item(layout: Layout, box: Box, edges: dict[Box | None, Edges]) -> Any:
             **facts,
             **edges[box],
         }
-    items = [_item(layout, item, edges) for item in box.items]
+    items = [_box_data(layout, item, edges) for item in box.items]
     if len(items) == 1:
         return items[0]
     kind = printable(layout.type_of(box))
@@ -148,23 +169,30 @@ def _item(layout: Layout, box: Box, edges: dict[Box | None, Edges]) -> Any:
         "path": printable(box.path),
         "type": kind,
         "params": params,
-        **_shapes(layout, box),
+        **_module_facts(layout, box),
         "items": items,
         **edges[box],
     }
 
 
-def _shapes(layout: Layout, box: Box) -> dict[str, str]:
-    """What a module takes and gives. One that is never called, as a list is, goes by its ends."""
+def _module_facts(layout: Layout, box: Box) -> dict[str, str]:
+    """Return the input and output shapes of a module's call, and the line that made the call.
+
+    A module that is never called, such as a `ModuleList`, has no such line. It gets the input of
+    its first node and the output of its last.
+    """
     shapes = (
         layout.facts[box.start].get("in_shapes", ()),
         layout.facts[box.end - 1].get("out_shapes", ()),
     )
+    source = None
     if (view := layout.view) and (step := view.step.get(layout.ids[box.end - 1])) is not None:
         for call in view.record.enclosing(view.record.steps[step].call):
             if view.record.module_of(call).path == box.path:
                 shapes = view.record.calls[call].in_shapes, view.record.calls[call].out_shapes
-    return {"input": shapes_text(shapes[0]), "output": shapes_text(shapes[1])}
+                source = view.record.calls[call].source
+    facts = {"input": shapes_text(shapes[0]), "output": shapes_text(shapes[1])}
+    return facts | {"source": printable(source)} if source else facts
 
 
 def _asset(name: str) -> str:

@@ -1,7 +1,9 @@
-// Drawing a view. Names only ever become text nodes.
+// Drawing an arranged view as SVG, highlighting the selection, and saving the view as a picture.
+// Users' text is only ever set as `textContent` or as an attribute's value, so it cannot become markup.
 
 const canvas = byId("canvas"), world = byId("world");
 
+// Append an SVG element to `parent`, and return the element. `html` does the same for HTML.
 function svg(parent, tag, attributes, text) {
   const element = document.createElementNS(canvas.namespaceURI, tag);
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
@@ -17,7 +19,7 @@ function onClick(element, action) {
   element.addEventListener("click", event => { event.stopPropagation(); action(); });
 }
 
-// The colour of each value, on a scale over the tiles that are shown.
+// Return the colour scale for `color_by` over the shown tiles, or null if the page has no such numbers.
 function scaleOf(view) {
   if (!data.measure) return null;
   const values = [0, ...view.tiles.map(tile => factsOf(tile.item).value ?? 0)], { ramp } = data.measure;
@@ -29,6 +31,8 @@ function scaleOf(view) {
   return { color, stops: ramp.map((fill, at) => [rounded(low + span * at / (ramp.length - 1)), fill]) };
 }
 
+// Draw a tile, or a frame with all that is in it. A frame's title goes into the tiles' layer, above the
+// edges, so that it can be clicked.
 function drawBox(box, layers, scale) {
   const { item } = box, isFrame = Boolean(box.children), facts = factsOf(item);
   const kind = isFrame ? (item.blocks ? "frame repeat" : "frame") : isNode(item) ? "tile" : "tile closed";
@@ -57,6 +61,7 @@ function drawBox(box, layers, scale) {
   box.children?.forEach(child => drawBox(child, layers, scale));
 }
 
+// Replace the drawing. Each edge gets a wider, invisible path as well, which is easier to click.
 function drawView(view) {
   world.replaceChildren();
   const layers = { frames: svg(world, "g", {}), edges: svg(world, "g", {}), tiles: svg(world, "g", {}) };
@@ -70,12 +75,13 @@ function drawView(view) {
   }
 }
 
-// The box that shows an item: its own, or that of the closed group that it lies in. A later block of
-// a closed repeat is shown by the repeat, and not by its look-alike in the first.
+// Return an item's own box, or else that of the innermost drawn group around it. An item in a later
+// block of a closed repeat thus gets the repeat's frame, and not its counterpart in the first block.
 function boxShowing(view, item) {
   return view.boxOf.get(item) ?? view.boxOf.get(groupsAround.get(item).findLast(group => view.boxOf.has(group)));
 }
 
+// Set the CSS classes that mark the selected item or edge, its neighbours and the search's matches.
 function highlight(view, item, edge, matches) {
   const showing = items => new Set(items.map(each => boxShowing(view, each)));
   const around = lists => (item === null ? [] : neighbours(item, lists).map(([node]) => node));
@@ -99,11 +105,11 @@ function highlight(view, item, edge, matches) {
   world.classList.toggle("has-selection", item !== null || Boolean(edge));
 }
 
-// A picture of the whole view, with its styles written out and its key below it.
+// Return the whole view as a standalone SVG file, with its styles as attributes and its key below it.
 function asPicture(view) {
   const copy = canvas.cloneNode(true), originals = canvas.querySelectorAll("*"), { width, height } = view.root;
   const pixel = document.createElement("canvas").getContext("2d", { willReadFrequently: true });
-  const plain = color => {  // other programs do not know the browser's ways to write a mixed colour
+  const plain = color => {  // Other programs cannot read the browser's `color(...)` notation.
     if (!color.startsWith("color(")) return color;
     pixel.clearRect(0, 0, 1, 1);
     pixel.fillStyle = color;

@@ -1,6 +1,7 @@
-// What is selected and open, the actions that change it, and the address that holds it.
+// The page's state, and the keys and buttons that change it. The state is the selection and the open
+// groups. It is kept in the URL's fragment, here called the address, so that links and Back work.
 
-const MOST_AT_START = 150;  // tiles, beyond which nothing fits
+const MOST_AT_START = 150;  // An overview with more tiles cannot fit, and is not even arranged.
 let view, selected = null, selectedEdge = null, matches = [], matchAt = -1, overviewAddress = null;
 
 function arrangedView() {
@@ -9,7 +10,7 @@ function arrangedView() {
   return made;
 }
 
-// The selection is always a box that is drawn: what it lies in, if that was closed.
+// Arrange and draw the view. If the selected item is now hidden, select the group that hides it.
 function draw() {
   view = arrangedView();
   drawView(view);
@@ -18,6 +19,7 @@ function draw() {
   if (selected !== null) selected = boxShowing(view, selected)?.item ?? null;
 }
 
+// Bring the highlights, the panel and the address up to date with the selection.
 function refresh() {
   highlight(view, selected, selectedEdge, matches);
   showDetails(selected, selectedEdge);
@@ -34,14 +36,16 @@ function selectEdge(edge) {
   refresh();
 }
 
+// Open the groups around an item. A repeat stays closed if the item lies in its first block.
 function openAround(item) {
   for (const group of groupsAround.get(item)) group.open ||= !group.blocks || startOf(item) >= endOf(group.blocks[0].at(-1));
 }
 
+// Select an item, and open, zoom and pan as needed to show it.
 function reveal(item) {
   openAround(item);
-  // A module that holds nearly everything has no frame while it is open.
-  if (item.items && item.end - item.start > WRAPPER * data.nodes.length) item.open = false;
+  // A very large module has no frame while it is open, so close it to have a box to select.
+  if (item.items && item.end - item.start > LARGEST_FRAME * data.nodes.length) item.open = false;
   selected = item;
   draw();
   refresh();
@@ -49,6 +53,7 @@ function reveal(item) {
   keepInSight(view, view.boxOf.get(selected));
 }
 
+// Open or close a group. Then show the whole view if it stays legible, or else keep the group in place.
 function toggle(group) {
   const before = view.boxOf.get(group);
   group.open = !group.open;
@@ -62,6 +67,7 @@ function toggle(group) {
   keepInSight(view, view.boxOf.get(selected));
 }
 
+// Draw again, and fit the view to the window if a `smallestZoom` is given.
 function redraw(smallestZoom) {
   draw();
   if (smallestZoom) fit(view.root, smallestZoom);
@@ -69,12 +75,14 @@ function redraw(smallestZoom) {
   keepInSight(view, view.boxOf.get(selected));
 }
 
+// Open or close all modules. Repeats are closed, unless one has to show the selection.
 function setAll(open) {
   for (const group of groups) group.open = open && !group.blocks;
   if (open && selected !== null) openAround(selected);
   redraw(0.7);
 }
 
+// Open as many modules as leave the whole model legible in the window.
 function openOverview() {
   byId("skips").checked = data.showSkips;
   openWhatFits(() => {
@@ -89,6 +97,7 @@ function overview() {
   redraw(LEGIBLE);
 }
 
+// Select the next tile in execution order if `by` is 1, or the previous one if it is -1.
 function step(by) {
   const box = view.boxOf.get(selected), first = view.tiles.findIndex(tile => tile.chain.includes(box));
   const tile = view.tiles[!box ? 0 : first + (box.children && by > 0 ? 0 : by)];
@@ -117,6 +126,7 @@ function search() {
   highlight(view, selected, selectedEdge, matches);
 }
 
+// Show the next search result if `by` is 1, or the previous one if it is -1.
 function nextMatch(by) {
   if (!matches.length) return;
   matchAt = (Math.max(matchAt, by < 0 ? 0 : -1) + by + matches.length) % matches.length;
@@ -141,8 +151,8 @@ function setTheme(dark) {
   document.documentElement.dataset.theme = dark ? "dark" : "light";
 }
 
-// ---- The address: the selection by name, and the open groups as runs of their numbers
-
+// Return the address for the current state, such as `#open=0-2_5&select=conv1`. `open` has ranges of
+// the open groups' numbers.
 function address() {
   const runs = [];
   for (const { number } of groups.filter(group => group.open)) {
@@ -151,10 +161,11 @@ function address() {
   const parts = { open: runs.map(([first, last]) => (first === last ? first : `${first}-${last}`)).join("_") };
   if (byId("skips").checked) parts.skips = "on";
   if (selected !== null) parts.select = nameOf(selected);
-  if (selected !== null && !isNode(selected)) parts.group = selected.number;  // a module may be called twice
+  if (selected !== null && !isNode(selected)) parts.group = selected.number;  // A module may be called twice.
   return `#${new URLSearchParams(parts)}`;
 }
 
+// Set the state from the address and draw it. An address without `open` shows the overview.
 function followAddress() {
   const parts = new URLSearchParams(location.hash.slice(1)), name = parts.get("select");
   if (parts.has("open")) {
@@ -193,7 +204,7 @@ function listen() {
     if (event.target === byId("search") && event.key !== "Escape") {
       if (event.key === "Enter") nextMatch(event.shiftKey ? -1 : 1);
     } else if (KEYS[event.key] && !event.ctrlKey && !event.metaKey && !event.altKey) {
-      if (event.key === "Enter" && event.target.tagName === "BUTTON") return;  // it was reached by Tab
+      if (event.key === "Enter" && event.target.tagName === "BUTTON") return;  // Enter presses a focused button.
       event.preventDefault();
       KEYS[event.key]();
     }

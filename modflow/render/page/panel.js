@@ -1,11 +1,13 @@
-// The panel beside the graph: details, what a search found, and the key.
+// The panel beside the graph: the details of the selection, the search results and the colour key.
 
 const MOST_LISTED = 200;
 
+// Add a button that selects an item and brings it into sight.
 function link(parent, item, text = nameOf(item)) {
   html(parent, "button", text).onclick = () => reveal(item);
 }
 
+// Show the facts and neighbours of the selected item, or the two ends of the selected edge.
 function showDetails(item, edge) {
   const panel = byId("details");
   panel.replaceChildren();
@@ -26,7 +28,7 @@ function showDetails(item, edge) {
   const node = factsOf(item);
   const facts = {
     Type: (node.type ?? "") + (node.functional ? " (weights used without a call)" : ""),
-    Configuration: node.config, Input: node.input, Output: node.output,
+    Configuration: node.config, Source: node.source, Input: node.input, Output: node.output,
     Nodes: isNode(item) ? "" : String(item.end - item.start), Wiring: node.remarks?.join("; "),
     Parameters: node.params?.toLocaleString("en"), Frozen: node.frozen?.toLocaleString("en"),
     Cost: node.macs && `${rounded(node.macs)} MACs`, "Shares weights with": node.tied,
@@ -44,7 +46,9 @@ function showDetails(item, edge) {
   }
 }
 
-// Nodes and modules by path or class. A weight's key finds the innermost module that it begins with.
+// Return the nodes and modules whose path, class or alias contains the text, exact paths first.
+// If there is none, take the text for a state_dict key such as `module.conv1.weight`, and return
+// the module with the longest path in that key.
 function find(text) {
   const wanted = text.trim().replace(/^["']|["'],?$/g, "").toLowerCase();
   if (!wanted) return [];
@@ -73,6 +77,7 @@ function showMatches(matches) {
   if (matches.length > MOST_LISTED) html(list, "p", `and ${matches.length - MOST_LISTED} more`);
 }
 
+// Explain the colours of a view, and say which edges it leaves out.
 function showKey(view) {
   const key = byId("key"), swatch = (text, look) => Object.assign(html(key, "span", text).style, look);
   key.replaceChildren();

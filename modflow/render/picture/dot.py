@@ -1,4 +1,7 @@
-"""A scene in Graphviz's language, for Graphviz to lay out."""
+"""Writing a scene as a `.dot` file without positions, for Graphviz to lay out.
+
+The colours and the labels that are defined here also serve `placed.py`.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,9 @@ from itertools import count
 from modflow.render.picture.scene import Cluster, Scene, Tile
 from modflow.wording import printable
 
-_MOST_LABELS = 400  # Graphviz places each as a node, and takes minutes over a thousand
+# Graphviz lays out each edge label as a node, and takes minutes for a thousand. With more arrows
+# than this, skips get no label and Graphviz is told to try less hard.
+_MOST_LABELS = 400
 GREY = "#5F6670"
 ACCENT = "#3B4A8C"
 _DETAIL = "#444A52"
@@ -23,14 +28,15 @@ _HEAD = f"""\
 
 
 def to_dot(scene: Scene) -> str:
+    """Return the DOT source of a scene, with its title, key and notes as the graph's label."""
     key = font(" ", 8, GREY).join(
-        font(f"■ {text}" if fill else text, 8, _mark(scene, fill, border))
+        font(f"■ {text}" if fill else text, 8, _key_color(scene, fill, border))
         for text, fill, border in scene.key()
     )
     texts = _wrapped([*scene.line_key(), *scene.notes], 90)
     heading = [f"<b>{font(scene.title, 12, 'black')}</b>", *filter(None, [key]), *texts]
     lines = ["digraph modflow {", _HEAD, f"  label=<{'<br/>'.join(heading)}<br/> >;"]
-    lines += _content(scene.content, 1, count())
+    lines += _statements(scene.content, 1, count())
     is_crowded = len(scene.arrows) > _MOST_LABELS
     if is_crowded:
         lines.append("  graph [nslimit=2, mclimit=0.3, ranksep=0.25];")
@@ -48,15 +54,18 @@ def to_dot(scene: Scene) -> str:
 
 
 def tile_label(tile: Tile) -> str:
+    """Return a tile's HTML-like label: its name and type, and below them its details."""
     first = font(tile.name, 10, "black") + font(tile.type and f"  {tile.type}", 8, _DETAIL)
     return "<br/>".join([first, *(font(line, 8, _DETAIL) for line in tile.details)])
 
 
-def _mark(scene: Scene, fill: str, border: str) -> str:
+def _key_color(scene: Scene, fill: str, border: str) -> str:
+    """Return the colour for an entry of the key, with grey in place of an invisible white."""
     return (fill if scene.scale else border).replace("#FFFFFF", "#C5C9CF") or GREY
 
 
-def _content(content: list[Tile | Cluster], level: int, numbers: Iterator[int]) -> Iterator[str]:
+def _statements(content: list[Tile | Cluster], level: int, numbers: Iterator[int]) -> Iterator[str]:
+    """Yield the lines for tiles and nested clusters. `numbers` gives each cluster its id."""
     indent = "  " * level
     for item in content:
         if isinstance(item, Tile):
@@ -75,7 +84,7 @@ def _content(content: list[Tile | Cluster], level: int, numbers: Iterator[int]) 
         label = "".join(f'{line}<br align="left"/>' for line in lines)
         yield f"{indent}subgraph cluster_{next(numbers)} {{"
         yield f'{indent}  label=<{label}>; labeljust=l; style="rounded,filled"; margin=7; {look};'
-        yield from _content(item.content, level + 1, numbers)
+        yield from _statements(item.content, level + 1, numbers)
         yield f"{indent}}}"
 
 
@@ -84,8 +93,9 @@ def _wrapped(texts: list[str], width: int) -> list[str]:
 
 
 def font(text: str, size: int, color: str) -> str:
+    """Return text as an element of an HTML-like label, escaped so that it stays plain text."""
     if not text:
-        return ""  # Graphviz rejects an empty element
-    # Graphviz expands \N and its kin even in HTML labels, and its lexer stumbles on brackets.
+        return ""  # Graphviz rejects an empty element.
+    # Graphviz expands escapes such as \N even in HTML labels, and its lexer stumbles on "]".
     escaped = html.escape(printable(text)).replace("\\", "\\\\").replace("]", "&#93;")
     return f'<font point-size="{size}" color="{color}">{escaped}</font>'

@@ -1,4 +1,4 @@
-"""A scene as a Mermaid flowchart."""
+"""Writing a scene as a Mermaid flowchart, for sites such as GitHub to lay out and draw."""
 
 from __future__ import annotations
 
@@ -10,16 +10,23 @@ from modflow.render.labels import FAMILIES
 from modflow.render.picture.scene import Cluster, Scene, Tile
 from modflow.wording import printable
 
-_MOST_EDGES, _MOST_CHARACTERS = 500, 50_000  # Mermaid refuses more, unless its host raises them
+# Mermaid refuses a larger chart, unless the site that shows it has raised these limits.
+_MOST_EDGES, _MOST_CHARACTERS = 500, 50_000
 
 
 def fits(scene: Scene) -> bool:
+    """Return whether Mermaid would draw the scene with its default limits."""
     return len(scene.arrows) < _MOST_EDGES and len(to_mermaid(scene)) < _MOST_CHARACTERS
 
 
 def to_mermaid(scene: Scene) -> str:
-    lines = ["flowchart TD", f"  %% {_escape(scene.title)}", *_content(scene.content, 1, count())]
-    lines += (f'  n{point}((" "))' for point in scene.points)
+    """Return the flowchart's source. The notes and the colour key are nodes of the chart."""
+    lines = [
+        "flowchart TD",
+        f"  %% {_escape(scene.title)}",
+        *_statements(scene.content, 1, count()),
+    ]
+    lines += (f'  n{point}((" "))' for point in scene.junctions)
     for arrow in scene.arrows:
         line = "-.->" if arrow.skip else "==>" if arrow.repeat else "-->"
         text = "next" if arrow.repeat else arrow.label
@@ -40,7 +47,8 @@ def to_mermaid(scene: Scene) -> str:
     return "\n".join([*lines, ""])
 
 
-def _content(content: list[Tile | Cluster], level: int, numbers: Iterator[int]) -> Iterator[str]:
+def _statements(content: list[Tile | Cluster], level: int, numbers: Iterator[int]) -> Iterator[str]:
+    """Yield the lines for tiles and nested clusters. `numbers` gives each cluster its id."""
     indent = "  " * level
     for item in content:
         heading = _escape(f"{item.name}  {item.type}".strip())
@@ -50,15 +58,15 @@ def _content(content: list[Tile | Cluster], level: int, numbers: Iterator[int]) 
             continue
         number = next(numbers)
         yield f'{indent}subgraph frame{number}["{heading}"]'
-        if item.remarks:  # a title has room for one line only
+        if item.remarks:  # A subgraph's title has room for one line only, so these get a node.
             text = "<br/>".join(map(_escape, item.remarks))
             yield f'{indent}  remarks{number}["{text}"]:::is_op'
-        yield from _content(item.content, level + 1, numbers)
+        yield from _statements(item.content, level + 1, numbers)
         yield f"{indent}end"
 
 
 def _escape(text: str) -> str:
-    """All but plain characters become entities: labels may hold HTML, Markdown and directives."""
+    """Return text with entities for all that Mermaid could read as HTML, Markdown or syntax."""
     return re.sub(r"[^\w .,×→…-]|__|\b_|_\b|^\d+\.", _entities, printable(text))
 
 

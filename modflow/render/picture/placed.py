@@ -1,4 +1,8 @@
-"""A sheet in Graphviz's language, with every place given, so that Graphviz only draws it."""
+"""Writing a sheet as DOT source in which every position is given, so Graphviz only draws it.
+
+Frames, titles and the key are all written as nodes of a fixed size, and each edge as a finished
+spline. `dot.py` writes the other kind of DOT source, which Graphviz lays out itself.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +10,15 @@ import math
 from collections.abc import Iterator, Sequence
 
 from modflow.render.picture import sheet as sizes
-from modflow.render.picture.arranging import PADDING, STEM, Point
+from modflow.render.picture.arranging.cells import PADDING, STEM, Point
 from modflow.render.picture.dot import ACCENT, GREY, font, tile_label
 from modflow.render.picture.sheet import LINE, NAME, SMALL, TITLE, Sheet, text_width
 
-_TIP, _CORNER = 5.0, 5.0
+_TIP, _CORNER = 5.0, 5.0  # The length of an arrowhead, and the radius of a round corner.
 
 
 def to_placed_dot(sheet: Sheet) -> str:
+    """Place a sheet's cells and edges, and return the source for Graphviz's `nop2` engine."""
     sheet.place()
     head = f"""digraph modflow {{
   graph [bgcolor=white, pad={sizes.MARGIN / 72:.3f}, outputorder=nodesfirst, notranslate=true,
@@ -28,6 +33,8 @@ def to_placed_dot(sheet: Sheet) -> str:
 
 
 class _Writer:
+    """Yields the DOT statements for each part of a sheet. Later statements are drawn on top."""
+
     def __init__(self, sheet: Sheet) -> None:
         self._sheet, self._texts = sheet, 0
 
@@ -84,6 +91,7 @@ class _Writer:
             yield f"n{key} [label=<{tile_label(tile)}>, class=tile, {look}, {place}];"
 
     def edges(self) -> Iterator[str]:
+        """Yield the arrows. Those that leave one tile with the same shape share one label."""
         labelled = set()
         for arrow, edge in zip(self._sheet.scene.arrows, self._sheet.edges, strict=True):
             *points, (x, y) = edge.points
@@ -98,26 +106,34 @@ class _Writer:
             yield f"n{arrow.source} -> n{arrow.target} [{', '.join(options)}];"
 
     def _text(self, lines: Sequence[str], x: float, y: float, width: float, height: float) -> str:
+        """Return a borderless node with left-aligned lines of text."""
         label = "".join(f'{line}<br align="left"/>' for line in lines)
         cell = f'<td align="left" width="{width:.0f}">{label}</td>'
         table = f'<table border="0" cellpadding="0" cellspacing="0"><tr>{cell}</tr></table>'
         return self._node(table, "shape=none, style=solid", x, y, width, height)
 
     def _node(self, label: str, look: str, *box: float) -> str:
+        """Return a node for a piece of text. `look` has its DOT attributes."""
         self._texts += 1
         return f"text{self._texts} [label=<{label}>, {look}, {self._box(*box)}];"
 
     def _box(self, x: float, y: float, width: float, height: float) -> str:
+        """Return a rectangle's DOT attributes: its centre in points and its size in inches."""
         middle = self._at(x + width / 2, y + height / 2)
         return f'pos="{middle}", width={width / 72:.3f}, height={height / 72:.3f}'
 
     def _at(self, x: float, y: float) -> str:
+        """Return a point of the drawing in Graphviz's coordinates, in which y grows upwards."""
         sheet = self._sheet
         return f"{x + sheet.left:.1f},{sheet.height - sheet.heading.height - y:.1f}"
 
 
 def _curve(points: Sequence[Point]) -> list[Point]:
-    """Cubic pieces along upright stretches, and from the end of each to the start of the next."""
+    """Return the control points of a cubic Bézier spline that follows an edge's route.
+
+    Taken two at a time, `points` are vertical stretches. The spline runs straight along each, and
+    in an S-curve to the start of the next.
+    """
     curve = [points[0]]
 
     def straight(to: Point) -> None:
@@ -126,7 +142,7 @@ def _curve(points: Sequence[Point]) -> list[Point]:
     for start, end in zip(points[1::2], points[2::2], strict=False):
         if abs(end[0] - start[0]) < 0.3:
             continue
-        if abs(end[1] - start[1]) < 0.1:  # a level stretch, with round corners
+        if abs(end[1] - start[1]) < 0.1:  # A horizontal step gets round corners.
             following = points[points.index(end) + 1]
             for before, corner, after in ((curve[-1], start, end), (start, end, following)):
                 straight(_towards(corner, before))
@@ -140,5 +156,6 @@ def _curve(points: Sequence[Point]) -> list[Point]:
 
 
 def _towards(corner: Point, other: Point) -> Point:
+    """Return the point `_CORNER` away from a corner towards `other`, but at most halfway."""
     share = min(0.5, _CORNER / (math.dist(corner, other) or 1))
     return corner[0] + (other[0] - corner[0]) * share, corner[1] + (other[1] - corner[1]) * share

@@ -1,4 +1,8 @@
-"""A layout as the things that a picture is made of: tiles, clusters around them, and arrows."""
+"""The contents of a picture, without positions: tiles, clusters around them, and arrows.
+
+A scene holds the final texts and colours, so that Graphviz and Mermaid show the same things. Its
+texts are shortened and free of control characters, but each writer must still escape them.
+"""
 
 from __future__ import annotations
 
@@ -16,12 +20,14 @@ from modflow.views.carried import Carried
 from modflow.wording import macs_text, plural, printable, rounded, shapes_text, shorten
 
 _LONGEST_LINE, _LONGEST_NAME, _LONGEST_REMARK, _LONGEST_NOTE = 36, 100, 140, 400
-_MERE_LISTS = ("Sequential", "ModuleList", "ModuleDict")
+_PLAIN_CONTAINERS = ("Sequential", "ModuleList", "ModuleDict")
 _NO_VALUE = "#F0F0F0"
 
 
 @dataclass
 class Tile:
+    """The box for one node. `key` is the node's position, and `value` decides its colour."""
+
     key: int
     name: str
     type: str
@@ -33,6 +39,8 @@ class Tile:
 
 @dataclass
 class Cluster:
+    """A titled frame around the tiles of a module, or of a repeat's first block."""
+
     name: str
     type: str
     is_repeat: bool = False
@@ -42,24 +50,34 @@ class Cluster:
 
 @dataclass
 class Arrow:
+    """An edge between two tiles, which are given by their keys. Its label is a shape."""
+
     source: int
     target: int
     label: str
     skip: bool
-    repeat: Cluster | None = None  # if it leads to the next block of that
+    repeat: Cluster | None = None  # The repeat to whose next block the arrow leads, if any.
 
 
 class Scene:
-    """With `most_of`, a module that has more than this share of the tiles gets no cluster."""
+    """Everything that a picture of a layout shows.
 
-    def __init__(self, layout: Layout, measure: Measure | None = None, most_of: float = 1) -> None:
+    Args:
+        measure: The number by which to colour the tiles. Without it, colours show the layers'
+            families.
+        largest_cluster: A module with more than this share of all tiles gets no cluster.
+    """
+
+    def __init__(
+        self, layout: Layout, measure: Measure | None = None, largest_cluster: float = 1
+    ) -> None:
         self._layout, self._measure = layout, measure
-        self._most_in_cluster = most_of * len(layout.copies)
+        self._most_in_cluster = largest_cluster * len(layout.copies)
         self._repeats: list[tuple[Repeat, Cluster]] = []
         self.tiles: list[Tile] = []
-        self.content = list(self._place(layout.root.items, ""))
+        self.content = list(self._content_of(layout.root.items, ""))
         self.arrows = list(self._arrows())
-        self.points: list[int] = []
+        self.junctions: list[int] = []  # The keys of the points that `bundle` adds.
         self.title = shorten(printable(layout.title), _LONGEST_NOTE)
         notes = layout.graph.graph.get("notes", ())
         self.notes = [shorten(printable(f"note: {note}"), _LONGEST_NOTE) for note in notes]
@@ -73,7 +91,7 @@ class Scene:
                 tile.fill = _NO_VALUE if tile.value is None else self.scale.color(tile.value)
 
     def key(self) -> list[tuple[str, str, str]]:
-        """What the colours mean: a text, a fill and a border each."""
+        """Return the entries of the colour key, each as a text, a fill and a border colour."""
         if self.scale:
             stops = [(text, color, MODULE.color) for text, color in self.scale.stops()]
             return [(f"{self.scale.name}:", "", ""), *stops]
@@ -81,6 +99,7 @@ class Scene:
         return [(each.meaning, each.tint, each.color) for each in FAMILIES if each in used]
 
     def line_key(self) -> list[str]:
+        """Return an explanation for each special kind of arrow or label that the scene has."""
         meanings = {
             "dashed: a skip, beside a longer path": any(arrow.skip for arrow in self.arrows),
             "blue: to the next block": any(arrow.repeat for arrow in self.arrows),
@@ -89,19 +108,23 @@ class Scene:
         return [text for text, applies in meanings.items() if applies]
 
     def bundle(self) -> None:
-        """Where several tiles all feed the same several others, let the arrows meet in a point."""
+        """Route arrows through a junction where several tiles all feed the same other tiles.
+
+        This turns m × n arrows into m + n, which helps to stay under Mermaid's limit on edges.
+        """
         plain = [arrow for arrow in self.arrows if not arrow.skip and not arrow.repeat]
         leaving = group_items(plain, lambda arrow: arrow.source)
         alike = group_items(leaving, lambda tile: tuple(sorted(a.target for a in leaving[tile])))
         for targets, sources in alike.items():
             if len(sources) * len(targets) > len(sources) + len(targets):
-                self.points.append(point := len(self._layout.ids) + len(self.points))
+                self.junctions.append(point := len(self._layout.ids) + len(self.junctions))
                 bundled = {id(arrow) for source in sources for arrow in leaving[source]}
                 self.arrows = [arrow for arrow in self.arrows if id(arrow) not in bundled]
                 self.arrows += [replace(leaving[source][0], target=point) for source in sources]
                 self.arrows += [Arrow(point, target, "", False) for target in targets]
 
-    def _place(self, items: list[Box], within: str) -> Iterator[Tile | Cluster]:
+    def _content_of(self, items: list[Box], within: str) -> Iterator[Tile | Cluster]:
+        """Yield the tiles and clusters for these boxes, named relative to the path `within`."""
         layout = self._layout
         for item in items:
             if isinstance(item, Repeat):
@@ -109,43 +132,45 @@ class Scene:
             elif not item.items:
                 self.tiles.append(tile := self._tile(item, within))
                 yield tile
-            elif len(item.items) == 1 or _size(item) > self._most_in_cluster:
-                yield from self._place(item.items, within)  # a cluster would say nothing
+            elif len(item.items) == 1 or _tile_count(item) > self._most_in_cluster:
+                yield from self._content_of(item.items, within)  # This module gets no cluster.
             else:
-                content = list(self._place(item.items, item.path))
-                kind = "" if layout.type_of(item) in _MERE_LISTS else layout.type_of(item)
-                yield Cluster(_short(item.path, within), _line(kind), content=content)
+                content = list(self._content_of(item.items, item.path))
+                kind = "" if layout.type_of(item) in _PLAIN_CONTAINERS else layout.type_of(item)
+                yield Cluster(_name_within(item.path, within), _one_line(kind), content=content)
 
     def _repeat(self, repeat: Repeat, within: str) -> Cluster:
+        """Return a repeat's cluster: its first block, under a title with the count and costs."""
         layout = self._layout
         name, count = layout.heading(repeat)
         times, _, types = count.partition("×")
-        costs = _costs(
+        costs = _costs_text(
             layout.params(repeat.start, repeat.end), layout.macs(repeat.start, repeat.end)
         )
         is_one_tile = repeat.size == 1
         remarks = ["" if is_one_tile else types.strip(), costs and f"{costs} in all"]
         remarks += layout.remarks(repeat, between_blocks=False)
         texts = [shorten(printable(remark), _LONGEST_REMARK) for remark in remarks if remark]
-        cluster = Cluster(_short(name, within), f"{times}×", True, texts)
+        cluster = Cluster(_name_within(name, within), f"{times}×", True, texts)
         self._repeats.append((repeat, cluster))
         is_one_module = len(repeat.items) == 1 and repeat.items[0].path == layout.prefix(repeat)
         inner = repeat.items[0].items if is_one_module else repeat.items
-        cluster.content = list(self._place(inner, layout.prefix(repeat) or within))
+        cluster.content = list(self._content_of(inner, layout.prefix(repeat) or within))
         return cluster
 
     def _tile(self, item: Box, within: str) -> Tile:
+        """Return a node's tile. Within a repeat, its value is the mean over the blocks."""
         layout, at = self._layout, item.start
         facts, is_closed = layout.facts[at], layout.is_closed(at)
         kind = "" if facts.get("kind") in ("input", "output", "op") else layout.type_of(item)
-        details = [_line(layout.brief(layout.ops(at)))]
+        details = [_one_line(layout.brief_ops_text(layout.ops(at)))]
         if is_closed:
             shapes = (
                 shapes_text(layout.shapes(at, side), 1) for side in ("in_shapes", "out_shapes")
             )
             details[:0] = [
                 " → ".join(filter(None, shapes)),
-                _costs(facts.get("params"), layout.mean_macs(at)),
+                _costs_text(facts.get("params"), layout.mean_macs(at)),
             ]
         value = None
         if measure := self._measure:
@@ -154,15 +179,17 @@ class Scene:
             )
             if values := [each for each in copies if each is not None]:
                 value = sum(values) / len(values)
-                details.append(f"{_line(measure.name)}: {number_text(value)}" if value else "")
-        name, look = _short(layout.name(at), within), MODULE if is_closed else family(facts)
-        return Tile(at, name, _line(kind), list(filter(None, details)), look, value)
+                details.append(f"{_one_line(measure.name)}: {number_text(value)}" if value else "")
+        name, look = _name_within(layout.name(at), within), MODULE if is_closed else family(facts)
+        return Tile(at, name, _one_line(kind), list(filter(None, details)), look, value)
 
     def _arrows(self) -> Iterator[Arrow]:
+        """Yield the arrows between tiles, and then those from a repeat's block to the next."""
         layout = self._layout
         carried = Carried(layout.view) if layout.view else None
         for (source, target), skip in layout.edges().items():
-            # What arrives, where that is clear: the source's ops may have changed the shape.
+            # Ops folded into the source may change the shape, so the label is the target's input
+            # shape if it has only one. Otherwise the trace tells which result the edge carries.
             arriving, shapes = layout.shapes(target, "in_shapes"), layout.shapes(source)
             if len(arriving) == 1 and layout.graph.in_degree(layout.ids[target]) == 1:
                 shapes = arriving
@@ -180,17 +207,17 @@ class Scene:
                 yield Arrow(source, target, "", False, cluster)
 
 
-def _costs(params: int | None, macs: int) -> str:
+def _costs_text(params: int | None, macs: int) -> str:
     count = params and (f"{rounded(params)} parameters" if params > 1 else plural(1, "parameter"))
     return ", ".join(filter(None, (count or "", macs_text(macs))))
 
 
-def _line(text: str) -> str:
+def _one_line(text: str) -> str:
     return shorten(printable(text), _LONGEST_LINE)
 
 
-def _short(name: str, within: str) -> str:
-    """The name inside its cluster. A bare number keeps its parent: `mlp.0`."""
+def _name_within(name: str, within: str) -> str:
+    """Return a name relative to its cluster. A bare number keeps its parent, as in `mlp.0`."""
     short = relative(name, within)
     short = printable(
         relative(name, within.rpartition(".")[0]) if short[:1] in "0123456789[" else short
@@ -199,5 +226,5 @@ def _short(name: str, within: str) -> str:
     return short if len(short) <= _LONGEST_NAME else f"{short[: half - 1]}…{short[-half:]}"
 
 
-def _size(box: Box) -> int:
-    return sum(map(_size, box.items)) or 1
+def _tile_count(box: Box) -> int:
+    return sum(map(_tile_count, box.items)) or 1

@@ -1,4 +1,9 @@
-"""A scene with a place for everything, in points."""
+"""A scene with a size and a position for everything, measured in points.
+
+This file estimates how large each text is, makes a cell of that size for each tile and cluster, and
+has `arranging/` place the cells. `fitting.py` asks a sheet whether it is legible on one page, and
+`placed.py` writes it out for Graphviz.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +11,20 @@ import textwrap
 import unicodedata
 from dataclasses import dataclass
 
-from modflow.render.picture import arranging
-from modflow.render.picture.arranging import Cell, Columns, Edge
+from modflow.render.picture.arranging.cells import PADDING, Cell, Edge
+from modflow.render.picture.arranging.columns import Columns
+from modflow.render.picture.arranging.frames import arrange
+from modflow.render.picture.arranging.routing import route
 from modflow.render.picture.scene import Arrow, Cluster, Scene, Tile
 
-NAME, SMALL, TITLE = 10, 8, 11  # font sizes
-LINE = 1.25
+NAME, SMALL, TITLE = 10, 8, 11  # Font sizes.
+LINE = 1.25  # The height of a line of text, as a multiple of its font size.
 MARGIN = 10
-PAGE = 510, 757  # A4 within margins of 15 mm
-LEAST_NAME = 6.05
+PAGE = 510, 757  # An A4 page within margins of 15 mm.
+LEAST_NAME = 6.05  # The smallest legible font size for names, once the picture is scaled to PAGE.
 _LEAST_WIDTH = 440
 _MOST_COLUMNS = 6
+# The widths of unusually narrow or wide characters, as shares of the font size.
 _WIDTHS = {
     **dict.fromkeys("iljI.,:;|!' ", 0.32),
     **dict.fromkeys("tfr()[]-/", 0.41),
@@ -27,7 +35,7 @@ _WIDTHS = {
 
 
 def text_width(text: str, size: float) -> float:
-    """As in DejaVu Sans, the widest font that commonly stands in for Helvetica."""
+    """Estimate a text's width in DejaVu Sans, the widest font that often replaces Helvetica."""
 
     def width(character: str) -> float:
         is_wide = unicodedata.east_asian_width(character) in "WF"
@@ -37,13 +45,18 @@ def text_width(text: str, size: float) -> float:
 
 
 def remark_lines(cluster: Cluster) -> list[str]:
+    """Return a cluster's remarks wrapped into lines, which are longer if there is much text."""
     width = min(48, 24 + sum(map(len, cluster.remarks)) // 8)
     return [line for remark in cluster.remarks for line in textwrap.wrap(remark, width)]
 
 
 @dataclass
 class Heading:
-    """What stands above the drawing. The key has rows of a text, a fill, a border and a width."""
+    """The title, colour key and notes above the drawing, wrapped to the picture's width.
+
+    `key` is a list of rows. Each entry of a row is a text, a fill colour, a border colour and a
+    width.
+    """
 
     title: list[str]
     notes: list[str]
@@ -67,22 +80,30 @@ class Heading:
 
 
 class Sheet:
-    """It takes as many columns as make it largest on the page."""
+    """A scene that is arranged in the number of columns that suits one page best.
+
+    Attributes:
+        tiles, frames: Each tile and cluster of the scene with its cell.
+        edges: One for each of the scene's arrows, in the same order.
+        scale: The factor by which the picture would be scaled to fill the page.
+        left: The margin that centres a narrow drawing under the heading.
+    """
 
     def __init__(self, scene: Scene) -> None:
         self.scene = scene
         self.tiles: dict[int, tuple[Tile, Cell]] = {}
-        self.frames: dict[int, tuple[Cluster, Cell]] = {}  # outer ones first
+        self.frames: dict[int, tuple[Cluster, Cell]] = {}  # Outer frames come first.
+        # For each tile: the labels of its arrows, each with the offset at which they leave.
         self._ports: dict[int, dict[str, float]] = {}
         for arrow in scene.arrows:
             if arrow.label:
                 self._ports.setdefault(arrow.source, {})[arrow.label] = 0
         root = Cell(0, children=list(map(self._cell, scene.content)) or [Cell(1, 1)])
         self.edges = list(map(self._edge, scene.arrows))
-        arranging.arrange(root, self.edges)
+        arrange(root, self.edges)
         can_wrap = not any(edge.loop is root for edge in self.edges)
         choices = [Columns(root, count + 1) for count in range(_MOST_COLUMNS if can_wrap else 1)]
-        # A further column must be worth the detour, and a small drawing needs none.
+        # Each further column must enlarge the drawing by about 7%, as it makes edges longer.
         self._columns = max(
             choices, key=lambda each: min(self._scale(each), 1) * 0.93 ** len(each.starts)
         )
@@ -97,14 +118,19 @@ class Sheet:
         return NAME * self.scale >= LEAST_NAME
 
     def place(self) -> None:
-        self._columns.place(self.edges)
+        """Give the cells and edges their final positions. Call this once, before drawing."""
+        self._columns.place()
+        for edge in self.edges:
+            edge.points = route(edge, self._columns)
 
     def _scale(self, columns: Columns) -> float:
+        """Return the factor by which these columns and the heading would just fill the page."""
         width = max(columns.width, _LEAST_WIDTH)
         height = columns.height + Heading.of(self.scene, width).height
         return min(PAGE[0] / (width + 2 * MARGIN), PAGE[1] / (height + 2 * MARGIN))
 
     def _cell(self, item: Tile | Cluster) -> Cell:
+        """Return a cell as large as a tile's text, or as a cluster's title with cells inside."""
         first = text_width(item.name, NAME) + text_width(item.type and f"  {item.type}", SMALL)
         if isinstance(item, Cluster):
             lines = remark_lines(item)
@@ -114,7 +140,7 @@ class Sheet:
                     *(text_width(line, SMALL) for line in lines),
                 ]
             )
-            cell = Cell(width, 3 + LINE * (NAME + SMALL * len(lines)) - arranging.PADDING / 2)
+            cell = Cell(width, 3 + LINE * (NAME + SMALL * len(lines)) - PADDING / 2)
             self.frames[id(item)] = item, cell
             cell.children = list(map(self._cell, item.content))
             return cell
@@ -126,7 +152,10 @@ class Sheet:
         return cell
 
     def _spread_ports(self, key: int) -> float:
-        """Each shape leaves at a place of its own, with room for its label. Returns the width."""
+        """Give each shape that leaves a tile its own starting point, with room for its label.
+
+        Returns the width that the tile needs for those points and labels.
+        """
         ports = self._ports.get(key, {})
         widths = [text_width(label, SMALL) + 8 for label in ports]
         place = -sum(widths[:-1]) / 2

@@ -1,1 +1,1 @@
-"""The graph as lines of text."""
+"""The graph as lines of text. `terminal.py` is the entry point, and chooses among the styles."""

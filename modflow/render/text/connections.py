@@ -1,4 +1,8 @@
-"""The text styles that show connections: lanes, and networkx's tree."""
+"""The two text styles that show how layers connect.
+
+"flow" has one row for each node, with the edges drawn at its left by `lanes.py`. "tree" is
+networkx's own text drawing of a graph.
+"""
 
 from __future__ import annotations
 
@@ -14,18 +18,24 @@ from modflow.render.text import lanes
 from modflow.render.text.table import Pen, Row
 from modflow.wording import macs_text, shapes_text
 
-_DEEP, _LONG = 44, 28  # characters in a name
-_FEWEST_ROWS = 5  # under a heading
+# If any name is very long, modules with long names inside get headings. Both are in characters.
+_VERY_LONG_NAME, _LONG_NAME = 44, 28
+_FEWEST_ROWS = 5  # A module with fewer rows gets no heading.
 
 
 def flow_rows(layout: Layout) -> list[Row]:
+    """Return the rows of the "flow" style, for `table.lines` to align.
+
+    Besides a row for each shown node, there are rows where lanes join, headings for repeats and
+    modules, and a closing row with each repeat's remarks.
+    """
     shown = list(layout.copies)
     row_of = {position: row for row, position in enumerate(shown)}
     targets: list[list[int]] = [[] for _ in shown]
     for source, target in layout.edges():
         targets[row_of[source]].append(row_of[target])
 
-    scopes, rows = _scopes(layout), list[Row]()
+    scopes, rows = _headed_boxes(layout), list[Row]()
     for row, (position, drawn) in enumerate(zip(shown, lanes.draw(targets), strict=True)):
         around = scopes[position]
         before = scopes[shown[row - 1]] if row else ()
@@ -34,15 +44,16 @@ def flow_rows(layout: Layout) -> list[Row]:
         for box in around:
             is_repeat = isinstance(box, Repeat)
             if box not in before and isinstance(box, Repeat):
-                rows.append(_heading(layout, box, drawn.above, indents[-1], prefixes[-1]))
+                rows.append(_repeat_heading(layout, box, drawn.above, indents[-1], prefixes[-1]))
             elif box not in before:
-                is_free = rows and not (rows[-1].name or rows[-1].remark)  # it only has lanes
+                # The heading can share the previous row if that has no text.
+                has_only_lanes = rows and not (rows[-1].name or rows[-1].remark)
                 name = f"{relative(box.path, prefixes[-1])}: {layout.type_of(box)}".removesuffix(
                     ": "
                 )
                 rows.append(
                     Row(
-                        rows.pop().drawing if is_free else drawn.above,
+                        rows.pop().drawing if has_only_lanes else drawn.above,
                         indents[-1],
                         name,
                         is_heading=True,
@@ -55,7 +66,7 @@ def flow_rows(layout: Layout) -> list[Row]:
         indent = indents[-1]
         if drawn.gather:
             rows.append(Row(drawn.gather, indent))
-        rows.append(_node(layout, position, drawn.node, indent, prefixes[-1]))
+        rows.append(_node_row(layout, position, drawn.node, indent, prefixes[-1]))
         if drawn.merge:
             rows.append(Row(drawn.merge, indent))
         if drawn.undrawn:
@@ -64,26 +75,34 @@ def flow_rows(layout: Layout) -> list[Row]:
         for level, box in reversed(list(enumerate(around))):
             if isinstance(box, Repeat) and box not in after:
                 inner, remark = indents[level + 1], "; ".join(layout.remarks(box))
-                rows.append(Row(drawn.below, inner[:-2] + "┗ ", remark=remark, next_indent=inner))
+                rows.append(Row(drawn.below, inner[:-2] + "┗ ", remark=remark, wrap_indent=inner))
     return rows
 
 
-def _scopes(layout: Layout) -> dict[int, tuple[Box, ...]]:
-    """For each shown node: the repeats around it and, in a deep model, the headed modules."""
+def _headed_boxes(layout: Layout) -> dict[int, tuple[Box, ...]]:
+    """Return the boxes with a heading around each shown node, outermost first.
+
+    Every repeat has a heading. In a deeply nested model some modules get one too, so that the names
+    under it can drop the module's path.
+    """
     scopes: dict[int, tuple[Box, ...]] = dict(layout.around)
     prefix = {
         at: layout.prefix(around[-1]) if around else "" for at, around in layout.around.items()
     }
     length = {at: len(layout.name(at, prefix[at])) for at in scopes}
-    if max(length.values(), default=0) <= _DEEP:
+    if max(length.values(), default=0) <= _VERY_LONG_NAME:
         return scopes
     headed: set[Box] = set()
 
-    def long_names(box: Box) -> tuple[int, int]:
-        """How many rows it has, and how many of them have a long name and no heading yet."""
+    def choose_headings(box: Box) -> tuple[int, int]:
+        """Add modules to `headed`, innermost first.
+
+        Returns how many rows the box has, and how many of those have a long name and no heading
+        yet.
+        """
         if not box.items:
-            return 1, length[box.start] > _LONG
-        rows, long = map(sum, zip(*map(long_names, box.items), strict=True))
+            return 1, length[box.start] > _LONG_NAME
+        rows, long = map(sum, zip(*map(choose_headings, box.items), strict=True))
         is_module = box.path and not isinstance(box, Repeat) and box.path != prefix[box.start]
         if is_module and long and rows >= _FEWEST_ROWS and len(box.items) > 1:
             headed.add(box)
@@ -96,12 +115,13 @@ def _scopes(layout: Layout) -> dict[int, tuple[Box, ...]]:
         for item in box.items:
             collect(item, around)
 
-    long_names(layout.root)
+    choose_headings(layout.root)
     collect(layout.root, ())
     return scopes
 
 
-def _heading(layout: Layout, repeat: Repeat, drawing: str, indent: str, prefix: str) -> Row:
+def _repeat_heading(layout: Layout, repeat: Repeat, drawing: str, indent: str, prefix: str) -> Row:
+    """Return the row that opens a repeat, with the costs of all its blocks together."""
     name, count = layout.heading(repeat)
     params = layout.params(repeat.start, repeat.end)
     indent += "┏ "
@@ -111,13 +131,14 @@ def _heading(layout: Layout, repeat: Repeat, drawing: str, indent: str, prefix: 
         relative(name, prefix),
         count,
         "",
-        _count(params),
+        _count_text(params),
         spills=True,
         macs=macs_text(layout.macs(repeat.start, repeat.end)),
     )
 
 
-def _node(layout: Layout, position: int, drawing: str, indent: str, prefix: str) -> Row:
+def _node_row(layout: Layout, position: int, drawing: str, indent: str, prefix: str) -> Row:
+    """Return the row of one node. `drawing` has its lanes, and `prefix` is cut from its name."""
     facts = layout.facts[position]
     marks = ["functional"] if facts.get("functional") else []
     if facts.get("tied"):
@@ -126,25 +147,28 @@ def _node(layout: Layout, position: int, drawing: str, indent: str, prefix: str)
         marks.append("partly frozen" if facts.get("trainable") else "frozen")
     if facts.get("calls", 1) > 1:
         marks.append(f"{facts['calls']} calls")
-    extra = " ".join([*(f"[{mark}]" for mark in marks), layout.brief(layout.ops(position))])
+    extra = " ".join(
+        [*(f"[{mark}]" for mark in marks), layout.brief_ops_text(layout.ops(position))]
+    )
     return Row(
         drawing,
         indent,
         layout.name(position, prefix),
         facts.get("type", "") if facts.get("kind") not in ("input", "output", "op") else "",
         shapes_text(layout.shapes(position), most=1),
-        _count(facts.get("params", 0)),
+        _count_text(facts.get("params", 0)),
         extra.strip(),
         style=family(facts).terminal,
         macs=macs_text(layout.mean_macs(position)),
     )
 
 
-def _count(params: int) -> str:
+def _count_text(params: int) -> str:
     return f"{params:,}" if params else ""
 
 
 def tree_lines(layout: Layout, pen: Pen) -> Iterator[str]:
+    """Yield the lines of the "tree" style, followed by a sentence for each repeat."""
     tree: nx.DiGraph[int] = nx.DiGraph()
     repeats: dict[Repeat, None] = {}
     for position, around in layout.around.items():

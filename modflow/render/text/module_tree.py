@@ -1,4 +1,8 @@
-"""The module hierarchy as `print(model)` gives it, with what the trace adds."""
+"""The text style "modules": the hierarchy that `print(model)` gives, with facts from the trace.
+
+Each module has its output shape, its costs, and marks such as "never ran". Unlike the other styles,
+this one reads the trace's record and not the graph, so it also lists the modules that did not run.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +22,14 @@ from modflow.wording import macs_text, plural, shapes_text
 
 
 def module_rows(record: Record, collapse: bool | None, options: ViewOptions) -> Iterator[Row]:
+    """Return the rows for the whole model. Siblings that are alike share a row by default."""
     tree = _Tree(record, collapse is not False, options)
     return tree.rows([0], 0)
 
 
 class _Tree:
+    """Makes the rows for one record. A module is known by its index in `record.modules`."""
+
     def __init__(self, record: Record, collapse: bool, options: ViewOptions) -> None:
         self.record, self.collapse = record, collapse
         self.depth = 0 if isinstance(options.depth, str) else options.depth
@@ -30,13 +37,13 @@ class _Tree:
         self.calls = group_items(record.calls, lambda call: call.module)
         self.called = {record.modules[module].same for module in self.calls}
         self.weights = cache(record.weights_under)
-        self.repeats = ModuleRepeats(record, self._shown)
+        self.repeats = ModuleRepeats(record, self._appearance)
         self.ran = cache(self._ran)
         self.macs = _macs_by_module(record)
         self.used = {weight for step in record.steps for weight in step.weights}
 
     def rows(self, alike: list[int], level: int) -> Iterator[Row]:
-        """The rows of one module, or of several in a row that are alike."""
+        """Yield one row for the sibling modules in `alike`, and then the first one's children."""
         record, first = self.record, alike[0]
         module, names = record.modules[first], [record.local_name(index) for index in alike]
         if not level:
@@ -62,6 +69,7 @@ class _Tree:
             yield from self.rows(run, level + 1)
 
     def marks(self, index: int) -> Iterator[str]:
+        """Yield the remarks on a module, such as "2 calls", "frozen" or "tied"."""
         module, calls = self.record.modules[index], self.calls.get(index, [])
         if len(calls) > 1:
             yield plural(len(calls), "call")
@@ -78,6 +86,7 @@ class _Tree:
             yield f"also {', '.join(aliases)}"
 
     def _ran(self, index: int) -> bool:
+        """Return whether a module or anything under it was called or had its weights used."""
         module = self.record.modules[index]
         return (
             module.same in self.called
@@ -85,9 +94,10 @@ class _Tree:
             or any(map(self.ran, self.record.children.get(index, ())))
         )
 
-    def _shown(self, index: int) -> Hashable:
+    def _appearance(self, index: int) -> Hashable:
+        """Return a key for what the trace adds to a row. Only modules with equal keys share one."""
         shapes = [call.out_shapes for call in self.calls.get(index, [])[:1]]
-        # The names of one object in a list all differ, but say the same.
+        # If a list holds one module many times, each entry has other aliases but is the same.
         return (
             index in self.opened,
             *shapes,
@@ -96,7 +106,11 @@ class _Tree:
 
 
 def _opened_modules(record: Record, options: ViewOptions) -> set[int]:
-    """Those that `open` or the automatic depth opens, their lists, and all around them."""
+    """Return the modules whose children are listed at any depth.
+
+    These are the modules whose calls `open` or `depth="auto"` opens, the containers such as a
+    `ModuleList` that hold those calls' children, and all their ancestors.
+    """
     is_auto = isinstance(options.depth, str)
     calls = opened_calls(record, options) if is_auto else asked_for(record, options.open)
     opened: set[int] = set()
@@ -110,7 +124,7 @@ def _opened_modules(record: Record, options: ViewOptions) -> set[int]:
 
 
 def _macs_by_module(record: Record) -> list[int]:
-    """Those of each module's calls, with all that lies under it in the hierarchy."""
+    """Return each module's multiply-adds, including those of all modules under it."""
     macs = [0] * len(record.modules)
     for step, count in zip(record.steps, record.step_macs or (), strict=False):
         modules = (record.calls[call].module for call in record.enclosing(step.call))
@@ -122,7 +136,7 @@ def _macs_by_module(record: Record) -> list[int]:
 
 
 def module_lines(rows: list[Row], pen: Pen) -> Iterator[str]:
-    """Figures first, in columns, so that a long configuration can run on to the right."""
+    """Yield the rows as lines, figures first, so that long configurations cannot shift them."""
     shape = max(len(pen.text(row.shape)) for row in rows)
     params = max(len(row.params) for row in rows)
     macs = max(len(row.macs) for row in rows)

@@ -1,4 +1,7 @@
-"""Rows of aligned columns, fitted to a width."""
+"""Aligning rows of text in columns, and fitting them to the width of a terminal.
+
+Widths are counted in terminal cells, since some characters take two.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,10 @@ _ASCII = {
 
 @dataclass(slots=True)
 class Row:
-    """A drawing at the left, then a name and the other columns, or else a `remark` to wrap."""
+    """One row: the lanes in `drawing`, followed either by the columns or by a wrapped `remark`.
+
+    The columns are name, type, shape, params, macs and extra. `style` is the node's colour.
+    """
 
     drawing: str = ""
     indent: str = ""
@@ -33,27 +39,32 @@ class Row:
     remark: str = ""
     style: str = ""
     macs: str = ""
-    spills: bool = False  # whether the type may run on into the empty shape column
-    is_heading: bool = False  # of a module; its name may run on over all columns
-    next_indent: str | None = None  # for the lines of a remark before its last
+    spills: bool = False  # Whether the type may extend into the empty shape column.
+    is_heading: bool = False  # Whether the row heads a module. Its name may then span all columns.
+    wrap_indent: str | None = None  # The indent for all lines of a wrapped remark but the last.
 
 
 @dataclass(frozen=True)
 class Pen:
+    """Writes text as the output can show it. A `width` of None means that none was set."""
+
     width: int | None = None
     color: bool = False
     ascii_only: bool = False
 
     def text(self, text: str) -> str:
+        """Return text with control characters escaped, and in ASCII if the output needs that."""
         text = printable(text)
         if self.ascii_only and not text.isascii():
             return text.translate(_ASCII).encode("ascii", "backslashreplace").decode()
         return text
 
     def paint(self, text: str, style: str) -> str:
+        """Return text with the ANSI codes for a `rich` style, if colour is on."""
         return Style.parse(style).render(text) if self.color and style and text.strip() else text
 
     def cut(self, text: str, width: int, *, middle: bool = False) -> str:
+        """Shorten text to a width, with an ellipsis at its end or else in the `middle`."""
         if _width(text) <= width:
             return text
         mark = "~" if self.ascii_only else "…"
@@ -62,6 +73,7 @@ class Pen:
         return set_cell_size(text, head).rstrip() + mark + tail.lstrip() if width > 0 else ""
 
     def wrap(self, text: str, indent: int = 0) -> list[str]:
+        """Return text as lines that fit after `indent` cells. Only a set width breaks words."""
         width = max((self.width or USUAL_WIDTH) - indent, 8)
         lines = [""]
         for word in self.text(text).split(" "):
@@ -73,6 +85,7 @@ class Pen:
 
 
 def lines(rows: list[Row], pen: Pen) -> Iterator[str]:
+    """Yield the rows as lines with aligned columns, narrowed to the pen's width if necessary."""
     cells = [
         [pen.text(cell) for cell in (r.indent + r.name, r.type, r.shape, r.params, r.macs, r.extra)]
         for r in rows
@@ -100,7 +113,7 @@ def lines(rows: list[Row], pen: Pen) -> Iterator[str]:
         drawing += gap
         if row.remark:
             *earlier, last = pen.wrap(row.remark, left + len(row.indent))
-            indent = row.indent if row.next_indent is None else row.next_indent
+            indent = row.indent if row.wrap_indent is None else row.wrap_indent
             yield from (drawing + pen.paint(pen.text(indent) + line, "dim") for line in earlier)
             yield drawing + pen.paint(pen.text(row.indent) + last, "dim")
         elif row.is_heading:
@@ -111,6 +124,7 @@ def lines(rows: list[Row], pen: Pen) -> Iterator[str]:
 
 
 def _columns(row: Row, texts: list[str], widths: list[int], pen: Pen) -> str:
+    """Return a row's texts cut and padded to the columns' widths, with numbers right-aligned."""
     if row.spills and widths[2]:
         widths = [widths[0], widths[1] + _GAP * bool(widths[1]) + widths[2], 0, *widths[3:]]
     styles = ("bold" if row.spills else "", row.style, "", "", "", "dim")
@@ -124,7 +138,11 @@ def _columns(row: Row, texts: list[str], widths: list[int], pen: Pen) -> str:
 
 
 def _fit(wanted: list[int], room: int, *, may_cut_names: bool) -> list[int]:
-    """Give way in order of importance. A number is shown whole or not at all."""
+    """Return column widths that fit into `room`, by narrowing the least important columns first.
+
+    A column of numbers is shown whole or dropped. Without `may_cut_names`, the names and the
+    parameter counts stay whole even if the table is then too wide.
+    """
     name, type_, shape, params, macs, extra = range(6)
     steps = [(extra, 20), (type_, 14)]
     widths, over = _narrowed(wanted, steps, room)
@@ -137,7 +155,11 @@ def _fit(wanted: list[int], room: int, *, may_cut_names: bool) -> list[int]:
 
 
 def _narrowed(wanted: list[int], steps: list[tuple[int, int]], room: int) -> tuple[list[int], int]:
-    """The widths after as many steps as it takes, and by how much they are still too wide."""
+    """Narrow columns until they fit, and return the widths and by how much they exceed `room`.
+
+    Each step is a column and the least width that it may shrink to. A least width of 0 drops the
+    column.
+    """
     widths = list(wanted)
 
     def excess() -> int:

@@ -1,4 +1,4 @@
-"""A graph as text, in any style, and as the stream that it is printed to can show it."""
+"""The entry points for text: a graph's title, its body in one of the styles, and its notes."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ def to_text(
     color: bool = False,
     ascii_only: bool = False,
 ) -> str:
+    """Check the options, and return the graph as text. `LayerGraph.to_text` explains them."""
     check_choice("style", style, STYLES)
     if collapse is not None:
         check_flag("collapse", collapse)
@@ -57,6 +58,7 @@ def _lines(
 def for_stdout(
     graph: nx.DiGraph[str], view: View | None, style: str = "flow", collapse: bool | None = None
 ) -> str:
+    """Return the graph as text, with the width, colours and characters that stdout supports."""
     is_terminal = getattr(sys.stdout, "isatty", bool)()
     color = is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     width = shutil.get_terminal_size().columns if is_terminal or "COLUMNS" in os.environ else None
