@@ -1,4 +1,7 @@
-"""The public functions."""
+"""Define the public functions: `layer_graph`, `trace`, `load` and `diff`.
+
+The tracer is imported only when a model is traced, so `load` and `diff` work without torch.
+"""
 
 from __future__ import annotations
 
@@ -49,18 +52,35 @@ def layer_graph(
 ) -> LayerGraph:
     """Trace a model, and return the graph of which layers feed which. The model is left as it was.
 
+    Give an example input as `input_size` or as `input_data`. Without one, modflow uses the example
+    that the model's library declares, or else runs the model symbolically.
+
     Args:
         model: A module, one of its methods, an object that holds modules, or a function.
-        input_size: A shape with its batch dimension, a list of shapes or a dict of shapes.
-        input_data: A tuple or list of arguments, a mapping of keywords, or one argument.
+        input_size: The shape of an input to generate, with its batch dimension. A list of shapes
+            gives positional arguments, and a dict of shapes gives keyword arguments.
+        input_data: The input itself. A tuple or list is spread as positional arguments and a
+            mapping as keyword arguments. Anything else is the only argument.
         input_kwargs: More keyword arguments for `forward`.
-        dtypes: For `input_size`: one dtype, a list or a dict. Worked out from the model if None.
-        modules: For a function: those that it uses, by the names at which paths are to start.
-        mode: "eval", "train", or None for each module as it is.
-        run: "real" computes, "shapes" does not, "symbolic" needs no input, "auto" chooses.
-        layers: "stateful", "leaf", a tuple of classes or a function (path, module) -> bool.
-        limits: Raises the limits on "ops", "growth_bytes", "input_bytes" and "edges".
-        depth, open, fold, reduce, roll: See `LayerGraph.view`.
+        dtypes: The dtypes for `input_size`: one for all inputs, a list or a dict. By default they
+            are guessed from the model's weights and the names of its arguments.
+        modules: If `model` is a function, the modules that it uses. Each key becomes the first
+            part of the paths in that module.
+        mode: The mode to trace in: "eval", "train", or None to leave each module in its own.
+        run: How to run the model. "real" computes everything, "shapes" skips the arithmetic on
+            weights, and "symbolic" passes fx proxies, so it needs no input and gives no shapes.
+            "auto" makes a shape-only run where that is safe, and a real one otherwise.
+        layers: Which modules count as layers: "stateful", "leaf" to include those such as ReLU
+            and pooling, a tuple of classes, or a function `(path, module) -> bool`.
+        limits: New values for the limits "ops", "growth_bytes", "input_bytes" and "edges".
+        depth, open, fold, reduce, roll: These choose the view. See `LayerGraph.view`.
+
+    Returns:
+        A `LayerGraph`, which is a networkx graph whose nodes are named by the layers' paths. It
+        holds no reference to the model.
+
+    Raises:
+        TraceError: If the model fails. The error's `partial` is the graph of what ran until then.
 
     Example:
         >>> import modflow
@@ -92,7 +112,10 @@ def trace(
     layers: LayerChoice = "stateful",
     limits: Mapping[str, int] | None = None,
 ) -> Trace:
-    """Trace a model as `layer_graph` does, and return the `Trace`, which keeps the fx graph.
+    """Trace a model, and return a `Trace`, which keeps the model and the fx graph of its run.
+
+    Use this instead of `layer_graph` to extract a part of the model, to prune it, or to work with
+    its fx graph. The arguments mean the same as in `layer_graph`, and the model is left as it was.
 
     Example:
         >>> import modflow, torch
@@ -112,7 +135,7 @@ def trace(
 
 
 def load(path: str | os.PathLike[str]) -> LayerGraph:
-    """Read a graph that was saved as `.json`. This does not import torch.
+    """Return the graph that `LayerGraph.save` wrote to a `.json` file, without importing torch.
 
     Example:
         >>> import modflow, tempfile, torch
@@ -127,11 +150,17 @@ def load(path: str | os.PathLike[str]) -> LayerGraph:
 def diff(
     a: LayerGraph, b: LayerGraph, *, ignore: str | Collection[str] = (), renames: bool = False
 ) -> Diff:
-    """What changed from one model to another, whichever views are passed. False if nothing did.
+    """Compare the graphs of two models, and return what changed from `a` to `b`.
+
+    The traces behind the graphs are compared, so it does not matter which views are passed.
 
     Args:
-        ignore: What may differ: "batch", "dtype", "trainable" or "names".
-        renames: Whether to pair layers that have only another name, as in a wrapped model.
+        a, b: Graphs from `layer_graph` or `load`.
+        ignore: The aspects that may differ: any of "batch", "dtype", "trainable" and "names".
+        renames: Whether to pair layers that differ only in their names, as in a wrapped model.
+
+    Returns:
+        A `Diff`, which prints as a summary and is false if nothing changed.
 
     Example:
         >>> import modflow
@@ -166,6 +195,14 @@ def _trace(
     *,
     for_editing: bool,
 ) -> tuple[torch.fx.Graph, Example, Record]:
+    """Trace a model, and return its fx graph, the example input that it ran on, and its record.
+
+    If the model fails, the error is raised with the graph of what did run as its `partial`.
+
+    Args:
+        example: The user's `input_size`, `input_data`, `input_kwargs` and `dtypes`.
+        for_editing: Whether to record what a `Trace` needs too, such as the body of every layer.
+    """
     from modflow.tracing.lowering import lower  # imports torch
     from modflow.tracing.start import trace_model
 

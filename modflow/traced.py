@@ -1,4 +1,8 @@
-"""The trace that users hold. Importing this does not import torch."""
+"""Define `Trace`, the result of `modflow.trace`, from which users make new modules.
+
+Its methods hand their work to `editing/`. They import that package only when they are called, so
+that `import modflow` does not import torch.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +19,21 @@ from modflow.undo import without_collections
 if TYPE_CHECKING:
     from torch import fx, nn
 
-    from modflow.editing.pruning.groups import Channels
+    from modflow.editing.pruning.groups import ChannelAnalysis
     from modflow.tracing.inputs.example import Example
 
 
 class Trace:
-    """One run of a model, as `modflow.trace` returns it. Unlike a `LayerGraph`, it holds the model.
+    """One recorded run of a model, as `modflow.trace` returns it.
 
-    `graph` is the `torch.fx.Graph` of the run. `notes` and `run` are as in a `LayerGraph`.
+    Unlike a `LayerGraph`, a trace holds on to the model, so it can make new modules from it. None
+    of its methods changes the model.
+
+    Attributes:
+        graph: The `torch.fx.Graph` of the run. Each call of a layer is a `call_module` node, whose
+            `meta["body"]` is the graph of the ops inside the layer.
+        notes: Remarks on the run, such as what the tracer could not see.
+        run: How the model was run: "real", "shapes" or "symbolic".
 
     Example:
         >>> import modflow, torch
@@ -44,7 +55,7 @@ class Trace:
         self._record, self._limits = record, limits
         self._facts, self._example = run_facts(graph), example
         self._unedited = Unedited(graph, example)
-        self._known_channels: Channels | None = None
+        self._cached_channels: ChannelAnalysis | None = None
 
     def layer_graph(
         self,
@@ -56,15 +67,19 @@ class Trace:
         roll: bool = False,
         limits: Mapping[str, int] | None = None,
     ) -> LayerGraph:
-        """The graph of layers, without running the model again. See `LayerGraph.view`."""
+        """Return the graph of which layers feed which, without running the model again.
+
+        The arguments choose the view, and are explained in `LayerGraph.view`.
+        """
         options = ViewOptions(depth, fold, reduce, roll, open)
         return from_record(self._record, options, Limits.parse(limits, self._limits))
 
     def graph_module(self) -> fx.GraphModule:
-        """The graph as a module, on the model's weights and buffers.
+        """Return the traced graph as a `torch.fx.GraphModule` on the model's weights and buffers.
 
-        It gives the model's result or raises a `ModflowError`. A call that may take another way
-        than the traced one, as with another size or branch, goes to a copy of the model.
+        Calling the module gives the model's result or raises a `ModflowError`. The graph holds for
+        one run only. So a call that may take another branch than the traced one, as with another
+        input size or mode, is passed on to a copy of the model.
         """
         from modflow.editing.replays.build import graph_module
 
@@ -73,12 +88,23 @@ class Trace:
     def extract(
         self, outputs: str | Sequence[str], inputs: str | Sequence[str] | None = None
     ) -> nn.Module:
-        """A module that runs a part of the model, on the weights of that part.
+        """Return a module that runs a part of the model, such as a backbone or a classifier.
 
         Args:
-            outputs: A node's id or a module's path, whose result it returns. A list gives a dict.
-            inputs: The calls whose results it takes, besides any of the model's own inputs by
-                keyword. Without them it takes what the model takes.
+            outputs: The module path or node id whose result to return, such as "layer3", or
+                "layer1.0.relu:2" for a second call. With a list of names, the module returns a
+                dict by name.
+            inputs: The calls at which the part starts, named in the same way. The module takes
+                their results, and by keyword any of the model's own inputs that it still needs.
+                By default it takes the same arguments as the model.
+
+        Returns:
+            A module with the parameters and buffers that the outputs need. They are the model's
+            own tensors, so training the part trains the model.
+
+        Raises:
+            ModflowError: If a name is unknown, or the outputs need a result from before `inputs`,
+                as over a skip connection.
 
         Example:
             >>> import modflow, torch
@@ -94,7 +120,15 @@ class Trace:
         return extract(self._facts, self._record, self._example, outputs, inputs)
 
     def channel_groups(self) -> list[ChannelGroup]:
-        """The sets of channels, or of heads, that must be removed or reordered together.
+        """Find out which weights must change together when a channel is removed or reordered.
+
+        The first call runs the model once more. The model may be on `meta`, but the trace must
+        have had an input.
+
+        Returns:
+            A `ChannelGroup` for each set of units, such as channels or attention heads, that can
+            be removed one by one. ChannelAnalysis that cannot change are listed too, and their `fixed`
+            says why.
 
         Example:
             >>> import modflow
@@ -104,27 +138,53 @@ class Trace:
             >>> hidden.name, hidden.size, hidden.members[-1], last.fixed
             ('0', 8, Member(path='2.weight', dim=1), "they are the model's output")
         """
-        return without_collections(lambda: self._channels.public())
+        return without_collections(lambda: self._channels.public_groups())
 
     def pruning_plan(
         self, ratio: float, *, skip: str | Collection[str] = ()
     ) -> dict[str, list[int]]:
-        """For each free group but those to `skip`: the units that stay, chosen by weight norm.
+        """Choose the units to keep in each channel group, by the L2 norm of their weights.
 
-        `ratio` is the share that goes. At least one unit stays.
+        Args:
+            ratio: The share of each group's units to remove, from 0 to 1. Those with the smallest
+                norms go, and at least one unit stays.
+            skip: The name or names of groups to leave whole.
+
+        Returns:
+            The units that stay, by the name of each group that is neither fixed nor skipped. This
+            is plain data, which can be edited, saved as JSON and passed to `prune` as `keep`.
+
+        Example:
+            >>> import modflow, torch
+            >>> from torch import nn
+            >>> model = nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 2))
+            >>> with torch.no_grad():
+            ...     model[0].weight[[1, 3]] = 10.0
+            >>> modflow.trace(model, (1, 2)).pruning_plan(0.5)
+            {'0': [1, 3]}
         """
         from modflow.editing.pruning import plans
 
-        return plans.by_norm(self._channels.groups, ratio, skip)
+        return plans.plan_by_norm(self._channels.groups, ratio, skip)
 
     def prune(
         self, ratio: float | None = None, *, keep: Mapping[str, Sequence[int]] | None = None
     ) -> nn.Module:
-        """A new model of the same class with fewer channels, which has been run as a check.
+        """Return a copy of the model with fewer channels. Give either `ratio` or `keep`.
 
         Args:
-            ratio: The share of each free group to remove, as `pruning_plan` chooses it.
-            keep: For a group's name, the units that stay, in their new order.
+            ratio: The share of units to remove from each group that is not fixed, as
+                `pruning_plan` chooses them.
+            keep: Maps the name of a group from `channel_groups` to the units that stay, in their
+                new order. Other groups stay whole.
+
+        Returns:
+            A model of the same class that shares no weights with the original. Attributes such as
+            `num_heads` have their new values, and it has been run on the example input as a check.
+
+        Raises:
+            ModflowError: If `keep` names an unknown or fixed group or invalid units, or if the
+                model's code does not work with the new sizes.
 
         Example:
             >>> import modflow
@@ -137,20 +197,23 @@ class Trace:
         from modflow.editing.pruning.prune import prune
 
         if (ratio is None) == (keep is None):
-            raise ModflowError("Give either ratio=, such as 0.25, or keep=, as from pruning_plan.")
+            raise ModflowError(
+                "prune takes either ratio=, such as 0.25, or keep=, such as the result of "
+                "pruning_plan(). Give exactly one of them."
+            )
         keep = keep if ratio is None else self.pruning_plan(ratio)
-        return prune(self._channels, plans.checked(self._channels.groups, keep))
+        return prune(self._channels, plans.validate_plan(self._channels.groups, keep))
 
     @property
-    def _channels(self) -> Channels:
-        """Worked out again if the model was given other tensors since."""
-        from modflow.editing.pruning.groups import Channels
+    def _channels(self) -> ChannelAnalysis:
+        """The cached channel analysis, which is redone if the model's tensors were replaced."""
+        from modflow.editing.pruning.groups import ChannelAnalysis
 
-        self._record.require_ops("Following channels")
-        if self._known_channels is None or self._known_channels.is_outdated():
+        self._record.require_ops("Finding channel groups")
+        if self._cached_channels is None or self._cached_channels.is_outdated():
             arguments = self._facts, self._example, self._limits
-            self._known_channels = without_collections(lambda: Channels(*arguments))
-        return self._known_channels
+            self._cached_channels = without_collections(lambda: ChannelAnalysis(*arguments))
+        return self._cached_channels
 
     def __repr__(self) -> str:
         return f"<Trace {self._record.name}: {len(self.graph.nodes)} nodes>"

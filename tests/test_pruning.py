@@ -426,7 +426,7 @@ def test_a_result_that_would_take_another_way_is_refused():
         return m.b(y if y.shape[1] != 3 else y.relu())
 
     traced = modflow.trace(linears(body, a=(4, 8), b=(8, 2)), SIZE)
-    with pytest.raises(ModflowError, match="takes another way in"):
+    with pytest.raises(ModflowError, match="takes another branch in"):
         traced.prune(keep={"a": [0, 1, 2]})
 
 
@@ -442,10 +442,10 @@ def test_a_result_that_would_take_another_way_is_refused():
         ({"keep": {"b": [0]}}, "Its outputs belong to 'a'"),
         ({"keep": {"c": [0]}}, "they are the model's output"),
         ({"keep": {"<input:x>": [0]}}, "they are the model's input 'x'"),
-        ({"keep": {"a": [4]}}, "has units 0 to 3, and no 4"),
-        ({"keep": {"a": [-1]}}, "and no -1"),
+        ({"keep": {"a": [4]}}, "has units 0 to 3, so it cannot keep unit 4"),
+        ({"keep": {"a": [-1]}}, "cannot keep unit -1"),
         ({"keep": {"a": []}}, "at least one unit"),
-        ({"keep": {"a": [1, 1]}}, "none twice"),
+        ({"keep": {"a": [1, 1]}}, "no unit twice"),
         ({"keep": {"a": torch.tensor([True, False])}}, "whole numbers"),
     ],
 )

@@ -1,129 +1,188 @@
-"""Which groups the numbers in the code allow to change, and which attributes must then follow."""
+"""Decide which groups the integers in the model's code allow to change, and solve for attributes.
+
+`following.py` collects an equation for each integer that an op takes as a size. The unknowns are
+the modules' integer attributes, which pruning may overwrite. For 12 heads H of 64 channels D,
+
+    y = x.view(-1, self.heads, self.head_dim)
+    z = y.reshape(-1, self.heads * self.head_dim)
+
+gives `heads = size(H)`, `head_dim = size(D)` and `heads * head_dim = size(H × D)`.
+`AttributeSolver` takes the equations with the fewest attributes first. If 6 heads are to stay, the
+first one reads `12 = 6`, and scaling `heads` by the ratio of the two sides solves it. The other two
+then hold as they are.
+
+`find_units` uses the solver to test the groups. It gives every group a random new size, and looks
+at the equations that cannot be solved. One that involves several groups, as from
+`assert a.shape[1] == b.shape[1]`, may hold if they shrink in proportion, so they are merged.
+Otherwise its axes are fixed. This repeats until no unsolved equation involves a free group.
+"""
 
 from __future__ import annotations
 
 import random
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
 
-from modflow.editing.pruning.following import Count, Following
-from modflow.editing.pruning.numbers import Attribute, Size, leaves_of, value_of
+from modflow.editing.pruning.following import RunAxes, SizeEquation
+from modflow.editing.pruning.tracked_int import Attribute, Leaf, TensorSize, evaluate, leaves_of
 from modflow.editing.pruning.units import Tie, Units
 from modflow.tracing.ops.channels.system import Axis
 
 
-def find_units(following: Following, pins: Mapping[Axis, str]) -> Units:
-    """Try other sizes for all groups. Where the code would not follow, tie or pin, and repeat."""
-    pins, ties = dict(pins), list[Tie]()
-    tied: set[int] = set()
-    for count in following.counts:
-        if len(count.axes) == 1 and not leaves_of(count.number):
-            pins.setdefault(count.axes[0], _why(count))
+def find_units(run_axes: RunAxes, fixed: Mapping[Axis, str]) -> Units:
+    """Return the units of a run, merged or fixed wherever the model's code could not follow them.
+
+    Args:
+        fixed: Further axes that must not change, each with the reason.
+    """
+    fixed, ties = dict(fixed), list[Tie]()
+    for equation in run_axes.equations:
+        if len(equation.axes) == 1 and not leaves_of(equation.number):  # a size that is a constant
+            fixed.setdefault(equation.axes[0], _reason(equation))
+    merged_for: set[int] = set()  # the equations for which merging has been tried
     while True:
-        units = Units(following.system, pins, ties)
-        draw = random.Random(0).randrange
-        # Larger sizes serve as well as smaller ones, and meet by chance less often.
-        counts = {group: size + draw(1, 2**12) for group, size in enumerate(units.sizes)}
-        solution = Solution(following, units, counts)
-        if not any(map(solution.axes_behind, solution.broken)):
+        units = Units(run_axes.system, fixed, ties)
+        solver = AttributeSolver(run_axes, units, _trial_sizes(units))
+        if not any(map(solver.free_axes_behind, solver.unsolved)):
             return units
-        touched: set[int] = set()
-        for at in solution.broken:
-            count, axes = following.counts[at], solution.axes_behind(at)
-            groups = sorted({group for axis in axes for group in units.shares(axis)})
-            if not touched.isdisjoint(groups):
-                continue  # what was done for another may mend this one too
-            touched.update(groups)
-            if len(groups) > 1 and at not in tied and (new := units.tie(groups)):
-                tied.add(at)
-                ties += new
+        restricted: set[int] = set()
+        for index in solver.unsolved:
+            equation, axes = run_axes.equations[index], solver.free_axes_behind(index)
+            groups = sorted({group for axis in axes for group in units.groups_in(axis)})
+            if not restricted.isdisjoint(groups):
+                continue  # The change made for an earlier equation may solve this one too.
+            restricted.update(groups)
+            may_merge = len(groups) > 1 and index not in merged_for
+            if may_merge and (new_ties := units.ties_to_merge(groups)):
+                merged_for.add(index)
+                ties += new_ties
             else:
-                own = [axis for axis in count.axes if units.shares(axis)]
-                pins.update(dict.fromkeys(own or axes, _why(count)))
+                own_axes = [axis for axis in equation.axes if units.groups_in(axis)]
+                fixed.update(dict.fromkeys(own_axes or axes, _reason(equation)))
 
 
-def _why(count: Count) -> str:
-    return f"the number {int(count.number)} pins them, in {count.place}"
+def _trial_sizes(units: Units) -> dict[int, int]:
+    """Return a random number of units for each group, the same in every call.
+
+    Larger sizes test the equations as well as smaller ones, and are less often equal by accident.
+    """
+    draw = random.Random(0).randrange
+    return {group: size + draw(1, 2**12) for group, size in enumerate(units.group_sizes)}
 
 
-class Solution:
-    """The attributes that fit these numbers of units, and the counts that none fit."""
+def _reason(equation: SizeEquation) -> str:
+    """Return the text of `ChannelGroup.fixed` for channels that this equation fixes."""
+    return f"the number {int(equation.number)} pins them, in {equation.place}"
 
-    def __init__(self, following: Following, units: Units, counts: Mapping[int, int]) -> None:
+
+class AttributeSolver:
+    """The values that the modules' attributes need if the groups get other numbers of units.
+
+    The search is greedy: the first equation that mentions an attribute decides its value.
+
+    Args:
+        unit_counts: The new number of units of each group that changes.
+
+    Attributes:
+        values: The value of each attribute that occurs in an equation.
+        unsolved: The equations that do not hold with these values, as indices into
+            `RunAxes.equations`.
+    """
+
+    def __init__(self, run_axes: RunAxes, units: Units, unit_counts: Mapping[int, int]) -> None:
+        self._run_axes, self._units, self._unit_counts = run_axes, units, unit_counts
+        self._equations = run_axes.equations
+        self._decided_by: dict[Attribute, int] = {}  # the equation that gave each its value
+        self._new_sizes: dict[Axis, int] = {}
         self.values: dict[Attribute, int] = {}
-        self._following, self._units, self._counts = following, units, counts
-        self._settled_by: dict[Attribute, int] = {}
-        self._sizes: dict[Axis, int] = {}
-        self.broken: list[int] = []
-        by_unknowns = defaultdict(list)
-        for at, count in enumerate(following.counts):
-            unknowns = len(self._attributes(count))
-            # An attribute that stands alone as a size is that size, whatever else is said of it.
-            is_direct = count.axes and len(leaves_of(count.number)) == 1
-            by_unknowns[unknowns, not is_direct].append(at)
-        for key in sorted(by_unknowns):
-            self.broken += [at for at in by_unknowns[key] if not self._settle(at)]
+        order = sorted(range(len(self._equations)), key=lambda i: _difficulty(self._equations[i]))
+        self.unsolved = [index for index in order if not self._solve(index)]
 
-    def axes_behind(self, at: int) -> list[Axis]:
-        """The free axes that a count depends on, through attributes too."""
-        found: list[Axis] = []
-        seen, pending = {at}, [at]
+    def free_axes_behind(self, index: int) -> list[Axis]:
+        """Return the free axes in an equation, and in the equations that decided its attributes."""
+        axes: list[Axis] = []
+        seen, pending = {index}, [index]
         while pending:
-            count = self._following.counts[pending.pop()]
-            leaves = leaves_of(count.number) | leaves_of(count.other)
-            found += (*count.axes, *(self._axis(leaf) for leaf in leaves if type(leaf) is Size))
-            earlier = {self._settled_by[leaf] for leaf in self._attributes(count)} - seen
+            equation = self._equations[pending.pop()]
+            axes += equation.axes
+            axes += [self._axis(leaf) for leaf in _leaves(equation) if type(leaf) is TensorSize]
+            earlier = {self._decided_by[attribute] for attribute in _attributes(equation)} - seen
             seen |= earlier
             pending += earlier
-        return [axis for axis in found if self._units.shares(axis)]
+        return [axis for axis in axes if self._units.groups_in(axis)]
 
-    def _settle(self, at: int) -> bool:
-        count = self._following.counts[at]
-        unknowns = [leaf for leaf in self._attributes(count) if leaf not in self.values]
-        for leaf in unknowns:
-            self.values[leaf], self._settled_by[leaf] = leaf.value, at
-        if self._holds(count):
+    def _solve(self, index: int) -> bool:
+        """Give values to an equation's undecided attributes, and return whether it then holds.
+
+        At most one of them changes. The smallest is tried first, so that the number of heads
+        changes in `heads * head_dim`, and not their size.
+        """
+        equation = self._equations[index]
+        unknowns = [each for each in _attributes(equation) if each not in self.values]
+        for attribute in unknowns:
+            self.values[attribute], self._decided_by[attribute] = attribute.value, index
+        if self._holds(equation):
             return True
-        for leaf in sorted(unknowns, key=lambda leaf: (leaf.value, leaf)):  # heads, not their size
-            for guess in self._guesses(leaf, count):
-                self.values[leaf] = guess
-                if self._holds(count):
+        for attribute in sorted(unknowns, key=lambda each: (each.value, each)):
+            for candidate in self._candidates(attribute, equation):
+                self.values[attribute] = candidate
+                if self._holds(equation):
                     return True
-            self.values[leaf] = leaf.value
+            self.values[attribute] = attribute.value
         return False
 
-    def _guesses(self, leaf: Attribute, count: Count) -> Iterator[int]:
-        """Code adds to, multiplies and divides a size, so these find it if it can be found."""
-        left, right = self._sides(count)
-        if left and right:
-            guesses = [leaf.value * right // left, leaf.value * left // right]
-            guesses += [leaf.value + right - left, leaf.value + left - right]
-            yield from (guess for guess in guesses if guess > 0)
+    def _candidates(self, attribute: Attribute, equation: SizeEquation) -> Iterator[int]:
+        """Yield positive values of an attribute that may solve an equation.
 
-    def _holds(self, count: Count) -> bool:
-        left, right = self._sides(count)
+        Code usually multiplies, divides, adds or subtracts a size. So the candidates are the old
+        value scaled by the ratio of the two sides, or shifted by their difference, both ways.
+        """
+        left, right = self._sides(equation)
+        if left and right:
+            old = attribute.value
+            scaled = old * right // left, old * left // right
+            shifted = old + right - left, old + left - right
+            yield from (candidate for candidate in (*scaled, *shifted) if candidate > 0)
+
+    def _holds(self, equation: SizeEquation) -> bool:
+        left, right = self._sides(equation)
         return left == right and left is not None
 
-    def _sides(self, count: Count) -> tuple[Any, Any]:
+    def _sides(self, equation: SizeEquation) -> tuple[int, int] | tuple[None, None]:
+        """Return the values of an equation's two sides, or Nones if they cannot be computed."""
         try:
-            total = count.sign * sum(map(self._size, count.axes))
-            return value_of(count.number, self._lookup), total + value_of(count.other, self._lookup)
+            size = equation.sign * sum(map(self._new_size, equation.axes))
+            left = evaluate(equation.number, self._leaf_value)
+            return left, size + evaluate(equation.offset, self._leaf_value)
         except (ArithmeticError, RecursionError):
             return None, None
 
-    def _lookup(self, leaf: Any) -> int:
-        return self.values[leaf] if type(leaf) is Attribute else self._size(self._axis(leaf))
+    def _leaf_value(self, leaf: Leaf) -> int:
+        if isinstance(leaf, Attribute):
+            return self.values[leaf]
+        return self._new_size(self._axis(leaf))
 
-    def _axis(self, leaf: Size) -> Axis:
-        return self._following.axes_of(leaf.node)[leaf.dim]
+    def _axis(self, size: TensorSize) -> Axis:
+        return self._run_axes.axes_of(size.node)[size.dim]
 
-    def _size(self, axis: Axis) -> int:
-        if axis not in self._sizes:
-            self._sizes[axis] = self._units.resized(axis, self._counts)
-        return self._sizes[axis]
+    def _new_size(self, axis: Axis) -> int:
+        if axis not in self._new_sizes:
+            self._new_sizes[axis] = self._units.new_size(axis, self._unit_counts)
+        return self._new_sizes[axis]
 
-    @staticmethod
-    def _attributes(count: Count) -> list[Attribute]:
-        leaves = leaves_of(count.number) | leaves_of(count.other)
-        return [leaf for leaf in leaves if type(leaf) is Attribute]
+
+def _difficulty(equation: SizeEquation) -> tuple[int, bool]:
+    """Return a sort key that puts the equations with the fewest attributes first.
+
+    Among those, one that gives the size of axes by a single leaf comes first. An attribute that is
+    passed as a size must be that size, whatever a comparison elsewhere says of it.
+    """
+    is_direct = bool(equation.axes) and len(leaves_of(equation.number)) == 1
+    return len(_attributes(equation)), not is_direct
+
+
+def _leaves(equation: SizeEquation) -> frozenset[Leaf]:
+    return leaves_of(equation.number) | leaves_of(equation.offset)
+
+
+def _attributes(equation: SizeEquation) -> list[Attribute]:
+    return [leaf for leaf in _leaves(equation) if type(leaf) is Attribute]

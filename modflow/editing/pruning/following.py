@@ -1,4 +1,19 @@
-"""Applying the channel rules to every op of a run."""
+"""Follow channels through a run: give every tensor its axes, and collect equations for its sizes.
+
+The nodes are visited in execution order. Each dimension of a parameter or buffer starts as a new
+axis. Each op's rule, from `tracing/ops/channels/`, then relates the axes of its operands and
+returns those of its results. With `x` of shape (1, 8) and `a = nn.Linear(8, 6)`:
+
+    x                      has an axis I of size 8, which is fixed because it is an input
+    a.weight               gets the new axes (A, B)
+    y = a(x)               merges B with I, and has the axis A
+    y.view(self.heads, 2)  has the new axes (H, D), with A = H × D
+
+The rule for `view` also says that its arguments are the sizes of H and D. Together with the origins
+of those integers, that gives the equations `self.heads = size(H)` and `2 = size(D)`.
+
+Whatever cannot be followed is fixed, such as all axes of an op that has no rule.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +28,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from modflow.editing import copying
-from modflow.editing.pruning.numbers import Number, NumberedRun, map_numbers
+from modflow.editing.pruning.number_trace import NumberTrace
+from modflow.editing.pruning.tracked_int import TrackedInt, map_ints
 from modflow.tracing import ops, torch_compat
 from modflow.tracing.facts import (
     AliasFacts,
@@ -34,19 +50,22 @@ from modflow.tracing.ops.channels.moving import Axes
 from modflow.tracing.ops.channels.system import Axis, AxisSystem, Dims
 
 
-class Count(NamedTuple):
-    """`number` must be `sign` times the size of `axes` together, plus `other`."""
+class SizeEquation(NamedTuple):
+    """The requirement that `number == sign * (the summed sizes of axes) + offset` after pruning.
+
+    `number` and `offset` may be `TrackedInt`s. Without axes, it says that the two stay equal.
+    """
 
     number: int
     axes: Sequence[Axis]
-    sign: int
-    other: int
-    place: str
+    sign: int  # -1 for an index that counts from the end, as in `x[:, -n:]`
+    offset: int
+    place: str  # where the model requires it, such as "blocks.0.attn at model.py:88"
 
 
 @dataclass
-class Held:
-    """A parameter or a buffer that the run uses."""
+class StateTensor:
+    """A parameter or a buffer that the run uses, with its axes, its module and its name there."""
 
     tensor: Tensor
     axes: Axes
@@ -54,61 +73,93 @@ class Held:
     name: str
 
 
-class _Slot(int):
-    """A whole number among an op's arguments, which knows its place there."""
+class _IntArgument(int):
+    """An integer argument of an op that knows its position among the op's integer arguments.
 
-    place: int
+    A rule reports which arguments are sizes. The position leads from such an argument to the
+    `TrackedInt` that the model passed for it.
+    """
+
+    position: int
 
 
-class Following:
-    """Owns the axes of every tensor in a run, and what the ops demand of them and of numbers."""
+class RunAxes:
+    """The axes of every tensor in a run, and the equations that their sizes must satisfy.
 
-    def __init__(self, numbered: NumberedRun, model: nn.Module) -> None:
-        self.system, self.run, self._numbered = AxisSystem(), numbered.run, numbered
-        self.held: dict[int, Held] = {}  # by the tensor's id, in the order of first use
-        self.counts = [Count(a, (), 1, b, place) for a, b, place in numbered.equalities]
+    Attributes:
+        system: The axes, how they are concatenated and flattened, and which are fixed.
+        results: For each node, the axes of each of its results.
+        state: The parameters and buffers that the run uses, by id, in the order of first use.
+        equations: What the integers in the model's code require of the sizes.
+        in_channels: For each op that mixes channels, such as `linear`, the axes that it consumes.
+        out_channels: For the same ops, the axes that they produce.
+        input_names: For each axis of one of the model's inputs, that input's name.
+    """
+
+    def __init__(self, numbers: NumberTrace, model: nn.Module) -> None:
+        self.system, self.run, self._numbers = AxisSystem(), numbers.run, numbers
         self.results: dict[fx.Node, list[Axes]] = {}
-        self.read: dict[fx.Node, list[Axis]] = {}  # by the ops that do a layer's work
-        self.made: dict[fx.Node, list[Axis]] = {}
-        self.inputs: dict[Axis, str] = {}
-        self._own = {id(held) for _, _, held in copying.slots(model)}
-        self._slotted = cache(_with_slots)
+        self.state: dict[int, StateTensor] = {}
+        self.equations = [SizeEquation(a, (), 1, b, place) for a, b, place in numbers.equalities]
+        self.in_channels: dict[fx.Node, list[Axis]] = {}
+        self.out_channels: dict[fx.Node, list[Axis]] = {}
+        self.input_names: dict[Axis, str] = {}
+        self._model_tensor_ids = {id(tensor) for _, _, tensor in copying.slots(model)}
+        self._slotted = cache(_with_int_positions)
         for node in self.run.nodes:
             self.results[node] = self._follow(node, facts_of(node))
-        self._pin_outputs(model)
-        self._pin_shared_memory(model)
+        self._fix_outputs(model)
+        self._fix_shared_memory(model)
 
     def axes_of(self, node: fx.Node) -> Axes:
+        """Return the axes of a node's first result, or none if it has no result."""
         return next(iter(self.results[node]), ())
 
     def _follow(self, node: fx.Node, facts: Facts) -> list[Axes]:
-        system = self.system
+        """Return the axes of each result of a node. All earlier nodes already have theirs."""
         if isinstance(facts, OpFacts):
             return self._follow_op(node, facts)
-        if isinstance(facts, StateFacts) and facts.holder and id(facts.value) in self._own:
-            return [self._hold(facts.value, *facts.holder, facts.results[0])]
+        if (
+            isinstance(facts, StateFacts)
+            and facts.holder
+            and id(facts.value) in self._model_tensor_ids
+        ):
+            return [self._state_axes(facts.value, *facts.holder, facts.results[0])]
         if isinstance(facts, OutputFacts) or not facts.results:
             return []
         if facts.origin and not isinstance(facts, WeightViewFacts):
-            origin, slot = facts.origin
-            if self._fit(found := self.results[origin][slot : slot + 1], facts.results):
-                return found
+            # The node is another name for an earlier tensor, and so has that tensor's axes.
+            origin, index = facts.origin
+            if self._fit(axes := self.results[origin][index : index + 1], facts.results):
+                return axes
         elif isinstance(facts, LayerFacts):
             return []  # Each of its results has a node of its own.
+        return self._unprunable_axes(facts)
+
+    def _unprunable_axes(self, facts: Facts) -> list[Axes]:
+        """Return fixed axes for a tensor that pruning cannot slice, such as an input or a constant.
+
+        The tensors that it comes from are fixed too, as the weight behind a stored view of it is.
+        """
+        system = self.system
         system.reason = f"a tensor in {facts.call.scope} is no parameter or buffer"
         if isinstance(facts, InputFacts):
             system.reason = f"they are the model's input {facts.name!r}"
-        earlier = [facts.origin[0], *facts.reads] if facts.origin else facts.reads
-        system.pin(*(axis for each in earlier for axes in self.results[each] for axis in axes))
-        fixed = [system.fixed(spec.type.shape or ()) for spec in facts.results]
+        sources = [facts.origin[0], *facts.reads] if facts.origin else facts.reads
+        system.pin(*(axis for source in sources for axes in self.results[source] for axis in axes))
+        results = self._new_fixed_axes(facts.results)
         if isinstance(facts, InputFacts):
-            self.inputs |= dict.fromkeys(fixed[0], facts.name)
-        return fixed
+            self.input_names |= dict.fromkeys(results[0], facts.name)
+        return results
 
-    def _hold(self, tensor: Tensor, site: Site, name: str, spec: TensorSpec) -> Axes:
-        if id(tensor) not in self.held:
+    def _new_fixed_axes(self, specs: Sequence[TensorSpec]) -> list[Axes]:
+        return [self.system.fixed(spec.type.shape or ()) for spec in specs]
+
+    def _state_axes(self, tensor: Tensor, site: Site, name: str, spec: TensorSpec) -> Axes:
+        """Return the axes of a parameter or a buffer, and create them at its first use."""
+        if id(tensor) not in self.state:
             axes = tuple(map(self.system.new, spec.type.shape or ()))
-            self.held[id(tensor)] = Held(tensor, axes, site, name)
+            self.state[id(tensor)] = StateTensor(tensor, axes, site, name)
             is_plain = type(tensor) in (Tensor, nn.Parameter) and spec.stride is not None
             if (
                 not is_plain
@@ -117,46 +168,64 @@ class Following:
             ):
                 self.system.reason = f"{site.join(name)} is scripted, sparse, sharded or quantized"
                 self.system.pin(*axes)
-        return self.held[id(tensor)].axes
+        return self.state[id(tensor)].axes
 
     def _follow_op(self, node: fx.Node, facts: OpFacts) -> list[Axes]:
-        system, signature, op = self.system, facts.signature, facts.signature.op
-        line = self._numbered.lines.get(node)
+        """Apply an op's rule, record its equations, and return the axes of its results."""
+        system = self.system
+        line = self._numbers.lines.get(node)
         place = f"{facts.call.scope} at {line}" if line else facts.call.scope
-        system.reason = f"{op.name} pins them, in {place}"
-        system.counts, system.read, system.made = [], [], []
+        system.reason = f"{facts.signature.op.name} pins them, in {place}"
+        system.counts, system.read, system.made = [], [], []  # The rule fills these.
         system.uses_indices = any(_is_later_result(user) and user.users for user in node.users)
         operands = [
             Dims(self.axes_of(operand), spec.type.shape or (), spec.dtype)
             for operand, spec in zip(facts.operands, facts.operand_specs, strict=True)
         ]
-        numbers = self._numbered.numbers.get(node, [])
+        integers = self._numbers.int_arguments.get(node, [])
         results = (
             None
             if isinstance(facts, ValueReadFacts)
-            else self._apply(signature, operands, facts.results)
+            else self._apply(facts.signature, operands, facts.results)
         )
-        counted = set()
+        size_positions: set[int] = set()
         if results is None:
+            # A value read that can only raise or warn, as in an assertion, fixes nothing.
             if not (isinstance(facts, ValueReadFacts) and facts.is_check):
                 system.pin(*(axis for operand in operands for axis in operand.axes))
-            results = [system.fixed(spec.type.shape or ()) for spec in facts.results]
+            results = self._new_fixed_axes(facts.results)
         else:
-            for slot, axes, sign in system.counts:
-                if slot != sign * sum(system.sizes[axis] for axis in axes):  # as in a clipped slice
-                    system.pin(*axes)
-                    continue
-                is_known = type(slot) is _Slot and numbers
-                counted.add(slot.place if is_known else None)
-                number = numbers[slot.place] if is_known else int(slot)
-                self.counts.append(Count(number, axes, sign, 0, place))
+            size_positions = self._add_size_equations(integers, place)
             if system.read or system.made:
-                self.read[node], self.made[node] = system.read, system.made
-        for at, number in enumerate(numbers):
-            if type(number) is Number and at not in counted:
-                self.counts.append(Count(number, (), 1, int(number), place))
+                self.in_channels[node], self.out_channels[node] = system.read, system.made
+        # Any other integer argument, such as a stride or a `dim`, must keep its value.
+        for position, number in enumerate(integers):
+            if type(number) is TrackedInt and position not in size_positions:
+                self.equations.append(SizeEquation(number, (), 1, int(number), place))
         return results
 
+    def _add_size_equations(self, integers: list[int], place: str) -> set[int]:
+        """Add an equation for each argument that the latest rule reported to be a size.
+
+        Args:
+            integers: The op's integer arguments as the model passed them. Empty if unknown.
+
+        Returns:
+            The positions in `integers` of the arguments that got an equation.
+        """
+        system, positions = self.system, set()
+        for argument, axes, sign in system.counts:
+            if argument != sign * sum(system.sizes[axis] for axis in axes):
+                system.pin(*axes)  # It is not their size even now, as in a clipped slice.
+                continue
+            number = int(argument)
+            if type(argument) is _IntArgument and integers:
+                number = integers[argument.position]
+                positions.add(argument.position)
+            self.equations.append(SizeEquation(number, axes, sign, 0, place))
+        return positions
+
+    # Returns the axes of the op's results, or None if the op has no rule that fits this call.
     def _apply(
         self, signature: ops.Signature, operands: list[Dims], specs: Sequence[TensorSpec]
     ) -> list[Axes] | None:
@@ -178,27 +247,33 @@ class Following:
         return results if self._fit(results, specs) else None
 
     def _fit(self, results: list[Axes], specs: Sequence[TensorSpec]) -> bool:
+        """Tell whether the sizes of these axes are the shapes that the run really produced."""
         shapes = [tuple([self.system.sizes[axis] for axis in axes]) for axes in results]
         return shapes == [spec.type.shape for spec in specs]
 
-    def _pin_outputs(self, model: nn.Module) -> None:
-        """An object that the model takes back under the same name is its state, such as a cache."""
-        taken = {parameter.name for parameter in example.parameters_of(model, None)}
+    def _fix_outputs(self, model: nn.Module) -> None:
+        """Fix the axes of the model's outputs, except for state that the model takes back.
+
+        An output counts as such state if it holds several tensors and has the name of an argument
+        of `forward`, as the cache `past_key_values` does.
+        """
+        argument_names = {parameter.name for parameter in example.parameters_of(model, None)}
         for label, nodes in self.run.outputs:
-            if label not in taken or len(nodes) == 1:
+            if label not in argument_names or len(nodes) == 1:
                 self.system.reason = "they are the model's output" + f" {label!r}" * bool(label)
                 self.system.pin(*(axis for node in nodes for axis in self.axes_of(node)))
 
-    def _pin_shared_memory(self, model: nn.Module) -> None:
-        """Two tensors with the very same values in memory would be cut apart."""
-        sharing = defaultdict(set)
-        for _, _, each in copying.slots(model):
-            if type(each) in (Tensor, nn.Parameter) and (storage := torch_compat.storage_of(each)):
-                sharing[storage, each.storage_offset()].add(id(each))
-        for keys in sharing.values():
-            for held in (self.held[key] for key in keys if len(keys) > 1 and key in self.held):
-                self.system.reason = f"{held.site.join(held.name)} shares another tensor's memory"
-                self.system.pin(*held.axes)
+    def _fix_shared_memory(self, model: nn.Module) -> None:
+        """Fix distinct tensors that start at the same memory, since slicing would untie them."""
+        ids_by_memory = defaultdict(set)
+        for _, _, tensor in copying.slots(model):
+            is_plain = type(tensor) in (Tensor, nn.Parameter)
+            if is_plain and (storage := torch_compat.storage_of(tensor)):
+                ids_by_memory[storage, tensor.storage_offset()].add(id(tensor))
+        for ids in ids_by_memory.values():
+            for used in (self.state[key] for key in ids if len(ids) > 1 and key in self.state):
+                self.system.reason = f"{used.site.join(used.name)} shares another tensor's memory"
+                self.system.pin(*used.axes)
 
 
 def _is_later_result(node: fx.Node) -> bool:
@@ -207,12 +282,13 @@ def _is_later_result(node: fx.Node) -> bool:
     return isinstance(facts, AliasFacts) and facts.slot > 0
 
 
-def _with_slots(signature: ops.Signature) -> ops.Signature:
-    places = count()
+def _with_int_positions(signature: ops.Signature) -> ops.Signature:
+    """Return the signature with each integer argument replaced by an `_IntArgument`."""
+    positions = count()
 
-    def slot(number: int) -> _Slot:
-        made = _Slot(number)
-        made.place = next(places)
-        return made
+    def with_position(number: int) -> _IntArgument:
+        argument = _IntArgument(number)
+        argument.position = next(positions)
+        return argument
 
-    return signature.with_arguments(lambda pattern: map_numbers(pattern, slot))
+    return signature.with_arguments(lambda pattern: map_ints(pattern, with_position))

@@ -1,14 +1,29 @@
-"""The channel groups of a model: their names, members and costs."""
+"""Run the channel analysis of a model, and give each group its name, its members and its cost.
+
+`units.py` knows groups only as numbers, and indices only as positions along axes. This file finds
+the dimensions of parameters and buffers that lie on those axes, which are a group's *members*, and
+names each group after the first layer that produces it. For
+
+    self.c(torch.cat([self.a(x), self.b(x)], -1))    # a has 2 outputs, and b has 3
+
+the columns of `c.weight` are one axis with two groups in it, and so a member of both:
+
+    group "a"   a.weight, dim 0: [[0], [1]]        c.weight, dim 1: [[0], [1]]
+    group "b"   b.weight, dim 0: [[0], [1], [2]]   c.weight, dim 1: [[2], [3], [4]]
+
+Each member has one row of indices for each unit. The fixed indices of an axis are reported as a
+group too, with one unit for each index, so that users can see why they cannot change.
+"""
 
 from __future__ import annotations
 
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor, fx, nn
@@ -16,8 +31,8 @@ from torch import Tensor, fx, nn
 from modflow.channels import ChannelGroup, Member
 from modflow.editing import copying
 from modflow.editing.pruning.equations import find_units
-from modflow.editing.pruning.following import Following, Held
-from modflow.editing.pruning.numbers import trace_numbers
+from modflow.editing.pruning.following import RunAxes, StateTensor
+from modflow.editing.pruning.number_trace import trace_numbers
 from modflow.editing.pruning.units import FIXED, Array
 from modflow.options import Limits
 from modflow.record import Ids
@@ -29,189 +44,243 @@ from modflow.tracing.lowering.operations import macs_of
 from modflow.tracing.modules.sites import Site
 from modflow.tracing.ops.channels.system import ONE, Axis
 
+# A free group goes by its number. Fixed indices go by their axis and the unit of the first one.
+GroupKey = int | tuple[Axis, int]
+
+
+class GroupMember(NamedTuple):
+    """One dimension of a parameter or buffer that a group spans."""
+
+    state: StateTensor
+    dim: int
+    rows: Array  # `rows[unit]` are the indices along `dim` that belong to that unit
+
 
 @dataclass(eq=False)
 class Group:
-    """A `ChannelGroup` as it is worked with. Each member has a row of indices for each unit."""
+    """The internal form of a `ChannelGroup`, whose members hold tensors instead of paths."""
 
-    number: int  # among the groups of `Units`
+    number: int  # its number in `Units`, or `FIXED`
     name: str
     fixed: str | None
-    members: list[tuple[Held, int, Array]] = field(default_factory=list)
+    members: list[GroupMember]
     macs: int = 0
 
     @property
     def size(self) -> int:
-        return len(self.members[0][2])
+        """The number of units."""
+        return len(self.members[0].rows)
 
 
-class Channels:
-    """All that is known of a model's channels. `groups` are in the order in which they are made."""
+class ChannelAnalysis:
+    """Everything that is known about a model's channels. Creating one traces the model again.
+
+    Attributes:
+        numbers: The second trace, with the origins of its integers.
+        run_axes: The axes of every tensor in that trace.
+        units: The unit and the group of every index of those axes.
+        groups: The groups that a layer produces, in execution order, and then those that layers
+            only consume, such as the channels of an input.
+    """
 
     def __init__(self, run: RunFacts, example: Example, limits: Limits) -> None:
         self.model, self.example, self.limits = run.model, example, limits
-        copying.check_can_be_copied(self.model, "Following channels")
-        self._tensors = [held for _, _, held in copying.slots(self.model)]
-        self.numbered = trace_numbers(run, example, limits)
-        self.following = Following(self.numbered, self.model)
-        self.units = find_units(self.following, dict(self._pins_for_unrouted()))
-        self._layouts: dict[Axis, dict[Hashable, Array]] = {}
-        self.groups = self._find_groups()
+        copying.check_can_be_copied(self.model, "Finding channel groups")
+        self._tensors = [tensor for _, _, tensor in copying.slots(self.model)]
+        self.numbers = trace_numbers(run, example, limits)
+        self.run_axes = RunAxes(self.numbers, self.model)
+        self.units = find_units(self.run_axes, dict(self._axes_of_untaken_branches()))
+        self._layouts: dict[Axis, dict[GroupKey, Array]] = {}
+        groups = self._name_groups(self._members_by_group())
+        self._add_macs(groups)
+        self.groups = list(groups.values())
 
     def is_outdated(self) -> bool:
-        now = [held for _, _, held in copying.slots(self.model)]
+        """Tell whether a parameter or buffer was added, removed or replaced since the analysis."""
+        now = [tensor for _, _, tensor in copying.slots(self.model)]
         return len(now) != len(self._tensors) or any(map(operator.is_not, now, self._tensors))
 
-    def public(self) -> list[ChannelGroup]:
-        as_lists: dict[Hashable, list[list[int]]] = {}  # most members of most layers have the same
+    def public_groups(self) -> list[ChannelGroup]:
+        """Return the groups as plain data, for `Trace.channel_groups`."""
+        # Most members have the same indices as many others, so equal ones share one list.
+        shared_lists: dict[Hashable, list[list[int]]] = {}
 
-        def indices(rows: Array) -> list[list[int]]:
-            key = rows.shape, rows.tobytes()
-            if key not in as_lists:
-                as_lists[key] = rows.tolist()
-            return as_lists[key]
+        def public_member(member: GroupMember) -> Member:
+            key = member.rows.shape, member.rows.tobytes()
+            if key not in shared_lists:
+                shared_lists[key] = member.rows.tolist()
+            return Member(self._paths[id(member.state.tensor)], member.dim, shared_lists[key])
 
         return [
             ChannelGroup(
                 group.name,
                 group.size,
-                [
-                    Member(self._paths[id(h.tensor)], dim, indices(rows))
-                    for h, dim, rows in group.members
-                ],
+                [public_member(member) for member in group.members],
                 group.fixed,
-                _parameters_in(group),
+                _count_parameters(group),
                 group.macs,
             )
             for group in self.groups
         ]
 
     @cached_property
-    def idle(self) -> list[tuple[Site, str, Tensor]]:
-        """The parameters and buffers that the trace did not use."""
+    def unused_tensors(self) -> list[tuple[Site, str, Tensor]]:
+        """The parameters and buffers that the run did not use, each with its module and name."""
         return [
-            (site, name, held)
-            for site in _subtree(self.following.run.calls[0].site)
-            for _, name, held in torch_compat.own_slots(site.module)
-            if id(held) not in self.following.held
+            (site, name, tensor)
+            for site, name, tensor in _tensors_under(self.run_axes.run.calls[0].site)
+            if id(tensor) not in self.run_axes.state
         ]
 
     @cached_property
     def _paths(self) -> dict[int, str]:
-        """A tied weight goes by the name that `named_parameters` gives it."""
+        """The path of each tensor by its id. A tied weight has its name in `named_parameters`."""
         return copying.tensor_paths(self.model)
 
-    def _pins_for_unrouted(self) -> Iterator[tuple[Axis, str]]:
-        """Once pruned, a model that chooses by values may choose a layer that did not run."""
-        following, run = self.following, self.following.run
-        reads = filter(controls_a_branch, map(facts_of, run.nodes))
-        calls = {facts.call for facts in reads} | {
-            read.reader for read in run.unrecorded.sizes_from_values
-        }
-        idle = {id(held): (site, name) for site, name, held in self.idle}
-        for site in {call.site: None for call in run.calls if call in calls} if idle else ():
-            inside = [
-                held
-                for each in _subtree(site)
-                for _, _, held in torch_compat.own_slots(each.module)
-            ]
-            sizes = {
-                size: idle[id(held)][0]
-                for held in inside
-                if id(held) in idle
-                for size in held.shape
+    def _axes_of_untaken_branches(self) -> Iterator[tuple[Axis, str]]:
+        """Yield the axes that a layer on an untaken branch may use, each with a reason to fix it.
+
+        A module that branches on values, such as a router of experts, may choose a layer after
+        pruning that did not run in the trace. That layer's axes are unknown. To be safe, each
+        dimension of a weight in the module is fixed if an unused tensor there has the same size.
+        """
+        unused = {id(tensor): site for site, _, tensor in self.unused_tensors}
+        if not unused:
+            return
+        state = self.run_axes.state
+        for site in _sites_that_branch(self.run_axes.run):
+            tensors = [tensor for _, _, tensor in _tensors_under(site)]
+            unused_by_size = {
+                size: unused[id(tensor)]
+                for tensor in tensors
+                if id(tensor) in unused
+                for size in tensor.shape
             }
-            for held in (following.held[id(each)] for each in inside if id(each) in following.held):
-                for axis, size in zip(held.axes, held.tensor.shape, strict=True):
-                    if size in sizes:
-                        yield (
-                            axis,
-                            f"{sizes[size].path} may use them, and values chose not to run it",
-                        )
+            for used in (state[id(tensor)] for tensor in tensors if id(tensor) in state):
+                for axis, size in zip(used.axes, used.tensor.shape, strict=True):
+                    if size in unused_by_size:
+                        path = unused_by_size[size].path
+                        yield axis, f"{path} may use them, and values chose not to run it"
 
-    def _find_groups(self) -> list[Group]:
-        following, ids = self.following, Ids()
+    def _members_by_group(self) -> dict[GroupKey, list[GroupMember]]:
+        """Return the members of each group, in the order in which the run first uses them."""
         members = defaultdict(list)
-        for held in following.held.values():
-            for dim, axis in enumerate(held.axes):
+        for state in self.run_axes.state.values():
+            for dim, axis in enumerate(state.axes):
                 for key, rows in self._layout(axis).items():
-                    members[key].append((held, dim, rows))
+                    members[key].append(GroupMember(state, dim, rows))
+        return members
 
-        groups: dict[Hashable, Group] = {}
-        inputs = {following.system.root(axis): name for axis, name in following.inputs.items()}
-        for axes_by_op in (following.made, following.read):
-            for node, axes in axes_by_op.items():
-                for axis in axes:
-                    for key in self._layout(axis):
-                        if key in members and key not in groups:
-                            name = inputs.get(following.system.root(axis))
-                            is_input = name is not None and axes_by_op is following.read
-                            path = (
-                                f"<input:{name}>" if is_input else self._maker(node, members[key])
-                            )
-                            groups[key] = self._group(
-                                key, ids.next(path, is_path=True)[0], members[key]
-                            )
-        for node in following.made:
+    def _name_groups(self, members: dict[GroupKey, list[GroupMember]]) -> dict[GroupKey, Group]:
+        """Return the groups that have members and that some op produces or consumes as channels."""
+        ids = Ids()
+        groups: dict[GroupKey, Group] = {}
+        for node, axis, input_name in self._channel_axes():
+            for key in self._layout(axis):
+                if key not in members or key in groups:
+                    continue
+                if input_name is None:
+                    path = self._layer_path(node, members[key][0].state)
+                else:
+                    path = f"<input:{input_name}>"
+                name, _ = ids.next(path, is_path=True)
+                if isinstance(key, int):
+                    groups[key] = Group(key, name, None, members[key])
+                else:
+                    groups[key] = Group(FIXED, name, self.units.reason(key[1]), members[key])
+        return groups
+
+    def _channel_axes(self) -> Iterator[tuple[fx.Node, Axis, str | None]]:
+        """Yield each op with each axis that it produces, and then with each that it consumes.
+
+        The third item is the name of the model's input that a consumed axis belongs to, or None.
+        """
+        run_axes, root = self.run_axes, self.run_axes.system.root
+        for node, axes in run_axes.out_channels.items():
+            yield from ((node, axis, None) for axis in axes)
+        input_names = {root(axis): name for axis, name in run_axes.input_names.items()}
+        for node, axes in run_axes.in_channels.items():
+            yield from ((node, axis, input_names.get(root(axis))) for axis in axes)
+
+    def _layer_path(self, node: fx.Node, first_member: StateTensor) -> str:
+        """Return the path of the layer that an op runs in, to name a group after.
+
+        For an op outside any layer, such as `x @ self.weight`, it is the layer that holds the
+        group's first member, or that tensor's own path if no layer holds it.
+        """
+        site = facts_of(node).call.site
+        if site.role != "layer":
+            if first_member.site.layer is None:
+                return self._paths[id(first_member.tensor)]
+            site = first_member.site.layer
+        return site.path or "<model>"
+
+    def _add_macs(self, groups: dict[GroupKey, Group]) -> None:
+        """Add to each group its share of the multiply-adds of every op that mixes channels.
+
+        The share is the largest fraction that the group takes up of any axis of the op's tensors.
+        """
+        run_axes = self.run_axes
+        for node in run_axes.out_channels:
             facts = facts_of(node)
             assert isinstance(facts, OpFacts)
-            shares: dict[Hashable, float] = {}
-            for axis in {
-                axis for each in (*facts.operands, node) for axis in following.axes_of(each)
-            }:
+            axes = {axis for each in (*facts.operands, node) for axis in run_axes.axes_of(each)}
+            shares: dict[GroupKey, float] = {}
+            for axis in axes:
                 for key, rows in self._layout(axis).items():
-                    shares[key] = max(shares.get(key, 0), rows.size / following.system.sizes[axis])
+                    shares[key] = max(shares.get(key, 0), rows.size / run_axes.system.sizes[axis])
             macs = macs_of(facts) or 0
             for key in shares.keys() & groups.keys():
                 groups[key].macs += round(macs * shares[key])
-        return list(groups.values())
 
-    def _maker(self, node: fx.Node, members: list[tuple[Held, int, Array]]) -> str:
-        """The layer that an op works for. Outside a layer, that is the one whose weight it uses."""
-        site = facts_of(node).call.site
-        if site.role != "layer":
-            held = members[0][0]
-            if held.site.layer is None:
-                return self._paths[id(held.tensor)]
-            site = held.site.layer
-        return site.path or "<model>"
+    def _layout(self, axis: Axis) -> dict[GroupKey, Array]:
+        """Return the groups in an axis, each with a row of indices for each of its units.
 
-    def _group(self, key: Any, name: str, members: list[tuple[Held, int, Array]]) -> Group:
-        if isinstance(key, int):
-            return Group(key, name, None, members)
-        return Group(FIXED, name, self.units.reason(key[1]), members)
-
-    def _layout(self, axis: Axis) -> dict[Hashable, Array]:
-        """The rows of indices of each group in an axis. Fixed ones go by their axis and reason."""
-        axis, units = self.following.system.root(axis), self.units
+        Free groups come in the order of their first index, and the fixed indices come last.
+        """
+        axis, units = self.run_axes.system.root(axis), self.units
         if axis not in self._layouts:
             layout = self._layouts[axis] = {}
-            own = units.of(axis) if axis != ONE else np.zeros(0, dtype=int)
-            groups = units.groups[own]
-            found = {group: np.flatnonzero(groups == group) for group in units.shares(axis)}
-            for group, places in sorted(found.items(), key=lambda item: item[1][0]):
-                ordered = places[np.argsort(own[places], kind="stable")]
-                layout[group] = ordered.reshape(units.sizes[group], -1)
-            if len(places := np.flatnonzero(groups == FIXED)):
-                layout[axis, int(own[places[0]])] = places[:, None]
+            unit_at = units.along(axis) if axis != ONE else np.zeros(0, dtype=int)
+            group_at = units.group_of[unit_at]
+            free = {group: np.flatnonzero(group_at == group) for group in units.groups_in(axis)}
+            for group, indices in sorted(free.items(), key=lambda item: item[1][0]):
+                by_unit = indices[np.argsort(unit_at[indices], kind="stable")]
+                layout[group] = by_unit.reshape(units.group_sizes[group], -1)
+            if len(fixed := np.flatnonzero(group_at == FIXED)):
+                layout[axis, int(unit_at[fixed[0]])] = fixed[:, None]
         return self._layouts[axis]
 
 
-def _parameters_in(group: Group) -> int:
-    """A weight that has the units along two dimensions loses their crossing only once."""
-    left: dict[int, list[int]] = {}
-    tensors = {id(held.tensor): held.tensor for held, _, _ in group.members}
-    for held, dim, rows in group.members:
-        left.setdefault(id(held.tensor), list(held.tensor.shape))[dim] -= rows.size
+def _count_parameters(group: Group) -> int:
+    """Return how many parameter values would go if all units of a group were removed.
+
+    This subtracts what would remain, since a sum over the members would count some values twice
+    in a weight that has the group in both its rows and its columns.
+    """
+    tensors = {id(member.state.tensor): member.state.tensor for member in group.members}
+    remaining_shapes = {key: list(tensor.shape) for key, tensor in tensors.items()}
+    for state, dim, rows in group.members:
+        remaining_shapes[id(state.tensor)][dim] -= rows.size
     return sum(
-        tensor.numel() - prod(left[key])
+        tensor.numel() - prod(remaining_shapes[key])
         for key, tensor in tensors.items()
         if isinstance(tensor, nn.Parameter)
     )
 
 
-def _subtree(site: Site) -> Iterator[Site]:
-    pending = [site]
+def _sites_that_branch(run: RunFacts) -> list[Site]:
+    """Return the modules that branch on values, or read a size that depends on values."""
+    calls = {facts.call for facts in map(facts_of, run.nodes) if controls_a_branch(facts)}
+    calls |= {read.reader for read in run.unrecorded.sizes_from_values}
+    return list(dict.fromkeys(call.site for call in run.calls if call in calls))
+
+
+def _tensors_under(root: Site) -> Iterator[tuple[Site, str, Tensor]]:
+    """Yield each parameter and buffer of a module and its submodules, with its module and name."""
+    pending = [root]
     while pending:
-        yield (site := pending.pop())
+        site = pending.pop()
+        for _, name, tensor in torch_compat.own_slots(site.module):
+            yield site, name, tensor
         pending += reversed(site.children.values())

@@ -1,91 +1,102 @@
-"""Making the smaller model, and checking it."""
+"""Carry out a plan: copy the model with sliced tensors and with the attributes that fit them."""
 
 from __future__ import annotations
 
 import copy
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from itertools import zip_longest
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from modflow.editing import copying
-from modflow.editing.pruning.descriptions import descriptions
-from modflow.editing.pruning.equations import Solution
-from modflow.editing.pruning.groups import Channels, Group
-from modflow.editing.pruning.numbers import Attribute
+from modflow.editing.pruning.checks import check_pruned_model, warn_of_unused_layers
+from modflow.editing.pruning.descriptive import descriptive_attributes
+from modflow.editing.pruning.equations import AttributeSolver
+from modflow.editing.pruning.groups import ChannelAnalysis
+from modflow.editing.pruning.plans import Plan
+from modflow.editing.pruning.tracked_int import Attribute
 from modflow.editing.pruning.units import Array
 from modflow.errors import ModflowError
-from modflow.tracing.dependencies import controls_a_branch, downstream
-from modflow.tracing.facts import OpFacts, RunFacts, WeightFacts, facts_of, run_facts, shapes_of
 from modflow.tracing.modules.layers import walk
-from modflow.tracing.ops.channels.system import Axis
-from modflow.tracing.start import trace_again
-from modflow.wording import shapes_text, some
-
-Plan = Mapping[Group, list[int]]
+from modflow.wording import some
 
 
-def prune(channels: Channels, plan: Plan) -> nn.Module:
-    counts = {group.number: len(units) for group, units in plan.items()}
-    resized = partial(channels.units.resized, counts=counts)
-    solution = Solution(channels.following, channels.units, counts)
-    if solution.broken:
-        at = solution.broken[0]
-        behind = {
-            group for axis in solution.axes_behind(at) for group in channels.units.shares(axis)
-        }
-        raise ModflowError(
-            f"The code in {channels.following.counts[at].place} does not work with these sizes of "
-            f"{some([repr(group.name) for group in plan if group.number in behind])}. "
-            "Keep another number of units there, or skip them."
-        )
-    selections = _selections(plan)
+def prune(analysis: ChannelAnalysis, plan: Plan) -> nn.Module:
+    """Return a checked copy of the model in which the plan's groups have only the listed units."""
+    unit_counts = {group.number: len(units) for group, units in plan.items()}
+    new_size = partial(analysis.units.new_size, unit_counts=unit_counts)
+    solved = _solve_attributes(analysis, plan, unit_counts)
+    kept = _kept_indices(plan)
     tensors = {
-        id(held): _selected(held, selections.get(id(held), {}))
-        for _, _, held in copying.slots(channels.model)
+        id(tensor): _sliced_copy(tensor, kept.get(id(tensor), {}))
+        for _, _, tensor in copying.slots(analysis.model)
     }
-    pruned = copying.ModelCopier(tensors).copy(channels.model)
-    described = dict(descriptions(channels.numbered, channels.following, resized))
-    _set_attributes(pruned, described | solution.values)
-    _check(pruned, channels, resized)
-    _warn_of_idle_layers(channels, plan)
+    pruned = copying.ModelCopier(tensors).copy(analysis.model)
+    guessed = descriptive_attributes(analysis.numbers.modules, analysis.run_axes, new_size)
+    _set_attributes(pruned, guessed | solved)
+    check_pruned_model(pruned, analysis, new_size)
+    warn_of_unused_layers(analysis, plan)
     return pruned
 
 
-def _selections(plan: Plan) -> dict[int, dict[int, Array]]:
-    """For each tensor and dimension, the old index of each new one.
+def _solve_attributes(
+    analysis: ChannelAnalysis, plan: Plan, unit_counts: Mapping[int, int]
+) -> dict[Attribute, int]:
+    """Return new values for the attributes that `forward` uses, or raise if no values fit."""
+    solver = AttributeSolver(analysis.run_axes, analysis.units, unit_counts)
+    if solver.unsolved:
+        index = solver.unsolved[0]
+        axes = solver.free_axes_behind(index)
+        involved = {group for axis in axes for group in analysis.units.groups_in(axis)}
+        names = [repr(group.name) for group in plan if group.number in involved]
+        raise ModflowError(
+            f"The code in {analysis.run_axes.equations[index].place} does not work with the new "
+            f"sizes of {some(names)}. Keep another number of units in these groups, or skip them."
+        )
+    return solver.values
 
-    The kept units fill the places that they had, in their new order.
+
+def _kept_indices(plan: Plan) -> dict[int, dict[int, Array]]:
+    """Return the indices to keep, in their new order, by a tensor's id and then by dimension.
+
+    A dimension may hold several groups. So the kept units of a group fill the positions that they
+    had before, in their new order. If a group has the indices 0 to 2 of five, keeping its units
+    [2, 0] gives [2, 0, 3, 4].
     """
-    olds: dict[int, dict[int, Array]] = defaultdict(dict)
+    removed = -1
+    sources: dict[int, dict[int, Array]] = defaultdict(dict)
     for group, units in plan.items():
-        for held, dim, rows in group.members:
-            source = olds[id(held.tensor)].setdefault(dim, np.arange(held.tensor.shape[dim]))
-            source[rows] = -1
+        for state, dim, rows in group.members:
+            source = sources[id(state.tensor)].setdefault(dim, np.arange(state.tensor.shape[dim]))
+            source[rows] = removed
             source[rows[sorted(units)]] = rows[units]
-    return {key: {dim: s[s >= 0] for dim, s in dims.items()} for key, dims in olds.items()}
+    return {
+        key: {dim: source[source != removed] for dim, source in by_dim.items()}
+        for key, by_dim in sources.items()
+    }
 
 
-def _selected(held: Tensor, selections: Mapping[int, Array]) -> Tensor:
-    if not selections:
-        return copy.deepcopy(held) if held.is_leaf else held.detach().clone()
-    values = held.detach()
-    for dim, indices in selections.items():
-        values = values.index_select(dim, torch.from_numpy(indices).to(held.device))
-    if held.ndim == 4 and not held.is_contiguous():
-        values = values.contiguous(memory_format=torch.channels_last)
-    made = nn.Parameter(values, held.requires_grad) if isinstance(held, nn.Parameter) else values
-    vars(made).update(vars(held))
-    return made
+def _sliced_copy(tensor: Tensor, indices_by_dim: Mapping[int, Array]) -> Tensor:
+    """Return a copy of a parameter or buffer that has only these indices along these dimensions."""
+    if not indices_by_dim:
+        # `deepcopy` refuses a tensor that has an autograd history.
+        return copy.deepcopy(tensor) if tensor.is_leaf else tensor.detach().clone()
+    sliced = tensor.detach()
+    for dim, indices in indices_by_dim.items():
+        sliced = sliced.index_select(dim, torch.from_numpy(indices).to(tensor.device))
+    if tensor.ndim == 4 and not tensor.is_contiguous():
+        sliced = sliced.contiguous(memory_format=torch.channels_last)
+    if isinstance(tensor, nn.Parameter):
+        sliced = nn.Parameter(sliced, tensor.requires_grad)
+    vars(sliced).update(vars(tensor))  # Libraries mark weights with attributes of their own.
+    return sliced
 
 
 def _set_attributes(model: nn.Module, values: Mapping[Attribute, int]) -> None:
+    """Write new values to the integer attributes of a model's modules."""
     modules = list(walk(model))
     for (position, name, item, old), new in values.items():
         state = vars(modules[position])
@@ -93,68 +104,3 @@ def _set_attributes(model: nn.Module, values: Mapping[Attribute, int]) -> None:
             state[name] = new
         elif new != old:
             state[name] = type(state[name])([*state[name][:item], new, *state[name][item + 1 :]])
-
-
-def _check(pruned: nn.Module, channels: Channels, resized: Callable[[Axis], int]) -> None:
-    """Run it. Each op must give the shapes that the groups foretell, until values steer."""
-    following = channels.following
-    outcome = trace_again(pruned, channels.example, following.run, channels.limits)
-    advice = "Keep another number of units there, or skip the groups that it uses."
-    if outcome.error:
-        cause = str(outcome.error).partition("\n")[0]
-        raise ModflowError(f"The pruned model fails: {cause} {advice}") from outcome.error
-    before, after = (
-        [n for n in run.nodes if type(facts_of(n)) is OpFacts]
-        for run in (following.run, run_facts(outcome.graph))
-    )
-    steering = _first_steering(following.run)
-    for old, new in zip_longest(before, after):
-        if old is not None and old in steering:
-            return
-        expected = old and [tuple(map(resized, axes)) for axes in following.results[old]]
-        found = new and list(shapes_of(facts_of(new).results))
-        if expected != found or old.target != new.target:
-            raise ModflowError(
-                f"The pruned model takes another way in {facts_of(old or new).call.scope}. It has "
-                f"{_described(new, found)}, and not {_described(old, expected)}. {advice}"
-            )
-
-
-def _described(node: fx.Node | None, shapes: Any) -> str:
-    facts = node and facts_of(node)
-    if not isinstance(facts, OpFacts):
-        return "no op"
-    return f"{facts.signature.op.name} to {shapes_text(shapes)}"
-
-
-def _first_steering(run: RunFacts) -> set[fx.Node]:
-    """The nodes from the first on whose place or size may follow from the values of weights."""
-    weighted = downstream(run.nodes, lambda facts: type(facts) is WeightFacts)
-    for at, node in enumerate(run.nodes):
-        facts = facts_of(node)
-        is_sized = isinstance(facts, OpFacts) and facts.sized_by_values
-        if node in weighted and (is_sized or controls_a_branch(facts)):
-            return set(run.nodes[at:])
-    return set()
-
-
-def _warn_of_idle_layers(channels: Channels, plan: Plan) -> None:
-    changed = {group.number for group, units in plan.items() if units != list(range(group.size))}
-    axes = enumerate(channels.following.system.sizes) if channels.idle else ()
-    sizes = {size for axis, size in axes if not changed.isdisjoint(channels.units.shares(axis))}
-    ran = {call.site for call in channels.following.run.calls}
-    idle: dict[str, None] = {}
-    for site, name, held in channels.idle:
-        is_spare_buffer = site in ran and not isinstance(held, nn.Parameter)
-        if not is_spare_buffer and not sizes.isdisjoint(held.shape):
-            path = site.join(name)
-            while site.parent and site not in ran and site.layer not in ran:
-                path, site = site.path, site.parent
-            idle[str(path)] = None
-    if idle:
-        warnings.warn(
-            f"{some(list(idle))} did not run in the trace, and may depend on the channels that "
-            "changed. They were left as they are. To prune them too, trace with an input and a "
-            "mode in which they run, such as mode='train'.",
-            stacklevel=4,
-        )
