@@ -157,8 +157,9 @@ class Record:
         graph: nx.DiGraph[int] = nx.DiGraph()
         for index, step in enumerate(self.steps):
             graph.add_node(index, kind=step.kind)
-            for source, _ in step.inputs:
-                graph.add_edge(source, index)
+        graph.add_edges_from(
+            [(source, index) for index, step in enumerate(self.steps) for source, _ in step.inputs]
+        )
         return graph
 
     @cached_property
@@ -260,7 +261,7 @@ class Record:
         return dict(children)
 
     @cached_property
-    def _paths_of_shared(self) -> dict[int, list[int]]:
+    def paths_of_shared(self) -> dict[int, list[int]]:
         shared: dict[int, list[int]] = {}
         for index, module in enumerate(self.modules):
             if module.same != index:
@@ -268,7 +269,7 @@ class Record:
         return shared
 
     def aliases(self, module: int) -> list[str]:
-        entries = self._paths_of_shared.get(self.modules[module].same, ())
+        entries = self.paths_of_shared.get(self.modules[module].same, ())
         return [self.modules[other].path or "" for other in entries if other != module]
 
     def local_name(self, module: int) -> str:
@@ -312,8 +313,11 @@ class Record:
     def bytes_of(self, weights: Iterable[int]) -> int | None:
         if self.operations is None:
             return None
-        rows = map(self.weights.__getitem__, weights)
-        return sum([row.size * item_size(row.dtype or "") for row in rows])
+        return sum(map(self._weight_bytes.__getitem__, weights))
+
+    @cached_property
+    def _weight_bytes(self) -> list[int]:
+        return [row.size * item_size(row.dtype or "") for row in self.weights]
 
     def module_of(self, call: int) -> Module:
         return self.modules[self.calls[call].module]
@@ -326,7 +330,12 @@ class Record:
 
     def scope(self, call: int | None) -> str:
         """The path of the innermost registered module at this call; the root goes by its class."""
-        for index in self.enclosing(call):
-            if path := self.module_of(index).path:
-                return path
-        return self.name
+        return self.name if call is None else self._scopes[call]
+
+    @cached_property
+    def _scopes(self) -> list[str]:
+        scopes: list[str] = []
+        for call in self.calls:
+            path = self.modules[call.module].path
+            scopes.append(path or (self.name if call.parent is None else scopes[call.parent]))
+        return scopes

@@ -158,11 +158,9 @@ class Attempts:
             return "real"  # Some weights are lazy, sharded or quantized.
         if sum(map(Tensor.numel, self._weights)) + self._example.elements() < _SMALL:
             return "real"
-        is_opaque = any(
-            isinstance(module, torch.jit.ScriptModule) or has_packed_weights(module)
-            for module in self._modules
-        )
-        return "real" if is_opaque else "shapes"
+        classes = set(map(type, self._modules))
+        is_scripted = any(issubclass(cls, torch.jit.ScriptModule) for cls in classes)
+        return "real" if is_scripted or has_packed_weights(*self._modules) else "shapes"
 
     def _runner(self, plan: _Plan) -> Runner:
         if plan.run == "shapes":

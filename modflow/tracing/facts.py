@@ -13,7 +13,7 @@ Every kind of node answers the same two questions, so no pass needs rules of its
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -44,6 +44,13 @@ class TensorSpec:
     dtype: torch.dtype | None = None
     nbytes: int = 0
     is_floating: bool = True
+    # What `shapes_of` and `dtypes_of` return for this tensor alone, which is the usual question.
+    shapes: tuple[Shape, ...] = field(init=False)
+    dtypes: tuple[str, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        shape, dtype = self.type
+        self.shapes, self.dtypes = ((), ()) if shape is None else ((shape,), (dtype or "",))
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -115,7 +122,7 @@ class OpFacts(Facts):
 
     signature: Signature
     operands: Sequence[fx.Node]  # its tensor arguments, in order
-    operand_specs: Sequence[TensorSpec]
+    operand_specs: tuple[TensorSpec, ...]
     grad_enabled: bool
     sized_by_values: bool  # Its shape depends on values, as after `x[mask]`.
 
@@ -139,7 +146,8 @@ class StockOp:
     """The single op of a stock layer that was not run. See `recording/shortcut.py`."""
 
     facts: OpFacts
-    tensors: dict[str, Tensor]  # the layer's weights and buffers that follow the input, by name
+    tensors: Sequence[Tensor]  # the op's operands after the input: the layer's weights and buffers
+    names: Sequence[str]  # those tensors' names in the layer
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -324,11 +332,15 @@ def run_facts(graph: fx.Graph) -> RunFacts:
     return next(iter(reversed(graph.nodes))).meta[RUN]  # type: ignore[no-any-return]
 
 
-def shapes_of(specs: Iterable[TensorSpec]) -> tuple[Shape, ...]:
+def shapes_of(specs: Sequence[TensorSpec]) -> tuple[Shape, ...]:
     """Return the shapes of these tensors, leaving out proxies and ragged tensors."""
-    return tuple([shape for spec in specs if (shape := spec.type.shape) is not None])
+    if len(specs) == 1:
+        return specs[0].shapes
+    return tuple([shape for spec in specs for shape in spec.shapes])
 
 
-def dtypes_of(specs: Iterable[TensorSpec]) -> tuple[str, ...]:
+def dtypes_of(specs: Sequence[TensorSpec]) -> tuple[str, ...]:
     """Return the name of a dtype for each shape that `shapes_of` returns."""
-    return tuple([spec.type.dtype or "" for spec in specs if spec.type.shape is not None])
+    if len(specs) == 1:
+        return specs[0].dtypes
+    return tuple([dtype for spec in specs for dtype in spec.dtypes])

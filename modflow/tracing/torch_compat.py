@@ -29,6 +29,8 @@ is_transformed = _functorch.is_functorch_wrapped_tensor
 
 _function_mode_count = torch._C._len_torch_function_stack
 
+_PLAIN = (Tensor, nn.Parameter)
+
 CALL = "_call_impl"  # the method behind `module(...)`, hooks included
 COMPILED_CALL = "_compiled_call_impl"  # its replacement after `module.compile()`
 CONV_FORWARD = "_conv_forward"
@@ -41,15 +43,30 @@ HOOK_TABLES = frozenset(name for name in vars(nn.Module()) if "hooks" in name)
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """Like `named_children`, but with every name of a shared child, and never hidden."""
-    return _filled(module._modules)
+    return _filled(table) if (table := module._modules) else []
 
 
 def parameters(module: nn.Module) -> list[tuple[str, Tensor]]:
-    return _filled(module._parameters)
+    return _filled(table) if (table := module._parameters) else []
 
 
 def buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
-    return _filled(module._buffers)
+    return _filled(table) if (table := module._buffers) else []
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Tell whether calling a module does more than call its `forward`."""
+    hooks = nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or hooks._global_backward_hooks
+        or hooks._global_backward_pre_hooks
+    )
 
 
 def own_slots(module: nn.Module) -> list[tuple[Any, str, Tensor]]:
@@ -131,7 +148,7 @@ def _identifier(name: str) -> str:
 
 
 def _filled(table: Any) -> list[tuple[str, Any]]:
-    return [item for item in table.items() if item[1] is not None] if table else []
+    return [item for item in table.items() if item[1] is not None]
 
 
 def dispatcher_name(func: Any) -> str | None:
@@ -164,7 +181,7 @@ def schema(overload: Any) -> Any:
 
 def storage_of(tensor: Any) -> Any:
     """None for a proxy, and for layouts without a storage of their own."""
-    if not isinstance(tensor, Tensor):
+    if type(tensor) not in _PLAIN and not isinstance(tensor, Tensor):  # The first test is quicker.
         return None
     try:
         return tensor.untyped_storage()

@@ -205,7 +205,9 @@ class Tracer(fx.Tracer):
                 self._executor.failure = None
                 result = self._proxies.replace_failed_call(call, args, kwargs)
             with torch_compat.no_function_modes():
-                call.results = self._dataflow.specs(nested.tensors_in(result, objects=False))
+                is_simple = type(result) is Tensor
+                returned = (result,) if is_simple else nested.tensors_in(result, objects=False)
+                call.results = self._dataflow.specs(returned)
                 if is_layer:
                     node, result = self._boundary.finish_layer(call, *fx_args, result, states)
                 if self._editing:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from math import prod
 
 from modflow.record import Record, Shape, item_size
@@ -22,7 +23,8 @@ def macs_by_node(record: Record, members: Mapping[str, Iterable[int]]) -> dict[s
     return macs
 
 
-def total_bytes(shapes: Sequence[Shape], dtypes: Sequence[str] | None) -> int | None:
+@lru_cache(maxsize=2**10)
+def total_bytes(shapes: tuple[Shape, ...], dtypes: tuple[str, ...] | None) -> int | None:
     if dtypes is None:
         return None
     return sum(

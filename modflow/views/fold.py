@@ -8,7 +8,7 @@ from typing import Generic
 import networkx as nx
 
 from modflow.record.constants import is_constant
-from modflow.views.reduce import N
+from modflow.views.reduce import N, producers_by_node
 
 
 @dataclass
@@ -22,16 +22,19 @@ def fold(graph: nx.DiGraph[N], mode: str) -> Folding[N]:
     position: dict[N, int] = {}
     host: dict[N, N] = {}
     constants: set[N] = set()
-    for (node, producers), facts in zip(graph.pred.items(), graph.nodes.values(), strict=True):
-        if mode != "none" and is_constant(facts["kind"], producers, constants):
-            constants.add(node)
-            continue
-        hosts = {host[producer] for producer in producers if producer in host}
-        if facts["kind"] != "op" or mode == "none" or (mode == "joins" and len(hosts) > 1):
-            host[node] = node
-            position[node] = len(position)
-        else:
-            host[node] = max(hosts, key=position.__getitem__)
+    producers_of = producers_by_node(graph)
+    for node, facts in graph.nodes(data=True):
+        if facts["kind"] == "op" and mode != "none":
+            producers = producers_of[node]
+            if is_constant("op", producers, constants):
+                constants.add(node)
+                continue
+            hosts = {host[producer] for producer in producers if producer in host}
+            if mode != "joins" or len(hosts) == 1:
+                host[node] = max(hosts, key=position.__getitem__)
+                continue
+        host[node] = node
+        position[node] = len(position)
     wiring = _contract(graph, host) if mode == "merge" else graph
 
     for node in reversed([node for node in graph if node in constants]):

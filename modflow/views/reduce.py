@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Hashable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import networkx as nx
 
@@ -12,6 +12,11 @@ from modflow.options import over_limit
 N = TypeVar("N", bound=Hashable)
 
 _FEW = 64
+
+
+def producers_by_node(graph: nx.DiGraph[N]) -> dict[N, dict[N, Any]]:
+    """Return what `graph.pred` shows, but as plain dicts, over which a loop is twice as quick."""
+    return graph._pred  # type: ignore[attr-defined, no-any-return]
 
 
 def sources(
@@ -26,16 +31,16 @@ def sources(
     # What a node hands to its consumers: its nearest kept ancestors as positions in `order`,
     # and a bitset of all that lie behind those. Freed after the last consumer.
     offered: dict[N, tuple[list[int], int]] = {}
-    waiting = dict(graph.out_degree())
-    for node, producers in graph.pred.items():
-        parts = [offered[producer] for producer in producers]
+    waiting = {node: len(consumers) for node, consumers in graph.adjacency()}
+    for node, producers in producers_by_node(graph).items():
+        parts = list(map(offered.__getitem__, producers))
         nearest, behind = parts[0] if len(parts) == 1 else _merged(parts)
         for producer in producers:
             waiting[producer] -= 1
             if not waiting[producer]:
                 del offered[producer]
         if node in kept:
-            yield node, [order[at] for at in nearest]
+            yield node, list(map(order.__getitem__, nearest))
             if reduce:
                 for at in nearest:
                     behind |= 1 << at

@@ -148,15 +148,11 @@ def _call_attributes(record: Record, index: int) -> dict[str, Any]:
     call = record.calls[index]
     module = record.modules[call.module]
     attributes = _attributes(record, "layer", module.type, call, record.weights_under(call.module))
-    attributes.update(
-        path=module.path,
-        call=call.number,
-        bases=list(_bases(module.classes)),
-        config=module.config,
-        scope=record.scope(call.parent),
-        aliases=record.aliases(call.module),
-        functional=call.functional,
-    )
+    attributes["path"], attributes["call"] = module.path, call.number
+    attributes["bases"], attributes["config"] = list(_bases(module.classes)), module.config
+    attributes["scope"], attributes["functional"] = record.scope(call.parent), call.functional
+    if module.same in record.paths_of_shared:
+        attributes["aliases"] = record.aliases(call.module)
     return attributes
 
 

@@ -202,8 +202,7 @@ def _install_hooks(
                     hook(inner)
     for module, each in hooks.values():
         each.install(module)
-    for module in walk(copier.copy(run.model)):
-        reroute_bound_forwards(vars(module), lambda each: type(each) is HookedForward)
+    reroute_bound_forwards(list(walk(copier.copy(run.model))), HookedForward)
     return {each for _, each in hooks.values()}
 
 

@@ -196,5 +196,5 @@ def _feature_shapes(run: RunFacts, names: set[str]) -> list[tuple[int, ...]]:
 
     own = reached_by(names) - reached_by({"input_ids"})
     results = (facts_of(node).results[:1] for node in run.nodes if node in own)
-    shapes = shapes_of(spec for specs in results for spec in specs if spec.is_floating)
+    shapes = shapes_of([spec for specs in results for spec in specs if spec.is_floating])
     return [shape for shape in shapes if len(shape) > 1]

@@ -43,7 +43,10 @@ class OperationLowering:
         # its memory has been written to.
         self._result: dict[fx.Node, Result] = {}
         self._flows: dict[fx.Node, tuple[Result, ...]] = {}
-        self._derived: dict[Hashable, tuple[int | None, Axes | None]] = {}
+        # The name, results, multiply-adds and axes of an op, which repeat throughout a model.
+        self._derived: dict[
+            Hashable, tuple[str, tuple[TensorType, ...], int | None, Axes | None]
+        ] = {}
 
     def add(self, node: fx.Node, step: int | None) -> None:
         """Add a node of the outer graph, with its body."""
@@ -73,26 +76,31 @@ class OperationLowering:
 
     def _op_row(self, facts: OpFacts, step: int | None) -> Operation:
         signature = facts.signature
-        op, key = signature.op, (signature, *facts.operand_specs, *facts.results[:1])
-        if key not in self._derived:
-            self._derived[key] = macs_of(facts), _axes(signature, facts)
+        key = signature, facts.operand_specs, *facts.results
+        derived = self._derived.get(key)
+        if derived is None:
+            op, types = signature.op, _types(facts.results)
+            derived = op.qualified_name, types, macs_of(facts), _axes(signature, facts)
+            self._derived[key] = derived
             if op.rearranges:
                 self.rearranging.add(op.name)
+        name, types, macs, axes = derived
         return Operation(
             "escape" if type(facts) is ValueReadFacts else "op",
-            op.qualified_name,
+            name,
             facts.call.index,
             step,
-            _types(facts.results),
+            types,
             tuple(map(self._result.get, facts.operands)),
             self._all_flows(facts.reads),
             signature.plain_arguments,
             facts.grad_enabled,
             None,
-            *self._derived[key],
+            macs,
+            axes,
             signature.patterns,
             signature.written,
-            op.autograd.detaches,
+            signature.op.autograd.detaches,
             facts.sized_by_values,
             None if facts.source is None else facts.source.text,
         )
@@ -115,17 +123,20 @@ class OperationLowering:
 
     def _add_stock_layer(self, node: fx.Node, stock_op: StockOp, step: int | None) -> None:
         """Add the rows that the layer's body would have given."""
-        facts = stock_op.facts
-        module, first = self._run.modules[facts.call.site.index], len(self.operations)
-        rows, count = (*module.weights, *module.buffers), len(module.weights)
-        for name, spec in zip(stock_op.tensors, facts.operand_specs[1:], strict=True):
-            at = (module.names or ()).index(name)
-            row = Operation(
-                "weight" if at < count else "buffer", "", facts.call.index, step, (spec.type,)
-            )
+        facts, operations = stock_op.facts, self.operations
+        module, call = self._run.modules[facts.call.site.index], facts.call.index
+        names, rows, count = (
+            module.names or (),
+            module.weights + module.buffers,
+            len(module.weights),
+        )
+        held: tuple[Result, ...] = ()
+        for position, name in enumerate(stock_op.names, 1):
+            at, spec = names.index(name), facts.operand_specs[position]
+            row = Operation("weight" if at < count else "buffer", "", call, step, (spec.type,))
             row.held = rows[at]
-            self.operations.append(row)
-        held = tuple([(at, 0) for at in range(first, len(self.operations))])
+            held += ((len(operations), 0),)
+            operations.append(row)
         row = self._op_row(facts, step)
         row.operands, row.reads = row.operands + held, row.reads + held
         self._append(node, row)

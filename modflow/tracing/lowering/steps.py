@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from torch import fx
 
@@ -33,15 +33,19 @@ from modflow.tracing.recording.source_lines import SourceLine
 class _Carried:
     """What a node amounts to in the graph of steps."""
 
-    results: dict[Result, None] = field(default_factory=dict)
+    results: dict[Result, None]
     # The weights of layers, by layer, that have not met an activation yet. Where they do, as in
     # `x @ layer.weight.T`, is a functional call.
-    pending: dict[int, set[int]] = field(default_factory=dict)
+    pending: dict[int, set[int]]
     folded: tuple[int, ...] = ()  # the weights of leaves that are folded like ops
     is_activation: bool = False
 
 
-_NOTHING = _Carried()
+_NOTHING = _Carried({}, {})
+
+
+def _activation(results: dict[Result, None]) -> _Carried:
+    return _Carried(results, {}, (), True)
 
 
 class StepLowering:
@@ -91,17 +95,18 @@ class StepLowering:
         return {(index, 0): None}
 
     def _gather(self, nodes: Collection[fx.Node], reader: ModuleCall) -> _Carried:
-        parts = [self._carried.get(node) or self._follow(node, reader) for node in nodes]
-        if len(parts) == 1 and not parts[0].pending:
-            return parts[0]  # most nodes read one other; nobody changes what is returned
-        merged = _Carried()
-        for part in parts:
+        merged = None
+        for node in nodes:
+            part = self._carried.get(node) or self._follow(node, reader)
+            if len(nodes) == 1 and not part.pending:
+                return part  # Most nodes read one other, and no caller changes such a result.
+            merged = merged or _Carried({}, {})
             merged.results.update(part.results)
             merged.is_activation |= part.is_activation
             merged.folded += part.folded
             for layer, weights in part.pending.items():
                 merged.pending.setdefault(layer, set()).update(weights)
-        return merged
+        return merged or _Carried({}, {})
 
     def _follow(self, node: fx.Node, reader: ModuleCall) -> _Carried:
         """What a node carries that is no step itself."""
@@ -134,15 +139,15 @@ class StepLowering:
         name = self._ids.next(f"<input:{facts.name}>")[0]
         step = _step("input", name, 0, (), (), facts.results)
         step.floating = facts.results[0].is_floating
-        return _Carried(self._add(step, node), is_activation=True)
+        return _activation(self._add(step, node))
 
     def _read_weight(self, node: fx.Node, facts: WeightFacts, reader: ModuleCall) -> _Carried:
         index, (site, name) = facts.row, facts.holder or (None, "")
         if site and site.layer and site.layer.index:
             (self._weight_specs[index],) = facts.results
-            return _Carried(pending={site.layer.index: {index}})
+            return _Carried({}, {site.layer.index: {index}})
         if site and site.role == "leaf" and site.index:
-            return _Carried(folded=(index,))
+            return _Carried({}, {}, (index,))
         if index not in self._parameter_steps:
             self._parameter_steps[index] = len(self.steps)
             path = site.join(name) if site else None
@@ -150,7 +155,7 @@ class StepLowering:
             step = _step("parameter", node_id, reader.index, (), (), facts.results)
             step.weights, step.source = (index,), _text(facts.source)
             self._add(step, node)
-        return _Carried({(self._parameter_steps[index], 0): None})
+        return _Carried({(self._parameter_steps[index], 0): None}, {})
 
     def _add_layer(self, node: fx.Node, facts: Facts) -> _Carried:
         call, body = facts.call, node.meta.get(BODY)
@@ -169,10 +174,10 @@ class StepLowering:
         step = Step("layer", self._name_call(call.index), call.index, inputs)
         step.in_shapes, step.out_shapes = lowered.in_shapes, lowered.out_shapes
         step.out_dtypes, step.source = lowered.out_dtypes, lowered.source
-        carried = _Carried(self._add(step, node), is_activation=True)
+        carried = _activation(self._add(step, node))
         if body is not None:
             kept = {(len(self.steps) - 1, step.kept_slot): None}
-            self._of_body[body] = _Carried(kept, is_activation=True)
+            self._of_body[body] = _activation(kept)
         return carried
 
     def _add_op(self, node: fx.Node, facts: OpFacts) -> _Carried:
@@ -188,7 +193,7 @@ class StepLowering:
             return carried
         elif self._completes_call(carried.pending, inputs, facts):
             self.step_of[node] = len(self.steps) - 1
-            return _Carried(carried.results, is_activation=True)
+            return _activation(carried.results)
         elif signature.op.mixes_data:
             inputs += tuple(self._as_data(carried.pending, caller, facts.source))
         else:
@@ -202,14 +207,15 @@ class StepLowering:
             )
             if len(inputs) == 1:
                 self.step_of[node] = inputs[0][0]
-                return _Carried({inputs[0]: None}, is_activation=True)
+                return _activation({inputs[0]: None})
         read = facts.operand_specs
         if not signature.reads_all:
-            read = [read[at] for at in signature.read]
+            read = tuple([read[at] for at in signature.read])
         step = _step("op", signature.op.name, caller, inputs, read, facts.results)
         step.source = _text(facts.source)
-        step.weights, step.floating = carried.folded, all(s.is_floating for s in facts.results[:1])
-        return _Carried(self._add(step, node), is_activation=carried.is_activation)
+        step.weights = carried.folded
+        step.floating = not facts.results or facts.results[0].is_floating
+        return _Carried(self._add(step, node), {}, (), carried.is_activation)
 
     def _completes_call(
         self, pending: dict[int, set[int]], inputs: tuple[Result, ...], facts: Facts
@@ -232,8 +238,8 @@ class StepLowering:
         weights: set[int],
         caller: int,
         inputs: tuple[Result, ...],
-        given: Iterable[TensorSpec],
-        results: Collection[TensorSpec],
+        given: Sequence[TensorSpec],
+        results: Sequence[TensorSpec],
         source: SourceLine | None,
     ) -> Result:
         step = _step("layer", "", len(self.calls), inputs, given, results)
@@ -291,17 +297,25 @@ def _step(
     name: str,
     call: int,
     inputs: tuple[Result, ...],
-    given: Iterable[TensorSpec],
-    results: Collection[TensorSpec],
+    given: Sequence[TensorSpec],
+    results: Sequence[TensorSpec],
 ) -> Step:
     return Step(kind, name, call, inputs, shapes_of(given), shapes_of(results), dtypes_of(results))
 
 
 def _unnamed_call(call: ModuleCall) -> Call:
     parent = call.parent.index if call.parent else None
-    shapes = shapes_of(call.inputs), shapes_of(call.results)
+    inputs, results = shapes_of(call.inputs), shapes_of(call.results)
     return Call(
-        "", call.site.index, 0, parent, *shapes, False, dtypes_of(call.results), _text(call.source)
+        "",
+        call.site.index,
+        0,
+        parent,
+        inputs,
+        results,
+        False,
+        dtypes_of(call.results),
+        _text(call.source),
     )
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from modflow.errors import ModflowError
 from modflow.tracing import torch_compat
-from modflow.tracing.modules.layers import walk
+from modflow.tracing.modules.layers import attribute_types, walk
 from modflow.tracing.modules.sites import Site, Sites
 from modflow.tracing.modules.snapshot import Snapshot
 from modflow.tracing.recording import notes
@@ -55,6 +55,9 @@ def _watch_calls(log: UndoLog) -> None:
         if site.path is None:
             return router.call_module(module, partial(original, module), args, kwargs)
         router.sites.use(site)
+        forward = site.module.__dict__.get("forward")
+        if type(forward) is _Forward and not torch_compat.has_hooks(site.module):
+            return forward.run(args, kwargs)  # torch would do just this, by a longer way.
         return original(site.module, *args, **kwargs)
 
     def call_function(function: type, forward: Any, args: Any, kwargs: Any) -> Any:
@@ -104,16 +107,17 @@ def route_calls(router: Router, log: UndoLog) -> None:
     """Send this thread's module calls to the tracer. Its snapshot undoes what is set on modules."""
     router.sites.separate_names()
     for sites in router.sites.of_module.values():
-        state = vars(sites[0].module)
+        first = sites[0]
+        state = first.module.__dict__
         state.pop(torch_compat.COMPILED_CALL, None)
-        if sites[0].role != "part" or any(site.role != "part" for site in sites):
-            forward = getattr(sites[0].module, "forward", None)
-            state["forward"] = _Forward(router, sites[0], forward)
+        if first.role != "part" or any(site.role != "part" for site in sites):
+            forward = getattr(first.module, "forward", None)
+            state["forward"] = _Forward(router, first, forward)
             for site in sites if len(sites) > 1 else ():
                 site.forward = _Forward(router, site, forward)
                 log.add(partial(setattr, site, "forward", None))  # sites outlive the router
-    for sites in router.sites.of_module.values():
-        reroute_bound_forwards(vars(sites[0].module), lambda each: type(each) is _Forward)
+    modules = [sites[0].module for sites in router.sites.of_module.values()]
+    reroute_bound_forwards(modules, _Forward)
     _watched_calls.hold(log)
     if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled yet
         _eager.hold(log)
@@ -121,13 +125,16 @@ def route_calls(router: Router, log: UndoLog) -> None:
     _thread.router = router
 
 
-def reroute_bound_forwards(state: dict[str, Any], is_wrapper: Callable[[Any], bool]) -> None:
-    """`self.step = self.child.forward` was bound before that `forward` was wrapped."""
-    if types.MethodType in map(type, state.values()):
+def reroute_bound_forwards(modules: list[nn.Module], wrapper: type[Any]) -> None:
+    """Make an attribute such as `self.step = self.child.forward` refer to the wrapped `forward`.
+
+    It was bound before that `forward` was replaced by an instance of `wrapper`.
+    """
+    for state in map(vars, modules) if types.MethodType in attribute_types(modules) else ():
         for name, value in state.items():
             if type(value) is types.MethodType and isinstance(value.__self__, nn.Module):
                 watched: Any = vars(value.__self__).get("forward")
-                if is_wrapper(watched) and watched.__wrapped__ == value:
+                if type(watched) is wrapper and watched.__wrapped__ == value:
                     state[name] = watched
 
 
@@ -146,17 +153,18 @@ class _Forward:
         self._router, self._site, self.__wrapped__ = router, site, forward
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.run(args, kwargs)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         router, site, forward = self._router, self._site, self.__wrapped__
         if _thread.router is not router:
             router.notes.add(site.path or router.sites.all[0].cls.__name__, notes.OTHER_THREAD)
             return forward(*args, **kwargs)
-        handle = site.module if site.handle is None else site.handle
-        is_own_method = (
-            site.handle is not None and getattr(forward, "__self__", None) is site.module
-        )
-        if is_own_method and site.children:
+        if site.handle is None:
+            return router.call_module(site.module, forward, args, kwargs)
+        if site.children and getattr(forward, "__self__", None) is site.module:
             forward = types.MethodType(forward.__func__, site.handle)
-        return router.call_module(handle, forward, args, kwargs)
+        return router.call_module(site.handle, forward, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name in self.__slots__:  # not set yet, as in a copy under way

@@ -18,6 +18,7 @@ from modflow.tracing.modules.sites import Site, Sites
 from modflow.tracing.recording.dataflow import dtype_name
 from modflow.tracing.torch_compat import storage_of
 
+_PLAIN = (nn.Parameter, Tensor)
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # differs from run to run
 
 
@@ -27,21 +28,23 @@ def tables(
     """Make the three tables, and tell each node of a weight or buffer which row it is."""
     weights, buffers = _Table(), _Table()
     lineage: Callable[[type], tuple[tuple[str, ...], int]] = cache(_lineage)
+    wrapped_function: Callable[[type], str] = cache(_wrapped_function)
     modules = []
     for site in sites.all:
-        module = site.module
-        parameters, kept = torch_compat.parameters(module), torch_compat.buffers(module)
+        module, names = site.module, list[str]()
+        own_weights = weights.rows_of(torch_compat.parameters(module), site, names)
+        own_buffers = buffers.rows_of(torch_compat.buffers(module), site, names)
         classes, forward_class = lineage(site.cls)
         row = Module(
             site.path,
             classes,
-            _config(module) or (_wrapped_function(site.cls) if site.role == "leaf" else ""),
+            _config(module) or (wrapped_function(site.cls) if site.role == "leaf" else ""),
             site.role,
             site.parent.index if site.parent else None,
             sites.of_module[id(module)][0].index,
-            tuple([weights.row(held, site, name) for name, held in parameters]),
-            tuple([buffers.row(held, site, name) for name, held in kept]),
-            tuple([name for name, _ in parameters + kept]),
+            own_weights,
+            own_buffers,
+            tuple(names),
             forward_class,
         )
         modules.append(row)
@@ -61,15 +64,28 @@ class _Table:
         self.positions: dict[int, int] = {}
         self._first_at: dict[Hashable, int] = {}  # by place in memory
 
-    def row(self, held: Tensor, site: Site | None, name: str) -> int:
-        position = self.positions.get(id(held))
+    def rows_of(
+        self, tensors: list[tuple[str, Tensor]], site: Site, names: list[str]
+    ) -> tuple[int, ...]:
+        """Return the rows of a module's own tensors, and add their names to `names`."""
+        rows: tuple[int, ...] = ()
+        for name, tensor in tensors:
+            rows += (self.row(tensor, site, name),)
+            names.append(name)
+        return rows
+
+    def row(self, tensor: Tensor, site: Site | None, name: str) -> int:
+        """Return the row of a tensor, adding one under this module and name if it has none."""
+        position = self.positions.get(id(tensor))
         if position is None:
-            position = same = self.positions[id(held)] = len(self.rows)
-            shape, size = (None, 0) if is_lazy(held) else (tuple(held.shape), held.numel())
-            if size and type(held) in (nn.Parameter, Tensor) and (storage := storage_of(held)):
-                same = self._first_at.setdefault((storage, held.storage_offset()), position)
-            path, dtype = site.join(name) if site else None, dtype_name(held.dtype)
-            self.rows.append(Weight(path, size, held.requires_grad, shape, dtype, same))
+            position = same = self.positions[id(tensor)] = len(self.rows)
+            is_plain = type(tensor) in _PLAIN
+            has_shape = is_plain or not is_lazy(tensor)
+            shape, size = (tuple(tensor.shape), tensor.numel()) if has_shape else (None, 0)
+            if size and is_plain and (storage := storage_of(tensor)) is not None:
+                same = self._first_at.setdefault((storage, tensor.storage_offset()), position)
+            path, dtype = site.join(name) if site else None, dtype_name(tensor.dtype)
+            self.rows.append(Weight(path, size, tensor.requires_grad, shape, dtype, same))
         return position
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
 import torch
 from torch import nn
@@ -54,25 +55,37 @@ def is_leaf(module: nn.Module, children: list[tuple[str, nn.Module]], *, is_root
     if isinstance(module, nn.MultiheadAttention | torch.jit.ScriptModule):
         return True
     helpers = [child for name, child in children if name != "parametrizations"]
-    origins = [cls.__module__ for cls in type(module).__mro__]
-    if not helpers or any(origin.startswith("torch.ao.nn.") for origin in origins):
+    is_quantized, is_stock_layer = _ancestry(type(module))
+    if not helpers or is_quantized:
         return True
-    is_stock_layer = any(
-        origin.startswith("torch.nn.modules.") and not origin.endswith(_COMPOSITES)
-        for origin in origins
-    )
     if is_stock_layer:
         return not any(torch_compat.parameters(part) for child in helpers for part in walk(child))
     # Weights of its own and, say, an activation. As one node, the whole model would say nothing.
     return not is_root and _holds_state(module) and not any(map(is_stateful, helpers))
 
 
+def _ancestry(cls: type) -> tuple[bool, bool]:
+    """Tell whether a class derives from a quantized layer, and from one of `torch.nn`'s layers."""
+    origins = [base.__module__ for base in cls.__mro__]
+    stock = (origin for origin in origins if origin.startswith("torch.nn.modules."))
+    is_quantized = any(origin.startswith("torch.ao.nn.") for origin in origins)
+    return is_quantized, any(not origin.endswith(_COMPOSITES) for origin in stock)
+
+
 def is_stateful(module: nn.Module) -> bool:
-    return any(map(_holds_state, walk(module) if torch_compat.children(module) else (module,)))
+    if _holds_state(module):
+        return True
+    return bool(torch_compat.children(module)) and any(map(_holds_state, walk(module)))
 
 
-def has_packed_weights(module: nn.Module) -> bool:
-    return torch.ScriptObject in map(type, vars(module).values())
+def attribute_types(modules: Iterable[nn.Module]) -> Iterator[type]:
+    """Yield the type of each plain attribute of these modules, at the speed of C."""
+    return map(type, chain.from_iterable(map(dict.values, map(vars, modules))))
+
+
+def has_packed_weights(*modules: nn.Module) -> bool:
+    """Tell whether any of the modules keeps quantized weights in a C++ object."""
+    return torch.ScriptObject in attribute_types(modules)
 
 
 def _holds_state(module: nn.Module) -> bool:
@@ -89,4 +102,5 @@ def walk(root: nn.Module) -> Iterator[nn.Module]:
         if id(module) not in seen:
             seen.add(id(module))
             yield module
-            pending += [child for _, child in reversed(torch_compat.children(module))]
+            for _, child in reversed(torch_compat.children(module)):
+                pending.append(child)

@@ -79,13 +79,16 @@ class Sites:
         pending: list[tuple[nn.Module, Site | None, str]] = [(top, None, "")]
         while pending:
             module, parent, name = pending.pop()
-            if id(module) in self.of_module and self._is_left_out(module, parent, path):
+            is_known = id(module) in self.of_module
+            if is_known and self._is_left_out(module, parent, path):
                 continue
             own_path = _join(parent.attribute_path, name) if parent else path
             site = Site(len(self.all), module, type(module), own_path, own_path, parent)
             self.all.append(site)
-            self.of_module.setdefault(id(module), []).append(site)
-            self.of_handle.setdefault(id(module), site)
+            if is_known:
+                self.of_module[id(module)].append(site)
+            else:
+                self.of_module[id(module)], self.of_handle[id(module)] = [site], site
             if own_path:
                 site.path = self._path_of(module)
             children = torch_compat.children(module)
@@ -93,7 +96,8 @@ class Sites:
             self.note_weights(site, is_new=True)
             if parent:
                 parent.children[name] = site
-            pending += [(child, site, name) for name, child in reversed(children)]
+            for name, child in reversed(children):
+                pending.append((child, site, name))
         if path == "" and not any(site.role == "layer" for site in self.all):
             self._make_root_a_layer_if_it_matches()
         return self.all[start]
@@ -114,10 +118,11 @@ class Sites:
 
     def note_weights(self, site: Site, *, is_new: bool = False) -> None:
         for name, weight in torch_compat.parameters(site.module):
-            holders = self.holders.setdefault(id(weight), [])
-            if not holders:
+            holders = self.holders.get(id(weight))
+            if holders is None:
+                self.holders[id(weight)] = [(site, name)]
                 self.weights.append(weight)
-            if is_new or (site, name) not in holders:
+            elif is_new or (site, name) not in holders:
                 holders.append((site, name))
 
     def use(self, site: Site) -> None:
@@ -194,7 +199,7 @@ class Sites:
         for parent in {site.parent for site in shared if site.parent and not site.parent.layer}:
             self._install_children(parent)
         for key, holders in self.holders.items():
-            if len({id(site.module) for site, _ in holders}) > 1:
+            if len(holders) > 1 and len({id(site.module) for site, _ in holders}) > 1:
                 for site, name in holders:
                     self._watch_weight(site, name, key)
 
@@ -224,7 +229,7 @@ class Sites:
         if site.parent is not None and site.parent.layer is not None:
             site.layer = site.parent.layer
             return
-        if any(id(child) in self.of_module for _, child in children):
+        if children and any(id(child) in self.of_module for _, child in children):
             children = [item for item in children if not _encloses(item[1], site)]
         leaf = site.is_leaf = (
             is_leaf(site.module, children, is_root=site.path == "")

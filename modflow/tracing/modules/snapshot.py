@@ -10,9 +10,9 @@ import sys
 import types
 from argparse import Namespace
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 from functools import partial
-from itertools import compress, starmap
+from itertools import chain, compress, filterfalse, repeat, starmap
 from typing import Any
 
 import numpy as np
@@ -50,9 +50,10 @@ class Snapshot:
         self.on_restore(self._empty_again)
 
     def keep_modules(self, modules: Iterable[nn.Module]) -> None:
-        fresh = [module for module in modules if self._first_time(module)]
-        for module in fresh:
-            self._keep_module(module, _DEPTH)
+        """Remember these modules' attributes and tables, and the objects in them."""
+        fresh = {id(module): module for module in modules if id(module) not in self._kept}
+        self._kept.update(fresh)
+        self._keep_modules(list(fresh.values()), _DEPTH)
 
     def keep(self, value: Any, depth: int = _DEPTH) -> None:
         """Remember a container or an object, and what it holds."""
@@ -60,7 +61,7 @@ class Snapshot:
             return
         held: Iterable[Any] = ()
         if isinstance(value, nn.Module):
-            self._keep_module(value, depth - 1)
+            self._keep_modules([value], depth - 1)
             for _, child in torch_compat.children(value):
                 self.keep(child, depth)
         elif isinstance(value, dict):
@@ -146,36 +147,48 @@ class Snapshot:
         self._contents.append((value, saved))
         return saved.values()
 
-    def _keep_attributes_of(self, tensors: Iterable[Tensor | None]) -> None:
-        for tensor in tensors:
-            if tensor is None:
-                continue
-            state = tensor.__dict__
-            if not state:
-                self._were_empty.append(state)
-            elif self._first_time(state):
-                self._keep_dict(state)
+    def _keep_dicts(self, dicts: list[dict[Any, Any]]) -> None:
+        """Remember which items these dicts have, but nothing of what is inside the items."""
+        saved = list(map(dict, dicts))
+        self.on_restore(partial(_reset_dicts, dicts, saved))
+        self._contents += zip(dicts, saved, strict=True)
 
-    def _keep_module(self, module: nn.Module, depth: int) -> None:
-        state = vars(module)
-        saved = state.copy()
-        self.on_restore(partial(_reset_module, module, type(module), saved))
-        self._contents.append((state, saved))
-        for name, value in saved.items():
-            kind = type(value)
-            if kind in _IGNORED:
-                if kind is Tensor:
-                    self._keep_attributes_of((value,))
-                continue
-            if kind in _MUTABLE and not value:
-                self._were_empty.append(value)
-            elif name in _OWN_TABLES:
-                if isinstance(value, dict):
-                    self._keep_dict(value)  # what a hook collects is the hook's own business
-                if name in _TENSOR_TABLES:
-                    self._keep_attributes_of(value.values())
-            else:
+    def _keep_modules(self, modules: list[nn.Module], depth: int) -> None:
+        """Remember the modules all at once.
+
+        A module has some 25 attributes, of which most are numbers or empty tables of hooks. Sorting
+        those out with `map` and `filter` is several times quicker than a loop in Python.
+        """
+        states = list(map(vars, modules))
+        saved = list(map(dict.copy, states))
+        self.on_restore(partial(_reset_modules, modules, list(map(type, modules)), saved))
+        self._contents += zip(states, saved, strict=True)
+        values = list(chain.from_iterable(map(dict.values, saved)))
+        kinds = list(map(type, values))
+
+        def of_kinds(wanted: Container[type]) -> list[Any]:
+            return list(compress(values, map(wanted.__contains__, kinds)))
+
+        containers = of_kinds(_MUTABLE)
+        self._were_empty += filterfalse(None, containers)
+        others = [*filter(None, containers), *of_kinds(set(kinds) - _MUTABLE - _IGNORED)]
+
+        # torch's own tables are not searched: what a hook collects is the hook's own business.
+        tables = {
+            name: list(filter(None, map(dict.get, saved, repeat(name)))) for name in _OWN_TABLES
+        }
+        own = {id(table): table for table in chain.from_iterable(tables.values())}
+        self._keep_dicts([table for table in own.values() if isinstance(table, dict)])
+        for value in others:
+            is_literal = type(value) is tuple and LITERALS.issuperset(map(type, value))
+            if not is_literal and id(value) not in own:
                 self.keep(value, depth)
+
+        tensors = of_kinds({Tensor}) if Tensor in kinds else []
+        tensors += [each for name in _TENSOR_TABLES for t in tables[name] for each in t.values()]
+        attributes = [tensor.__dict__ for tensor in tensors if tensor is not None]
+        self._were_empty += filterfalse(None, attributes)
+        self._keep_dicts(list(filter(self._first_time, filter(None, attributes))))
 
 
 _TENSOR_TABLES = (torch_compat.PARAMETERS, torch_compat.BUFFERS)
@@ -248,14 +261,26 @@ def _reset_dict(container: dict[Any, Any], saved: dict[Any, Any]) -> None:
             base.__setitem__(container, key, value)
 
 
-def _reset_module(module: nn.Module, cls: type, saved: dict[str, Any]) -> None:
-    state = vars(module)
-    state.update(saved)
-    if len(state) != len(saved):
-        for name in state.keys() - saved.keys():
-            del state[name]
-    if type(module) is not cls:  # a lazy module changes its class
-        module.__class__ = cls
+def _reset_dicts(dicts: list[dict[Any, Any]], saved: list[dict[Any, Any]]) -> None:
+    def flat(each: list[dict[Any, Any]]) -> Iterator[Any]:
+        return chain(*each, *map(dict.values, each))
+
+    has_same_sizes = list(map(len, dicts)) == list(map(len, saved))
+    if not (has_same_sizes and all(map(operator.is_, flat(dicts), flat(saved)))):
+        for container, before in zip(dicts, saved, strict=True):
+            _reset_dict(container, before)
+
+
+def _reset_modules(
+    modules: list[nn.Module], classes: list[type], saved: list[dict[str, Any]]
+) -> None:
+    for module, cls, before in zip(modules, classes, saved, strict=True):
+        state = module.__dict__
+        state.update(before)
+        while len(state) > len(before):  # Added names are near the end.
+            del state[next(filterfalse(before.__contains__, reversed(state)))]
+        if type(module) is not cls:  # A lazy module changes its class.
+            module.__class__ = cls
 
 
 def _reset_attributes(value: Any, saved: dict[str, Any]) -> None:

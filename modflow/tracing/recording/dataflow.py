@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cache
@@ -20,7 +21,9 @@ DATA, MASK, WEIGHT, RANDOM = 1, 2, 4, 8
 INPUT = DATA | MASK
 SIZED_BY_VALUES = 16  # its very shape may differ from run to run
 
+_PLAIN = (nn.Parameter, Tensor)
 UNKNOWN = TensorSpec(TensorType(None, None))
+spec_of_value = operator.attrgetter("spec")
 
 
 class Memory:
@@ -90,11 +93,16 @@ class Dataflow:
         value = self._values.get(id(tensor))
         return value if value is not None and value.tensor() is tensor else None
 
-    def is_untouched(self, tensor: Any) -> bool:
-        """Whether nothing in this run has made a tensor's memory or written to it."""
-        memory = self._memories.get(id(storage := storage_of(tensor)))
-        is_known = memory is not None and memory.storage and memory.storage() is storage
-        return not is_known or not (memory.creator or memory.writes)  # type: ignore[union-attr]
+    def are_untouched(self, tensors: Iterable[Any]) -> bool:
+        """Tell whether these are ordinary tensors whose memory this run neither made nor wrote."""
+        for tensor in tensors:
+            if type(tensor) not in _PLAIN:
+                return False
+            memory = self._memories.get(id(storage := storage_of(tensor)))
+            is_known = memory is not None and memory.storage and memory.storage() is storage
+            if is_known and (memory.creator or memory.writes):  # type: ignore[union-attr]
+                return False
+        return True
 
     def value(self, tensor: Any) -> Value:
         """A tensor's value. A new one is a weight, a constant or a view made without an op."""
@@ -143,7 +151,7 @@ class Dataflow:
         memory.depends |= depends & ~SIZED_BY_VALUES
 
     def spec(self, tensor: Any) -> TensorSpec:
-        if type(tensor) is not Tensor and not isinstance(tensor, Tensor):
+        if type(tensor) not in _PLAIN and not isinstance(tensor, Tensor):
             return UNKNOWN  # a proxy
         try:
             key = tensor.shape, tensor.stride(), tensor.dtype, tensor.layout
@@ -160,7 +168,7 @@ class Dataflow:
                 return UNKNOWN
 
     def specs(self, tensors: Iterable[Any]) -> list[TensorSpec]:
-        return [self.value(tensor).spec for tensor in tensors]
+        return list(map(spec_of_value, map(self.value, tensors)))
 
     def live_values(self) -> Iterator[tuple[Any, Value]]:
         for value in list(self._values.values()):

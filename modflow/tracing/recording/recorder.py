@@ -32,7 +32,13 @@ from modflow.tracing.facts import (
 from modflow.tracing.modules.calls import CallStack
 from modflow.tracing.recording import call_site, notes
 from modflow.tracing.recording.builder import GraphBuilder
-from modflow.tracing.recording.dataflow import INPUT, RANDOM, SIZED_BY_VALUES, Dataflow
+from modflow.tracing.recording.dataflow import (
+    INPUT,
+    RANDOM,
+    SIZED_BY_VALUES,
+    Dataflow,
+    spec_of_value,
+)
 from modflow.tracing.recording.executor import Executor
 from modflow.tracing.recording.grad_mode import GradMode
 from modflow.tracing.recording.limits import Budget
@@ -95,7 +101,7 @@ class OpRecorder(TorchFunctionMode):
             self._builder.line = self._lines.find(self._calls.current.source)
             signature, tensors = self.signatures.of(op, args, kwargs)
             values = list(map(self._dataflow.value, tensors))
-            specs = tuple([value.spec for value in values])
+            specs = tuple(map(spec_of_value, values))
             call = OpCall(op, signature, func, args, kwargs, tensors, values, specs)
             if op.values.counts_rows and op.values.counts_rows(signature.arguments):
                 self._note_size_read(tensors)
@@ -294,7 +300,7 @@ class OpRecorder(TorchFunctionMode):
                 self._dataflow.write(tensor, value, node, depends, overwrites=overwrites)
             elif keeps_values and call.op.memory.overwrites:
                 self._dataflow.refresh_memory(tensor, value)
-            if not any([tensor is item for item in made]):  # noqa: C419  A list is quicker.
+            if id(tensor) not in map(id, made):
                 value.rebind(builder.after_writes(operands[at], (node,), value.spec), depends)
 
     def _bind_each(

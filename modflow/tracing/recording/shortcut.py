@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from modflow.tracing import ops, torch_compat
 from modflow.tracing.facts import LayerFacts, ModuleCall, OpFacts, StockOp
@@ -20,8 +20,6 @@ from modflow.tracing.recording.builder import GraphBuilder
 from modflow.tracing.recording.dataflow import SIZED_BY_VALUES, WEIGHT, Dataflow
 from modflow.tracing.recording.recorder import OpRecorder
 from modflow.tracing.runners.real import Runner
-
-_PLAIN = (nn.Parameter, Tensor)
 
 
 class Shortcut:
@@ -41,27 +39,24 @@ class Shortcut:
             return None
         func, args, own = found
         signature, tensors = self._recorder.signatures.of(ops.lookup(func), args, {})
-        names = {id(tensor): name for name, tensor in own.items()}
-        specs, used = [*call.inputs], {}
-        for tensor in tensors[1:]:
-            if type(tensor) not in _PLAIN or not dataflow.is_untouched(tensor):
-                return None  # Whatever made or changed a weight in this run feeds the layer.
-            specs.append(dataflow.spec(tensor))
-            used[names[id(tensor)]] = tensor
-        if len(used) != len(tensors) - 1:
-            return None  # One tensor has two roles.
+        weights = tensors[1:]
+        if not dataflow.are_untouched(weights):
+            return None  # Whatever made or changed a weight in this run feeds the layer.
+        specs = (call.inputs[0], *map(dataflow.spec, weights))
         with torch_compat.no_dispatch_modes():
-            result = self._runner.result_without_running(signature, tensors, tuple(specs))
+            result = self._runner.result_without_running(signature, tensors, specs)
         if result is None:
             return None
 
-        value, self._builder.line = dataflow.value(x), call.source
+        value, source = dataflow.value(x), call.source
+        self._builder.line = source
         reads = (self._builder.node_of(x, value),)
         results = call.results = (dataflow.spec(result),)
-        grad_enabled, source = self._recorder.grad_mode.enabled, call.source
-        is_sized = bool(value.depends & SIZED_BY_VALUES)
-        op = OpFacts(call, reads, results, source, signature, reads, specs, grad_enabled, is_sized)
-        facts = LayerFacts(call, reads, results, source, StockOp(op, used))
+        enabled, is_sized = self._recorder.grad_mode.enabled, value.depends & SIZED_BY_VALUES > 0
+        op = OpFacts(call, reads, results, source, signature, reads, specs, enabled, is_sized)
+        name_of = dict(zip(map(id, own.values()), own, strict=True))
+        names = [name_of[id(weight)] for weight in weights]
+        facts = LayerFacts(call, reads, results, source, StockOp(op, weights, names))
         node = self._builder.add_layer(facts, reads, {})
         dataflow.bind(result, results[0], node, value.depends | WEIGHT)
         return result

@@ -27,7 +27,7 @@ _GENERATED = "<eval_with_key>"  # the start of the filename of code that torch.f
 
 @dataclass(eq=False)
 class SourceLine:
-    """One line of code. Within a trace, equal lines are one object."""
+    """One line of the model's code."""
 
     path: str  # relative to its import root, with forward slashes
     number: int
@@ -53,7 +53,9 @@ class SourceLines:
     def __init__(self, module_boundary: CodeType) -> None:
         self._module_boundary = module_boundary
         self._paths: dict[str, str] = {}  # by filename; empty for the files that are skipped
-        self._lines: dict[tuple[str, int], SourceLine] = {}
+        # By code object and instruction, since finding an instruction's line is slow.
+        self._lines: dict[tuple[int, int], SourceLine] = {}
+        self._codes: list[CodeType] = []  # These are kept alive, so that their ids stay theirs.
 
     def find(
         self, enclosing: SourceLine | None, called: nn.Module | None = None
@@ -67,7 +69,7 @@ class SourceLines:
                 that its class defines is then skipped, as it is not the caller.
         """
         paths, boundary = self._paths, self._module_boundary
-        frame: FrameType | None = sys._getframe(2)
+        frame: FrameType | None = sys._getframe(3)  # The nearest three are always modflow's.
         while frame is not None:
             code = frame.f_code
             path = paths.get(code.co_filename)
@@ -75,16 +77,18 @@ class SourceLines:
                 path = paths[code.co_filename] = _relative_path(frame)
             if path:
                 if code.co_name != "__call__" or not _is_method_of(frame, called):
-                    key = code.co_filename, frame.f_lineno or 0
-                    return self._lines.get(key) or self._add(key, path, code.co_name)
+                    line = self._lines.get((id(code), frame.f_lasti))
+                    return line or self._add(frame, path)
             elif code is boundary or code is call_site.MODEL_BOUNDARY:
                 break
             frame = frame.f_back
         return enclosing
 
-    def _add(self, key: tuple[str, int], path: str, function: str) -> SourceLine:
-        filename, number = key
-        line = self._lines[key] = SourceLine(path, number, function, filename, f"{path}:{number}")
+    def _add(self, frame: FrameType, path: str) -> SourceLine:
+        code, number = frame.f_code, frame.f_lineno or 0
+        line = SourceLine(path, number, code.co_name, code.co_filename, f"{path}:{number}")
+        self._lines[id(code), frame.f_lasti] = line
+        self._codes.append(code)
         return line
 
 

@@ -70,7 +70,7 @@ def _run(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
     if isinstance(facts, LayerFacts) and facts.stock_op:
         signature = facts.stock_op.facts.signature
-        operands = [*args, *facts.stock_op.tensors.values()]
+        operands = [*args, *facts.stock_op.tensors]
         args, kwargs = signature.spelled(operands, lambda item: item)
         return signature.op.spelling.fx_target(*args, **kwargs)
     if node.op == "call_method":
