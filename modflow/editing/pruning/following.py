@@ -18,6 +18,7 @@ from modflow.tracing import ops, torch_compat
 from modflow.tracing.facts import Facts, TensorSpec, facts_of
 from modflow.tracing.inputs import example
 from modflow.tracing.modules.sites import Site
+from modflow.tracing.ops.channels import apply_rule
 from modflow.tracing.ops.channels.moving import Axes
 from modflow.tracing.ops.channels.system import Axis, AxisSystem, Dims
 
@@ -158,12 +159,8 @@ class Following:
         arguments = self._slotted(signature).named(operands)
         if isinstance(arguments.pop("out", None), Dims):
             return None
-        try:
-            found = rule(self.system, [spec.type.shape for spec in specs], **arguments)
-        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, StopIteration):
-            return None  # a form of the call that the rule does not know
-        results = found if isinstance(found, list) else [found]
-        return results if self._fit(results, specs) else None
+        results = apply_rule(rule, self.system, [spec.type.shape for spec in specs], arguments)
+        return results if results is not None and self._fit(results, specs) else None
 
     def _fit(self, results: list[Axes], specs: Sequence[TensorSpec]) -> bool:
         shapes = [tuple([self.system.sizes[axis] for axis in axes]) for axes in results]

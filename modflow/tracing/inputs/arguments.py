@@ -1,4 +1,8 @@
-"""Choosing the example input among the arguments that were passed."""
+"""Chooses the example input from `input_size`, `input_data` and `input_kwargs`, or a default.
+
+Throughout, `extra` is the user's `input_kwargs`, and `method` is the method to call on the model,
+or None for `forward`.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,7 @@ from modflow.tracing.inputs.example import Example, from_data, from_size, parame
 
 
 def given_example(input_size: Any, input_data: Any, input_kwargs: Any) -> Example | None:
+    """Check the three input arguments, and return the example that they give, or None for none."""
     if input_size is not None and input_data is not None:
         raise ModflowError(
             "Give input_size or input_data, not both. Further arguments go in input_kwargs."
@@ -26,7 +31,10 @@ def given_example(input_size: Any, input_data: Any, input_kwargs: Any) -> Exampl
 
 
 def may_choose(model: nn.Module, method: Any, extra: Mapping[str, Any]) -> bool:
-    """What a model declares is for `forward`, and is not needed if its first argument is given."""
+    """Return whether modflow may choose an input by the model's declarations or conventions.
+
+    These describe only `forward`, and are not needed if `extra` holds its first argument.
+    """
     first = parameters_of(model, method)[:1]
     return method is None and not (first and first[0].name in extra)
 
@@ -34,7 +42,10 @@ def may_choose(model: nn.Module, method: Any, extra: Mapping[str, Any]) -> bool:
 def default_example(
     model: nn.Module, method: Callable[..., Any] | None, extra: Mapping[str, Any], run: str
 ) -> tuple[Example, str]:
-    """The example for a call that gives none, and how to run it."""
+    """Return the example for a call that gives none, and the `run` option to trace it with.
+
+    That is the model's declared input if it has one, and otherwise placeholders for a symbolic run.
+    """
     if may_choose(model, method, extra) and (declared := declared_example(model)):
         return as_chosen(declared, extra), run
     example = symbolic_example(model, extra, method)
@@ -49,16 +60,18 @@ def default_example(
 
 
 def as_chosen(example: Example, extra: Mapping[str, Any]) -> Example:
+    """Return the example marked as modflow's choice, without the keywords in `extra`."""
     kwargs = {name: item for name, item in example.kwargs.items() if name not in extra}
     return replace(example, kwargs=kwargs, is_chosen=True)
 
 
 def with_keywords(example: Example, extra: Mapping[str, Any]) -> Example:
+    """Return the example with `extra` added. Each keyword must be a string, and be given once."""
     for name in (*example.kwargs, *extra):
         if not isinstance(name, str):
             raise ModflowError(
-                f"A mapping is passed as keywords, and {name!r} is no name. "
-                "To pass it as one argument, use input_data=(batch,)."
+                f"A mapping is passed as keywords, but its key {name!r} is not a string. "
+                "To pass the mapping as one argument, use input_data=(batch,)."
             )
         if name in example.kwargs and name in extra:
             raise ModflowError(f"{name!r} is given twice. Leave it out of input_kwargs.")

@@ -1,4 +1,14 @@
-"""An input that reaches all parts of a transformers model, by the library's conventions."""
+"""Searches for an input that reaches all parts of a transformers model.
+
+The library names its arguments by convention: `input_ids`, `pixel_values`, `input_features`. The
+search adds an image and then a sound to the text, trying the forms from `modalities.py` until the
+model runs.
+
+A model such as LLaVA also needs a placeholder token in the text for each row of the image's
+features, and their number is not known in advance. So the first attempt has one placeholder. If its
+trace shows that the vision tower gave features of shape (1, 576, 4096), and 4096 is the text's
+width, the next attempt has 576.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +23,10 @@ from torch import fx
 from modflow.tracing.facts import RunFacts, facts_of, shapes_of
 from modflow.tracing.inputs import modalities
 from modflow.tracing.inputs.example import Example, Generated, signature
-from modflow.tracing.inputs.modalities import Inputs, Settings
+from modflow.tracing.inputs.modalities import ConfigLookup, Inputs
 
-_TOKENS = 16
-_FIRST_WORD = 5  # lower ids tend to be special
+_TOKENS = 16  # The length of a generated text.
+_FIRST_WORD = 5  # Lower ids tend to be special tokens.
 
 
 @dataclass(frozen=True)
@@ -26,15 +36,16 @@ class _Part:
     kind: str
     inputs: Inputs
     tokens: int = 1
-    is_aligned: bool = True  # whether each token gets one row of features
+    is_aligned: bool = True  # Whether each token gets one row of features.
 
 
 def follows_conventions(model: Any) -> bool:
+    """Return whether the model looks like one of transformers', with a config and a main input."""
     return hasattr(model, "main_input_name") and hasattr(getattr(model, "config", None), "to_dict")
 
 
 class Search:
-    """Adds one modality at a time, in the first form in which the model runs."""
+    """Tries example inputs on a model, adding each modality in the first form that runs."""
 
     def __init__(self, model: Any) -> None:
         self._model, self._config = model, model.config
@@ -45,25 +56,28 @@ class Search:
         ]
         self._accepted = [parameter.name for parameter in named]
         self._required = [each.name for each in named if each.default is each.empty]
-        self._text = Settings(self._config, "text", "language", "llm")
+        self._text = ConfigLookup(self._config, "text", "language", "llm")
 
     def run(self, attempt: Callable[[Example], RunFacts]) -> None:
-        """`attempt` traces an example. It is for the caller to keep the best."""
+        """Call `attempt` on each candidate. It traces the example, and keeps the best.
+
+        If every candidate fails, the one that got furthest is tried with optional arguments added.
+        """
         tried: list[tuple[float, Example]] = []
 
-        def noting(example: Example) -> RunFacts:
+        def attempt_and_note(example: Example) -> RunFacts:
             run = attempt(example)
             tried.append((len(run.nodes) if run.failure else inf, example))
             return run
 
-        self._try_forms(noting)
+        self._try_forms(attempt_and_note)
         reach, furthest = max(tried, key=lambda pair: pair[0], default=(inf, Example((), {})))
-        for more in self._companions(furthest) if reach < inf else ():
+        for more in self._optional_arguments(furthest) if reach < inf else ():
             if not attempt(replace(furthest, kwargs=furthest.kwargs | more)).failure:
                 return
 
-    def _companions(self, example: Example) -> Iterator[Inputs]:
-        """Arguments that are declared optional, but without which some models fail."""
+    def _optional_arguments(self, example: Example) -> Iterator[Inputs]:
+        """Yield sets of arguments that are declared optional, but that some models need."""
         given = {name: tuple(item.shape) for name, item in example.kwargs.items()}
         found: Inputs = {}
         if "input_ids" in given:
@@ -79,6 +93,7 @@ class Search:
             yield {"use_cache": False}
 
     def _try_forms(self, attempt: Callable[[Example], RunFacts]) -> None:
+        """Try the forms of an image and then of a sound, or text alone as a last resort."""
         forms = {kind: list(self._forms(kind)) for kind in ("image", "audio")}
         needed = {
             kind: _Part(kind, each[0])
@@ -88,27 +103,33 @@ class Search:
         found: dict[str, _Part] = {}
         for kind, each in forms.items():
             for inputs in each:
-                if part := self._fitted(_Part(kind, inputs), {**needed, **found}, attempt):
+                if part := self._fit_token_count(_Part(kind, inputs), {**needed, **found}, attempt):
                     found[kind] = part
                     break
         if not found and not needed and (example := self._example([])).kwargs:
             attempt(example)
 
     def _forms(self, kind: str) -> Iterator[Inputs]:
+        """Return the candidate inputs for one modality, "image" or "audio"."""
         if kind == "image":
             return modalities.images(self._config, self._accepted)
-        masks = self._accepted if self._token_name(kind) else self._required
+        masks = self._accepted if self._token_setting(kind) else self._required
         return modalities.sounds(self._model, self._accepted, [m for m in masks if "mask" in m])
 
-    def _fitted(
+    def _fit_token_count(
         self, part: _Part, others: dict[str, _Part], attempt: Callable[[Example], RunFacts]
     ) -> _Part | None:
+        """Return the part with a number of placeholder tokens at which the model runs, or None.
+
+        `others` are the parts to pass along with it, by kind.
+        """
         run = attempt(self._example([*(others | {part.kind: part}).values()]))
         width = self._text.number("hidden_size", "d_model", default=0)
-        shapes = _feature_shapes(run, set(part.inputs)) if self._token_name(part.kind) else []
+        shapes = _feature_shapes(run, set(part.inputs)) if self._token_setting(part.kind) else []
         rows = [prod(shape[:-1]) for shape in shapes if shape[-1] == width]
         counts = [(count, True) for count in list(dict.fromkeys(rows[::-1]))[:2]]
-        # Default configs often disagree on the width. The values are spread over tokens anyway.
+        # In a default config the encoder's width often differs from the text's. The model then
+        # spreads the features' values over the tokens regardless of rows.
         if shapes and run.failure and not run.failure.call.index:
             counts.append((max(1, prod(shapes[-1]) // (width or 1)), False))
         for tokens, is_aligned in dict.fromkeys(counts):
@@ -119,18 +140,19 @@ class Search:
                 break
         return None if run.failure else part
 
-    def _token_name(self, kind: str) -> str | None:
-        """The setting with the token whose place a modality's features take, if there is one."""
+    def _token_setting(self, kind: str) -> str | None:
+        """Return the config's name for a modality's placeholder token, or None if it uses none."""
         names = (f"{kind}_token_id", f"{kind}_token_index")
         found = next((name for name in names if hasattr(self._config, name)), None)
         return found if "input_ids" in self._accepted else None
 
     def _example(self, parts: list[_Part]) -> Example:
+        """Return an example with these parts, a text, and the required arguments of known shape."""
         example = Example((), {})
         length = min(_TOKENS, self._text.number("max_position_embeddings", default=_TOKENS) % 2**31)
         if "input_ids" in self._accepted:
             example.kwargs["input_ids"] = Generated((1, length))
-        if spliced := [part for part in parts if self._token_name(part.kind)]:
+        if spliced := [part for part in parts if self._token_setting(part.kind)]:
             self._splice(spliced, example)
         for part in parts:
             example.kwargs |= {name: _fresh(given) for name, given in part.inputs.items()}
@@ -146,16 +168,17 @@ class Search:
         return example
 
     def _splice(self, parts: list[_Part], example: Example) -> None:
-        """Make a text with a token for each row of features, as a processor would."""
+        """Give the example a text with each part's placeholder tokens, as a processor would."""
         special = [item for key, item in vars(self._config).items() if "token" in key]
         words = [word for word in range(_FIRST_WORD, _FIRST_WORD + _TOKENS) if word not in special]
         del words[_TOKENS // 2 :]
         vocabulary = self._text.number("vocab_size", default=_FIRST_WORD + 2 * _TOKENS)
         ids, types = [*words], [0] * len(words)
         for spare, part in enumerate(parts, _FIRST_WORD + _TOKENS):
-            name = self._token_name(part.kind) or ""
+            name = self._token_setting(part.kind) or ""
             token = getattr(self._config, name)
-            if not isinstance(token, int) or not 0 <= token < vocabulary:  # as in default configs
+            # A default config may have no usable token, so an unused id is set for the run.
+            if not isinstance(token, int) or not 0 <= token < vocabulary:
                 token = spare
                 holders = [self._config, *(m for m in self._model.modules() if name in vars(m))]
                 example.settings += [(holder, name, token) for holder in holders]
@@ -172,18 +195,20 @@ class Search:
                 example.kwargs[name] = torch.tensor([types], dtype=torch.long)
 
     def _shape(self, name: str, length: int) -> tuple[int, ...] | None:
-        settings = Settings(self._config)
+        """Return the conventional shape of an argument for a text of `length` tokens, or None."""
+        lookup = ConfigLookup(self._config)
         if name.endswith(("input_ids", "attention_mask")):
             return 1, length
         if name.endswith(("hidden_states", "_embeds")):
-            return 1, length, settings.number("hidden_size", "d_model", default=1)
+            return 1, length, lookup.number("hidden_size", "d_model", default=1)
         if name == "past_values":
-            channels = settings.all("num_input_channels")[:1]
-            return 1, settings.number("context_length", default=_TOKENS), *channels
+            channels = lookup.values("num_input_channels")[:1]
+            return 1, lookup.number("context_length", default=_TOKENS), *channels
         return None
 
 
 def _fresh(given: Any) -> Any:
+    """Return a new `Generated` for each example, because `Example.fit_to` modifies it."""
     return Generated(given.shape) if isinstance(given, Generated) else given
 
 

@@ -1,4 +1,8 @@
-"""The example input that a model declares, for a call that gives none."""
+"""Finds an example input in the model itself, for when the user gives none.
+
+Lightning and timm models declare one. Failing that, the signature of `forward` tells which
+arguments a symbolic run needs placeholders for.
+"""
 
 from __future__ import annotations
 
@@ -22,10 +26,11 @@ from modflow.tracing.nested import tensors_in
 
 
 def declared_example(model: nn.Module) -> Example | None:
+    """Return the input from `example_input_array` or timm's `pretrained_cfg`, or else None."""
     for module in (model, unwrap(model)):
         if (example := getattr(module, "example_input_array", None)) is not None:  # Lightning
             return from_data(example)
-        inner = getattr(module, "timm_model", module)  # in transformers' wrapper
+        inner = getattr(module, "timm_model", module)  # transformers wraps timm's models.
         holders = (getattr(module, "config", None), inner)
         timm_config = next(
             filter(None, (getattr(each, "pretrained_cfg", None) for each in holders)), None
@@ -36,7 +41,11 @@ def declared_example(model: nn.Module) -> Example | None:
 
 
 def symbolic_example(model: nn.Module, given: Mapping[str, Any], method: Any = None) -> Example:
-    """A stand-in for each argument that is required, or else for the first of a `forward`."""
+    """Return an example with a placeholder for each required argument that is not in `given`.
+
+    If there is no such argument and `given` holds no tensor, a module's `forward` still gets a
+    placeholder for its first remaining parameter.
+    """
     parameters = [
         parameter
         for parameter in parameters_of(model, method)
@@ -59,6 +68,9 @@ def symbolic_example(model: nn.Module, given: Mapping[str, Any], method: Any = N
 
 
 def _timm_size(model: nn.Module, size: tuple[int, int, int]) -> tuple[int, ...]:
-    """The config describes the pretrained weights; `in_chans` and `img_size` override it."""
+    """Return the (channels, height, width) that a timm model was built for.
+
+    `size` describes the pretrained weights, and the model's `in_chans` and `img_size` override it.
+    """
     built_for = getattr(getattr(model, "patch_embed", None), "img_size", None)
     return getattr(model, "in_chans", size[0]), *(pair(built_for) if built_for else size[1:])

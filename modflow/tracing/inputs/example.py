@@ -1,4 +1,9 @@
-"""The example input: checked, named, and generated where only shapes are given."""
+"""Holds the example input, and generates tensors where the user gave only shapes.
+
+`from_size` and `from_data` check the user's argument and return an `Example`. `Example.fit_to`
+names its arguments after the model's parameters, and guesses dtypes. `Example.make` then builds
+fresh tensors for each run.
+"""
 
 from __future__ import annotations
 
@@ -19,24 +24,25 @@ from modflow.record import Shape
 from modflow.tracing import nested, torch_compat
 from modflow.tracing.inputs import guesses
 
-LARGEST_REAL = 2**16  # elements of a float input that a shape-only run still computes with
-_MOST_IDS = 1000  # special tokens tend to sit at the far end of a vocabulary, or at its start
+LARGEST_REAL = 2**16  # In a shape-only run, a float input with more elements goes on `meta`.
+_MOST_IDS = 1000  # Generated ids stay below this, since a vocabulary often ends in special tokens.
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
 @dataclass(eq=False)
 class Generated:
-    """An input of which only the shape was given."""
+    """An input that modflow generates, because only its shape was given."""
 
     shape: Shape
-    dtypes: list[torch.dtype] = field(default_factory=list)  # the guess, then others to try
+    dtypes: list[torch.dtype] = field(default_factory=list)  # The guess, then others to try.
     name: str = ""
-    ids_below: int = 2
+    ids_below: int = 2  # The exclusive upper bound for generated integers.
 
     def make(self, device: torch.device, seed: int) -> Tensor:
+        """Return a mask, random floats or random ids, as the name and the guessed dtype suggest."""
         dtype, generator = self.dtypes[0], torch.Generator().manual_seed(seed)
         if guesses.is_named_as_mask(self.name) or dtype is torch.bool:
-            # An all-ones mask is often dropped, and its edges with it.
+            # Models often skip a mask of all ones, and its edges would then be missing.
             made = torch.ones(self.shape, dtype=dtype, device="cpu")
             if self.shape and self.shape[-1] > 1:
                 made[..., -1] = 0
@@ -44,14 +50,16 @@ class Generated:
             made = torch.randn(self.shape, dtype=dtype, generator=generator, device="cpu")
         else:
             high = min(self.ids_below, torch.iinfo(dtype).max)
-            low = 3 if high > 10 else 0
+            low = 3 if high > 10 else 0  # The first ids tend to be special tokens.
             made = torch.randint(low, high, self.shape, generator=generator, device="cpu").to(dtype)
         return made.to(device)
 
     def alternatives(self, index_bound: int | None) -> Iterator[Generated]:
-        """Other guesses, after a failure that may be this one's fault.
+        """Yield other guesses for this input, after a failure that it may have caused.
 
-        `index_bound` is what its values, or indices made from them, had to stay below.
+        Args:
+            index_bound: The size that an index exceeded, if that was the failure. The guesses
+                then have smaller ids. If it is None, they have other dtypes.
         """
         if index_bound is None:
             for dtype in self.dtypes[1:]:
@@ -68,29 +76,32 @@ class Example:
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    names: list[str] = field(default_factory=list)  # of the positional arguments
-    method: Callable[..., Any] | None = None  # called on the model, in the place of the model
-    is_chosen: bool = False  # by modflow
-    # Attributes that objects must have for this input: the object, the name and the value.
+    names: list[str] = field(default_factory=list)  # The names of the positional arguments.
+    method: Callable[..., Any] | None = None  # The method to call, or None to call the model.
+    is_chosen: bool = False  # Whether modflow chose this input, and not the user.
+    # Attributes to set while this input runs, each as the object, the name and the value.
     settings: list[tuple[Any, str, Any]] = field(default_factory=list)
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
     @property
     def named(self) -> dict[str, Any]:
+        """All the arguments by name. `fit_to` must have named the positional ones."""
         return {**dict(zip(self.names, self.args, strict=True)), **self.kwargs}
 
     def with_argument(self, name: str, given: Any) -> Example:
+        """Return a copy of the example in which the argument `name` is `given`."""
         values = list((self.named | {name: given}).values())
         kwargs = dict(zip(self.kwargs, values[len(self.args) :], strict=True))
         return replace(self, args=tuple(values[: len(self.args)]), kwargs=kwargs)
 
     def elements(self) -> int:
+        """Return the number of elements in all the input tensors together."""
         given = self.named.values()
         generated = sum(math.prod(item.shape) for item in given if isinstance(item, Generated))
         return generated + sum(item.numel() for item in nested.tensors_in(list(given)))
 
     def make(self, *, on_meta: bool) -> dict[str, Any]:
-        """Fresh arguments by name. With `on_meta`, large float tensors have no values."""
+        """Return fresh arguments by name. With `on_meta`, large float tensors are put on `meta`."""
 
         def goes_on_meta(shape: Sequence[int], dtype: torch.dtype) -> bool:
             return on_meta and dtype.is_floating_point and math.prod(shape) > LARGEST_REAL
@@ -114,11 +125,17 @@ class Example:
         return {name: make_one(at, given) for at, (name, given) in enumerate(self.named.items())}
 
     def fit_to(self, modules: list[nn.Module], dtypes: Any, byte_limit: int) -> None:
-        """Name the arguments, and settle the device and a first guess at each dtype."""
+        """Name the positional arguments, and choose the device and a first guess at each dtype.
+
+        Args:
+            modules: All the model's modules, with the root first.
+            dtypes: The user's `dtypes` argument.
+            byte_limit: The most memory that the generated inputs may take together.
+        """
         self.names = _positional_names(parameters_of(modules[0], self.method), len(self.args))
         if twice := set(self.names) & set(self.kwargs):
             raise ModflowError(f"{min(twice)!r} is given both by position and in input_kwargs.")
-        floats, device = _first_weights(modules)
+        floats, device = _dtype_and_device(modules)
         self.device = device or self.device
         generated = {key: item for key, item in self.named.items() if isinstance(item, Generated)}
         given = _dtypes_by_name(dtypes, list(generated))
@@ -136,6 +153,7 @@ class Example:
 
 
 def from_size(input_size: Any) -> Example:
+    """Return the example for `input_size`: one shape, a list of shapes, or a dict of them."""
     if isinstance(input_size, Mapping) and input_size:
         return Example((), {name: Generated(_shape(size)) for name, size in input_size.items()})
     is_many = isinstance(input_size, tuple | list) and any(
@@ -147,13 +165,14 @@ def from_size(input_size: Any) -> Example:
 
 
 def from_data(input_data: Any) -> Example:
+    """Return the example for `input_data`. A mapping is `**kwargs`, a tuple or list `*args`."""
     if isinstance(input_data, Mapping):
         return Example((), dict(input_data))
     return Example(tuple(input_data) if type(input_data) in (tuple, list) else (input_data,), {})
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The module that wrappers such as DataParallel hand their `*args` to."""
+    """Return the module that wrappers such as `DataParallel` pass their `*args` on to."""
     while len(children := torch_compat.children(model)) == 1 and children[0][1] is not model:
         kinds = {parameter.kind for parameter in signature(model)}
         if not kinds or not kinds.isdisjoint(_POSITIONAL):
@@ -163,14 +182,17 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def entry(model: nn.Module, method: Callable[..., Any] | None) -> Callable[..., Any]:
+    """Return the callable that a trace runs: the model, or `method` bound to the model."""
     return model if method is None else types.MethodType(method, model)
 
 
 def parameters_of(model: nn.Module, method: Callable[..., Any] | None) -> list[inspect.Parameter]:
+    """Return the parameters of `method`, or else of the unwrapped model's `forward`."""
     return signature(entry(model, method) if method else unwrap(model))
 
 
 def signature(model: Any) -> list[inspect.Parameter]:
+    """Return the parameters of a function or a module's `forward`, or `*input` if unreadable."""
     try:
         function = model.forward if isinstance(model, nn.Module) else model
         return list(inspect.signature(function).parameters.values())
@@ -179,6 +201,7 @@ def signature(model: Any) -> list[inspect.Parameter]:
 
 
 def _positional_names(parameters: list[inspect.Parameter], count: int) -> list[str]:
+    """Return names for `count` positional arguments. Several in `*args` are args.0, args.1, ..."""
     names = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL][:count]
     rest = next((p.name for p in parameters if p.kind is inspect.Parameter.VAR_POSITIONAL), "args")
     extra = count - len(names)
@@ -186,6 +209,7 @@ def _positional_names(parameters: list[inspect.Parameter], count: int) -> list[s
 
 
 def _shape(size: Any) -> Shape:
+    """Return one shape from `input_size` as a tuple of ints, or raise `ModflowError`."""
     is_sequence = isinstance(size, tuple | list) and size != []
     if is_sequence and all(is_count(int(n) if isinstance(n, np.integer) else n, 1) for n in size):
         return tuple(map(int, size))
@@ -197,7 +221,11 @@ def _shape(size: Any) -> Shape:
     )
 
 
-def _first_weights(modules: list[nn.Module]) -> tuple[torch.dtype, torch.device | None]:
+def _dtype_and_device(modules: list[nn.Module]) -> tuple[torch.dtype, torch.device | None]:
+    """Return the dtype of the model's first float weight, and the device of its first real one.
+
+    8-bit floats are passed over. The fallbacks are torch's default dtype, and None for the device.
+    """
     dtype = device = None
     for held in (torch_compat.parameters, torch_compat.buffers):
         for tensor in (tensor for module in modules for _, tensor in held(module)):
@@ -210,10 +238,11 @@ def _first_weights(modules: list[nn.Module]) -> tuple[torch.dtype, torch.device 
 
 
 def _dtypes_by_name(dtypes: Any, names: list[str]) -> dict[str, torch.dtype]:
+    """Return the user's `dtypes` (one for all, a list or a dict) by the generated inputs' names."""
     if dtypes is None:
         return {}
     if not names:
-        raise ModflowError("dtypes applies to input_size alone; input_data brings its own dtypes.")
+        raise ModflowError("dtypes applies only to input_size. With input_data, cast the tensors.")
     if isinstance(dtypes, tuple | list):
         if len(dtypes) != len(names):
             raise ModflowError(
@@ -230,9 +259,10 @@ def _dtypes_by_name(dtypes: Any, names: list[str]) -> dict[str, torch.dtype]:
 
 
 def _dtype(dtype: Any) -> torch.dtype:
+    """Return a dtype that was given as itself or by name, such as "long"."""
     known = {name: item for name, item in vars(torch).items() if isinstance(item, torch.dtype)}
     found = known.get(dtype.removeprefix("torch.")) if isinstance(dtype, str) else dtype
     if not isinstance(found, torch.dtype):
         hint = suggestion(dtype, known) or " Use one such as torch.float32 or 'long'."
-        raise ModflowError(f"{dtype!r} is no torch dtype.{hint}")
+        raise ModflowError(f"{dtype!r} is not a torch dtype.{hint}")
     return found

@@ -1,7 +1,8 @@
-"""All that modflow guesses about an input.
+"""Guesses about an input: its dtype from its name, and whether it is a mask.
 
-A name decides only which dtype is tried first for an input that modflow generates. The graph is
-still that of a true run, and `dtypes=` overrides the guess.
+For an input that modflow generates, a name decides which dtype is tried first, and whether it is
+filled like a mask. The graph still comes from a real call of the model, and `dtypes=` overrides the
+guessed dtype.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from torch import Tensor
 
 _MASK = re.compile(r"(^|_)masks?$", re.IGNORECASE)
 _IDS = re.compile(r"(^|_)(ids?|idx|index|indices|tokens|labels|positions?)$")
-_LARGEST_MASK = 2**24  # elements that are looked through
+_LARGEST_MASK = 2**24  # `is_mask` does not scan the values of a tensor with more elements.
 
 
 def is_named_as_mask(name: str) -> bool:
@@ -22,17 +23,18 @@ def is_named_as_mask(name: str) -> bool:
 
 
 def dtypes_to_try(name: str, floats: torch.dtype) -> list[torch.dtype]:
+    """Return the dtypes for an input of this name, likeliest first. `floats` is the model's own."""
     first = torch.bool if is_named_as_mask(name) else torch.long if _IDS.search(name) else floats
     return list(dict.fromkeys([first, floats, torch.long, torch.bool, torch.float32]))
 
 
 def is_mask(tensor: Any) -> bool:
-    """Whether an input holds nothing but zeros and ones."""
+    """Return whether an input is a dense tensor that holds nothing but zeros and ones."""
     if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
         return False
     if tensor.dtype is torch.bool:
         return True
     if tensor.is_meta or tensor.is_quantized or not 0 < tensor.numel() <= _LARGEST_MASK:
         return False
-    first = tensor[(0,) * tensor.dim()].item()  # settles nearly every case at once
+    first = tensor[(0,) * tensor.dim()].item()  # One element rules out most tensors.
     return first in (0, 1) and bool(((tensor == 0) | (tensor == 1)).all())

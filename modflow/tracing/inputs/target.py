@@ -1,4 +1,9 @@
-"""What is to be run: a module, one of its methods, or a function with the modules that it uses."""
+"""Works out what to run from the user's `model` argument.
+
+That argument may be a module, a bound method such as `model.generate`, an object that holds
+modules, or a function together with `modules=`. The tracer always needs a root module from which
+layers get their paths, so the last two are wrapped in a `Holder`.
+"""
 
 from __future__ import annotations
 
@@ -14,15 +19,21 @@ from torch import nn
 from modflow.errors import ModflowError
 from modflow.tracing import nested, torch_compat
 
-_DEPTH = 3  # of containers and objects around a module
+_DEPTH = 3  # How many levels of containers and objects are searched for modules.
 
 
 class Holder(nn.Module):
-    """The root for something that is no module. It has that thing's name, and calls it."""
+    """The root module that stands in for a function or an object that is not a module.
+
+    Its class has the name of that function or object, and its `forward` calls it.
+    """
 
 
 def resolve(model: Any, modules: Any) -> tuple[nn.Module, Callable[..., Any] | None]:
-    """The module at which paths start, and the function to call on it instead of calling it."""
+    """Return the root module, and the method to call on it, or None to call the module itself.
+
+    Raises `ModflowError` if `model` cannot be traced, or `modules` does not go with it.
+    """
     if isinstance(model, type) and (issubclass(model, nn.Module) or modules is None):
         raise ModflowError(
             f"{model.__name__} is a class. Pass an instance of it: {model.__name__}(...)."
@@ -35,22 +46,31 @@ def resolve(model: Any, modules: Any) -> tuple[nn.Module, Callable[..., Any] | N
     owner = model.__self__ if inspect.ismethod(model) else model
     if modules is not None:
         if isinstance(model, nn.Module) or not callable(model):
-            raise ModflowError("modules= names those that a function uses. Pass the function too.")
-        return _holder(model, owner, _checked(modules)), None
+            raise ModflowError(
+                "modules= names the modules that a plain function uses, so the model must be "
+                "that function. To trace a torch.nn.Module, leave modules= out."
+            )
+        return _make_holder(model, owner, _checked_modules(modules)), None
     if isinstance(owner, nn.Module):
-        _check_is_set_up(owner)
+        _check_is_initialized(owner)
         is_usual = owner is model or model == owner.__call__ or model == owner.forward
         return owner, None if is_usual else model.__func__
     if callable(model) and not inspect.isroutine(owner) and (held := modules_in(owner)):
-        return _holder(model, owner, held), None
+        return _make_holder(model, owner, held), None
     hint = "Pass the model itself."
     if callable(model):
-        hint = "If it builds one, call it first. If it runs some, name them: modules={'net': net}."
+        hint = (
+            "If it builds a model, call it and pass the result. If it runs modules, name them: "
+            "modules={'net': net}."
+        )
     raise ModflowError(f"The model must be a torch.nn.Module, not a {type(model).__name__}. {hint}")
 
 
 def modules_in(value: Any, depth: int = _DEPTH) -> dict[str, Any]:
-    """The modules and parameters in an object's attributes. Those in a list get a holder for it."""
+    """Return the modules and parameters in an object's attributes or a container's items, by name.
+
+    Those that lie deeper, down to `depth` levels, are wrapped in a `ModuleDict` for each level.
+    """
     parts = nested.fields(value)
     named = nested.attributes(value).items() if parts is None else [(k, v) for (_, k), v in parts]
     found: dict[str, Any] = {}
@@ -58,11 +78,12 @@ def modules_in(value: Any, depth: int = _DEPTH) -> dict[str, Any]:
         if isinstance(item, nn.Module | nn.Parameter):
             found[str(key)] = item
         elif depth and _may_hold_modules(item) and (inner := modules_in(item, depth - 1)):
-            found[str(key)] = _filled(nn.ModuleDict(), inner)
+            found[str(key)] = _register_all(nn.ModuleDict(), inner)
     return found
 
 
 def _may_hold_modules(value: Any) -> bool:
+    """Return whether a value is worth searching: not code, a literal, or from torch or logging."""
     package = str(type(value).__module__).partition(".")[0]
     is_code = isinstance(value, type | types.ModuleType) or inspect.isroutine(value)
     return (
@@ -70,23 +91,25 @@ def _may_hold_modules(value: Any) -> bool:
     )
 
 
-def _holder(function: Callable[..., Any], owner: Any, held: Mapping[str, Any]) -> Holder:
+def _make_holder(function: Callable[..., Any], owner: Any, held: Mapping[str, Any]) -> Holder:
+    """Return a `Holder` that is named after `owner`, calls `function` and contains `held`."""
     name = getattr(owner, "__name__", type(owner).__name__)
-    holder: Holder = _filled(type(name, (Holder,), {"__module__": owner.__module__})(), held)
-    # These are attributes so that what the run changes in them is put back.
+    holder: Holder = _register_all(type(name, (Holder,), {"__module__": owner.__module__})(), held)
+    # The tracer restores whatever a module's attributes reach, so `_reached` protects these too.
     vars(holder).update(forward=function, _reached=[owner, *_optimizers_of(function)])
     return holder
 
 
-def _filled(holder: Any, held: Mapping[str, Any]) -> Any:
+def _register_all(holder: Any, held: Mapping[str, Any]) -> Any:
+    """Register these modules and parameters on `holder`, and return it."""
     for name, item in held.items():
         kind = torch_compat.CHILDREN if isinstance(item, nn.Module) else torch_compat.PARAMETERS
-        getattr(holder, kind)[name] = item  # not `add_module`, which refuses `train` or `type`
+        getattr(holder, kind)[name] = item  # `add_module` would refuse a name such as `train`.
     return holder
 
 
 def _optimizers_of(function: Any) -> list[Any]:
-    """Those that a training step names as a global or through its closure."""
+    """Return the optimizers and schedulers that a function uses as globals or in its closure."""
     with suppress(TypeError, ValueError):
         names = inspect.getclosurevars(function)
         kinds = torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler
@@ -98,7 +121,8 @@ def _optimizers_of(function: Any) -> list[Any]:
     return []
 
 
-def _checked(modules: Any) -> Mapping[str, Any]:
+def _checked_modules(modules: Any) -> Mapping[str, Any]:
+    """Return `modules=`, after checking that it maps names to modules or parameters."""
     if not isinstance(modules, Mapping) or not modules:
         raise ModflowError("modules must map names to modules, as in modules={'net': net}.")
     for name, module in modules.items():
@@ -111,10 +135,10 @@ def _checked(modules: Any) -> Mapping[str, Any]:
                 f"modules must map names to modules, and {name!r} is a {type(module).__name__}."
             )
         if isinstance(module, nn.Module):
-            _check_is_set_up(module)
+            _check_is_initialized(module)
     return modules
 
 
-def _check_is_set_up(module: nn.Module) -> None:
+def _check_is_initialized(module: nn.Module) -> None:
     if torch_compat.CHILDREN not in vars(module):
         raise ModflowError(f"{type(module).__name__}.__init__ must call super().__init__() first.")

@@ -1,20 +1,23 @@
-"""Multiply-adds of matrix products, convolutions, attention and recurrent layers.
+"""Formulas for the multiply-adds of matrix products, convolutions, attention and recurrent layers.
 
-A formula takes the shape of the first result, then the call's arguments with an `Extent` for each
-tensor. Biases, norms, activations and softmax count as nothing, and masks save nothing.
+A formula takes the shape of the op's first result, and then the call's arguments by name, with an
+`Extent` for each tensor. For `linear` from (8, 16) to (8, 32), each of the 256 results sums 16
+products, which gives 4,096. Biases, norms, activations and softmax count as zero, and a mask does
+not lower the count.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 from modflow.record import Shape
+from modflow.tracing.ops.calling import UnsupportedCall, accepts, require
 
-# Torch's other kernels of these kinds have no formula. They are named, not counted as nothing.
+# Built-in ops with such names do multiply-adds. Without a formula their cost is unknown, not zero.
 _HEAVY = re.compile(
     r"mm($|_)|matmul|conv(?!ert)|attention|transformer|rnn|lstm|gru|linear|linalg|dot|dist$|kron"
     r"|cholesky|solve|inverse|svd|^qr|^lu|det$|lowrank|matrix_|^cov$|corrcoef|affine_grid"
@@ -24,6 +27,8 @@ _LIGHT = re.compile(r"norm$|upsample")
 
 @dataclass(frozen=True, slots=True)
 class Extent:
+    """Stands for a tensor in a formula's arguments."""
+
     shape: Shape
 
     @property
@@ -31,26 +36,46 @@ class Extent:
         return prod(self.shape)
 
 
+def apply_formula(
+    formula: Callable[..., int], result_shape: Shape, arguments: dict[str, Any]
+) -> int | None:
+    """Return one call's multiply-adds, or None if the formula does not cover that form of call.
+
+    Any exception other than `UnsupportedCall` is a bug in the formula, and propagates.
+    """
+    if not accepts(formula, arguments, Extent):
+        return None
+    try:
+        return formula(result_shape, **arguments)
+    except UnsupportedCall:
+        return None
+
+
 def may_be_heavy(name: str) -> bool:
+    """Return whether a built-in op's name suggests that it does multiply-adds."""
     return bool(_HEAVY.search(name)) and not _LIGHT.search(name)
 
 
 def product(result: Shape, /, **given: Any) -> int:
-    """The left factor is the last tensor but one; what comes before it is added."""
-    left = [item for name, item in given.items() if type(item) is Extent and name != "out"][-2]
+    """Count a matrix product. The factors are the last two tensors; an earlier one is added."""
+    tensors = [item for name, item in given.items() if type(item) is Extent and name != "out"]
+    require(len(tensors) >= 2, "two factors")
+    left = tensors[-2]
     return prod(result) * (left.shape[-1] if left.shape else 0)
 
 
 def reflected_product(result: Shape, /, input: Extent, other: Extent) -> int:
+    """Count `other @ input`, which Python calls as `input.__rmatmul__(other)`."""
     return prod(result) * other.shape[-1]
 
 
 def summed_products(result: Shape, /, batch1: Extent, **_: Any) -> int:
+    """Count `addbmm`, which sums a batch of products into one matrix."""
     return batch1.size * result[-1]
 
 
 def grouped_product(result: Shape, /, input: Extent, mat2: Extent, **_: Any) -> int:
-    """Each row meets one group's matrix, so an expert counts the tokens routed to it."""
+    """Count a product in which each row meets one group's matrix, as a token meets its expert's."""
     rows = input.size if len(mat2.shape) == 3 else prod(input.shape[-2:])
     return rows * mat2.shape[-1]
 
@@ -64,19 +89,26 @@ def bilinear(result: Shape, /, weight: Extent, **_: Any) -> int:
 
 
 def tensordot(result: Shape, /, **given: Any) -> int:
-    left, right = [item for item in given.values() if type(item) is Extent][:2]
+    """Count `tensordot`, deriving the summed size from the sizes of the operands and the result."""
+    tensors = [item for item in given.values() if type(item) is Extent]
+    require(len(tensors) >= 2, "two factors")
+    left, right = tensors[:2]
     # The summed dimensions are in both operands, and each of the others in one and in the result.
     summed: int = round((left.size * right.size / max(prod(result), 1)) ** 0.5)
     return prod(result) * summed
 
 
 def einsum(result: Shape, /, **given: Any) -> int:
-    """Pair by pair from the left. A pair that sums over nothing is elementwise, and free."""
+    """Count the operands pair by pair from the left. A pair that sums over nothing is free."""
+    require(len(given) >= 2, "an equation and operands")
     equation, *rest = given.values()
+    require(isinstance(equation, str), "an equation, and not the sublist form")
     is_listed = isinstance(rest[0], tuple | list)
     operands: Sequence[Extent] = rest[0] if is_listed else [t for t in rest if type(t) is Extent]
     inputs, arrow, output = equation.replace(" ", "").partition("->")
-    sizes = [_sizes(*pair) for pair in zip(inputs.split(","), operands, strict=True)]
+    is_complete = inputs.count(",") + 1 == len(operands)
+    require(is_complete and all(type(t) is Extent for t in operands), "a tensor for each term")
+    sizes = [_sizes_by_letter(*pair) for pair in zip(inputs.split(","), operands, strict=True)]
     letters = output if arrow else [letter for letter in inputs if inputs.count(letter) == 1]
     is_batch_kept = not arrow or "..." in output
     kept = {
@@ -91,8 +123,11 @@ def einsum(result: Shape, /, **given: Any) -> int:
     return macs
 
 
-def _sizes(subscripts: str, operand: Extent) -> dict[str | int, int]:
-    """By letter, or by place from the end within `...`. Dimensions of size 1 only broadcast."""
+def _sizes_by_letter(subscripts: str, operand: Extent) -> dict[str | int, int]:
+    """Return an operand's sizes by letter, or by negative position for those under `...`.
+
+    Dimensions of size 1 are left out, because they only broadcast.
+    """
     before, _, after = subscripts.partition("...")
     keys = [*before, *range(len(before) + len(after) - len(operand.shape), 0), *after]
     return {key: size for key, size in zip(keys, operand.shape, strict=True) if size != 1}
@@ -101,6 +136,7 @@ def _sizes(subscripts: str, operand: Extent) -> dict[str | int, int]:
 def convolution(
     result: Shape, /, input: Extent, weight: Extent, transposed: bool = False, **_: Any
 ) -> int:
+    """Count one filter for each element of the result, or of the input if it is transposed."""
     return (input.size if transposed else prod(result)) * prod(weight.shape[1:])
 
 
@@ -109,12 +145,14 @@ def transposed_convolution(result: Shape, /, input: Extent, weight: Extent, **_:
 
 
 def attention(result: Shape, /, query: Extent, key: Extent, **_: Any) -> int:
+    """Count the two products of attention: queries by keys, and scores by values."""
     return prod(result[:-1]) * key.shape[-2] * (query.shape[-1] + result[-1])
 
 
 def multi_head_attention(
     result: Shape, /, query: Extent, key: Extent, value: Extent, **given: Any
 ) -> int:
+    """Count the four projections and the two products of attention."""
     width = query.shape[-1]
     projections = (query.size + key.size + value.size + prod(result)) * width
     sources = given["static_k"].shape[1] if given["static_k"] else key.shape[0]
@@ -123,7 +161,7 @@ def multi_head_attention(
 
 
 def recurrent(result: Shape, /, params: Sequence[Extent], **_: Any) -> int:
-    """Each token meets each matrix once. That holds for packed sequences too."""
+    """Count each token against each weight matrix once, which holds for packed sequences too."""
     return prod(result[:-1]) * sum(each.size for each in params if len(each.shape) == 2)
 
 

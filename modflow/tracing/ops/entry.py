@@ -1,4 +1,8 @@
-"""What can be known about an op."""
+"""Defines `Op`, the record of what modflow knows about one torch op, and its groups of facts.
+
+The entries in `table/` set these fields, and `lookup.py` adds what torch's schemas tell. An op's
+*operands* are the tensors among its arguments.
+"""
 
 from __future__ import annotations
 
@@ -7,19 +11,19 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-Arguments = Mapping[str, Any]  # those of one call, by name, with the defaults filled in
+Arguments = Mapping[str, Any]  # The arguments of one call by name, with the defaults filled in.
 
 
 class Kind(enum.Enum):
     """What an op returns."""
 
     TENSORS = enum.auto()
-    # A fact about a tensor that is none of its values.
+    # Metadata: a fact about a tensor, and not its values.
     SIZE = enum.auto()
     DEVICE = enum.auto()
     METADATA = enum.auto()
     TEXT = enum.auto()
-    # An escape: the tensor's values leave torch.
+    # Value reads: the tensor's values reach Python, as a bool, numbers, an array or an address.
     TRUTH = enum.auto()
     NUMBERS = enum.auto()
     MEMORY = enum.auto()
@@ -31,12 +35,16 @@ VALUE_READ_KINDS = (Kind.TRUTH, Kind.NUMBERS, Kind.MEMORY, Kind.POINTER)
 
 
 class Reads(enum.Enum):
-    """Whose values reach the result. Of its other operands an op takes a shape, dtype or device."""
+    """Which operands' values reach the result.
+
+    From its other operands an op takes only a shape, dtype or device, as `x.view_as(y)` does from
+    `y`.
+    """
 
     ALL = enum.auto()
     FIRST = enum.auto()
     ALL_BUT_FIRST = enum.auto()
-    ONE_EACH = enum.auto()  # the nth result has the values of the nth operand
+    ONE_EACH = enum.auto()  # The nth result has the values of the nth operand.
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,8 +52,8 @@ class Parameter:
     """One parameter of an op, from its schema or its Python signature."""
 
     name: str
-    type: str = ""  # as the schema spells it
-    default: Any = ...
+    type: str = ""  # As the schema spells it. Empty for a function that is written in Python.
+    default: Any = ...  # `...` if it has none.
     is_positional: bool = True
     is_written: bool = False
 
@@ -68,7 +76,7 @@ class ValueUse:
     """What the values of an op's operands, or randomness, decide besides the result's values."""
 
     is_random: bool = False
-    # Whether the values decide the shape of the result, as they do in `nonzero`.
+    # Whether the values decide the shape of a call's result, as they do in `nonzero`.
     decide_shape: Callable[[Arguments], bool] | None = None
     # Whether Python learns the first dimension's size from the call, as in `for row in x`.
     counts_rows: Callable[[Arguments], bool] | None = None
@@ -98,7 +106,8 @@ class ShapeInference:
     rule: Callable[..., Any] | None = None  # See `shape_rules.py`.
     # On contiguous floats, its meta kernel accepts and returns exactly what the real kernel does.
     meta_is_exact: bool = False
-    has_gates: bool = False  # Its weights' sizes are multiples, so they cannot be shrunk freely.
+    # Its weights stack several gates, so their sizes cannot be shrunk to try the op on a miniature.
+    has_gates: bool = False
     changes_device: Callable[..., Any] | None = None  # See `devices.py`.
     device_rule: Callable[[Any], Any] | None = None  # Its answer for a tensor on a given device.
 
@@ -107,8 +116,8 @@ class ShapeInference:
 class Spelling:
     """How an op is called from Python, and how an fx node writes that call."""
 
-    namespace: str = "aten"  # That of all of torch's own ops.
-    overloads: tuple[tuple[Parameter, ...], ...] = ()
+    namespace: str = "aten"  # "aten" for every built-in op.
+    overloads: tuple[tuple[Parameter, ...], ...] = ()  # The parameters of each form of call.
     is_reflected: bool = False  # `1 - x` is `x.__rsub__(1)`.
     takes_functions: bool = False  # It is a higher-order op, such as `flex_attention`.
     returns_nothing: bool = False
@@ -119,15 +128,18 @@ class Spelling:
 
 @dataclass(slots=True, eq=False)
 class Op:
-    """One torch function that the tracer can see. `lookup` makes it, and nobody changes it.
+    """One torch function that the tracer can see. `lookup` makes it, and nothing changes it later.
 
-    Its facts come from the op's entry in `table.py`, from torch's schemas and from the function's
-    own name. Every rule takes the arguments of a call as keywords.
+    Its facts come from the op's entry in `table/`, from torch's schemas and from the function's own
+    name.
     """
 
     name: str = ""  # One name for `add`, `add_`, `__radd__` and `aten.add.Tensor`.
     kind: Kind = Kind.TENSORS
     reads: Reads = Reads.ALL
+    # Whether the table vouches for the op: it writes only where its entry or schema says, it is
+    # free unless it has a `cost`, and it may be tried on shrunken operands. An entry that holds
+    # only a channel rule does not set this.
     has_entry: bool = False
 
     memory: MemoryUse = MemoryUse()
@@ -140,14 +152,14 @@ class Op:
     cost: Callable[..., int] | None = None  # See `costs.py`.
     rearranges: Callable[..., tuple[int | None, ...]] | None = None  # See `axes.py`.
     expand: Callable[..., Any] | None = None  # See `expansions.py`.
-    # A layer's weight among its operands is data, as in `x + pos.weight`, and no call of the layer.
+    # A weight among its operands is used as data, as in `x + pos.weight`, and not as a layer.
     mixes_data: bool = False
     may_be_heavy: bool = False  # It has no `cost`, but may do multiply-adds all the same.
 
-    # These follow from the fields above. They are stored because the tracer asks for every op.
+    # These follow from the fields above. They are stored because the tracer reads them so often.
     is_metadata: bool = field(init=False)
     is_value_read: bool = field(init=False)
-    is_builtin: bool = field(init=False)  # torch's own ops depend on their arguments alone.
+    is_builtin: bool = field(init=False)  # A built-in op depends on its arguments alone.
 
     def __post_init__(self) -> None:
         self.is_metadata = self.kind in METADATA_KINDS
@@ -156,6 +168,7 @@ class Op:
 
     @property
     def qualified_name(self) -> str:
+        """The op's name, with its namespace unless it is a built-in op."""
         return self.name if self.is_builtin else f"{self.spelling.namespace}::{self.name}"
 
     @property

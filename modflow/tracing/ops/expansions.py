@@ -1,6 +1,7 @@
-"""Ops that are traced as the simpler ops that they stand for.
+"""Rules for the ops that are traced as the simpler ops that they stand for.
 
-Each takes the op and its arguments, and may return `NotImplemented` to have the op traced whole.
+Each rule takes the op's function and its arguments, and returns the op's result by calling other
+ops, which the tracer records. It may return `NotImplemented` to have the op recorded whole.
 """
 
 from __future__ import annotations
@@ -12,11 +13,15 @@ from torch import Tensor
 
 
 def cond(func: Any, condition: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+    """Run `torch.cond` as a plain `if`, so that the branch that is taken gets traced."""
     return (if_true if condition else if_false)(*operands)
 
 
 def foreach(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """One call for each position of the lists, since no value passes between positions."""
+    """Run a `_foreach_` op once for each position in its lists, and return the joined results.
+
+    No value passes between positions, so one node for the whole call would make false edges.
+    """
     given = (*args, *kwargs.values())
     lengths = {len(item) for item in given if isinstance(item, tuple | list)}
     has_scalar_list = any(isinstance(item, Tensor) and item.dim() for item in given)

@@ -1,4 +1,10 @@
-"""From a function that the tracer sees to its `Op`."""
+"""Finds the `Op` for a function that the tracer sees.
+
+Three sources are combined. The function's name tells the spelling: `add_` and `__iadd__` are `add`
+in place, and `__radd__` is `add` with its operands swapped. Torch's schemas and tags tell the
+parameters, and whether the op is a view, pointwise or random. The op's entry in `table/`, if it has
+one, supplies the rest.
+"""
 
 from __future__ import annotations
 
@@ -15,33 +21,33 @@ from torch import Tensor
 from modflow.tracing import torch_compat
 from modflow.tracing.ops import costs, expansions
 from modflow.tracing.ops.channels.computing import pointwise
-from modflow.tracing.ops.channels.table import RULES
 from modflow.tracing.ops.entry import Op, Parameter, Spelling
 from modflow.tracing.ops.table import ENTRIES
 
 _OPERATORS = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
-_UNLISTED = Op()
-_torchs_own: dict[Any, Op] = {}  # others are not kept, as they may hold on to a model
+_NO_ENTRY = Op()
+_builtin_ops: dict[Any, Op] = {}  # Other functions are not cached, as they may keep a model alive.
 
 
 def lookup(func: Callable[..., Any]) -> Op:
-    op = _torchs_own.get(func)
+    """Return the `Op` for a function, method, attribute accessor or dispatcher op."""
+    op = _builtin_ops.get(func)
     if op is None:
-        op = _read_function(func)
+        op = _describe(func)
         if op.is_builtin:
-            _torchs_own[func] = op
+            _builtin_ops[func] = op
     return op
 
 
 @cache
 def lookup_attribute(attribute: str, *, setter: bool = False) -> Op:
+    """Return the `Op` for reading a tensor's attribute, such as `x.T`, or for assigning to it."""
     descriptor = getattr(Tensor, attribute, None)
-    entry = ENTRIES.get((setattr, descriptor) if setter else descriptor, _UNLISTED)
+    entry = ENTRIES.get((setattr, descriptor) if setter else descriptor, _NO_ENTRY)
     keeps_values = setter and attribute not in ("real", "imag")
     return replace(
         entry,
         name=f"set_{attribute}" if setter else attribute,
-        channels=None if setter else RULES.get(descriptor),
         memory=replace(entry.memory, is_view=True, in_place=setter, keeps_values=keeps_values),
         spelling=Spelling(
             overloads=((Parameter("input"), Parameter("value", default=None)),),
@@ -51,7 +57,8 @@ def lookup_attribute(attribute: str, *, setter: bool = False) -> Op:
     )
 
 
-def _read_function(func: Any) -> Op:
+def _describe(func: Any) -> Op:
+    """Build a function's `Op` from its name, its schemas and its entry in the table."""
     spelled = getattr(func, "__name__", type(func).__name__).partition(".")[0]
     if spelled in ("__get__", "__set__"):
         descriptor = func.__self__
@@ -68,7 +75,7 @@ def _read_function(func: Any) -> Op:
 
     dispatcher_name = torch_compat.dispatcher_name(func)
     namespace = dispatcher_name.partition("::")[0] if dispatcher_name else _namespace(func)
-    entry = ENTRIES.get(dispatcher_name or func, _UNLISTED)
+    entry = ENTRIES.get(dispatcher_name or func, _NO_ENTRY)
     overloads = torch_compat.overloads(func) if dispatcher_name else []
     if not overloads and namespace == "aten":
         overloads = torch_compat.aten_overloads(spelled) or torch_compat.aten_overloads(name)
@@ -100,20 +107,22 @@ def _read_function(func: Any) -> Op:
             fx_op="call_method" if method else "call_function",
             fx_target=method or func,
         ),
-        channels=RULES.get(dispatcher_name or func, pointwise if is_pointwise else None),
+        channels=entry.channels or (pointwise if is_pointwise else None),
         may_be_heavy=not entry.has_entry and (namespace != "aten" or costs.may_be_heavy(name)),
         expand=expansions.foreach if is_foreach else entry.expand,
     )
 
 
 def _namespace(func: Any) -> str:
-    module = getattr(func, "__module__", None) or "torch"  # a method of Tensor has none
+    """Return "aten" for a built-in op, and the name of its Python module for any other function."""
+    module = getattr(func, "__module__", None) or "torch"  # A method of Tensor has no module.
     package = module.partition(".")[0]
     is_torchs = package in ("torch", "_operator") and not module.startswith("torch.distributed")
     return "aten" if is_torchs else module
 
 
 def _method_name(func: Any, spelled: str) -> str | None:
+    """Return the name under which the function is a method of `Tensor`, or None if it is not."""
     names = (spelled, f"__{spelled}__", f"__i{spelled.rstrip('_')}__")
     return next((name for name in names if getattr(Tensor, name, None) is func), None)
 
@@ -123,7 +132,7 @@ def _returns_view(schema: Any) -> bool:
 
 
 def _python_overloads(func: Any) -> tuple[tuple[Parameter, ...], ...]:
-    """The one overload of a function that is written in Python and names its parameters."""
+    """Return a Python function's named parameters as its one overload, or () if it has none."""
     if not inspect.isfunction(inspect.unwrap(func)):
         return ()
     parameters = tuple(
@@ -139,6 +148,7 @@ def _python_overloads(func: Any) -> tuple[tuple[Parameter, ...], ...]:
 
 
 def _schema_parameters(schema: Any) -> tuple[Parameter, ...]:
+    """Return a dispatcher schema's parameters. `self` becomes `input`, as in torch's functions."""
     return tuple(
         Parameter(
             "input" if each.name == "self" else each.name,

@@ -1,7 +1,9 @@
-"""An op together with the arguments that are no tensors.
+"""Works out what one call of an op reads and writes, from its arguments that are not tensors.
 
-Most calls in a model repeat an earlier one on other tensors, so what follows from the arguments
-is worked out once.
+Most calls in a model repeat an earlier one on other tensors. `x.add_(y, alpha=2)` becomes
+`add_(Operand(0), Operand(1), alpha=2)`, which reads both operands and writes to the first,
+whichever tensors they are. That pattern is a `Signature`, and `SignatureCache` builds each one once
+for a trace.
 """
 
 from __future__ import annotations
@@ -19,9 +21,10 @@ from torch import Tensor
 from modflow.tracing.nested import LITERALS, TENSORS, map_operands
 from modflow.tracing.ops.entry import Op, Parameter, Reads
 
-_NUMBERS = frozenset({bool, float, complex})  # 1, 1.0 and True are equal, but give other dtypes
-_OWN_KEYS = LITERALS - _NUMBERS
-# They say where or how an op runs, and not what it computes.
+# 1, 1.0 and True are equal but give different dtypes, so a cache key must include their types.
+_NUMBERS = frozenset({bool, float, complex})
+_KEYED_BY_VALUE = LITERALS - _NUMBERS
+# These arguments say where or how an op runs, and not what it computes.
 _INCIDENTAL = frozenset({"inplace", "device", "non_blocking", "cudnn_enable", "cudnn_enabled"})
 
 
@@ -32,7 +35,8 @@ class Operand:
     position: int
 
 
-_TYPE_TESTS: dict[str, Any] = {
+# The Python types that can be passed for each type in a schema.
+_ACCEPTED_TYPES: dict[str, Any] = {
     "int": (int, np.integer, Operand, torch.dtype, torch.layout, torch.memory_format),
     "float": (int, float, np.number),
     "number": (Operand, int, float, complex, np.number),
@@ -43,10 +47,23 @@ _TYPE_TESTS: dict[str, Any] = {
 
 
 class Signature:
-    """What all calls of one op with the same plain arguments have in common.
+    """What all calls of one op with the same non-tensor arguments have in common.
 
-    `arguments` has them by name, with an `Operand` for each tensor. `read`, `written` and `updated`
-    are positions of operands; updated ones are state, such as running statistics, and no dataflow.
+    Operands are given by position: 0 is the first tensor that the call was passed.
+
+    Attributes:
+        arguments: The arguments by name, with defaults, and with an `Operand` for each tensor.
+        is_bound: Whether those names can be relied on: an overload fits, or the op is a view.
+        places: The indices in `args` of the tensors, if every other argument is a literal and
+            no tensor is nested or a keyword. Otherwise None.
+        read: The operands whose values reach the result. `reads_all` is whether all do.
+        written: The operands that the call writes to, in place or as `out`.
+        updated: The operands that it changes as a side effect, such as running statistics.
+            These writes make no edges.
+        patterns: The operands that give only a shape, dtype or device.
+        sizes: The operands whose values torch uses as sizes, as in `x[:length]` or `zeros(n)`.
+        has_index_list: Whether an index is a list or a bool, so that indexing makes a copy.
+        draws: Whether the call draws random numbers.
     """
 
     def __init__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -59,10 +76,9 @@ class Signature:
         every = range(next(positions))
         parameters, given = _bind(op.spelling.overloads, args, kwargs)
         self.op, self._given, self._pattern = op, given, (args, kwargs)
-        self.is_bound = bool(parameters) or op.memory.is_view  # whether the names are the op's own
+        self.is_bound = bool(parameters) or op.memory.is_view
         self._defaults = {p.name: p.default for p in parameters if p.default is not ...}
         self.arguments = given | {k: v for k, v in self._defaults.items() if k not in given}
-        # Where its tensors stand, if all are positional and the rest is literal.
         is_flat = all(type(item) is Operand or _is_literal(item) for item in args)
         is_flat = is_flat and all(map(_is_literal, kwargs.values()))
         self.places = [at for at, a in enumerate(args) if type(a) is Operand] if is_flat else None
@@ -92,25 +108,30 @@ class Signature:
             for part in (item if type(item) is tuple else (item,))
         )
         self.reads_all = len(self.read) == len(every)
-        # As in `x[:length]` and `zeros(n)`, where torch reads a tensor's value for a size.
         numbers = [given.get(each.name) for each in parameters if "int" in each.type]
         slices = [item for item in _flattened(args) if type(item) is slice]
         bounds = [(each.start, each.stop, each.step) for each in slices]
         self.sizes = [
             item.position for item in _flattened((numbers, bounds)) if type(item) is Operand
         ]
-        self.draws = op.values.is_random and not _is_switched_off(self.arguments)
+        self.draws = op.values.is_random and not _has_randomness_off(self.arguments)
 
     def with_arguments(self, change: Callable[[Any], Any]) -> Signature:
-        """That of a call whose `args` and `kwargs` are changed, but not its operands."""
+        """Return the signature of the same op with other non-tensor arguments.
+
+        `change` takes and returns the pair `(args, kwargs)`, and must keep the operands.
+        """
         return Signature(self.op, *change(self._pattern))
 
     def named(self, tensors: Sequence[Any]) -> dict[str, Any]:
-        """The arguments by name, with these in the operands' places."""
-        return {name: _filled(item, tensors) for name, item in self.arguments.items()}
+        """Return the arguments by name, with `tensors` in place of the operands."""
+        return {name: _with_tensors(item, tensors) for name, item in self.arguments.items()}
 
     def spelled(self, operands: Sequence[Any], other: Callable[[Any], Any]) -> Any:
-        """The call's `args` and `kwargs` with these operands. `other` gets what is no literal."""
+        """Return the call's `args` and `kwargs`, with `operands` in place of its tensors.
+
+        Each argument that is neither a tensor nor a literal is replaced by `other(argument)`.
+        """
         return map_operands(
             self._pattern,
             other,
@@ -119,16 +140,17 @@ class Signature:
 
     @cached_property
     def plain_arguments(self) -> dict[str, Any]:
-        """Those that differ from their defaults, as JSON values."""
+        """The arguments that differ from their defaults and affect the result, as JSON values."""
         plain = {
             name: value
             for name, given in self._given.items()
             if name not in _INCIDENTAL and not name.startswith("_")
-            if (value := _plain(given)) != _plain(self._defaults.get(name))
+            if (value := _to_json(given)) != _to_json(self._defaults.get(name))
         }
         return plain | {"reflected": True} if self.op.spelling.is_reflected else plain
 
     def _positions(self, names: Iterable[str]) -> tuple[int, ...]:
+        """Return the positions of the operands that were passed for these parameters."""
         found: dict[int, None] = {}
         for name in names:
             given = self._given.get(name)
@@ -139,7 +161,7 @@ class Signature:
 
 
 class SignatureCache:
-    """The signatures of one trace."""
+    """Keeps the signatures of one trace, so that each is worked out once."""
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Signature] = {}
@@ -147,45 +169,53 @@ class SignatureCache:
     def of(
         self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Signature, list[Any]]:
-        """A call's signature, and its tensors in order."""
+        """Return a call's signature, and its tensors in order."""
         tensors: list[Any] = []
-        key = _key(args, tensors, [op])
+        key = _cache_key(args, tensors, [op])
         if kwargs:
-            key = _key(kwargs.values(), tensors, [key, *kwargs])
+            key = _cache_key(kwargs.values(), tensors, [key, *kwargs])
         signature = self._known.get(key)
         if signature is None:
             signature = self._known[key] = Signature(op, args, kwargs)
         return signature, tensors
 
 
-def _key(values: Iterable[Any], tensors: list[Any], key: list[Any]) -> Hashable:
-    """This is the hot path. It must meet tensors in the same order as `map_operands`."""
+def _cache_key(values: Iterable[Any], tensors: list[Any], key: list[Any]) -> Hashable:
+    """Extend `key` with the arguments and return it as a tuple. Append the tensors to `tensors`.
+
+    This runs for every op, so it walks the arguments itself. It must meet the tensors in the same
+    order as `map_operands` does.
+    """
     for value in values:
         kind = type(value)
-        if kind in _OWN_KEYS:
+        if kind in _KEYED_BY_VALUE:
             key.append(value)
         elif kind in _NUMBERS:
             key.append((kind, value))
         elif kind is tuple:
-            key.append(_key(value, tensors, [tuple]))
+            key.append(_cache_key(value, tensors, [tuple]))
         elif isinstance(value, TENSORS):
             tensors.append(value)
             key.append(Tensor)
         elif isinstance(value, (tuple, list)):
-            key.append(_key(value, tensors, [kind]))
+            key.append(_cache_key(value, tensors, [kind]))
         elif kind is slice:
-            key.append(_key((value.start, value.stop, value.step), tensors, [slice]))
+            key.append(_cache_key((value.start, value.stop, value.step), tensors, [slice]))
         elif isinstance(value, dict):
-            key.append(_key(value.values(), tensors, [dict, *value]))
+            key.append(_cache_key(value.values(), tensors, [dict, *value]))
         else:
-            key.append(object())  # equal to nothing, so never found again
+            key.append(object())  # It equals nothing else, so this call is never a cache hit.
     return tuple(key)
 
 
 def _bind(
     overloads: Sequence[Sequence[Parameter]], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Sequence[Parameter], dict[str, Any]]:
-    """The overload that fits, and the arguments by its names. Failing that, they go by number."""
+    """Return the parameters of the overload that fits best, and the arguments by their names.
+
+    If none fits, there are no parameters, and the positional arguments are named "input", "1", "2"
+    and so on.
+    """
     kwargs = {"input" if name == "self" else name: item for name, item in kwargs.items()}
     fitting = []
     for parameters in overloads:
@@ -200,7 +230,7 @@ def _bind(
             for each in parameters
         ):
             ordered = {each.name: given[each.name] for each in parameters if each.name in given}
-            # A tensor can stand for a number, but an overload that takes it as one fits better.
+            # A tensor can be passed for a number, but an overload that expects a tensor is better.
             as_numbers = sum(
                 type(given.get(p.name)) is Operand and "Tensor" not in p.type for p in parameters
             )
@@ -212,23 +242,27 @@ def _bind(
 
 
 def _as_sizes(values: list[Any]) -> Any:
-    is_whole = len(values) == 1 and (values[0] is None or isinstance(values[0], tuple | list))
-    return values[0] if is_whole else tuple(values)
+    """Return the trailing arguments of a call such as `view(2, 3)` as one argument."""
+    is_one_argument = len(values) == 1 and (
+        values[0] is None or isinstance(values[0], tuple | list)
+    )
+    return values[0] if is_one_argument else tuple(values)
 
 
 def _fits(parameter: Parameter, value: Any) -> bool:
+    """Return whether a value can be passed for a parameter of this type."""
     kind = parameter.type.removeprefix("Optional[")
     if value is None or not kind:
         return kind != parameter.type or kind in ("", "Tensor") or parameter.default is not ...
     if kind.startswith("List["):
-        return isinstance(value, tuple | list) or ("Tensor" not in kind and _is_whole(value))
+        return isinstance(value, tuple | list) or ("Tensor" not in kind and _is_int(value))
     kind = kind.removesuffix("]")
     if kind == "Tensor":
         return isinstance(value, Operand | int | float | complex)
-    return isinstance(value, _TYPE_TESTS.get(kind, object))
+    return isinstance(value, _ACCEPTED_TYPES.get(kind, object))
 
 
-def _is_whole(value: Any) -> bool:
+def _is_int(value: Any) -> bool:
     return isinstance(value, int) and not isinstance(value, bool)
 
 
@@ -244,23 +278,24 @@ def _is_literal(value: Any) -> bool:
     return type(value) in LITERALS or (type(value) is tuple and all(map(_is_literal, value)))
 
 
-def _is_switched_off(arguments: dict[str, Any]) -> bool:
-    """Dropout and its kin draw nothing in eval mode, or at a rate of zero."""
+def _has_randomness_off(arguments: dict[str, Any]) -> bool:
+    """Return whether an op such as dropout draws nothing: in eval mode, or at a rate of zero."""
     is_training = arguments.get("training", arguments.get("train", True))
     rates = (arguments.get(name) for name in ("dropout", "dropout_p", "p"))
     return not is_training or any(type(rate) in (int, float) and not rate for rate in rates)
 
 
-def _filled(value: Any, tensors: Sequence[Any]) -> Any:
+def _with_tensors(value: Any, tensors: Sequence[Any]) -> Any:
     kind = type(value)
     if kind is Operand:
         return tensors[value.position]
     if kind is tuple or kind is list:
-        return kind(_filled(item, tensors) for item in value)
+        return kind(_with_tensors(item, tensors) for item in value)
     return value
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
+    """Return an argument as a JSON value. An object that has no such form becomes its name."""
     kind = type(value)
     if value is None or kind in (bool, int, str):
         return value
@@ -270,9 +305,9 @@ def _plain(value: Any) -> Any:
         number = value.item() if isinstance(value, np.number) else value
         return number if np.isfinite(number) and not np.iscomplexobj(number) else str(number)
     if isinstance(value, tuple | list):
-        return list(map(_plain, value))
+        return list(map(_to_json, value))
     if kind is slice:
-        return {"slice": _plain((value.start, value.stop, value.step))}
+        return {"slice": _to_json((value.start, value.stop, value.step))}
     if kind is torch.device:
         return "device"
     if kind in LITERALS:

@@ -1,6 +1,7 @@
-"""Torch's commonest layers as the one op that each runs, so that a trace need not enter them.
+"""Describes torch's commonest layers as the one op that each runs, so a trace need not enter them.
 
-This is only for the exact class with its own `forward`. Hooks run as ever, around it.
+`nn.Linear`, for example, is `F.linear(x, weight, bias)`. This applies only to the exact class with
+its own unpatched `forward`. The layer's hooks still run around the op.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from torch.nn import functional
 
 from modflow.tracing import torch_compat
 
-Held = dict[str, Any]
+Held = dict[str, Any]  # A layer's parameters and buffers by name.
 
 
 def _linear(layer: Any, x: Tensor, held: Held) -> tuple[Any, ...] | None:
@@ -38,6 +39,8 @@ def _batch_norm(layer: Any, x: Tensor, held: Held) -> tuple[Any, ...] | None:
     return x, *tensors, False, layer.momentum or 0.0, layer.eps
 
 
+# For each class: its `forward`, its op, and a function that returns the op's arguments, or None if
+# the layer is set up to do more than that op. A class that was patched before import is left out.
 _LAYERS: dict[type, tuple[Any, Any, Callable[..., tuple[Any, ...] | None]]] = {
     cls: (cls.forward, func, arguments)
     for cls, func, arguments in (
@@ -46,14 +49,18 @@ _LAYERS: dict[type, tuple[Any, Any, Callable[..., tuple[Any, ...] | None]]] = {
         (nn.Conv2d, functional.conv2d, _conv2d),
         (nn.BatchNorm2d, functional.batch_norm, _batch_norm),
     )
-    # `functools.wraps` copies a function's module, but not its globals.
+    # The globals reveal a patch, since `functools.wraps` copies only the module's name.
     if cls.forward.__globals__["__name__"].startswith("torch.nn.modules.")
     and not hasattr(func, "__wrapped__")
 }
 
 
 def as_op(layer: nn.Module, forward: Any, x: Tensor) -> tuple[Any, tuple[Any, ...], Held] | None:
-    """The function that `forward(x)` would call, its arguments, and the layer's tensors by name."""
+    """Return the function that `forward(x)` would call, its arguments, and the layer's tensors.
+
+    Returns None if the layer is not a stock layer, has been patched, or would do more than call
+    that function. The tracer must then enter it.
+    """
     if type(layer) not in _LAYERS:
         return None
     own_forward, func, arguments = _LAYERS[type(layer)]
@@ -65,6 +72,6 @@ def as_op(layer: nn.Module, forward: Any, x: Tensor) -> tuple[Any, tuple[Any, ..
     held = {**state[torch_compat.PARAMETERS], **state[torch_compat.BUFFERS]}
     try:
         args = arguments(layer, x, held)
-    except KeyError:  # pruning and weight norm keep the weight elsewhere
+    except KeyError:  # `torch.nn.utils.prune` and weight norm store the weight elsewhere.
         return None
     return None if args is None else (func, args, held)

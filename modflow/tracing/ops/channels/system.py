@@ -1,20 +1,37 @@
-"""The dimensions of a run's tensors, and what must hold between them when indices are removed."""
+"""The axes of a run's tensors, and the relations that must hold when indices are removed.
+
+An axis is a list of indices, shared by all the dimensions that must lose the same ones. A channel
+rule can state five things about axes:
+
+| method    | meaning                                  | example                                  |
+|-----------|------------------------------------------|------------------------------------------|
+| `same`    | two axes are one                         | the channels of `a` and `b` in `a + b`   |
+| `join`    | an axis is others laid end to end        | 48 = 16 + 32 in `cat([a, b], 1)`         |
+| `product` | an axis is others flattened together     | 768 = 12 × 64 in `view(1, 197, 12, 64)`  |
+| `count`   | an argument is the size of some axes     | the 12 and the 64 in that `view`         |
+| `pin`     | an axis is fixed: it keeps every index   | the height that a convolution slides on  |
+
+This file only collects the statements. `editing/pruning/` solves them.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import torch
 
-Axis = int
-ONE: Axis = 0  # every dimension of size 1. It cannot change, and broadcasts to anything.
+from modflow.tracing.ops.calling import require
+
+Axis = int  # A position in `AxisSystem.sizes`.
+ONE: Axis = 0  # The axis of every dimension of size 1. It cannot shrink, and it broadcasts.
 
 
 @dataclass(frozen=True, slots=True)
 class Dims:
-    """Stands for a tensor in a rule."""
+    """Stands for a tensor in a rule's arguments, with the axis and the size of each dimension."""
 
     axes: tuple[Axis, ...]
     shape: tuple[int, ...]
@@ -26,32 +43,37 @@ class Dims:
 
 
 class AxisSystem:
-    """Collects what the rules find. An axis is a list of indices, and many dimensions share one.
+    """Collects what the channel rules state about the axes of one run.
 
-    A rule takes the system, the shapes of the op's results and its arguments. It returns the axes
-    of the result, or a list of those. If it raises, nothing that the op touches may change.
+    A statement that the sizes contradict raises `UnsupportedCall`. That is how a rule declines a
+    call such as a `chunk` into unequal parts.
     """
 
     def __init__(self) -> None:
-        self.sizes = [1]
-        self.pins: dict[Axis, str] = {}  # with the reason
-        self.joins: list[tuple[Axis, list[Axis]]] = []  # an axis, and its consecutive parts
-        self.products: list[tuple[Axis, list[Axis]]] = []  # an axis, and its factors
-        self.reason = ""  # for what the op at hand pins
-        # What the op at hand said. Whoever applies the rules takes these away.
-        self.counts: list[tuple[Any, Sequence[Axis], int]] = []
-        self.read: list[Axis] = []
+        self.sizes = [1]  # The number of indices in each axis.
+        self.pins: dict[Axis, str] = {}  # Each fixed axis, with the first reason that was given.
+        self.joins: list[tuple[Axis, list[Axis]]] = []  # An axis, and its consecutive parts.
+        self.products: list[tuple[Axis, list[Axis]]] = []  # An axis, and its factors.
+
+        # The caller sets these before each rule.
+        self.reason = ""  # The reason to record for the axes that the rule fixes.
+        self.uses_indices = False  # Whether the model uses a later result, such as `max`'s indices.
+        # The caller empties these before each rule, and reads them afterwards.
+        self.counts: list[tuple[Any, Sequence[Axis], int]] = []  # See `count`.
+        self.read: list[Axis] = []  # See `transforms`.
         self.made: list[Axis] = []
-        self.uses_indices = False  # whether its second result is used
-        self._parents = [ONE]
+
+        self._parents = [ONE]  # A union-find forest of the axes that `same` has merged.
 
     def root(self, axis: Axis) -> Axis:
+        """Return the one axis that stands for all those that were merged with this one."""
         parents = self._parents
         while parents[axis] != axis:
             parents[axis] = axis = parents[parents[axis]]
         return axis
 
     def new(self, size: int) -> Axis:
+        """Return a new axis that is tied to nothing, or `ONE` for a size of 1."""
         if size == 1:
             return ONE
         self.sizes.append(size)
@@ -61,25 +83,27 @@ class AxisSystem:
         return axis
 
     def fixed(self, shape: Iterable[int]) -> tuple[Axis, ...]:
+        """Return a new fixed axis for each size."""
         axes = tuple(map(self.new, shape))
         self.pin(*axes)
         return axes
 
     def pin(self, *axes: Axis) -> None:
+        """Fix these axes, so that pruning removes none of their indices."""
         for axis in axes:
             self.pins.setdefault(axis, self.reason)
 
     def same(self, first: Axis, second: Axis) -> Axis:
-        """Index i of one goes with index i of the other. A size of 1 goes with all."""
+        """Merge two axes index by index, and return the result. `ONE` merges with nothing."""
         if first == ONE or second == ONE:
             return first or second
-        if self.sizes[first] != self.sizes[second]:
-            raise ValueError("the sizes differ")
+        require(self.sizes[first] == self.sizes[second], "axes of equal size")
         low, high = sorted((self.root(first), self.root(second)))
         self._parents[high] = low
         return first
 
     def broadcast(self, *tensors: Sequence[Axis]) -> tuple[Axis, ...]:
+        """Merge the tensors' axes as broadcasting aligns them, and return the result's axes."""
         axes = [ONE] * max(map(len, tensors), default=0)
         for tensor in tensors:
             for at, axis in enumerate(tensor, len(axes) - len(tensor)):
@@ -87,9 +111,9 @@ class AxisSystem:
         return tuple(axes)
 
     def join(self, whole: Axis, parts: Sequence[Axis]) -> Axis:
+        """State that `whole` is the parts laid end to end, and return `whole`."""
         parts = [part for part in parts if self.sizes[part]]
-        if sum(self.sizes[part] for part in parts) != self.sizes[whole]:
-            raise ValueError("the parts do not add up")
+        require(sum(self.sizes[part] for part in parts) == self.sizes[whole], "parts that add up")
         if len(parts) == 1:
             self.same(whole, parts[0])
         elif parts:
@@ -97,13 +121,13 @@ class AxisSystem:
         return whole
 
     def product(self, whole: Axis, factors: Sequence[Axis]) -> Axis:
-        """`whole` is the factors flattened. One of them may lose indices, and the others stay."""
+        """State that `whole` is the factors flattened, outermost first, and return `whole`.
+
+        Pruning lets one of the factors lose indices, and keeps the others whole.
+        """
         factors = [factor for factor in factors if factor != ONE]
-        size = 1
-        for factor in factors:
-            size *= self.sizes[factor]
-        if size != self.sizes[whole]:
-            raise ValueError("the factors do not multiply up")
+        size = prod([self.sizes[factor] for factor in factors])
+        require(size == self.sizes[whole], "factors that multiply up")
         if len(factors) == 1:
             self.same(whole, factors[0])
         elif factors and size:
@@ -111,5 +135,14 @@ class AxisSystem:
         return whole
 
     def count(self, number: Any, *axes: Axis, sign: int = 1) -> None:
-        """This argument must be the size of these axes together, whatever that becomes."""
+        """State that an argument must equal the summed sizes of these axes, also after pruning.
+
+        `number` must be the very object from the call's arguments, because the caller tells from it
+        which argument is meant. `sign` is -1 for a position that counts from the end.
+        """
         self.counts.append((number, axes, sign))
+
+    def transforms(self, read: Axis, *made: Axis) -> None:
+        """Note that the op does a layer's work: it sums over `read`, and produces `made`."""
+        self.read.append(read)
+        self.made += made

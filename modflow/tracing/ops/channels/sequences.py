@@ -1,0 +1,108 @@
+"""Channel rules for attention and recurrent layers.
+
+The package's docstring explains axes, and how a rule is called.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from modflow.tracing.ops.calling import require
+from modflow.tracing.ops.channels.arguments import as_int, as_tensors
+from modflow.tracing.ops.channels.layers import linear
+from modflow.tracing.ops.channels.moving import Axes, Shapes, with_axis
+from modflow.tracing.ops.channels.system import ONE, AxisSystem, Dims
+
+
+def attention(
+    system: AxisSystem,
+    out: Shapes,
+    /,
+    query: Dims,
+    key: Dims,
+    value: Dims,
+    attn_mask: Dims | None = None,
+    **given: Any,
+) -> Axes:
+    """Tie the heads of the query, key, value and mask. The result has the value's width.
+
+    In grouped-query attention, the query's heads are the product of the key's heads and the number
+    of queries that share each.
+    """
+    width = system.same(query.axes[-1], key.axes[-1])
+    length = system.same(key.axes[-2], value.axes[-2])
+    if given.get("scale") is None:  # The default scale is computed from the width.
+        system.pin(width)
+    shared = system.broadcast(key.axes[:-2], value.axes[:-2])
+    if given.get("enable_gqa"):
+        require(query.ndim > 2 and key.ndim > 2 and key.shape[-3], "a dimension of heads")
+        system.product(query.axes[-3], [shared[-1], system.new(query.shape[-3] // key.shape[-3])])
+        shared = with_axis(shared, -1, ONE)
+    batch = system.broadcast(query.axes[:-2], shared)
+    scores = system.broadcast((*batch, query.axes[-2], length), attn_mask.axes if attn_mask else ())
+    return (*scores[:-1], value.axes[-1])
+
+
+def multi_head_attention(
+    system: AxisSystem, out: Shapes, /, query: Dims, key: Dims, value: Dims, **given: Any
+) -> list[Axes]:
+    """Tie all four projections of `nn.MultiheadAttention` to the query's features.
+
+    Torch requires the heads together to be as wide as the query, so removing a head also removes
+    its share of the input and output features. The width of one head is fixed.
+    """
+    extra_keys = [given[name] for name in ("bias_k", "bias_v", "static_k", "static_v")]
+    require(not any(extra_keys), "keys and values that come from the projections alone")
+    width, heads = query.axes[-1], system.new(as_int(given["num_heads"]))
+    system.count(given["num_heads"], heads)
+    system.count(given["embed_dim_to_check"], width)
+    system.product(width, [heads, *system.fixed([query.shape[-1] // given["num_heads"]])])
+    names = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
+    for name, tensor in zip(names, (query, key, value), strict=True):
+        weight = given[name] or given["in_proj_weight"]  # The latter stacks all three.
+        system.same(tensor.axes[-1], weight.axes[1])
+        system.join(weight.axes[0], [width] * (1 if given[name] else 3))
+        system.pin(*tensor.axes[:-1])
+    if given["in_proj_bias"]:
+        system.join(given["in_proj_bias"].axes[0], [width] * 3)
+    projected = linear(system, out, query, given["out_proj_weight"], given["out_proj_bias"])
+    system.same(projected[-1], width)
+    for mask in filter(None, (given["key_padding_mask"], given["attn_mask"])):
+        system.pin(*mask.axes)
+        if mask.ndim == 3:  # It has a matrix for each head.
+            system.pin(heads)
+    if len(out) > 1 and not given["average_attn_weights"]:
+        system.pin(heads)
+    return [query.axes, *map(system.fixed, out[1:])]
+
+
+def recurrent(
+    system: AxisSystem,
+    out: Shapes,
+    /,
+    input: Dims,
+    hx: Dims | Sequence[Dims],
+    params: Sequence[Dims],
+    bidirectional: bool,
+    **_: Any,
+) -> list[Axes]:
+    """Tie every gate of every layer and direction of an RNN, GRU or LSTM to one hidden axis.
+
+    They cannot shrink separately, because one tensor holds all their states. A packed sequence is
+    not covered: its call has `data` in place of `input`, and so does not bind.
+    """
+    states = [hx] if isinstance(hx, Dims) else as_tensors(hx)
+    require(len({each.shape for each in states}) == 1, "an LSTM without `proj_size`")
+    state = system.broadcast(*(each.axes for each in states))
+    hidden, directions = state[-1], 1 + bidirectional
+    system.pin(*state[:-1], *input.axes[:-1])
+    output = system.join(system.new(out[0][-1]), [hidden] * directions)
+    for each in as_tensors(params):  # Each weight and bias stacks its gates along dimension 0.
+        system.join(each.axes[0], [hidden] * (each.shape[0] // system.sizes[hidden]))
+    matrices = [each for each in params if each.ndim == 2]
+    for at, (from_input, from_state) in enumerate(zip(matrices[::2], matrices[1::2], strict=True)):
+        system.same(from_input.axes[1], input.axes[-1] if at < directions else output)
+        system.same(from_state.axes[1], hidden)
+    system.transforms(input.axes[-1], hidden)
+    return [(*input.axes[:-1], output), *[state] * len(states)]
