@@ -1,9 +1,11 @@
 """The op table, and the channel rules and cost formulas on every form of call.
 
-`python -m tests.test_ops [N]` runs the rules on up to N of torch's samples for each op and module.
+`PYTHONPATH=. python tests/test_ops.py [N]` runs the rules on up to N of torch's own samples for
+each op and module, or on all of them.
 """
 
 import json
+import os
 import sys
 import warnings
 from collections import Counter
@@ -19,7 +21,7 @@ import modflow
 from modflow.tracing import nested, ops
 from modflow.tracing.ops import channels, costs, table
 from modflow.tracing.ops.channels.system import AxisSystem, Dims
-from tests.helpers import python
+from tests.helpers import ROOT, python
 
 
 class Between(nn.Module):
@@ -150,7 +152,8 @@ def test_an_op_cannot_have_two_entries():
 def test_no_rule_or_formula_fails_on_torchs_own_samples():
     pytest.importorskip("expecttest")
     # In another process, because importing torch's samples changes its global flags.
-    done = python("-m", "tests.test_ops", 4)
+    # Not with `-m`: torch inspects the stack for each op, which is slow with runpy's frames on it.
+    done = python(__file__, 4, env={**os.environ, "PYTHONPATH": str(ROOT)})
     assert done.returncode == 0, done.stderr
     counts = json.loads(done.stdout.splitlines()[-1])
     assert counts["followed"] > 1000 and counts["declined"] > 20 and counts["costed"] > 100

@@ -47,8 +47,8 @@ def resolve(model: Any, modules: Any) -> tuple[nn.Module, Callable[..., Any] | N
     if modules is not None:
         if isinstance(model, nn.Module) or not callable(model):
             raise ModflowError(
-                "modules= names the modules that a plain function uses, so the model must be "
-                "that function. To trace a torch.nn.Module, leave modules= out."
+                "modules= names the modules that a plain function uses. Pass the function too, "
+                "as the model. To trace a torch.nn.Module, leave modules= out."
             )
         return _make_holder(model, owner, _checked_modules(modules)), None
     if isinstance(owner, nn.Module):
