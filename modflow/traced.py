@@ -127,7 +127,7 @@ class Trace:
 
         Returns:
             A `ChannelGroup` for each set of units, such as channels or attention heads, that can
-            be removed one by one. ChannelAnalysis that cannot change are listed too, and their `fixed`
+            be removed one by one. Channels that cannot change are listed too, and their `fixed`
             says why.
 
         Example:
