@@ -209,7 +209,7 @@ def _trace(
     outcome = trace_model(
         model, *example, mode, run, layers, limits, for_editing=for_editing, modules=modules
     )
-    record = lower(outcome.graph)
+    record = lower(outcome.graph, consume=not for_editing)
     if outcome.error is not None:
         outcome.error.partial = from_record(record, ViewOptions(), limits)
         raise outcome.error

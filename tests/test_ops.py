@@ -140,8 +140,8 @@ def test_arguments_must_bind_to_the_rule():
 
 def test_an_entry_with_only_a_channel_rule_vouches_for_nothing():
     op = ops.lookup(torch.prelu)
-    assert op.channels and not op.has_entry
-    assert ops.lookup(torch.mm).has_entry
+    assert op.channels and not op.is_vetted
+    assert ops.lookup(torch.mm).is_vetted
 
 
 def test_an_op_cannot_have_two_entries():
@@ -173,7 +173,7 @@ class ApplyingRules(TorchFunctionMode):
         op = ops.lookup(func)
         if not (op.channels or op.cost):
             return func(*args, **(kwargs or {}))
-        signature, tensors = ops.SignatureCache().of(op, args, kwargs or {})
+        signature, tensors = ops.signature_of(op, args, kwargs or {})
         shapes = [tuple(tensor.shape) for tensor in tensors]
         result = func(*args, **(kwargs or {}))
         made = tensors[:1] if op.spelling.returns_nothing else nested.tensors_in(result)

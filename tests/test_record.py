@@ -139,7 +139,7 @@ def test_an_op_is_known_by_what_it_is_and_not_by_its_name():
     def cat(tensors):
         return tensors
 
-    assert not ops.lookup(cat).has_entry
+    assert not ops.lookup(cat).is_vetted
 
 
 def test_a_large_models_file_is_small(llama, tmp_path):

@@ -98,7 +98,7 @@ def test_nodes_are_added_as_fx_adds_them():
 
 @pytest.mark.parametrize("fault", ["raises", "miscounts"])
 def test_the_public_call_takes_over_where_private_fields_differ(fault, monkeypatch):
-    expected, quickly = contents(modflow.layer_graph(stack(), SIZE)), torch_compat._append_quickly
+    expected, quickly = contents(modflow.layer_graph(stack(), SIZE)), torch_compat.append_quickly
 
     def on_another_torch(graph, *args):
         if fault == "raises":
@@ -106,7 +106,7 @@ def test_the_public_call_takes_over_where_private_fields_differ(fault, monkeypat
         graph._len -= 1
         return quickly(graph, *args)
 
-    monkeypatch.setattr(torch_compat, "_append_quickly", on_another_torch)
+    monkeypatch.setattr(torch_compat, "append_quickly", on_another_torch)
     monkeypatch.setattr(
         torch_compat, "can_append_quickly", torch_compat.can_append_quickly.__wrapped__
     )

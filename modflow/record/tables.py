@@ -157,9 +157,8 @@ class Record:
         graph: nx.DiGraph[int] = nx.DiGraph()
         for index, step in enumerate(self.steps):
             graph.add_node(index, kind=step.kind)
-        graph.add_edges_from(
-            [(source, index) for index, step in enumerate(self.steps) for source, _ in step.inputs]
-        )
+            for source, _ in step.inputs:
+                graph.add_edge(source, index)
         return graph
 
     @cached_property

@@ -19,6 +19,7 @@ LITERALS = frozenset(
     {type(None), type(...), bool, int, float, complex, str}
     | {torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
+_FLAT = LITERALS | {Tensor}
 _NOT_DATA = (type, types.ModuleType, types.FunctionType, types.MethodType, nn.Module)
 _OBJECT_DEPTH = 5  # objects within objects; plain containers nest without limit
 
@@ -74,6 +75,8 @@ def leaves(value: Any, *, objects: bool = True) -> Iterator[tuple[Keys, Any]]:
 def tensors_in(value: Any, *, objects: bool = True) -> list[Any]:
     if isinstance(value, TENSORS):
         return [value]
+    if type(value) is tuple and _FLAT.issuperset(map(type, value)):  # the usual case, done quickly
+        return [item for item in value if type(item) is Tensor]
     return [tensor for _, tensor in leaves(value, objects=objects)]
 
 

@@ -85,24 +85,9 @@ def all_tensors(modules: Iterable[nn.Module], table: str) -> list[Tensor]:
     return [tensor for each in tables for tensor in each.values() if tensor is not None]
 
 
-def append_node(
-    graph: fx.Graph,
-    op: str,
-    target: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    name: str | None,
-    type_expr: Any,
-) -> fx.Node:
-    """Do what `graph.create_node` does, but more quickly where this torch allows it."""
-    if name is None or type_expr is not None or not can_append_quickly():
-        return graph.create_node(op, target, args, kwargs, name, type_expr)
-    return _append_quickly(graph, op, target, args, kwargs, name)
-
-
 @cache
 def can_append_quickly() -> bool:
-    """Tell whether the private fields of `fx.Graph` are the ones that `_append_quickly` expects.
+    """Tell whether the private fields of `fx.Graph` are the ones that `append_quickly` expects.
 
     A small graph is built both ways, and must come out the same and stay usable.
     """
@@ -118,12 +103,12 @@ def can_append_quickly() -> bool:
         return [str(graph), len(graph.nodes), len(found), [vars(each).keys() for each in found]]
 
     try:
-        return build(_append_quickly) == build(fx.Graph.create_node)
+        return build(append_quickly) == build(fx.Graph.create_node)
     except Exception:
         return False
 
 
-def _append_quickly(
+def append_quickly(
     graph: fx.Graph, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str
 ) -> fx.Node:
     """Add a node without the checks that take nine tenths of the time of `graph.create_node`."""

@@ -88,6 +88,7 @@ class Tracer(fx.Tracer):
         self.runner, self.options = runner or SymbolicRunner(), options or TraceOptions()
         self._budget = Budget(self.options.limits)
         self._has_started = self._has_finished = False
+        self._appends_quickly = torch_compat.can_append_quickly()
         self._not_leaves: set[int] = set()
 
     def trace(  # type: ignore[override]
@@ -145,7 +146,9 @@ class Tracer(fx.Tracer):
     ) -> fx.Node:
         """Add a node to the graph, or to the body of the layer that is running, and return it."""
         graph = self._builder.current
-        return torch_compat.append_node(graph, kind, target, args, kwargs, name, type_expr)
+        if self._appends_quickly and name is not None and type_expr is None:
+            return torch_compat.append_quickly(graph, kind, target, args, kwargs, name)
+        return graph.create_node(kind, target, args, kwargs, name, type_expr)
 
     def create_arg(self, a: Any) -> Any:
         """Return a value as an argument of a node: with a node in the place of each tensor."""
@@ -185,7 +188,7 @@ class Tracer(fx.Tracer):
             with torch_compat.no_function_modes():
                 is_simple = len(args) == 1 and not kwargs and type(args[0]) is Tensor
                 if not is_simple:
-                    tensors = tuple(nested.tensors_in((args, kwargs), objects=False))
+                    tensors = tuple(nested.tensors_in((*args, *kwargs.values()), objects=False))
                 call = calls.enter(site, self._lines.find(outer.source, m))
                 call.inputs = self._dataflow.specs(tensors)
                 if site.children and isinstance(m, torch.jit.ScriptModule):
@@ -266,7 +269,7 @@ class Tracer(fx.Tracer):
             prepare.wrap_setup_hooks(modules, self._boundary.run_untraced)
             if self._proxies:
                 arguments = self._proxies.install(arguments, log)
-            log.add(self._boundary.forget_inputs)
+            log.add(self._disconnect)
             self._has_started = True
             return self._run(modules, arguments, positional)
 
@@ -298,9 +301,19 @@ class Tracer(fx.Tracer):
             self._editing = EditingRecorder(builder, dataflow, recorder)
         if options.observer:
             self._observing = Observing(options.observer, options.call_ids, calls, builder)
-            recorder.handle = self._observing.around(recorder.handle)
+            recorder.observe = self._observing.run_op
         if isinstance(runner, SymbolicRunner):
             self._proxies = Proxies(self, sites, builder, dataflow, recorder, self._notes)
+
+    def _disconnect(self) -> None:
+        """Let go of the arguments, and of the hooks through which the parts refer back here.
+
+        Without those cycles, the tracer is freed at once and not by the next garbage collection.
+        """
+        self._boundary.forget_inputs()
+        self._sites.forget_hooks()
+        self._builder.forget_hooks()
+        self._recorder.observe = self._proxies = None
 
     def _run(
         self, modules: list[nn.Module], arguments: dict[str, Any], positional: int

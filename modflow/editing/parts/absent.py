@@ -73,12 +73,11 @@ class ResultCache(dict[Hashable, Any]):
     """Results that were worked out in earlier calls of a part."""
 
     def __init__(self) -> None:
-        self.signatures = ops.SignatureCache()
+        pass
 
     def trim(self) -> None:
         if len(self) > _MOST_REMEMBERED:
             self.clear()
-            self.signatures = ops.SignatureCache()
 
 
 class Absence:
@@ -118,7 +117,7 @@ class Absence:
 
     def apply(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         op = ops.lookup(func)
-        signature, tensors = self._cache.signatures.of(op, args, kwargs)
+        signature, tensors = ops.signature_of(op, args, kwargs)
         if any(type(tensor) is Absent and tensor.value is not None for tensor in tensors):
             args, kwargs = nested.map_operands((args, kwargs), supplied)
             return func(*args, **kwargs)

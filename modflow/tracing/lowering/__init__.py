@@ -14,7 +14,13 @@ from modflow.tracing.recording.limits import OverLimit
 _PARTIAL_NODES = 20_000  # the start of an endless run shows it, and the refusal comes sooner
 
 
-def lower(graph: fx.Graph) -> Record:
+def lower(graph: fx.Graph, *, consume: bool = False) -> Record:
+    """Return the record of a traced graph.
+
+    Args:
+        consume: Whether the caller is done with the graph. Its facts are then freed right away. An
+            fx graph is full of cycles, and leaving all to the garbage collector takes longer.
+    """
     run, nodes = run_facts(graph), list(graph.nodes)
     if run.failure is not None and isinstance(run.failure.error, OverLimit):
         del nodes[_PARTIAL_NODES:]
@@ -41,4 +47,6 @@ def lower(graph: fx.Graph) -> Record:
         record.notes += (*findings.dead_ends(record), *findings.warm_caches(record))
     else:
         record.notes.append(f"the trace stopped in {run.failure.call.scope}")
+    for node in run.nodes if consume else ():
+        node.meta.clear()
     return record

@@ -26,7 +26,7 @@ from modflow.tracing.facts import (
 )
 from modflow.tracing.ops import Kind, Signature
 from modflow.tracing.ops.axes import Axes
-from modflow.tracing.ops.costs import Extent
+from modflow.tracing.ops.costs import Extent, apply_formula
 
 # Besides ops, these nodes get a row of their own.
 _WITH_A_ROW = (StateFacts, InputFacts, ConstantFacts, CustomFunctionFacts)
@@ -175,12 +175,10 @@ def macs_of(facts: OpFacts) -> int | None:
         return None if is_opaque else 0
     shapes = [spec.type.shape for spec in (*facts.operand_specs, *facts.results[:1])]
     known = [shape for shape in shapes if shape is not None]
-    if len(known) < len(shapes) or any(spec.stride is None for spec in facts.operand_specs):
+    is_dense = all(spec.stride is not None for spec in facts.operand_specs)
+    if len(known) < len(shapes) or not is_dense or not facts.results:
         return None  # symbolic, ragged or sparse
-    try:
-        return op.cost(known.pop(), **signature.named(list(map(Extent, known))))
-    except (TypeError, ValueError, LookupError, AttributeError):
-        return None  # a form of the call that the formula does not know
+    return apply_formula(op.cost, known.pop(), signature.named(list(map(Extent, known))))
 
 
 def _axes(signature: Signature, facts: OpFacts) -> Axes | None:

@@ -89,9 +89,9 @@ def has_packed_weights(*modules: nn.Module) -> bool:
 
 
 def _holds_state(module: nn.Module) -> bool:
-    return bool(
-        torch_compat.parameters(module) or torch_compat.buffers(module)
-    ) or has_packed_weights(module)
+    if torch_compat.parameters(module) or torch_compat.buffers(module):
+        return True
+    return torch.ScriptObject in map(type, vars(module).values())
 
 
 def walk(root: nn.Module) -> Iterator[nn.Module]:

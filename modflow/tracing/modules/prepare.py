@@ -126,11 +126,11 @@ def _is_bookkeeping(hook: Any) -> bool:
 
 class _WriteGuard(torch.overrides.TorchFunctionMode):
     def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot, self._signatures = snapshot, ops.SignatureCache()
+        self._snapshot = snapshot
         self.saw_write = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        signature, tensors = self._signatures.of(ops.lookup(func), args, kwargs or {})
+        signature, tensors = ops.signature_of(ops.lookup(func), args, kwargs or {})
         for position in signature.written:
             self._snapshot.keep_tensor(tensors[position])
             self.saw_write = True

@@ -102,6 +102,10 @@ class Sites:
             self._make_root_a_layer_if_it_matches()
         return self.all[start]
 
+    def forget_hooks(self) -> None:
+        """Drop the references to the tracer. No module can be added afterwards."""
+        vars(self).update(_is_layer=None, _path_of=None)
+
     def attribute_path(self, module: nn.Module) -> str | None:
         """Return the path of a stand-in, or the latest that was added for a module."""
         site = self._latest(module)

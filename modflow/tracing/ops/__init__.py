@@ -8,7 +8,7 @@ an op's name.
 
 from modflow.tracing.ops.entry import Kind, Op, Reads
 from modflow.tracing.ops.lookup import lookup, lookup_attribute
-from modflow.tracing.ops.signature import Operand, Signature, SignatureCache
+from modflow.tracing.ops.signature import Operand, Signature, signature_of
 
 __all__ = [
     "Kind",
@@ -16,7 +16,7 @@ __all__ = [
     "Operand",
     "Reads",
     "Signature",
-    "SignatureCache",
     "lookup",
     "lookup_attribute",
+    "signature_of",
 ]

@@ -140,7 +140,7 @@ class Op:
     # Whether the table vouches for the op: it writes only where its entry or schema says, it is
     # free unless it has a `cost`, and it may be tried on shrunken operands. An entry that holds
     # only a channel rule does not set this.
-    has_entry: bool = False
+    is_vetted: bool = False
 
     memory: MemoryUse = MemoryUse()
     values: ValueUse = ValueUse()
@@ -160,6 +160,9 @@ class Op:
     is_metadata: bool = field(init=False)
     is_value_read: bool = field(init=False)
     is_builtin: bool = field(init=False)  # A built-in op depends on its arguments alone.
+
+    # The calls seen so far, by their non-tensor arguments. `signature.signature_of` fills this.
+    signatures: dict[Any, Any] = field(init=False, repr=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         self.is_metadata = self.kind in METADATA_KINDS

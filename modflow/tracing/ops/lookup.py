@@ -108,7 +108,7 @@ def _describe(func: Any) -> Op:
             fx_target=method or func,
         ),
         channels=entry.channels or (pointwise if is_pointwise else None),
-        may_be_heavy=not entry.has_entry and (namespace != "aten" or costs.may_be_heavy(name)),
+        may_be_heavy=not entry.is_vetted and (namespace != "aten" or costs.may_be_heavy(name)),
         expand=expansions.foreach if is_foreach else entry.expand,
     )
 

@@ -2,13 +2,13 @@
 
 Most calls in a model repeat an earlier one on other tensors. `x.add_(y, alpha=2)` becomes
 `add_(Operand(0), Operand(1), alpha=2)`, which reads both operands and writes to the first,
-whichever tensors they are. That pattern is a `Signature`, and `SignatureCache` builds each one once
-for a trace.
+whichever tensors they are. That pattern is a `Signature`, and `signature_of` builds each one once.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -26,6 +26,7 @@ _NUMBERS = frozenset({bool, float, complex})
 _KEYED_BY_VALUE = LITERALS - _NUMBERS
 # These arguments say where or how an op runs, and not what it computes.
 _INCIDENTAL = frozenset({"inplace", "device", "non_blocking", "cudnn_enable", "cudnn_enabled"})
+_MOST_KEPT = 2**10  # signatures of one op
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,13 +67,14 @@ class Signature:
         draws: Whether the call draws random numbers.
     """
 
-    def __init__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         positions = count()
 
         def operand(item: Any) -> Any:
             return Operand(next(positions)) if isinstance(item, (*TENSORS, Operand)) else item
 
-        args, kwargs = map_operands((args, kwargs), operand, operand)
+        args = map_operands(tuple(args), operand, operand)
+        kwargs = map_operands(kwargs, operand, operand) if kwargs else {}
         every = range(next(positions))
         parameters, given = _bind(op.spelling.overloads, args, kwargs)
         self.op, self._given, self._pattern = op, given, (args, kwargs)
@@ -160,27 +162,30 @@ class Signature:
         return tuple(found)
 
 
-class SignatureCache:
-    """Keeps the signatures of one trace, so that each is worked out once."""
+def signature_of(
+    op: Op, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Signature, list[Any]]:
+    """Return a call's signature, and its tensors in order.
 
-    def __init__(self) -> None:
-        self._known: dict[Hashable, Signature] = {}
+    How plain arguments bind follows from the op's schema alone, so a signature is kept for as long
+    as its `Op`. It holds no tensor. One that holds some other object is not kept.
+    """
+    tensors: list[Any] = []
+    key = _cache_key(args, tensors, [])
+    if kwargs:
+        key = _cache_key(kwargs.values(), tensors, [key, *kwargs])
+    known = op.signatures
+    signature = known.get(key)
+    if signature is None:
+        signature = Signature(op, args, kwargs)
+        if not any(type(item) is object for item in _flattened(key)):
+            if len(known) >= _MOST_KEPT:
+                known.clear()
+            known[key] = signature
+    return signature, tensors
 
-    def of(
-        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Signature, list[Any]]:
-        """Return a call's signature, and its tensors in order."""
-        tensors: list[Any] = []
-        key = _cache_key(args, tensors, [op])
-        if kwargs:
-            key = _cache_key(kwargs.values(), tensors, [key, *kwargs])
-        signature = self._known.get(key)
-        if signature is None:
-            signature = self._known[key] = Signature(op, args, kwargs)
-        return signature, tensors
 
-
-def _cache_key(values: Iterable[Any], tensors: list[Any], key: list[Any]) -> Hashable:
+def _cache_key(values: Iterable[Any], tensors: list[Any], key: list[Any]) -> tuple[Any, ...]:
     """Extend `key` with the arguments and return it as a tuple. Append the tensors to `tensors`.
 
     This runs for every op, so it walks the arguments itself. It must meet the tensors in the same
@@ -191,7 +196,7 @@ def _cache_key(values: Iterable[Any], tensors: list[Any], key: list[Any]) -> Has
         if kind in _KEYED_BY_VALUE:
             key.append(value)
         elif kind in _NUMBERS:
-            key.append((kind, value))
+            key.append((kind, value or str(value)))  # 0.0 equals -0.0
         elif kind is tuple:
             key.append(_cache_key(value, tensors, [tuple]))
         elif isinstance(value, TENSORS):
@@ -224,8 +229,10 @@ def _bind(
         last = len(positional) - 1
         if 0 <= last < len(values) and positional[last].type.endswith("List[int]"):
             values[last:] = [_as_sizes(values[last:])]  # `view(2, 3)` is `view((2, 3))`
+        if len(values) > len(positional):
+            continue
         given = {each.name: value for each, value in zip(positional, values, strict=False)} | kwargs
-        if len(values) <= len(positional) and all(
+        if all(
             _fits(each, given[each.name]) if each.name in given else each.default is not ...
             for each in parameters
         ):
@@ -234,7 +241,10 @@ def _bind(
             as_numbers = sum(
                 type(given.get(p.name)) is Operand and "Tensor" not in p.type for p in parameters
             )
-            fitting.append((len(given) - len(ordered) + as_numbers, parameters, ordered | given))
+            misfit = len(given) - len(ordered) + as_numbers
+            if not misfit:
+                return parameters, ordered
+            fitting.append((misfit, parameters, ordered | given))
     if fitting:
         return min(fitting, key=lambda entry: entry[0])[1:]
     names = ["input", *map(str, range(1, len(args)))]
@@ -290,7 +300,7 @@ def _with_tensors(value: Any, tensors: Sequence[Any]) -> Any:
     if kind is Operand:
         return tensors[value.position]
     if kind is tuple or kind is list:
-        return kind(_with_tensors(item, tensors) for item in value)
+        return kind([_with_tensors(item, tensors) for item in value])
     return value
 
 
@@ -303,7 +313,7 @@ def _to_json(value: Any) -> Any:
         return {"operand": value.position}
     if isinstance(value, float | np.number):
         number = value.item() if isinstance(value, np.number) else value
-        return number if np.isfinite(number) and not np.iscomplexobj(number) else str(number)
+        return number if not isinstance(number, complex) and math.isfinite(number) else str(number)
     if isinstance(value, tuple | list):
         return list(map(_to_json, value))
     if kind is slice:

@@ -73,6 +73,10 @@ class GraphBuilder:
         self.all_nodes.append(node)
         return node
 
+    def forget_hooks(self) -> None:
+        """Drop the reference to the tracer. No node can be added afterwards."""
+        vars(self).update(_create_node=None)
+
     def add_layer(
         self, facts: LayerFacts, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> fx.Node:

@@ -87,7 +87,7 @@ class Executor:
                 self._snapshot.keep_gradient(tensor)
         if op.autograd.adds_hook:
             self._snapshot.keep_hooks(call.tensors[0])
-        if op.has_entry or op.shapes.broadcasts or (op.memory.is_view and op.is_builtin):
+        if op.is_vetted or op.shapes.broadcasts or (op.memory.is_view and op.is_builtin):
             return self.runner.compute(call), signature.written
         return self._compute_unlisted(call)
 

@@ -23,6 +23,7 @@ class EditingRecorder:
 
     def __init__(self, builder: GraphBuilder, dataflow: Dataflow, recorder: OpRecorder) -> None:
         self._nodes, self._dataflow, self._recorder = builder.all_nodes, dataflow, recorder
+        recorder.watches_autocast = True
         self._states: dict[Site, dict[int, ModuleState]] = {}
 
     def before_layer(self, site: Site) -> dict[int, ModuleState]:

@@ -12,6 +12,7 @@ from modflow.record import call_name
 from modflow.tracing.facts import ModuleCall, OpFacts, facts_of
 from modflow.tracing.modules.calls import CallStack
 from modflow.tracing.observer import ModuleEvent, Observer, OpEvent
+from modflow.tracing.ops import Op
 from modflow.tracing.recording.builder import GraphBuilder
 from modflow.tracing.recording.recorder import OpHandler
 
@@ -42,17 +43,13 @@ class Observing:
     ) -> None:
         self._observer.after_module(ModuleEvent(self._id(call), call, node, args, kwargs, result))
 
-    def around(self, handle: OpHandler) -> OpHandler:
-        """Wrap the recorder's handling of an op, so that the observer is asked before and after."""
-
-        def observed(op: Any, func: Any, args: Any, kwargs: Any) -> Any:
-            start = len(self._nodes)
-            result = handle(op, func, *self._observer.before_op(op, args, kwargs))
-            nodes = [node for node in self._nodes[start:] if isinstance(facts_of(node), OpFacts)]
-            call_id = self._id(self._calls.current)
-            return self._observer.after_op(OpEvent(call_id, op, func, nodes, args, kwargs, result))
-
-        return observed
+    def run_op(self, handle: OpHandler, op: Op, func: Any, args: Any, kwargs: Any) -> Any:
+        """Have the recorder `handle` an op, and ask the observer before and after."""
+        start = len(self._nodes)
+        result = handle(op, func, *self._observer.before_op(op, args, kwargs))
+        nodes = [node for node in self._nodes[start:] if isinstance(facts_of(node), OpFacts)]
+        call_id = self._id(self._calls.current)
+        return self._observer.after_op(OpEvent(call_id, op, func, nodes, args, kwargs, result))
 
     def _id(self, call: ModuleCall) -> str:
         for each in self._calls.all[len(self._ids) : call.index + 1]:

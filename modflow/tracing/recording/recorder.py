@@ -68,13 +68,14 @@ class OpRecorder(TorchFunctionMode):
         notes: Notes,
         lines: SourceLines,
     ) -> None:
-        self.handle: OpHandler = self._handle  # An observer wraps this.
+        # If an observer watches: the function that calls `_handle` on the observer's behalf.
+        self.observe: Callable[..., Any] | None = None
         self.grad_mode = GradMode()
         self.used_autograd = False
+        self.watches_autocast = False  # Only a graph module needs to know.
         self.unrecorded = Unrecorded()
         self.running: ops.Op | None = None  # the op that is being carried out
         self.relay = torch_compat.KernelRelay()  # type: ignore[no-untyped-call]
-        self.signatures = ops.SignatureCache()
         self._builder, self._dataflow, self._calls = builder, dataflow, calls
         self._executor, self._budget, self._notes, self._lines = executor, budget, notes, lines
         self._autocast = torch_compat.autocast_state()
@@ -86,7 +87,9 @@ class OpRecorder(TorchFunctionMode):
         op = self._ops.get(func)
         if op is None:
             op = self._ops[func] = ops.lookup(func)
-        return self.handle(op, func, args, kwargs or {})
+        if self.observe:
+            return self.observe(self._handle, op, func, args, kwargs or {})
+        return self._handle(op, func, args, kwargs or {})
 
     def note_autocast(self) -> None:
         """Note it if the model has switched autocast on or off since the run began."""
@@ -99,7 +102,7 @@ class OpRecorder(TorchFunctionMode):
         self.running = op
         try:
             self._builder.line = self._lines.find(self._calls.current.source)
-            signature, tensors = self.signatures.of(op, args, kwargs)
+            signature, tensors = ops.signature_of(op, args, kwargs)
             values = list(map(self._dataflow.value, tensors))
             specs = tuple(map(spec_of_value, values))
             call = OpCall(op, signature, func, args, kwargs, tensors, values, specs)
@@ -170,7 +173,8 @@ class OpRecorder(TorchFunctionMode):
         if self._builder.body is None:
             if op.autograd.sets_grad_mode or op.autograd.is_needed:
                 self.unrecorded.controls_gradients = True
-            self.note_autocast()
+            if self.watches_autocast:
+                self.note_autocast()
         return self.record(op, func, args, kwargs)
 
     def _add(self, call: OpCall, result: Any, written: Sequence[int], is_computed: bool) -> Any:
@@ -272,8 +276,8 @@ class OpRecorder(TorchFunctionMode):
             args, kwargs = call.signature.spelled(operands, self._builder.constant)
         else:
             args = list(call.args)
-            for place, node in zip(places, operands, strict=True):
-                args[place] = node
+            for at, place in enumerate(places):
+                args[place] = operands[at]
         if attribute := call.op.spelling.attribute:
             return (args[0], attribute, *args[1:]), kwargs
         return tuple(args), kwargs

@@ -38,7 +38,7 @@ class Shortcut:
         if found is None:
             return None
         func, args, own = found
-        signature, tensors = self._recorder.signatures.of(ops.lookup(func), args, {})
+        signature, tensors = ops.signature_of(ops.lookup(func), args, {})
         weights = tensors[1:]
         if not dataflow.are_untouched(weights):
             return None  # Whatever made or changed a weight in this run feeds the layer.
@@ -54,7 +54,7 @@ class Shortcut:
         results = call.results = (dataflow.spec(result),)
         enabled, is_sized = self._recorder.grad_mode.enabled, value.depends & SIZED_BY_VALUES > 0
         op = OpFacts(call, reads, results, source, signature, reads, specs, enabled, is_sized)
-        name_of = dict(zip(map(id, own.values()), own, strict=True))
+        name_of = {id(tensor): name for name, tensor in own.items()}
         names = [name_of[id(weight)] for weight in weights]
         facts = LayerFacts(call, reads, results, source, StockOp(op, weights, names))
         node = self._builder.add_layer(facts, reads, {})

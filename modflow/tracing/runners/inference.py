@@ -166,7 +166,7 @@ class ResultInference:
             raise NeedsValues(f"{call.op.name} gives a tensor that has no shape-only form")
         shares_memory = Recipe.of(result, call.tensors) is None
         # A kernel may crash on operands whose sizes do not fit each other.
-        may_shrink = len(call.tensors) == 1 or (call.op.has_entry and not call.op.shapes.has_gates)
+        may_shrink = len(call.tensors) == 1 or (call.op.is_vetted and not call.op.shapes.has_gates)
         if made and may_shrink and not has_indices and not shares_memory:
             quick = self._from_miniature(call, [tensor.shape for tensor in made])
             if quick is not None:

@@ -56,10 +56,10 @@ class MetaRunner(Runner):
     def skips(self, call: OpCall) -> bool:
         if call.op.memory.keeps_values and len(call.tensors) == 1:
             return bool(call.tensors[0].is_meta)
-        for tensor, value in zip(call.tensors, call.values, strict=True):
-            if tensor.is_meta or value.memory.is_skipped:
+        for tensor in call.tensors:
+            if tensor.is_meta:
                 return True
-        return False
+        return any(value.memory.is_skipped for value in call.values)
 
     def read_metadata(
         self, op: ops.Op, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -87,8 +87,8 @@ class MetaRunner(Runner):
         is_transformed = torch_compat.is_any_transform_active()
         if (autocast or is_transformed or op.autograd.is_needed) and self._could_be_real:
             raise NeedsValues("autocast and autograd do not apply to shape-only tensors")
-        for tensor, spec in zip(call.tensors, call.specs, strict=True):
-            if type(tensor) not in _PLAIN or spec.stride is None:
+        for at, tensor in enumerate(call.tensors):
+            if type(tensor) not in _PLAIN or call.specs[at].stride is None:
                 raise NeedsValues(f"a {type(tensor).__name__} of its kind has no shape-only form")
         if autocast:
             self._notes.add_for_model(notes.AUTOCAST)

@@ -79,8 +79,8 @@ for _count in (1, 2, 3):
 # Resampling, padding and patches
 define("interpolate", shapes=_EXACT, channels=layers.spatial(None))
 define("grid_sample", channels=layers.sampling)
-# Without `has_entry`, ops from outside torch count as having an unknown cost.
-define("torchvision::roi_align torchvision::roi_pool", has_entry=True, channels=layers.sampling)
+# Without `is_vetted`, ops from outside torch count as having an unknown cost.
+define("torchvision::roi_align torchvision::roi_pool", is_vetted=True, channels=layers.sampling)
 define("pad", shapes=_EXACT, channels=layers.pad)
 define("Tensor.unfold", channels=layers.sliding_windows)
 define(

@@ -22,14 +22,14 @@ def define(names: str, **facts: Any) -> None:
     """Give each of these ops an entry with the same facts, which are fields of `Op`.
 
     An entry vouches that the op writes to nothing and costs nothing beyond what is declared, and
-    so sets `Op.has_entry`. An entry with only `channels=` makes no such promise.
+    so sets `Op.is_vetted`. An entry with only `channels=` makes no such promise.
 
     Args:
         names: Op names, separated by spaces. `add` means every spelling: the function, method,
             operator, in-place form and dispatcher op. `Tensor.float` means that one object,
             `Tensor.data=` an attribute's setter, and `aten::index` a dispatcher op.
     """
-    facts.setdefault("has_entry", facts.keys() != {"channels"})
+    facts.setdefault("is_vetted", facts.keys() != {"channels"})
     entry = Op(**facts)
     for name in names.split():
         for key in _keys(name):
