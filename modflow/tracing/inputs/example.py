@@ -139,9 +139,8 @@ class Example:
         self.device = device or self.device
         generated = {key: item for key, item in self.named.items() if isinstance(item, Generated)}
         given = _dtypes_by_name(dtypes, list(generated))
-        tables = [
-            m.num_embeddings for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag)
-        ]
+        kinds = (nn.Embedding, nn.EmbeddingBag)
+        tables = [m.num_embeddings for m in modules if isinstance(m, kinds)] if generated else []
         for name, item in generated.items():
             item.name, item.ids_below = name, min(max(tables, default=2), _MOST_IDS)
             item.dtypes = [given[name]] if name in given else guesses.dtypes_to_try(name, floats)
