@@ -1,6 +1,7 @@
 """The examples in the README, the docs, the docstrings and the notebooks run, and say the truth."""
 
 import doctest
+import importlib
 import re
 import shlex
 
@@ -12,6 +13,9 @@ from modflow.cli.parser import COMMANDS
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITH_EXAMPLES = [
+    p for p in sorted((ROOT / "modflow").rglob("*.py")) if ">>> " in p.read_text("utf-8")
+]
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 
@@ -19,9 +23,10 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize("module", [modflow.api, modflow.graph, modflow.traced])
-def test_docstrings(module):
-    results = doctest.testmod(module)
+@pytest.mark.parametrize("path", WITH_EXAMPLES, ids=lambda path: str(path.relative_to(ROOT)))
+def test_docstrings(path):
+    name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    results = doctest.testmod(importlib.import_module(name), optionflags=FLAGS)
     assert results.attempted and not results.failed
 
 
