@@ -329,7 +329,7 @@ def test_a_size_that_the_cut_does_not_show_at_all():
     features, tail = traced.extract("a")(x), traced.extract("<output>", inputs="a")
     assert_close(tail(features), model(x))
     assert_close(tail(features.clone(), x=x), model(x))
-    with pytest.raises(ModflowError, match=r"does not tell\. Pass x= too"):
+    with pytest.raises(ModflowError, match=r"cannot be inferred .*\. Pass x= too"):
         tail(features.clone())
     probe = traced.extract("b", inputs="a")
     assert_close(probe(features.clone()), model.b(features))
@@ -411,7 +411,7 @@ def test_bad_arguments_to_a_tail():
 def test_what_cannot_be_copied_is_refused():
     head = modflow.trace(large(chain), SIZE).extract("b")
     for model, advice in (
-        (head, "lies behind it"),
+        (head, "underlying model"),
         (nn.Sequential(nn.LazyLinear(2)), "once first"),
     ):
         with pytest.raises(ModflowError, match=advice):

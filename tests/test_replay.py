@@ -181,7 +181,7 @@ def test_an_edited_graph_runs_as_edited_or_refuses():
     replay = traced.graph_module()
     for x in (torch.randn(SIZE), torch.randn(4, 4)):
         assert_close(replay(x), model.a(x).tanh() * 2)
-    with pytest.raises(ModflowError, match=r"a size is not as it was.*it was edited"):
+    with pytest.raises(ModflowError, match=r"an input size differs.*the graph was edited"):
         replay(torch.randn(6, 4))
 
 

@@ -1,6 +1,60 @@
-"""Cutting a runnable module out of a model.
+"""Makes the modules that `Trace.extract` returns, which are called *parts*.
 
-The module runs the model's own `forward` on a copy, and stops after the last output. What it does
-not need is *absent*: a tensor with a shape and no values. Saved modules refer to the classes and
-functions in this package by name, so those names and their attributes stay.
+A *head* is a part made without `inputs=`. It takes the model's own arguments. A *tail* is a part
+made with `inputs=`. It takes the results of the calls named there.
+
+    >>> import modflow, torch
+    >>> from torch import nn
+    >>> class Net(nn.Module):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.a, self.b, self.c = nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 2)
+    ...
+    ...     def forward(self, x):
+    ...         return self.c(self.b(self.a(x)).relu())
+    >>> model, x = Net(), torch.ones(5, 4)
+    >>> traced = modflow.trace(model, (1, 4))
+    >>> head, tail = traced.extract("a"), traced.extract("c", inputs="a")
+    >>> [name for name, _ in tail.named_children()], torch.equal(tail(head(x)), model(x))
+    (['b', 'c'], True)
+
+A slice of the traced graph would hold for only one input size and one branch. So a part runs the
+model's own `forward`, on a copy of the model that shares its weights. The graph only tells which
+calls and weights are needed. The weights that are not needed become *absent tensors*, which have a
+shape and no values. An op on an absent tensor computes only the shape of its result.
+
+`head(x)` runs `Net.forward(x)` until a hook on `a` has that layer's result, and stops there.
+`tail(y)` has no `x`, so it goes through these steps:
+
+1. It makes a *placeholder* for `x`: an absent tensor of shape (5, 4). It knows that shape because
+   `y` came from a head. Otherwise it would infer the shape from that of `y`.
+2. It calls `Net.forward` with the placeholder. `a` is *skipped*: it runs on absent tensors.
+3. The hook on `a` replaces that layer's absent result with `y`.
+4. `b`, `relu` and `c` run for real, and the hook on `c` collects the output.
+
+If an absent tensor reaches an output, or needed code branches on its values, the run stops. The
+part then takes the missing weights from the model, or raises an error that names what it lacks.
+
+Making a part:
+
+- `build.py` is the entry point, and puts the part together.
+- `places.py` finds the call or op that a user's name stands for.
+- `needs.py` finds the nodes and calls that the outputs need.
+- `cuts.py` checks that no skip connection bypasses a tail's inputs.
+- `weights.py` decides which weights the part lists, keeps or leaves out.
+- `extraction.py` holds the outcome: the copy of the model, and the plan for running it.
+
+Calling a part:
+
+- `module.py` has the `nn.Module` that the user gets.
+- `listing.py` makes that module show only the needed submodules and weights.
+- `tail.py` calls a tail, with placeholders whose sizes come from `sizes.py`.
+- `hooks.py` intercepts the module calls, and `run.py` decides what happens at each.
+- `absent.py` has the absent tensor, and `absent_ops.py` carries out the ops on it.
+
+Users save parts with `torch.save`. Read `modflow/saved.py` before you move or rename a class that
+it lists, or change the fields of one.
 """
+
+# An absent tensor needs this file to carry out ops, but cannot import it without a cycle.
+import modflow.editing.parts.absent_ops  # noqa: F401

@@ -1,40 +1,33 @@
-"""From a trace and names to an extracted module."""
+"""Builds a part from a trace and the names of its outputs and inputs.
+
+The steps are: find the named places in the trace, work out what they need, copy the model, replace
+the copy's unneeded weights with absent tensors, and hook the calls to skip, replace or collect.
+"""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from modflow.editing import copying
-from modflow.editing.parts.absent import Absent, answer_key, spec_of
+from modflow.editing.parts.absent import UNKNOWN_SHAPE, Absent, spec_of
+from modflow.editing.parts.absent_ops import answer_key
+from modflow.editing.parts.cuts import Cuts
 from modflow.editing.parts.extraction import Extraction
 from modflow.editing.parts.hooks import CallHook, HookedForward, Point
 from modflow.editing.parts.module import Extracted
-from modflow.editing.parts.needs import Cuts, Needs, is_data_input
+from modflow.editing.parts.needs import Needs
 from modflow.editing.parts.places import Place, Places
-from modflow.editing.parts.run import copied
+from modflow.editing.parts.weights import WeightChoice
 from modflow.errors import ModflowError
-from modflow.record import Record
-from modflow.tracing import torch_compat
-from modflow.tracing.dependencies import upstream
-from modflow.tracing.facts import (
-    AttributeFacts,
-    ModuleCall,
-    RunFacts,
-    StateFacts,
-    ValueReadFacts,
-    WeightFacts,
-    facts_of,
-    shapes_of,
-)
+from modflow.record import Record, Shape
+from modflow.tracing.facts import ModuleCall, RunFacts, ValueReadFacts, facts_of, shapes_of
 from modflow.tracing.inputs.example import Example, Generated
 from modflow.tracing.modules.intercept import reroute_bound_forwards
 from modflow.tracing.modules.layers import walk
-from modflow.tracing.modules.sites import Site
 
 Names = str | Sequence[str]
 
@@ -42,10 +35,11 @@ Names = str | Sequence[str]
 def extract(
     run: RunFacts, record: Record, example: Example, outputs: Names, inputs: Names | None
 ) -> Extracted:
+    """Return the part that computes `outputs`, from `inputs` or else from the model's arguments."""
     copying.check_can_be_copied(run.model, "extract")
     places = Places(run, record)
-    ends = _find(places, "outputs", outputs)
-    starts = [] if inputs is None else _find(places, "inputs", inputs)
+    ends = _find_places(places, "outputs", outputs)
+    starts = [] if inputs is None else _find_places(places, "inputs", inputs)
     needs = Needs(run, ends, starts)
     if starts:
         record.require_ops("extract(inputs=)")
@@ -55,113 +49,67 @@ def extract(
     model = copier.copy(run.model)
     if run.mode is not None:
         copying.set_training(model, run.mode == "train")
-    names: dict[int, str] = {}
-    listed, left_out = _choose_weights(run, needs, starts, copier)
-    originals = _leave_out(run.calls[0].site, model, left_out, names)
-    bits = {name: _next_bit(names, name) for name in example.named}
+    weights = WeightChoice(run, needs, starts, copier)
+    source_names: dict[int, str] = {}
+    originals = _make_weights_absent(run.model, model, weights.left_out, source_names)
+    bits = {name: _add_source(source_names, name) for name in example.named}
     entry = model if example.method is None else copying.MethodCall(model, example.method)
     extraction = Extraction(
-        model,
-        entry,
-        _install_hooks(run, needs, starts, ends, copier, entry),
-        [place.name for place in ends],
-        not isinstance(outputs, str),
-        {place.name: list(shapes_of(_results(place))) for place in starts},
-        {name: _blank(example, name, bits[name]) if starts else None for name in bits},
-        bits,
-        len(example.args),
-        names,
-        _answers(run),
-        [],
-        originals,
+        model=model,
+        entry=entry,
+        hooks=_install_hooks(run, needs, starts, ends, copier, entry),
+        outputs=[place.name for place in ends],
+        as_dict=not isinstance(outputs, str),
+        inputs={place.name: _traced_shapes(place) for place in starts},
+        arguments={
+            name: _placeholder(example, name, bit) if starts else None for name, bit in bits.items()
+        },
+        bits=bits,
+        positional=len(example.args),
+        names=source_names,
+        answers=_traced_answers(run),
+        listings=[],
+        originals=originals,
     )
-    return Extracted(extraction, listed)
+    return Extracted(extraction, weights.listed)
 
 
-def _find(places: Places, option: str, names: Names) -> list[Place]:
+def _find_places(places: Places, option: str, names: Names) -> list[Place]:
+    """Return the place of each distinct name. `option` is the argument that holds the names."""
     listed = list(names) if isinstance(names, list | tuple) else [names]
     if not listed:
         raise ModflowError(f"{option} is empty. Name a node or a module, such as 'layer3'.")
     return list({place.name: place for place in map(places.find, listed)}.values())
 
 
-def _results(place: Place) -> Sequence[Any]:
-    return facts_of(place.nodes[0]).results if place.op else place.call.results
+def _traced_shapes(place: Place) -> list[Shape]:
+    return list(shapes_of(facts_of(place.nodes[0]).results if place.op else place.call.results))
 
 
-def _choose_weights(
-    run: RunFacts, needs: Needs, starts: Sequence[Place], copier: copying.ModelCopier
-) -> tuple[set[tuple[int, str]], set[int]]:
-    """What the module lists, and the ids of the tensors that it leaves out.
-
-    What is neither stays at hand: the trace did not use it, or chose its way by values.
-    """
-    live = {call.site for call in needs.calls}
-    ran = {call.site for call in run.calls}
-    steered = {call.site for node, call in needs.steering if _carries_data(node)}
-    read, kept = _values_read(run.nodes), _values_read(needs.nodes)
-    skipped = _values_read(upstream(node for place in starts for node in place.nodes))
-    holders = {each.holder for each in map(facts_of, needs.nodes) if isinstance(each, StateFacts)}
-    listed: set[tuple[int, str]] = set()
-    left_out: set[int] = set()
-
-    # Each site, with the nearest around it that ran, and whether any around it is steered.
-    pending = [(run.calls[0].site, run.calls[0].site, False)]
-    while pending:
-        site, caller, is_steered = pending.pop()
-        caller, is_steered = site if site in ran else caller, is_steered or site in steered
-        pending += [(child, caller, is_steered) for child in site.children.values()]
-        module = copier.copy(site.module)
-        is_whole = site.layer in live or _is_scripted(site)
-        for table, name, held in torch_compat.own_slots(module):
-            is_spare = caller in live and id(held) not in read
-            if is_whole or (site, name) in holders or (is_spare and caller in steered):
-                listed.add((id(table), name))
-                kept.add(id(held))
-            elif is_spare or (is_steered and id(held) not in skipped):
-                kept.add(id(held))
-            else:
-                left_out.add(id(held))
-        table = getattr(module, torch_compat.CHILDREN)
-        for name, child in site.children.items():
-            if is_whole or child in live:
-                listed.add((id(table), name))
-    return listed, left_out - kept
-
-
-def _values_read(nodes: Iterable[fx.Node]) -> set[int]:
-    """Return the ids of the weights, buffers and constants among these nodes."""
-    return {id(each.value) for each in map(facts_of, nodes) if isinstance(each, AttributeFacts)}
-
-
-def _carries_data(node: Any) -> bool:
-    return any(
-        is_data_input(each) or type(each) is WeightFacts for each in map(facts_of, upstream([node]))
-    )
-
-
-def _is_scripted(site: Site) -> bool:
-    return isinstance(site.module, torch.jit.ScriptModule)
-
-
-def _leave_out(
-    root: Site, model: nn.Module, left_out: set[int], names: dict[int, str]
+def _make_weights_absent(
+    model: nn.Module, copied: nn.Module, left_out: set[int], source_names: dict[int, str]
 ) -> dict[int, weakref.ref[Tensor]]:
-    paths = copying.tensor_paths(root.module)
+    """Replace the tensors whose ids are in `left_out` with absent ones, in the model's copy.
+
+    Every parameter and buffer gets a bit in `source_names`. Returns the model's own tensors by
+    those bits.
+    """
+    paths = copying.tensor_paths(model)
     originals = {}
 
-    def blank(held: Tensor) -> Tensor:
-        bit = _next_bit(names, paths.get(id(held), "a weight"))
-        originals[bit] = weakref.ref(held)
-        return Absent(spec_of(held), bit) if id(held) in left_out else held
+    def replace(tensor: Tensor) -> Tensor:
+        bit = _add_source(source_names, paths.get(id(tensor), "a weight"))
+        originals[bit] = weakref.ref(tensor)
+        return Absent(spec_of(tensor), bit) if id(tensor) in left_out else tensor
 
-    copying.swap_tensors(model, blank)
+    copying.swap_tensors(copied, replace)
     return originals
 
 
-def _next_bit(names: dict[int, str], name: str) -> int:
-    bit = 2 << len(names)  # the lowest is `UNSIZED`
-    names[bit] = name
+def _add_source(source_names: dict[int, str], name: str) -> int:
+    """Give the next free bit of `Absent.sources` to a weight or an argument, and return it."""
+    bit = UNKNOWN_SHAPE << (len(source_names) + 1)
+    source_names[bit] = name
     return bit
 
 
@@ -173,49 +121,64 @@ def _install_hooks(
     copier: copying.ModelCopier,
     entry: nn.Module,
 ) -> set[CallHook]:
+    """Hook the copied modules that are skipped or hold an input or output. Returns the hooks."""
     hooks: dict[int, tuple[nn.Module, CallHook]] = {}
 
-    def called(call: ModuleCall) -> nn.Module:
+    def module_of(call: ModuleCall) -> nn.Module:
         return copier.copy(call.site.module) if call.index else entry
 
-    def hook(call: ModuleCall) -> CallHook:
-        return hooks.setdefault(id(called(call)), (called(call), CallHook()))[1]
+    def ensure_hook(call: ModuleCall) -> CallHook:
+        module = module_of(call)
+        return hooks.setdefault(id(module), (module, CallHook()))[1]
 
-    live = {id(call.site.module) for call in needs.calls}
+    needed = {id(call.site.module) for call in needs.calls}
     end = max(place.end for place in ends)
     for call in run.calls:
-        if call.site.path and id(call.site.module) not in live and call.end <= end:
-            hook(call).is_skipped = True
+        if call.site.path and id(call.site.module) not in needed and call.end <= end:
+            ensure_hook(call).is_skipped = True
+
     for is_input, places in ((True, starts), (False, ends)):
         for place in places:
             call = place.call
             if call.site.path is None:
                 raise ModflowError(
-                    f"{place.name!r} lies in a module that the model does not list, and that may "
-                    "be made anew in each run. Name the call around it, or one inside it."
+                    f"{place.name!r} lies in a module that is not a registered submodule of the "
+                    "model, and so may be made anew in each run. Name the call around it, or a "
+                    "call inside it."
                 )
-            number = sum(called(each) is called(call) for each in run.calls[: call.index + 1])
-            point = Point(place.name, is_input, number, place.op, place.label)
-            hook(call).points.append(point)
-            for inner in run.calls if place.op else ():  # so that their ops are not counted
+            number = sum(module_of(each) is module_of(call) for each in run.calls[: call.index + 1])
+            ensure_hook(call).points.append(
+                Point(
+                    name=place.name,
+                    is_input=is_input,
+                    number=number,
+                    op=place.op,
+                    label=place.label,
+                )
+            )
+            # An op is found by counting the call's own ops. Hooks on the inner calls let the run
+            # tell which ops are theirs.
+            for inner in run.calls if place.op else ():
                 if inner.parent is call:
-                    hook(inner)
-    for module, each in hooks.values():
-        each.install(module)
+                    ensure_hook(inner)
+
+    for module, hook in hooks.values():
+        hook.install(module)
     for module in walk(copier.copy(run.model)):
-        reroute_bound_forwards(vars(module), lambda each: type(each) is HookedForward)
-    return {each for _, each in hooks.values()}
+        reroute_bound_forwards(vars(module), lambda forward: type(forward) is HookedForward)
+    return {hook for _, hook in hooks.values()}
 
 
-def _blank(example: Example, name: str, bit: int) -> Any:
-    given = example.named[name]
-    if isinstance(given, Generated):
-        return Absent((given.shape, given.dtypes[0], example.device), bit)
-    return copied(given, lambda tensor: Absent(spec_of(tensor), bit))
+def _placeholder(example: Example, name: str, bit: int) -> Any:
+    """Return one of the traced arguments, with absent tensors in the places of its tensors."""
+    argument = example.named[name]
+    if isinstance(argument, Generated):
+        return Absent((argument.shape, argument.dtypes[0], example.device), bit)
+    return copying.map_tensors(argument, lambda tensor: Absent(spec_of(tensor), bit))
 
 
-def _answers(run: RunFacts) -> dict[str, Any]:
-    """What each line got that read a tensor's values."""
+def _traced_answers(run: RunFacts) -> dict[str, Any]:
+    """Return what each value read gave in the trace. For a line that ran twice, the last counts."""
     return {
         answer_key(facts.line, facts.signature.op): facts.answer
         for facts in map(facts_of, run.nodes)

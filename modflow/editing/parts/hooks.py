@@ -3,6 +3,8 @@
 A forward hook cannot skip a call, and does not see `child.forward(x)`. So each module that a part
 cares about gets its `forward` replaced, on the copy. While a part is being called, the replacement
 hands the call to the `Run` of that thread. At any other time it only calls the module's own code.
+
+The field names of the classes here are in users' saved files; see `modflow/saved.py`.
 """
 
 from __future__ import annotations
@@ -26,10 +28,10 @@ class Point(Saved):
     It is a `Place` without any reference to the trace, so that it can be saved.
     """
 
-    name: str
-    is_input: bool
+    name: str  # as the user gave it to `extract`
+    is_input: bool  # An input's result is replaced, and an output's is collected.
     number: int  # which call of the module, counted from 1
-    op: tuple[str, int] | None  # for an op directly in that call: its name, and which of that name
+    op: tuple[str, int] | None  # for an op directly in that call; ("cat", 2) is its second `cat`
     label: str | None  # for one of the model's several results: its key
 
 
@@ -39,10 +41,13 @@ class CallHook(Saved):
 
     points: list[Point] = field(default_factory=list)
     is_skipped: bool = False  # No call of the module was needed in the trace.
-    has_hooks: bool = False  # The user's forward hooks may change its result, so that comes later.
+    # The module has forward hooks of the user's, which may change its result. The points are then
+    # handled after those hooks.
+    has_hooks: bool = False
 
     def install(self, module: nn.Module) -> None:
-        module.forward  # noqa: B018  A scripted module's is in its `__dict__` from now on.
+        """Replace a module's `forward` with one that hands its calls to the active run."""
+        module.forward  # noqa: B018  This read puts a scripted module's into its `__dict__`.
         vars(module)["forward"] = HookedForward(self, module, vars(module).get("forward"))
         self.has_hooks = bool(self.points and vars(module).get(torch_compat.FORWARD_HOOKS[1]))
         if self.has_hooks:
@@ -50,7 +55,7 @@ class CallHook(Saved):
 
 
 class Handler(Protocol):
-    """What the hooks need of a `Run`."""
+    """The methods of `Run` that the hooks call. `run.py` imports this file, and not the reverse."""
 
     hooks: set[CallHook]
 
@@ -62,7 +67,7 @@ class Handler(Protocol):
 
 
 class _Active(threading.local):
-    run: Handler | None = None
+    run: Handler | None = None  # that of the part which this thread is running
 
 
 active = _Active()
@@ -74,11 +79,11 @@ class HookedForward(Saved):
 
     hook: CallHook
     module: nn.Module
-    own: Callable[..., Any] | None  # the `forward` that the instance had; None for its class's
+    own: Callable[..., Any] | None  # a `forward` that was set on the instance, if there was one
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        """The module's own `forward`. By this name `inspect.signature` finds it too."""
+        """The module's own `forward`. `inspect.signature` looks for it under this name."""
         return self.own or types.MethodType(type(self.module).forward, self.module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,56 +1,60 @@
-"""The module that `extract` returns."""
+"""The `nn.Module` that `extract` returns.
+
+It runs the copy of the model in its `Extraction`, and registers only the needed submodules and
+weights of that copy as its own (see `listing.py`). If an input takes a branch that needs weights
+which were left out, it takes them from the original model and runs again.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from modflow.editing import copying
-from modflow.editing.parts import sizes
-from modflow.editing.parts.absent import Absent, Missing, spec_of
+from modflow.editing.parts import listing, sizes
+from modflow.editing.parts.absent import Absent, ValuesNeeded, spec_of
 from modflow.editing.parts.extraction import Extraction
-from modflow.editing.parts.run import copied
 from modflow.editing.parts.tail import TailCall
 from modflow.errors import ModflowError
 from modflow.tracing import nested, torch_compat
-from modflow.tracing.modules.layers import walk
 from modflow.wording import some
-
-_TABLES = (torch_compat.CHILDREN, torch_compat.PARAMETERS, torch_compat.BUFFERS)
 
 
 class Extracted(copying.RunsAnother):
-    """A part of a model. Its parameters, buffers and modules are those that the part needs."""
+    """A part of a model. Its parameters, buffers and submodules are those that the part needs."""
 
-    def __init__(self, extraction: Extraction, listed: set[tuple[int, str]]) -> None:
-        """`listed` has the id of each table of the copy, with each name in it that is needed."""
+    def __init__(self, extraction: Extraction, listed: listing.Listed) -> None:
         super().__init__()
         self._extraction = extraction
-        self._list(listed)
+        extraction.listings = listing.register(self, extraction.model, listed)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Return the part's output, or a dict by name if a list of outputs was asked for."""
         extraction = self._extraction
         extraction.cache.trim()
-        self._pass_on(to_copy=True)
+        listing.sync_to_model(extraction.listings)
         try:
-            results = self._results(args, kwargs)
+            results = self._run_with_retries(args, kwargs)
         finally:
-            self._pass_on(to_copy=False)
-        if absent := [name for name in extraction.outputs if name not in results]:
+            listing.sync_from_model(extraction.listings)
+        if missing := [name for name in extraction.outputs if name not in results]:
             raise ModflowError(
-                f"{some(list(map(repr, absent)))} did not run for this input in "
-                f"{'train' if self.training else 'eval'} mode: the model took another way."
+                f"{some(list(map(repr, missing)))} did not run for this input in "
+                f"{'train' if self.training else 'eval'} mode: the model took another branch "
+                "than in the trace."
             )
         ordered = {name: results[name] for name in extraction.outputs}
         return ordered if extraction.as_dict else ordered[extraction.outputs[0]]
 
     def train(self, mode: bool = True) -> Extracted:
-        self._pass_on(to_copy=True)
-        copying.set_training(self._extraction.model, mode)
-        self._pass_on(to_copy=False)
+        """Set the mode of the whole copy of the model, whose code may read any module's flag."""
+        extraction = self._extraction
+        listing.sync_to_model(extraction.listings)
+        copying.set_training(extraction.model, mode)
+        listing.sync_from_model(extraction.listings)
         return self
 
     def extra_repr(self) -> str:
@@ -59,156 +63,127 @@ class Extracted(copying.RunsAnother):
         return f"{', '.join(extraction.outputs)} of {type(extraction.model).__name__}{start}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Extracted:
-        """Behind `to` and its kin. torch converts in place, which would break the model."""
+        """Convert every tensor with `fn`. torch calls this for `to`, `cuda`, `half` and the like.
+
+        torch's own version converts parameters in place, which would convert a portion of the
+        original model too. So a parameter that is shared with the model is replaced instead.
+        """
         extraction = self._extraction
         shared = {id(original()) for original in extraction.originals.values()}
 
-        def convert(held: Tensor) -> Tensor:
-            if type(held) is Absent:
-                probe = fn(
-                    torch.empty([0] * len(held.spec[0]), dtype=held.dtype, device=held.device)
-                )
-                return Absent((held.spec[0], *spec_of(probe)[1:]), held.sources)
+        def convert(tensor: Tensor) -> Tensor:
+            if type(tensor) is Absent:
+                return _convert_absent(tensor, fn)
             with torch.no_grad():
-                converted = fn(held)
-            if converted is held or not isinstance(held, nn.Parameter):
+                converted = fn(tensor)
+            if converted is tensor or not isinstance(tensor, nn.Parameter):
                 return converted
-            if id(held) in shared or converted.is_meta != held.is_meta:
-                return nn.Parameter(converted, held.requires_grad)
-            gradient, held.data = held.grad, converted
-            held.grad = None if gradient is None else fn(gradient)
-            return held
+            if id(tensor) in shared or converted.is_meta != tensor.is_meta:
+                return nn.Parameter(converted, tensor.requires_grad)
+            gradient, tensor.data = tensor.grad, converted
+            tensor.grad = None if gradient is None else fn(gradient)
+            return tensor
 
-        self._pass_on(to_copy=True)
+        listing.sync_to_model(extraction.listings)
         copying.swap_tensors(extraction.model, convert)
-        extraction.arguments = copied(extraction.arguments, convert)
+        extraction.arguments = copying.map_tensors(extraction.arguments, convert)
         extraction.cache.clear()
-        self._pass_on(to_copy=False)
+        listing.sync_from_model(extraction.listings)
         return self
 
-    def _results(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _run_with_retries(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Return the outputs by name, and run again each time that more weights had to be taken.
+
+        A second run is right only if the first has left the arguments as they were.
+        """
         extraction = self._extraction
-        objects = [item for item in (*args, *kwargs.values()) if not _is_plain(item)]
-        tensors = [] if objects else nested.tensors_in((args, kwargs), objects=False)
-        versions = list(map(torch_compat.version, tensors))
+        has_mutable = not all(map(_is_tensor_or_immutable, (*args, *kwargs.values())))
+        tensors = [] if has_mutable else nested.tensors_in((args, kwargs), objects=False)
+        versions = list(map(torch_compat.version, tensors))  # An in-place write raises these.
         while True:
             try:
                 if extraction.inputs:
                     return TailCall(extraction, args, kwargs).results()
-                (run := extraction.new_run({})).start(extraction.entry, args, kwargs)
-                sizes.remember(
-                    run.results, dict(zip(extraction.arguments, args, strict=False)) | kwargs
-                )
-                return run.results
-            except Missing as missing:
-                self._take_from_model(missing)
-            if objects or versions != list(map(torch_compat.version, tensors)):
+                return self._run_head(args, kwargs)
+            except ValuesNeeded as needed:
+                self._refuse_if_input_is_needed(needed)
+                self._take_weights_from_model(needed)
+            if has_mutable or versions != list(map(torch_compat.version, tensors)):
                 raise ModflowError(
-                    "This input needs more of the model's weights, which the module now holds, "
-                    "but its arguments may have been changed on the way. Call it with new ones."
+                    "This input needed more of the model's weights, which this part now holds. "
+                    "The call was not repeated, because its first attempt may have modified the "
+                    "arguments. Call the part again with fresh arguments."
                 )
 
-    def _take_from_model(self, missing: Missing) -> None:
-        """Hold the weights that another branch needs, or say what the caller must do."""
-        extraction, where = self._extraction, f" at {missing.line}" if missing.line else ""
-        names = {bit: name for bit, name in extraction.names.items() if bit & missing.sources}
-        if keywords := [name for name, bit in extraction.bits.items() if bit in names]:
+    def _run_head(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Run the model on its own arguments, and return the outputs by name."""
+        extraction = self._extraction
+        run = extraction.new_run(given={})
+        run.start(extraction.entry, args, kwargs)
+        arguments = dict(zip(extraction.arguments, args, strict=False)) | kwargs
+        sizes.remember_input_sizes(run.results, arguments)
+        return run.results
+
+    def _refuse_if_input_is_needed(self, needed: ValuesNeeded) -> None:
+        """Raise if the absent values include a model input, which only the caller can provide."""
+        if keywords := [k for k, bit in self._extraction.bits.items() if bit & needed.sources]:
             raise ModflowError(
                 f"This part still needs the model's input {' and '.join(map(repr, keywords))}"
-                f"{where}. Pass it by keyword, as {keywords[0]}=…"
+                f"{_location(needed)}. Pass it by keyword, as {keywords[0]}=…"
             ) from None
-        originals = {bit: extraction.originals.get(bit, lambda: None)() for bit in names}
-        blanks = [slot for slot in copying.slots(extraction.model) if type(slot[2]) is Absent]
-        blanks = [slot for slot in blanks if slot[2].sources in names]  # type: ignore[attr-defined]
-        fits = blanks and all(
-            (held := originals[blank.sources]) is not None and spec_of(held) == spec_of(blank)  # type: ignore[attr-defined]
-            for _, _, blank in blanks
-        )
-        if not fits:
-            raise ModflowError(
-                f"This input takes another way{where}, and needs {some(list(names.values()))}, "
-                "which this module does not hold. Trace with such an input, and extract again."
-            ) from None
-        listed = {
-            (id(getattr(module, kind)), name)
-            for module, listing in (*extraction.listings, *((m, m) for m in self._whole_modules()))
-            for kind in _TABLES
-            for name in getattr(listing, kind)
-        }
-        listed |= {(id(table), name) for table, name, _ in blanks}
-        copying.swap_tensors(extraction.model, lambda held: _original(held, originals))
-        extraction.cache.clear()
-        self._list(listed)
 
-    def _whole_modules(self) -> list[nn.Module]:
-        partial = {id(listing) for _, listing in self._extraction.listings}
-        return [module for module in walk(self) if id(module) not in partial]
+    def _take_weights_from_model(self, needed: ValuesNeeded) -> None:
+        """Put the original model's weights in the places of the needed absent ones, and list them.
 
-    def _list(self, listed: set[tuple[int, str]]) -> None:
-        """Register what is needed. A module that is needed whole is the one that runs."""
+        Raises if the originals are gone, or no longer have the same shape, dtype and device.
+        """
         extraction = self._extraction
-        extraction.listings = []
-        shown: dict[int, nn.Module | None] = {}
+        names = {bit: name for bit, name in extraction.names.items() if bit & needed.sources}
+        originals: dict[int, Any] = {
+            bit: extraction.originals[bit]() if bit in extraction.originals else None
+            for bit in names
+        }
+        slots = [
+            (table, name, tensor)
+            for table, name, tensor in copying.slots(extraction.model)
+            if type(tensor) is Absent and tensor.sources in names
+        ]
 
-        def show(module: nn.Module, listing: nn.Module | None = None) -> nn.Module | None:
-            if id(module) in shown:
-                return shown[id(module)]
-            shown[id(module)] = None  # a child may refer back to it
-            tables: dict[str, dict[str, Any]] = {}
-            for kind in _TABLES[1:]:
-                table = getattr(module, kind)
-                tables[kind] = {k: v for k, v in table.items() if (id(table), k) in listed}
-            table = getattr(module, torch_compat.CHILDREN)
-            children = {name: show(child) for name, child in torch_compat.children(module)}
-            tables[_TABLES[0]] = {
-                name: child
-                for name, child in children.items()
-                if child is not None and ((id(table), name) in listed or any(copying.slots(child)))
-            }
-            is_whole = all(
-                tables[kind].get(name) is item
-                for kind in _TABLES
-                for name, item in getattr(module, kind).items()
-            )
-            if listing is None and not is_whole:
-                listing = object.__new__(type(module))
-                vars(listing).update({k: v for k, v in vars(module).items() if k != "forward"})
-            if listing is not None:
-                unsaved: set[str] = getattr(module, torch_compat.UNSAVED_BUFFERS, set())
-                vars(listing).update(tables, training=module.training)
-                vars(listing)[torch_compat.UNSAVED_BUFFERS] = unsaved
-                extraction.listings.append((module, listing))
-            shown[id(module)] = module if listing is None else listing
-            return shown[id(module)]
+        def is_available(absent: Absent) -> bool:
+            original = originals[absent.sources]
+            return original is not None and spec_of(original) == absent.spec
 
-        show(extraction.model, self)
-        under = set(map(id, walk(self)))
-        extraction.listings = [pair for pair in extraction.listings if id(pair[1]) in under]
+        def restore(tensor: Tensor) -> Tensor:
+            return originals.get(tensor.sources, tensor) if type(tensor) is Absent else tensor
 
-    def _pass_on(self, *, to_copy: bool) -> None:
-        """Keep the listings and the copy alike, as when a layer was replaced or a buffer set."""
-        listings = self._extraction.listings
-        partial = {id(listing) for _, listing in listings}
-        for module, listing in listings:
-            source, target = (listing, module) if to_copy else (module, listing)
-            if target.training != source.training:
-                target.training = source.training
-            for kind in _TABLES:
-                shown, own = getattr(listing, kind), getattr(module, kind)
-                for name, item in shown.items():
-                    if name in own and id(item) not in partial and own[name] is not item:
-                        if to_copy:
-                            own[name] = item
-                        else:
-                            shown[name] = own[name]
+        if not slots or not all(is_available(absent) for _, _, absent in slots):
+            raise ModflowError(
+                f"This input takes another branch than the traced one{_location(needed)}, and "
+                f"needs {some(list(names.values()))}, which this module does not hold. Trace the "
+                "model with such an input, and extract again."
+            ) from None
+        listed = listing.listed_in(self, extraction.listings)
+        listed |= {(id(table), name) for table, name, _ in slots}
+        copying.swap_tensors(extraction.model, restore)
+        extraction.cache.clear()
+        extraction.listings = listing.register(self, extraction.model, listed)
 
 
-def _is_plain(value: Any) -> bool:
-    """Whether a run can change an argument only by writing to a tensor."""
+def _convert_absent(tensor: Absent, fn: Callable[[Tensor], Tensor]) -> Absent:
+    """Return an absent tensor with the dtype and device that `fn` gives to an empty real one."""
+    shape = tensor.spec[0]
+    _, dtype, device = spec_of(
+        fn(torch.empty([0] * len(shape), dtype=tensor.dtype, device=tensor.device))
+    )
+    return Absent((shape, dtype, device), tensor.sources)
+
+
+def _is_tensor_or_immutable(value: Any) -> bool:
+    """Tell whether a run can change an argument only by writing to a tensor."""
     if type(value) is tuple:
-        return all(map(_is_plain, value))
+        return all(map(_is_tensor_or_immutable, value))
     return type(value) in nested.LITERALS or isinstance(value, Tensor)
 
 
-def _original(held: Tensor, originals: Mapping[int, Any]) -> Tensor:
-    return originals.get(held.sources, held) if type(held) is Absent else held
+def _location(needed: ValuesNeeded) -> str:
+    return f" at {needed.line}" if needed.line else ""

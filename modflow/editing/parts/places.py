@@ -1,4 +1,13 @@
-"""From the names that users give to places in a run."""
+"""Finds the place in a trace that a name given to `extract` stands for.
+
+    "layer1.0.relu"      the result of that module's first call
+    "layer1.0.relu:2"    the result of its second call
+    "<op:cat>"           the result of an op that is a node in the default view
+    "<output>"           all that the model returns
+    "<output:logits>"    one of the model's results
+
+For any other name, the error says why it cannot be used and what to name instead.
+"""
 
 from __future__ import annotations
 
@@ -20,56 +29,66 @@ from modflow.wording import some
 
 @dataclass(frozen=True)
 class Place:
-    """What a name stands for: the result of a call, of an op in it, or one of the model's."""
+    """The result of a call, of an op inside a call, or one of the model's results."""
 
     name: str
-    call: ModuleCall
-    nodes: Sequence[fx.Node]
-    end: int  # how many nodes ran until it was there
-    op: tuple[str, int] | None = None  # the op's name, and which of those directly in the call
-    label: str | None = None  # of one among the model's results
+    call: ModuleCall  # for an op, the call that it lies in
+    nodes: Sequence[fx.Node]  # those that made the result's tensors
+    end: int  # how many of `RunFacts.nodes` had run when the result was ready
+    op: tuple[str, int] | None = None  # ("cat", 2) is the second `cat` directly in the call.
+    label: str | None = None  # for one of the model's several results: its key
 
 
 class Places:
+    """Looks up names in one trace."""
+
     def __init__(self, run: RunFacts, record: Record) -> None:
         self._run, self._record = run, record
-        self._calls = {call.id: at for at, call in enumerate(record.calls)}
+        self._call_indices = {call.id: at for at, call in enumerate(record.calls)}
 
     def find(self, name: object) -> Place:
+        """Return the place that a name stands for, or raise a `ModflowError`."""
         if not isinstance(name, str):
             raise ModflowError(
                 f"Name a node or module by a string such as 'layer3', not a {type(name).__name__}."
             )
-        known = name if name in self._calls else name.removesuffix(":1")
+        node_id = name if name in self._call_indices else name.removesuffix(":1")
         if name in ("", "<output>"):
             return self.of_call(self._run.calls[0], name)
-        if self._calls.get(known, len(self._run.calls)) < len(self._run.calls):
-            call = self._run.calls[self._calls[known]]
+        if self._call_indices.get(node_id, len(self._run.calls)) < len(self._run.calls):
+            call = self._run.calls[self._call_indices[node_id]]
             if not call.end:
-                raise ModflowError(f"{name!r} raised in the trace, and so has no result.")
+                raise ModflowError(
+                    f"{name!r} raised an exception in the trace, so it has no result."
+                )
             return self.of_call(call, name)
         for label, nodes in self._run.outputs:
             if name == f"<output:{label}>":
-                return Place(name, self._run.calls[0], nodes, len(self._run.nodes), label=label)
-        step = self._steps.get(known)
+                return Place(name, self._run.calls[0], nodes, end=len(self._run.nodes), label=label)
+        step = self._steps.get(node_id)
         if step is not None and self._record.steps[step].kind in ("layer", "op"):
             return self._of_op(name, step)
-        raise ModflowError(self._why_not(name, step))
+        raise ModflowError(self._explain_bad_name(name, step))
 
     def of_call(self, call: ModuleCall, name: str | None = None) -> Place:
+        """Return the place of a call's result, under `name` or else under the call's id."""
         name = self._record.calls[call.index].id if name is None else name
         if call.index:
-            return Place(name, call, call.returned, call.end)
+            return Place(name, call, nodes=call.returned, end=call.end)
         nodes = [node for _, nodes in self._run.outputs for node in nodes]
-        return Place(name, call, nodes, len(self._run.nodes))
+        return Place(name, call, nodes, end=len(self._run.nodes))
 
     @cached_property
     def _steps(self) -> dict[str, int]:
-        """The step of each node in the default view."""
+        """The index in `Record.steps` of each node of the default view, by the node's id."""
         return build(nx.DiGraph(), self._record, ViewOptions(), Limits()).step
 
     def _of_op(self, name: str, step: int) -> Place:
-        """An op that is a node, or the one that does a layer's work in a functional call."""
+        """Return the place of a step that is an op.
+
+        The step may also be a layer that is never called, and whose work an op does, as in
+        `F.linear(x, self.fc.weight)`.
+        """
         lowering, nodes = StepLowering(self._run), self._run.nodes
         lowering.add_all(node for node in nodes if node.graph is nodes[-1].graph)
         found = [node for node, index in lowering.step_of.items() if index == step]
@@ -85,26 +104,27 @@ class Places:
             for other in map(facts_of, nodes[:end])
             if type(other) is OpFacts
         )
-        return Place(name, facts.call, found[-1:], end, op=(op, count))
+        return Place(name, facts.call, nodes=found[-1:], end=end, op=(op, count))
 
-    def _why_not(self, name: str, step: int | None) -> str:
+    def _explain_bad_name(self, name: str, step: int | None) -> str:
+        """Return the error message for a name that is no place. `step` is its step, if any."""
         record = self._record
         if step is not None:
             return f"{name!r} is the model's own {record.steps[step].kind}. Name a call after it."
         path, _, number = name.rpartition(":")
-        if number.isdecimal() and path in self._calls:
+        if number.isdecimal() and path in self._call_indices:
             count = sum(record.modules[call.module].path == path for call in record.calls)
             return f"{path!r} has no call number {number}: the trace has {count}."
         module = next((at for at, row in enumerate(record.modules) if row.path == name), None)
         if module is None:
-            hint = suggestion(name, [*self._calls, *self._steps])
+            hint = suggestion(name, [*self._call_indices, *self._steps])
             return f"{record.name} has no node or module {name!r}.{hint}"
         if record.modules[module].role == "part":
             return (
-                f"{name!r} lies inside a layer, whose parts are not followed. "
-                "Trace with a layers= that makes it a layer."
+                f"{name!r} lies inside a layer, and calls inside a layer are not recorded. "
+                "Trace again with a layers= argument that makes this module a layer."
             )
-        inside = [call for call in self._calls if call.startswith(f"{name}.")]
+        inside = [call for call in self._call_indices if call.startswith(f"{name}.")]
         if inside:
             return f"{name!r} is never called itself. Name a call inside it: {some(inside)}."
         return (

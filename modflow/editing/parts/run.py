@@ -1,86 +1,111 @@
-"""One call of an extracted module: skipping calls, supplying inputs and collecting outputs."""
+"""One run of a part's copy of the model: skips calls, supplies inputs and collects outputs.
+
+The hooks of `hooks.py` hand each hooked module call to the `Run`. For the tail from `a` to `c` of
+a model that calls `a`, `b`, `c` and `d`:
+
+    a   is skipped, and its result is replaced with the tensor that the user gave
+    b   has no hook, and runs as usual
+    c   runs, and its result is collected; an exception then ends `forward`
+    d   is never reached
+
+To *skip* a call is to run its code on absent tensors, since the code after it may need the shape
+of its result. That absent result is cached, so later runs with these shapes do not enter the call.
+"""
 
 from __future__ import annotations
 
-import copy
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial, reduce
-from operator import or_
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from modflow.editing import copying
 from modflow.editing.parts import absent, hooks
-from modflow.editing.parts.absent import Absence, Absent, Missing, ResultCache, UnknownSize
+from modflow.editing.parts.absent import Absent, ValuesNeeded, WrongPlaceholderSize
+from modflow.editing.parts.absent_ops import AbsentExecutor, ResultCache
 from modflow.editing.parts.hooks import CallHook, Point
 from modflow.errors import ModflowError
 from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.recording import call_site
-from modflow.tracing.replay import Template, rebuild
+from modflow.wording import plural
 
 
 class _Finished(BaseException):
-    """All outputs are there. It is no `Exception`, so that the model does not catch it."""
+    """Ends `forward` after the last output. It is no `Exception`, which the model might catch."""
 
 
 class Run:
-    """Owns the state of one call of the model's `forward`."""
+    """Owns the state of one call of the model's `forward`.
+
+    Args:
+        own_hooks: The part's hooks. Those of any other part pass their calls straight through.
+        output_count: The number of outputs after which the run stops.
+        given: A tail's inputs by name.
+        answers: What each value read gave in the trace.
+        cache: The part's cache.
+    """
 
     def __init__(
         self,
+        *,
         own_hooks: set[CallHook],
-        count: int,
+        output_count: int,
         given: Mapping[str, Any],
         answers: Mapping[str, Any],
         cache: ResultCache,
     ) -> None:
-        self.hooks, self.absence = own_hooks, Absence(answers, cache)
-        self.results: dict[str, Any] = {}
-        self.supplied: set[str] = set()
-        self._waiting: dict[CallHook, list[Point]] = {}
-        self._count, self._given, self._cache = count, given, cache
-        self._calls: Counter[CallHook] = Counter()
-        self._stack: list[CallHook] = []
+        self.hooks, self.executor = own_hooks, AbsentExecutor(answers, cache)
+        self.results: dict[str, Any] = {}  # the outputs collected so far, by name
+        self.supplied: set[str] = set()  # the names of the inputs that were put in so far
+        self._output_count, self._given, self._cache = output_count, given, cache
+        self._awaiting_user_hooks: dict[CallHook, list[Point]] = {}
+        self._call_counts: Counter[CallHook] = Counter()
+        self._stack: list[CallHook] = []  # the hooked calls that are running
 
     def start(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        outer = hooks.active.run, absent.active.absence
+        """Call the model, until it returns or `results` has every output."""
+        outer = hooks.active.run, absent.active.executor
         try:
-            hooks.active.run, absent.active.absence = self, self.absence
+            hooks.active.run, absent.active.executor = self, self.executor
             call_site.call_model(model, args, kwargs)
         except _Finished:
             pass
         finally:
-            hooks.active.run, absent.active.absence = outer
-            self.absence.close()
+            hooks.active.run, absent.active.executor = outer
+            self.executor.close()
 
     def call(self, hook: CallHook, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        self._calls[hook] += 1
-        points = [point for point in hook.points if point.number == self._calls[hook]]
-        self.absence.surprises += bool(hook.points)  # a remembered caller would not get here
-        whole = [point for point in points if point.op is None]
+        """Run or skip one call of a hooked module, and return the result for its caller."""
+        self._call_counts[hook] += 1
+        points = [point for point in hook.points if point.number == self._call_counts[hook]]
+        # No call around this one may be cached, or later runs would not get to these points.
+        self.executor.side_effects += bool(hook.points)
+        at_result = [point for point in points if point.op is None]
         self._stack.append(hook)
         try:
-            if len(whole) < len(points):
+            if len(at_result) < len(points):
                 result = self._watch_ops(points, partial(forward, *args, **kwargs))
-            elif hook.is_skipped or any(point.is_input for point in whole):
-                result = self._skip(hook, module, forward, args, kwargs, is_given=bool(whole))
+            elif hook.is_skipped or any(point.is_input for point in at_result):
+                result = self._skip(hook, module, forward, args, kwargs, is_given=bool(at_result))
             else:
                 result = forward(*args, **kwargs)
         finally:
             self._stack.pop()
         if hook.has_hooks:
-            self._waiting[hook] = whole
+            self._awaiting_user_hooks[hook] = at_result
             return result
-        return self.finish(whole, result)
+        return self._handle_points(at_result, result)
 
     def after_user_hooks(self, hook: CallHook, result: Any) -> Any:
-        return self.finish(self._waiting.pop(hook, []), result)
+        """Handle the points of a call once the user's forward hooks have settled its result."""
+        return self._handle_points(self._awaiting_user_hooks.pop(hook, []), result)
 
-    def finish(self, points: Sequence[Point], result: Any) -> Any:
-        """Handle the result at these points, and return the one that the caller is to get."""
+    def _handle_points(self, points: Sequence[Point], result: Any) -> Any:
+        """Supply the inputs among these points, then collect the outputs. Returns the result."""
         for point in sorted(points, key=lambda point: not point.is_input):
             if point.is_input:
                 result = self._supply(point, result)
@@ -89,24 +114,31 @@ class Run:
         return result
 
     def _supply(self, point: Point, expected: Any) -> Any:
-        given = copied(self._given[point.name], Tensor.clone)  # the model may write to it
-        before, after = (nested.tensors_in(each, objects=False) for each in (expected, given))
-        if len(before) != len(after) or isinstance(given, Tensor) != isinstance(expected, Tensor):
+        """Return a copy of the user's input for a point, to take the place of `expected`.
+
+        `expected` is what the model made of the placeholders. If its shape is not that of the
+        user's input, the placeholders have the wrong size. That does no harm as long as needed
+        code uses no size of an absent tensor.
+        """
+        given = copying.map_tensors(self._given[point.name], Tensor.clone)  # The model may write.
+        olds, news = (nested.tensors_in(each, objects=False) for each in (expected, given))
+        if len(olds) != len(news) or isinstance(given, Tensor) != isinstance(expected, Tensor):
             raise ModflowError(
-                f"{point.name!r} returns a {type(expected).__name__} of {len(before)} tensors, and "
-                f"was given as a {type(given).__name__} of {len(after)}. Pass its whole result."
+                f"{point.name!r} returns {_describe(expected)}, but this part was given "
+                f"{_describe(given)} in its place. Pass its whole result."
             )
-        for old, new in zip(before, after, strict=True):
+        for old, new in zip(olds, news, strict=True):
             if absent.spec_of(old)[0] != new.shape:
-                if self.absence.size_was_read or type(old) is not Absent:
-                    raise UnknownSize
-                self.absence.sizes_are_wrong = True
+                if self.executor.size_was_read or type(old) is not Absent:
+                    raise WrongPlaceholderSize
+                self.executor.sizes_are_wrong = True
             if type(old) is Absent and old.value is None:
-                old.value = new  # for whoever else holds it
+                old.value = new  # The model may have stored `old` somewhere, as in a list.
         self.supplied.add(point.name)
         return given
 
     def _collect(self, point: Point, result: Any) -> None:
+        """Store the output at a point in `results`, and end the run if it was the last one."""
         if point.label is not None:
             found = (keys for keys, _ in nested.results(result))
             keys = next((keys for keys in found if nested.label(keys) == point.label), None)
@@ -114,14 +146,16 @@ class Run:
                 return
             result = nested.pick(result, keys)
         tensors = nested.tensors_in(result)
-        if sources := reduce(or_, map(self.absence.sources_of, tensors), 0):
-            raise Missing(sources)
-        is_last = len(self.results) + 1 == self._count
-        if not is_last or Absent in map(type, tensors):  # later ops may write to it
-            result = copied(result, lambda tensor: absent.supplied(tensor).clone())
+        if sources := self.executor.sources_of_all(tensors):
+            raise ValuesNeeded(sources)
+        is_last = len(self.results) + 1 == self._output_count
+        # Later ops may write to an output in place, and the user must not get an `Absent`.
+        if not is_last or Absent in map(type, tensors):
+            result = copying.map_tensors(result, lambda tensor: absent.resolve(tensor).clone())
         self.results[point.name] = result
         if is_last and getattr(torch.compiler, "is_exporting", bool)():
-            self.absence.skipping += 1  # `torch.export` cannot leave a module by an exception
+            # `torch.export` cannot leave a module by an exception, so the rest runs as skipped.
+            self.executor.skip_depth += 1
         elif is_last:
             raise _Finished
 
@@ -135,89 +169,151 @@ class Run:
         *,
         is_given: bool,
     ) -> Any:
-        """Run a call whose values are not needed. If it is pure, its result is remembered."""
-        absence, tensors = self.absence, list[Tensor]()
-        arguments = _key((*args, *kwargs.items()), tensors)
-        key = hook, module.training, torch_compat.autocast_state(), arguments
-        sources = reduce(or_, map(absence.sources_of, tensors), 0)
-        if arguments is not None and (known := self._cache.get(key)):
-            return absent.renewed(known[0], known[1] | sources)
+        """Return the result of a call whose values are not needed, from the cache if possible.
 
-        surprises, assumed, state = absence.surprises, absence.assumed, vars(module).copy()
-        size_reads = absence.skipped_size_reads
-        absence.skipping, absence.assumed = absence.skipping + 1, 0
-        try:
+        `is_given` says that one of the tail's inputs is about to replace the result.
+        """
+        executor, operands = self.executor, list[Tensor]()
+        arguments_key = _cache_key((*args, *kwargs.items()), operands)
+        key = hook, module.training, torch_compat.autocast_state(), arguments_key
+        sources = executor.sources_of_all(operands)
+        if arguments_key is not None and (cached := self._cache.get(key)):
+            result, own_sources = cached
+            return absent.with_sources(result, own_sources | sources)
+
+        with _SkippedCall(executor, module) as call:
             result = forward(*args, **kwargs)
-        finally:
-            absence.skipping -= 1
-        own_assumed, absence.assumed = absence.assumed, absence.assumed | assumed
-        made = nested.tensors_in(result)
-        is_changed = any(state.get(name) is not item for name, item in vars(module).items())
-        is_all_absent = all(map(absence.sources_of, made)) and not nested.has_numbers(result)
-        if is_changed or not (is_all_absent or is_given):
-            # Attributes, numbers and ordinary tensors carry onward what it learned.
-            if own_assumed and not absence.skipping:
-                raise Missing(own_assumed)
-            if absence.skipped_size_reads > size_reads:
-                absence.note_size_read()
-        for tensor in made:
-            if type(tensor) is Absent and tensors and tensor.spec == absent.spec_of(tensors[0]):
-                tensor.sources &= ~absent.UNSIZED | sources
-        absence.surprises += is_changed
-        is_pure = absence.surprises == surprises and arguments is not None
-        is_new = not any(tensor is item for tensor in made for item in tensors)
-        if is_pure and is_new and is_all_absent and _key(result, []) is not None:
-            own = reduce(or_, map(absence.sources_of, made), 0)
-            self._cache[key] = absent.renewed(result, 0), own
+        tensors = nested.tensors_in(result)
+        is_all_absent = all(map(executor.sources_of, tensors)) and not nested.has_numbers(result)
+        if call.set_attributes or not (is_all_absent or is_given):
+            call.pass_reads_to_caller()
+        _trust_preserved_shapes(tensors, operands, sources)
+        is_repeatable = arguments_key is not None and not call.had_side_effects
+        if is_repeatable and is_all_absent and _can_be_rebuilt(result, tensors, operands):
+            self._cache[key] = absent.with_sources(result, 0), executor.sources_of_all(tensors)
         return result
 
     def _watch_ops(self, points: Sequence[Point], forward: Callable[[], Any]) -> Any:
+        """Return `forward()`, and handle the points that lie at ops directly inside that call."""
         depth, counts = len(self._stack), Counter[str]()
 
-        def after(op: ops.Op, result: Any) -> Any:
+        def after_op(op: ops.Op, result: Any) -> Any:
             if len(self._stack) > depth or op.is_metadata or op.is_value_read:
                 return result
             counts[op.name] += 1
-            return self.finish([p for p in points if p.op == (op.name, counts[op.name])], result)
+            here = [point for point in points if point.op == (op.name, counts[op.name])]
+            return self._handle_points(here, result)
 
-        watcher = _OpWatcher(after)
+        watcher = _OpWatcher(after_op)
         try:
             watcher.__enter__()  # type: ignore[no-untyped-call]
             return forward()
-        finally:
+        finally:  # A `with` block would pop the top mode, and the executor may have pushed its own.
             torch_compat.remove_function_mode(watcher)
 
 
+class _SkippedCall:
+    """A context in which code counts as skipped. Afterwards it tells what else that code did."""
+
+    def __init__(self, executor: AbsentExecutor, module: nn.Module) -> None:
+        self.set_attributes = False  # The code assigned to an attribute of the module.
+        self.had_side_effects = False
+        self._executor, self._module = executor, module
+        self._assumed_sources = 0
+        self._attributes_before = vars(module).copy()
+        self._side_effects_before = executor.side_effects
+        self._size_reads_before = executor.skipped_size_reads
+        self._assumed_before = executor.assumed_sources
+
+    def __enter__(self) -> _SkippedCall:
+        self._executor.skip_depth += 1
+        self._executor.assumed_sources = 0
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        executor, before = self._executor, self._attributes_before
+        executor.skip_depth -= 1
+        if error_type is not None:
+            return
+        self._assumed_sources = executor.assumed_sources
+        executor.assumed_sources |= self._assumed_before
+        self.set_attributes = any(
+            before.get(name) is not item for name, item in vars(self._module).items()
+        )
+        executor.side_effects += self.set_attributes
+        self.had_side_effects = executor.side_effects != self._side_effects_before
+
+    def pass_reads_to_caller(self) -> None:
+        """Treat the call's reads of absent values and sizes as if its caller had made them.
+
+        This is for a call that leaves something real behind: an attribute, a number or a real
+        tensor. Any of those may have been computed from a made-up answer or a wrong size.
+        """
+        executor = self._executor
+        if self._assumed_sources and not executor.skip_depth:
+            raise ValuesNeeded(self._assumed_sources)
+        if executor.skipped_size_reads > self._size_reads_before:
+            executor.note_size_read()
+
+
 class _OpWatcher(TorchFunctionMode):
-    def __init__(self, after: Callable[[ops.Op, Any], Any]) -> None:
-        self._after = after
+    """Passes each op and its result to `after_op`, which returns the result to go on with."""
+
+    def __init__(self, after_op: Callable[[ops.Op, Any], Any]) -> None:
+        self._after_op = after_op
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._after(ops.lookup(func), func(*args, **(kwargs or {})))
+        return self._after_op(ops.lookup(func), func(*args, **(kwargs or {})))
 
 
-def copied(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A value of any form with each of its tensors changed."""
-    tensors = list({id(tensor): tensor for tensor in nested.tensors_in(value)}.values())
-    if isinstance(value, Tensor):
-        return change(value)
-    if not tensors:
-        return copy.copy(value) if type(value) in (list, dict, set) else value
-    return rebuild(Template(value, tensors), *map(change, tensors))
+def _trust_preserved_shapes(
+    results: Sequence[Tensor], operands: Sequence[Tensor], operand_sources: int
+) -> None:
+    """Clear `UNKNOWN_SHAPE` on a skipped call's results that are shaped like its first operand.
+
+    A mixture of experts has shapes that depend on values inside, but returns its input's shape.
+    Nothing is cleared if the shape of an operand is unknown itself.
+    """
+    for tensor in results:
+        if type(tensor) is Absent and operands and tensor.spec == absent.spec_of(operands[0]):
+            tensor.sources &= ~absent.UNKNOWN_SHAPE | operand_sources
 
 
-def _key(value: Any, tensors: list[Tensor]) -> Hashable | None:
-    """What a skipped call's result follows from. None if it could change this, or count by it."""
+def _can_be_rebuilt(result: Any, tensors: Sequence[Tensor], operands: Sequence[Tensor]) -> bool:
+    """Tell whether a result made anew from the cache would do as well as this one.
+
+    It would not if the call returns one of its operands, or a mutable container. `tensors` are
+    those in the result.
+    """
+    returns_operand = any(tensor is operand for tensor in tensors for operand in operands)
+    return not returns_operand and _cache_key(result, []) is not None
+
+
+def _cache_key(value: Any, tensors: list[Tensor]) -> Hashable | None:
+    """Return a cache key for a skipped call's arguments, or None if the call cannot be cached.
+
+    The call may modify a mutable argument, and a real integer tensor may determine its output
+    shape. The tensors in `value` are appended to `tensors` in either case.
+    """
     kind = type(value)
     if kind in nested.LITERALS:
         return kind.__name__, value
     if isinstance(value, Tensor):
         tensors.append(value)
-        spec = absent.spec_of(tensor := absent.supplied(value))
-        is_count = not (spec[1].is_floating_point or spec[1] is torch.bool)
-        return None if is_count and type(tensor) is not Absent else (type(tensor) is Absent, spec)
+        spec = absent.spec_of(tensor := absent.resolve(value))
+        is_absent = type(tensor) is Absent
+        is_integer = not (spec[1].is_floating_point or spec[1] is torch.bool)
+        return None if is_integer and not is_absent else (is_absent, spec)
     if kind is not tuple and kind is not torch.Size:
         tensors += nested.tensors_in(value, objects=False)
         return None
-    items = [_key(item, tensors) for item in value]
+    items = [_cache_key(item, tensors) for item in value]
     return None if None in items else tuple(items)
+
+
+def _describe(result: Any) -> str:
+    """Return words for a result's structure, such as "a tuple of 2 tensors"."""
+    if isinstance(result, Tensor):
+        return "a tensor"
+    count = len(nested.tensors_in(result, objects=False))
+    return f"a {type(result).__name__} of {plural(count, 'tensor')}"

@@ -1,10 +1,14 @@
-"""From a traced graph to a module that repeats it."""
+"""Builds a replay from a traced graph, which the user may have edited.
+
+The traced graph is copied without the nodes that cannot run. The layers and tensors that its nodes
+name are taken from a copy of the model, and that copy becomes the replay's fallback.
+"""
 
 from __future__ import annotations
 
 import keyword
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any
 
 from torch import fx, nn
@@ -12,7 +16,7 @@ from torch import fx, nn
 from modflow.editing import copying
 from modflow.editing.replays import program
 from modflow.editing.replays.guard import Guard, traced_conditions
-from modflow.editing.replays.module import Basis, Fallback, Replay, first_weight
+from modflow.editing.replays.module import Basis, Fallback, Replay, weight_dtype_and_device
 from modflow.errors import ModflowError
 from modflow.options import Limits
 from modflow.tracing import torch_compat
@@ -32,89 +36,114 @@ from modflow.tracing.facts import (
 from modflow.tracing.inputs.example import Example
 from modflow.tracing.modules.layers import walk
 
-_RESERVED = frozenset({*dir(Replay), *vars(nn.Module()), *Replay.__annotations__, "meta"})
+# A layer or a tensor under one of these names would clash with an attribute of the replay.
+_RESERVED_NAMES = frozenset({*dir(Replay), *vars(nn.Module()), *Replay.__annotations__, "meta"})
 
 
 class Unedited:
-    """What a replay needs to know of a trace from before the user can change it or its input."""
+    """A snapshot of a trace, taken before the user can edit its graph or modify its input.
+
+    Attributes:
+        conditions: Those of the traced call, for the guard.
+        targets: The facts about the layer or tensor that each target in the graph names.
+    """
 
     def __init__(self, graph: fx.Graph, example: Example) -> None:
         self.conditions = traced_conditions(example)
-        self._traced = _contents(graph)
-        self.targets = _collect_targets(graph)
-        self._contents = _contents(graph)
+        self._as_traced = _contents(graph)
+        self.targets = _collect_targets(graph)  # This may rename targets.
+        self._as_handed_out = _contents(graph)
 
     def is_same(self, graph: fx.Graph) -> bool:
+        """Tell whether the graph is still unedited. fx replaces a node's `args` on any edit."""
         now = _contents(graph)
-        return len(now) == len(self._contents) and all(
+        return len(now) == len(self._as_handed_out) and all(
             first is second
-            for new, old in zip(now, self._contents, strict=True)
+            for new, old in zip(now, self._as_handed_out, strict=True)
             for first, second in zip(new, old, strict=True)
         )
 
     def digest(self) -> str:
-        return program.digest(program.instruction(*parts) for parts in self._traced)
+        """Return the hash of the graph as the tracer made it, to compare a later trace with."""
+        return program.digest(program.instruction(*parts) for parts in self._as_traced)
 
 
 def graph_module(
     traced: fx.Graph, unedited: Unedited, run: RunFacts, example: Example, limits: Limits
 ) -> fx.GraphModule:
+    """Return a replay of the graph `traced` as it is now, with any edits."""
     names = {target: _safe_name(target, at) for at, target in enumerate(unedited.targets)}
-    graph, root = _runnable(traced, names), run.model
+    graph, root = _runnable_copy(traced, names), run.model
     copying.check_is_loaded(root, "graph_module")
     copier = copying.ModelCopier()
-    fallback = Fallback(copier.copy(root), example.method, [])
+    fallback = Fallback(model=copier.copy(root), method=example.method, links=[])
     if run.mode is not None:
         copying.set_training(fallback.model, run.mode == "train")
     held = {
-        names[target]: _linked(facts, names[target], copier, fallback)
+        names[target]: _link_target(facts, names[target], copier, fallback)
         for target, facts in unedited.targets.items()
     }
     replay = Replay(held, graph)
-    layers = {
-        id(part) for item in held.values() if isinstance(item, nn.Module) for part in walk(item)
-    }
-    for module in walk(replay):
-        if id(module) not in layers:
-            module.training = fallback.model.training
-    modes = {module.training for module in walk(fallback.model)}
+    _set_container_modes(replay, held.values(), training=fallback.model.training)
     basis = Basis(
-        Guard.of(run, unedited.conditions),
-        list(example.named),
-        len(example.args),
-        frozenset(
+        guard=Guard.of(run, unedited.conditions),
+        names=list(example.named),
+        positional=len(example.args),
+        layers=frozenset(
             module.path
             for module in run.modules
             if module.role == "layer" and module.path is not None
         ),
-        {name: limit for name, limit in vars(limits).items() if limit is not None},
-        unedited.digest(),
-        replay.code if unedited.is_same(traced) else None,
-        first_weight(replay),
-        run.mode == "train" if run.mode else modes.pop() if len(modes) == 1 else None,
+        limits={name: limit for name, limit in vars(limits).items() if limit is not None},
+        digest=unedited.digest(),
+        code=replay.code if unedited.is_same(traced) else None,
+        weights=weight_dtype_and_device(replay),
+        mode=_traced_training_flag(run, fallback.model),
     )
     replay._attach(basis, None if copying.uses_originals(root) else fallback)
     return replay
 
 
-def _runnable(traced: fx.Graph, names: dict[str, str]) -> fx.Graph:
+def _set_container_modes(replay: Replay, held: Iterable[Any], *, training: bool) -> None:
+    """Set the mode of the replay, and of the containers that fx made for the paths of `held`."""
+    layers = {id(module) for item in held if isinstance(item, nn.Module) for module in walk(item)}
+    for module in walk(replay):
+        if id(module) not in layers:
+            module.training = training
+
+
+def _traced_training_flag(run: RunFacts, model: nn.Module) -> bool | None:
+    """Tell whether the trace ran in train mode. Returns None if the modules' modes were mixed."""
+    if run.mode:
+        return run.mode == "train"
+    flags = {module.training for module in walk(model)}
+    return flags.pop() if len(flags) == 1 else None
+
+
+def _runnable_copy(traced: fx.Graph, names: dict[str, str]) -> fx.Graph:
+    """Return a copy of a graph that can run, with its targets renamed by `names`.
+
+    Value reads are dropped, and so are nodes that depend on a value which fx cannot compute (see
+    `OpaqueFacts`). If such a node is indispensable, this raises a `ModflowError`.
+    """
     graph = fx.Graph()
     copied: dict[fx.Node, fx.Node] = {}
-    lacking: dict[
-        fx.Node, OpaqueFacts
-    ] = {}  # what cannot be computed, and the hidden node behind it
+    uncomputable: dict[fx.Node, OpaqueFacts] = {}  # each with the opaque value that it depends on
     for node in traced.nodes:
-        facts: Facts | None = node.meta.get(KEY)  # the user may have added nodes
+        facts: Facts | None = node.meta.get(KEY)  # A node that the user added has none.
         if isinstance(facts, ValueReadFacts):
-            continue  # What Python did with the value is fixed in the graph. The guard checks it.
-        cause = next((lacking[each] for each in node.all_input_nodes if each in lacking), None)
+            continue  # The traced answer is baked into the graph, and the guard checks it.
+        cause = next(
+            (uncomputable[each] for each in node.all_input_nodes if each in uncomputable), None
+        )
         if cause := cause or (facts if isinstance(facts, OpaqueFacts) else None):
-            if _has_effects(node, facts, lacking):
+            if _is_indispensable(node, facts, uncomputable):
                 raise ModflowError(
                     f"This trace cannot be replayed: in {cause.call.scope}, {cause.reason}. "
-                    "Its graph is still right, and extract('<output>') gives a module that runs."
+                    "The layer graph is not affected. For a module that runs, use "
+                    "extract('<output>')."
                 )
-            lacking[node] = cause
+            uncomputable[node] = cause
             continue
         new = copied[node] = graph.node_copy(node, copied.__getitem__)
         new.meta = {key: item for key, item in node.meta.items() if key not in (KEY, BODY, RUN)}
@@ -123,35 +152,42 @@ def _runnable(traced: fx.Graph, names: dict[str, str]) -> fx.Graph:
     return graph
 
 
-def _has_effects(node: fx.Node, facts: Facts | None, lacking: Container[fx.Node]) -> bool:
+def _is_indispensable(node: fx.Node, facts: Facts | None, uncomputable: Container[fx.Node]) -> bool:
+    """Tell whether dropping a node could change the result, even if no other node uses it.
+
+    That holds for the output, a layer, a node that the user added, and an in-place write to a
+    tensor that stays in the graph.
+    """
     if facts is None or node.op in ("output", "call_module"):
         return True
     if not isinstance(facts, OpFacts):
         return False
-    return any(facts.operands[at] not in lacking for at in facts.signature.written)
+    return any(facts.operands[at] not in uncomputable for at in facts.signature.written)
 
 
-def _linked(facts: Facts, path: str, copier: copying.ModelCopier, fallback: Fallback) -> Any:
-    """What the replay holds at this path. The fallback is told where it holds the same."""
+def _link_target(facts: Facts, path: str, copier: copying.ModelCopier, fallback: Fallback) -> Any:
+    """Return the layer or value for the replay to hold at `path`, and add its `Fallback.links`."""
     if isinstance(facts, AttributeFacts):
         if isinstance(facts, StateFacts) and facts.holder:
             site, name = facts.holder
             for table, own, _ in torch_compat.own_slots(copier.copy(site.module)):
-                fallback.links += [(path, table, name)] if own == name else []
+                if own == name:
+                    fallback.links.append((path, table, name))
         return facts.value
     assert isinstance(facts, LayerFacts) and facts.states is not None
     site = facts.call.site
     layer = copier.copy(site.module)
     parts = [(state, copier.copy(state.module)) for state in facts.states.values()]
-    is_plain = all(
+    is_as_traced = all(
         state.has_the_hooks_of(part) and not state.differs_from(part) for state, part in parts
     )
-    if is_plain and site.path is not None:
+    if is_as_traced and site.path is not None:
         if site.parent:
             children = getattr(copier.copy(site.parent.module), torch_compat.CHILDREN)
             fallback.links.append((path, children, site.path.rpartition(".")[2]))
         return layer
-    # The ops of its hooks are in the graph, so the replay needs a layer without them.
+    # The replay needs its own copy of the layer, as it was when it was called, and without the
+    # hooks whose ops are in the graph already. Only the tensors are then linked.
     for inner, part in nn.Module.named_modules(layer, prefix=path):
         fallback.links += [
             (f"{inner}.{name}", table, name) for table, name, _ in torch_compat.own_slots(part)
@@ -160,11 +196,15 @@ def _linked(facts: Facts, path: str, copier: copying.ModelCopier, fallback: Fall
 
 
 def _contents(graph: fx.Graph) -> list[tuple[Any, ...]]:
+    """Return each node with the fields that an edit may change."""
     return [(node, node.target, node.args, node.kwargs) for node in graph.nodes]
 
 
 def _collect_targets(graph: fx.Graph) -> dict[str, Facts]:
-    """What the nodes' targets stand for. Two tensors that had one name get a target each."""
+    """Return the facts for each target of a `get_attr` or `call_module` node.
+
+    If two objects went by one name during the run, the later one's nodes get new targets.
+    """
     targets: dict[str, Facts] = {}
     for node in graph.nodes:
         if node.op in ("get_attr", "call_module"):
@@ -181,12 +221,15 @@ def _referent(facts: Facts) -> object:
 
 
 def _safe_name(target: str, position: int) -> str:
-    """fx writes targets into source code, where a keyword or a quote would break."""
+    """Return a name for a target that fx can write into source code; the target itself if it can.
+
+    A keyword, a quote or a reserved name would break that code. `position` makes a new name unique.
+    """
     is_safe = all(
         (part.isidentifier() or part.isdecimal())
         and not keyword.iskeyword(part)
         and not part.startswith("__")
-        and part not in _RESERVED
+        and part not in _RESERVED_NAMES
         for part in target.split(".")
     )
     return target if is_safe else f"_{position}_{re.sub(r'[^a-zA-Z0-9]', '_', target)}"

@@ -1,4 +1,18 @@
-"""Telling whether a call would take the way that the trace took."""
+"""Decides whether a replay's graph gives the model's result for a call.
+
+The graph holds if the model's Python code would do what it did in the trace. So the guard compares
+everything that this code can see with what it saw then:
+
+- The arguments, apart from the sizes and values of tensors.
+- The sizes of the input tensors, if the model read any size.
+- The answer of each value read that controls a branch. For `if mask.all():`, the guard keeps the op
+  `mask.all()` and the traced answer, and runs that op on the new mask before the graph starts.
+
+For some models no such comparison is enough, as when a branch depends on a layer's result. The
+guard then objects to every call.
+
+The field names of the classes here are in users' saved files; see `modflow/saved.py`.
+"""
 
 from __future__ import annotations
 
@@ -26,72 +40,86 @@ from modflow.tracing.facts import (
 )
 from modflow.tracing.inputs.example import Example, Generated
 
-_DEPTH = 8
+_MAX_DEPTH = 8  # how many levels of a nested argument are compared
 
 
 @dataclass(frozen=True)
 class Conditions(Saved):
-    """What a call has that Python code can see without reading a tensor's values."""
+    """What the model's code can see of a call without reading a tensor's values."""
 
-    arguments: tuple[Any, ...]
-    shapes: tuple[Any, ...]
-    autocast: tuple[Any, ...]
+    arguments: tuple[Any, ...]  # the result of `_describe` for each argument
+    shapes: tuple[Any, ...]  # of all tensors in the arguments, in order
+    autocast: tuple[Any, ...]  # the autocast settings; empty if autocast is off
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any], device: torch.device | None = None) -> Conditions:
+        """Return the conditions of a call. `device` is that of any inputs which were generated."""
         shapes: list[Any] = []
-        described = tuple(_describe(item, shapes, device, _DEPTH) for item in arguments.values())
-        return cls(described, tuple(shapes), torch_compat.autocast_state())
+        described = tuple(
+            _describe(item, shapes, device, _MAX_DEPTH) for item in arguments.values()
+        )
+        return cls(
+            arguments=described, shapes=tuple(shapes), autocast=torch_compat.autocast_state()
+        )
 
 
 @dataclass(eq=False)
 class Guard(Saved):
-    """Built from a trace. `obstacle` says why its graph holds for no call for certain."""
+    """The conditions under which the graph of one trace holds."""
 
-    conditions: Conditions
-    is_symbolic: bool
-    reads_sizes: bool
-    controls_gradients: bool
-    switches_autocast: bool
-    obstacle: str | None
-    placeholders: list[str]
-    checks: list[program.Instruction]  # they compute the values that Python read
-    answers: dict[str, Any]
+    conditions: Conditions  # those of the traced call
+    is_symbolic: bool  # The trace ran on fx proxies, so its graph holds for any tensors.
+    reads_sizes: bool  # The graph may have sizes baked in, and holds only for the traced shapes.
+    controls_gradients: bool  # The graph gives the model's values, but maybe not its gradients.
+    switches_autocast: bool  # The model does so between its layers, which the graph does not show.
+    obstacle: str | None  # why the guard objects to every call, if it does
+    placeholders: list[str]  # the names of the graph's input nodes, in order
+    checks: list[program.Instruction]  # the ops that repeat the value reads on new inputs
+    answers: dict[str, Any]  # what each of those value reads gave in the trace, by its node's name
 
     @classmethod
     def of(cls, run: RunFacts, conditions: Conditions) -> Guard:
+        """Return the guard for a traced run, whose call had these conditions."""
         unrecorded, graph = run.unrecorded, run.nodes[-1].graph
         nodes = [node for node in run.nodes if node.graph is graph]
+        # The number of results, as of `x.unbind()`, may depend on a size too.
         reads_sizes = unrecorded.reads_sizes or any(
             type(facts) in (OpFacts, LayerFacts) and len(facts.results) > 1
             for facts in map(facts_of, nodes)
         )
-        escapes = [node for node in run.nodes if controls_a_branch(facts_of(node))]
-        outer = [node for node in escapes if node.graph is graph]
-        checks = _needed_for(outer, graph)
+        value_reads = [node for node in run.nodes if controls_a_branch(facts_of(node))]
+        # Layers run their own code in a replay, so only the reads outside them are baked in.
+        outer_reads = [node for node in value_reads if node.graph is graph]
+        checks = _nodes_to_repeat(outer_reads, graph)
         obstacle = None
         if unrecorded.has_state:
-            obstacle = "the model keeps a state in Python"
+            obstacle = "the model changes Python objects or draws random numbers outside torch"
         elif unrecorded.switches_autocast:
-            obstacle = "the model switches autocast"
+            obstacle = "the model switches autocast on or off"
         elif checks is None:
-            obstacle = "the model reads values that it has computed"
-        elif reads_sizes and (unrecorded.sizes_from_values or len(outer) < len(escapes)):
+            obstacle = "the model may branch on values that cannot be checked in advance"
+        elif reads_sizes and (unrecorded.sizes_from_values or len(outer_reads) < len(value_reads)):
             obstacle = "the model reads sizes that may depend on values"
         return cls(
-            conditions,
-            run.runner == "symbolic",
-            reads_sizes,
-            unrecorded.controls_gradients,
-            unrecorded.switches_autocast,
-            obstacle,
-            [node.name for node in nodes if node.op == "placeholder"],
-            program.flatten(node for node in nodes if node in (checks or ())),
-            {node.name: cast(ValueReadFacts, facts_of(node)).answer for node in outer},
+            conditions=conditions,
+            is_symbolic=run.runner == "symbolic",
+            reads_sizes=reads_sizes,
+            controls_gradients=unrecorded.controls_gradients,
+            switches_autocast=unrecorded.switches_autocast,
+            obstacle=obstacle,
+            placeholders=[node.name for node in nodes if node.op == "placeholder"],
+            checks=program.flatten(node for node in nodes if node in (checks or ())),
+            answers={
+                node.name: cast(ValueReadFacts, facts_of(node)).answer for node in outer_reads
+            },
         )
 
-    def plainly_allows(self, args: tuple[Any, ...]) -> bool:
-        """A stricter test than `objection`, which `torch.compile` can follow without a break."""
+    def allows_when_compiling(self, args: tuple[Any, ...]) -> bool:
+        """Tell whether the graph holds, by a test that `torch.compile` can follow without a break.
+
+        The test covers only simple calls, whose arguments are all tensors. If it returns False,
+        `objection` decides.
+        """
         traced = self.conditions
         if self.obstacle or self.answers or self.controls_gradients or traced.autocast:
             return False
@@ -104,32 +132,41 @@ class Guard(Saved):
         return self.is_symbolic or (described == traced.arguments and is_same_size)
 
     def objection(self, arguments: Mapping[str, Any]) -> str | None:
-        """Why the graph's values may not be the model's, if they may not."""
+        """Return why the graph may not hold for these arguments, or None if it does hold.
+
+        The arguments must be those of the trace, in the same order. The reason is a clause for an
+        error message.
+        """
         if self.obstacle:
             return self.obstacle
         now, traced = Conditions.of(arguments), self.conditions
         if self.is_symbolic:
             pairs = zip(now.arguments, traced.arguments, strict=True)
             is_same = all(new == old or old[0] == "tensor" for new, old in pairs)
-            return None if is_same else "an argument is not as it was in the trace"
+            return None if is_same else "an argument differs from the traced one"
         if now.arguments != traced.arguments or now.autocast != traced.autocast:
-            return "an argument, a dtype or a device is not as it was in the trace"
+            return "an argument, a dtype, a device or the autocast setting differs from the trace"
         if self.reads_sizes and now.shapes != traced.shapes:
-            return "a size is not as it was in the trace"
+            return "an input size differs from the traced one"
+        if not self._reads_the_same_values(arguments):
+            return "the model reads a tensor value that differs from the traced one"
+        return None
+
+    def _reads_the_same_values(self, arguments: Mapping[str, Any]) -> bool:
+        """Repeat the value reads on these arguments, and tell whether all answer as traced."""
         values = dict(zip(self.placeholders, arguments.values(), strict=True))
         try:
             program.run(self.checks, values)
-        except Exception:  # a later check may make sense only if an earlier one holds
-            return "the model reads a value that is not as it was in the trace"
-        is_same = all(values[name] == answer for name, answer in self.answers.items())
-        return None if is_same else "the model reads a value that is not as it was in the trace"
+        except Exception:  # A later read may be valid only in the branch that an earlier one chose.
+            return False
+        return all(values[name] == answer for name, answer in self.answers.items())
 
 
 def traced_conditions(example: Example) -> Conditions:
     return Conditions.of(example.named, example.device)
 
 
-def _needed_for(reads: list[fx.Node], graph: fx.Graph) -> set[fx.Node] | None:
+def _nodes_to_repeat(reads: list[fx.Node], graph: fx.Graph) -> set[fx.Node] | None:
     """Return the nodes that compute these value reads, or None if they cannot run ahead of time."""
     found = upstream(reads, requirements)
     if all(node.graph is graph and _can_run_ahead(facts_of(node)) for node in found):
@@ -147,7 +184,11 @@ def _can_run_ahead(facts: Facts) -> bool:
 
 
 def _describe(value: Any, shapes: list[Any], device: torch.device | None, depth: int) -> Any:
-    """A value that is equal for arguments that differ only in the sizes and values of tensors."""
+    """Return a description of an argument that leaves out the sizes and values of its tensors.
+
+    Two descriptions can be compared with `==`. The shape of each tensor is appended to `shapes`.
+    `depth` is the number of levels that may still be entered.
+    """
     kind = type(value)
     if kind in nested.LITERALS:
         return kind.__name__, value
@@ -169,4 +210,4 @@ def _describe(value: Any, shapes: list[Any], device: torch.device | None, depth:
 
 
 class Unequal(Saved):
-    """For an object that cannot be looked into."""
+    """Describes an argument that cannot be compared, such as a function. It equals no other."""

@@ -1,4 +1,9 @@
-"""The module that `graph_module` returns."""
+"""The replay: an `fx.GraphModule` that checks each call before it runs its graph.
+
+The package's docstring lists the steps of a call. This file also saves and copies a replay, since
+fx's own way of doing so would lose the guard and the fallback. The field names of `Fallback` and
+`Basis` and the arguments of `load` are in users' saved files; see `modflow/saved.py`.
+"""
 
 from __future__ import annotations
 
@@ -32,41 +37,47 @@ class Fallback(Saved):
     """A copy of the model, for the calls that the graph does not cover."""
 
     model: nn.Module
-    method: Callable[..., Any] | None
-    links: list[tuple[str, dict[str, Any], str]]  # a path in the replay; its table and name here
+    method: Callable[..., Any] | None  # the method that was traced; None for the model's own call
+    # The layers and tensors that both the replay and `model` hold. Each link is a path in the
+    # replay, then the table in `model` (a dict of submodules, parameters or buffers) and the name
+    # in that table. If either side replaces such an object, the link passes that on to the other.
+    links: list[tuple[str, dict[str, Any], str]]
 
 
 @dataclass(eq=False)
 class Basis(Saved):
-    """What a replay knows of its trace."""
+    """What a replay knows about its trace, and how the replay has been changed since."""
 
     guard: Guard
-    names: list[str]  # of the arguments
-    positional: int
-    layers: frozenset[str]
-    limits: dict[str, int]  # as `limits=` takes them
-    digest: str  # of the graph as traced
-    code: str | None  # of the module, unless the graph was edited before it was made
-    weights: tuple[Any, ...]  # a dtype and a device
-    mode: bool | None  # None if the modules were not all in one
-    is_in_mode: bool = True
-    is_converted: bool = False
+    names: list[str]  # of the traced arguments, in order
+    positional: int  # how many of those were passed by position
+    layers: frozenset[str]  # the paths of the modules that were layers, for tracing again
+    limits: dict[str, int]  # the trace's `limits=`, for tracing again
+    digest: str  # the hash of the graph as it was traced
+    code: str | None  # the replay's source code when unedited; None if it was edited from the start
+    weights: tuple[Any, ...]  # the result of `weight_dtype_and_device` when the replay was made
+    mode: bool | None  # the traced `training` flag; None if the modules' flags were mixed
+    is_in_mode: bool = True  # `train` and `eval` have left the replay in the traced mode.
+    is_converted: bool = False  # `to` or the like has changed the weights' dtype or device.
 
 
 class Replay(fx.GraphModule):
-    """Runs its graph where that is sure to give the model's result, and else a copy of the model.
+    """Runs its graph if that is sure to give the model's result, and else a copy of the model.
 
-    The class's `forward` is the bare graph, which fx's tools see. The instance's is guarded.
+    The class's `forward` is the bare graph, which fx generates and fx's tools see. The instance has
+    a `forward` of its own, which asks the guard first.
     """
 
     _basis: Basis
-    _fallback: Fallback | None
+    _fallback: Fallback | None  # None if the model could not be copied, saved or loaded
 
     def _attach(self, basis: Basis, fallback: Fallback | None) -> None:
+        """Give the replay its basis, its fallback and its guarded `forward`."""
+
         def forward(replay: Replay, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() and not kwargs and replay._is_plainly_right(args):
+            if torch.compiler.is_compiling() and not kwargs and replay._holds_when_compiling(args):
                 return type(replay).forward(replay, *args)
-            return replay._guarded(*args, **kwargs)
+            return replay._guarded_forward(*args, **kwargs)
 
         forward.__wrapped__ = type(self).forward  # type: ignore[attr-defined]  # for its signature
         vars(self).update(_basis=basis, _fallback=fallback, forward=types.MethodType(forward, self))
@@ -79,120 +90,152 @@ class Replay(fx.GraphModule):
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Convert the fallback too. torch calls this for `to`, `cuda`, `half` and the like."""
         if self._fallback:
             nn.Module._apply(self._fallback.model, fn)
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self._basis.is_converted = first_weight(self) != self._basis.weights
+        self._basis.is_converted = weight_dtype_and_device(self) != self._basis.weights
         return self
 
-    def _is_plainly_right(self, args: tuple[Any, ...]) -> bool:
+    def _holds_when_compiling(self, args: tuple[Any, ...]) -> bool:
+        """Tell whether the graph holds, by a test that `torch.compile` can follow."""
         basis = self._basis
-        return basis.is_in_mode and not basis.is_converted and basis.guard.plainly_allows(args)
+        return (
+            basis.is_in_mode and not basis.is_converted and basis.guard.allows_when_compiling(args)
+        )
 
-    def _guarded(self, /, *args: Any, **kwargs: Any) -> Any:
-        basis, bare = self._basis, partial(type(self).forward, self, *args, **kwargs)
-        is_edited = self.code != basis.code
+    def _is_edited(self) -> bool:
+        return self.code != self._basis.code
+
+    def _guarded_forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Return the result of the graph or of the fallback, whichever is right for this call."""
+        basis, run_graph = self._basis, partial(type(self).forward, self, *args, **kwargs)
         arguments = dict(zip(basis.names, args, strict=False)) | kwargs
         names = set(basis.names)
-        is_complete = len(args) + len(kwargs) == len(names) and arguments.keys() == names
-        if not is_complete and is_edited:
-            return bare()  # the edit may have changed what it takes
-        objection: str | None = "it is not given the arguments of the trace"
-        if is_complete:
+        if len(args) + len(kwargs) == len(names) and arguments.keys() == names:
             arguments = {name: arguments[name] for name in basis.names}
             objection = self._objection(arguments)
-        needs_gradients = basis.guard.controls_gradients and torch.is_grad_enabled()
-        if not objection and not needs_gradients:
-            return bare()
+        elif self._is_edited():
+            return run_graph()  # The edit may have added or removed inputs.
+        else:
+            objection = "the call has other arguments than the traced one"
+        has_wrong_gradients = basis.guard.controls_gradients and torch.is_grad_enabled()
+        if not objection and not has_wrong_gradients:
+            return run_graph()
+
         if len(args) <= len(basis.names):
-            first = basis.names[: basis.positional]
-            args = tuple(arguments.pop(name) for name in first if name in arguments)
-            kwargs = arguments
-        if self._fallback and not is_edited:
+            args, kwargs = self._passed_as_traced(arguments)
+        if self._fallback and not self._is_edited():
             return self._with_fallback(lambda model: model(*args, **kwargs))
         if objection and not self._traces_the_same(args, kwargs):
-            why = "it was edited" if self._fallback else "that could not be saved, loaded or copied"
-            raise ModflowError(
-                f"This graph module may not give the model's result: {objection}. It cannot turn "
-                f"to the model, since {why}. Trace the model with this input and in this mode."
-            )
-        result = bare()
-        for tensor in nested.tensors_in(result) if needs_gradients else ():
-            if tensor.grad_fn:
-                tensor.register_hook(_refuse_gradient)
+            raise ModflowError(self._explain_refusal(objection))
+        result = run_graph()
+        if has_wrong_gradients:
+            _forbid_backward(result)
         return result
 
     def _objection(self, arguments: dict[str, Any]) -> str | None:
+        """Return why the graph may not hold for this call, or None if it does hold."""
         if not self._basis.is_in_mode:
-            return "it is not in the mode of the trace"
-        if first_weight(self) != self._basis.weights:
+            return "its mode (train or eval) differs from the traced one"
+        if weight_dtype_and_device(self) != self._basis.weights:
             return "its weights were moved or cast since the trace"
         return self._basis.guard.objection(arguments)
 
+    def _passed_as_traced(
+        self, arguments: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Split named arguments into the `args` and `kwargs` in which the traced model got them."""
+        positional = self._basis.names[: self._basis.positional]
+        args = tuple(arguments[name] for name in positional if name in arguments)
+        return args, {name: item for name, item in arguments.items() if name not in positional}
+
+    def _explain_refusal(self, objection: str) -> str:
+        """Return the error message for a call that neither the graph nor the fallback can take."""
+        why = "the graph was edited"
+        if not self._fallback:
+            why = "the model could not be saved, loaded or copied"
+        return (
+            f"This graph module may not give the model's result: {objection}. It cannot run the "
+            f"model instead, because {why}. Trace the model with this input and in this mode."
+        )
+
     def _traces_the_same(self, args: Any, kwargs: Any) -> bool:
+        """Trace the fallback on these arguments, and tell whether that gives the first graph."""
         basis = self._basis
 
         def trace(model: Callable[..., Any]) -> bool:
-            is_layer = partial(_is_among, basis.layers)
-            settings = None, None, "auto", is_layer, Limits.parse(basis.limits)
-            outcome = trace_model(model, None, args, kwargs, *settings, for_editing=True)
+            outcome = trace_model(
+                model,
+                input_size=None,
+                input_data=args,
+                input_kwargs=kwargs,
+                dtypes=None,
+                mode=None,
+                run="auto",
+                layers=partial(_is_among, basis.layers),
+                limits=Limits.parse(basis.limits),
+                for_editing=True,
+            )
             return (
                 not outcome.error
                 and program.digest(program.flatten(outcome.graph.nodes)) == basis.digest
             )
 
+        # A graph does not show a switch of autocast, so equal graphs would prove nothing then.
         return bool(
             self._fallback and not basis.guard.switches_autocast and self._with_fallback(trace)
         )
 
     def _with_fallback(self, work: Callable[[Callable[..., Any]], Any]) -> Any:
-        """The copy gets the replay's layers and tensors first, and hands back what it sets."""
+        """Return `work(model)` for the fallback's model, and keep the two sides of each link equal.
+
+        The model first gets the replay's layers and tensors, which the user may have replaced.
+        Afterwards the replay gets those that the model has replaced, such as a buffer.
+        """
         assert self._fallback is not None
-        places = []
+        linked = []
         for path, table, name in self._fallback.links:
-            with suppress(AttributeError):  # an edit removed it
-                *outer, last = path.split(".")
-                holder = reduce(getattr, outer, self)
-                table[name] = held = getattr(holder, last)
-                places.append((holder, last, held, table, name))
+            with suppress(AttributeError):  # An edit has removed the path from the replay.
+                *parents, attribute = path.split(".")
+                holder = reduce(getattr, parents, self)
+                table[name] = held = getattr(holder, attribute)
+                linked.append((holder, attribute, held, table, name))
         try:
             return work(entry(self._fallback.model, self._fallback.method))
         finally:
-            for holder, last, held, table, name in places:
+            for holder, attribute, held, table, name in linked:
                 if table.get(name, held) is not held:
-                    setattr(holder, last, table[name])
+                    setattr(holder, attribute, table[name])
 
-    def _state(self) -> dict[str, Any]:
+    def _plain_state(self) -> dict[str, Any]:
+        """Return the attributes to save or copy as they are. `_assemble` adds the rest."""
         left_out = ("forward", "_fallback", torch_compat.GRAPH)
         return {name: item for name, item in vars(self).items() if name not in left_out}
 
     def __reduce__(self) -> Any:
         shared: list[Any] = []
-        fallback = _pickled(self._fallback, {id(module) for module in walk(self)}, shared)
-        is_edited = self.code != self._basis.code
-        return Reference(load), (
-            program.flatten(self.graph.nodes),
-            self._state(),
-            is_edited,
-            fallback,
-            shared,
-        )
+        fallback = _pickle_fallback(self._fallback, {id(module) for module in walk(self)}, shared)
+        instructions, state = program.flatten(self.graph.nodes), self._plain_state()
+        return Reference(load), (instructions, state, self._is_edited(), fallback, shared)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Replay:
-        state, fallback = copy.deepcopy(self._state(), memo), None
-        with suppress(Exception):  # the model holds something that cannot be copied
+        state, fallback = copy.deepcopy(self._plain_state(), memo), None
+        with suppress(Exception):  # The model may hold something that cannot be copied.
             fallback = copy.deepcopy(self._fallback, memo)
-        return _assembled(copy.deepcopy(self.graph, memo), state, fallback)
+        return _assemble(copy.deepcopy(self.graph, memo), state, fallback)
 
     def __copy__(self) -> Replay:
-        state = {name: copy.copy(item) for name, item in self._state().items()}
-        return _assembled(self.graph, state, self._fallback)
+        state = {name: copy.copy(item) for name, item in self._plain_state().items()}
+        return _assemble(self.graph, state, self._fallback)
 
     def __prepare_scriptable__(self) -> fx.GraphModule:
+        """Return a plain graph module for `torch.jit.script`, which cannot compile the guard."""
         return fx.GraphModule(self, copy.deepcopy(self.graph))
 
 
-def first_weight(module: nn.Module) -> tuple[Any, ...]:
+def weight_dtype_and_device(module: nn.Module) -> tuple[Any, ...]:
+    """Return the dtype and the device of a module's first parameter, or () if it has none."""
     weight = next(module.parameters(), None)
     return () if weight is None else (weight.dtype, weight.device)
 
@@ -204,25 +247,38 @@ def load(
     pickled: bytes | None,
     shared: list[Any],
 ) -> Replay:
+    """Return the replay that `Replay.__reduce__` saved. Saved files call this function.
+
+    `pickled` and `shared` hold the fallback; see `_pickle_fallback`.
+    """
     fallback = None
-    with suppress(Exception):  # the graph works without the model's classes
-        fallback = _Unpickler(pickled or b"", shared).load()
-    replay = _assembled(program.to_graph(instructions), state, fallback)
-    state["_basis"].code = None if is_edited else replay.code  # another torch writes other code
+    with suppress(Exception):  # The graph works even if the model's classes cannot be imported.
+        fallback = _FallbackUnpickler(pickled or b"", shared).load()
+    replay = _assemble(program.to_graph(instructions), state, fallback)
+    # Another version of torch may generate other code, which must not count as an edit.
+    state["_basis"].code = None if is_edited else replay.code
     return replay
 
 
-def _assembled(graph: fx.Graph, state: dict[str, Any], fallback: Fallback | None) -> Replay:
+def _assemble(graph: fx.Graph, state: dict[str, Any], fallback: Fallback | None) -> Replay:
+    """Return a replay made of a graph, the result of `_plain_state` and a fallback."""
     replay = Replay.__new__(Replay)
-    type(replay).__name__ = "GraphModule"
+    type(replay).__name__ = "GraphModule"  # fx makes a class for each instance.
     vars(replay).update(state)
     replay.graph = graph
     replay._attach(state["_basis"], fallback)
     return replay
 
 
-def _pickled(fallback: Fallback | None, layers: set[int], shared: list[Any]) -> bytes | None:
-    """A pickle of its own, so that it may fail. Tensors and layers go into `shared` instead."""
+def _pickle_fallback(
+    fallback: Fallback | None, layers: set[int], shared: list[Any]
+) -> bytes | None:
+    """Return the fallback as a pickle of its own, or None if the model cannot be pickled.
+
+    Being separate, it can fail to save or load while the replay still works. Tensors, and the
+    modules whose ids are in `layers`, are appended to `shared` and not pickled here. They are saved
+    with the replay, so that the two still share them after loading.
+    """
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, value: Any) -> int | None:
@@ -239,7 +295,9 @@ def _pickled(fallback: Fallback | None, layers: set[int], shared: list[Any]) -> 
     return file.getvalue()
 
 
-class _Unpickler(pickle.Unpickler):
+class _FallbackUnpickler(pickle.Unpickler):
+    """Reads the result of `_pickle_fallback`, and takes the shared objects from `shared`."""
+
     def __init__(self, pickled: bytes, shared: list[Any]) -> None:
         super().__init__(io.BytesIO(pickled))
         self._shared = shared
@@ -252,8 +310,16 @@ def _is_among(paths: frozenset[str], path: str, module: nn.Module) -> bool:
     return path in paths
 
 
+def _forbid_backward(result: Any) -> None:
+    """Make a backward pass through this result raise, instead of giving wrong gradients."""
+    for tensor in nested.tensors_in(result):
+        if tensor.grad_fn:
+            tensor.register_hook(_refuse_gradient)
+
+
 def _refuse_gradient(gradient: Tensor) -> None:
     raise ModflowError(
-        "This graph module cannot give the model's gradients, which no_grad, a hook or a custom "
-        "backward changes. Train the model, a module from extract, or an unedited graph module."
+        "This graph module cannot give the model's gradients: the model uses no_grad, a gradient "
+        "hook or a custom backward, which the graph does not record. Train the model itself, a "
+        "module from extract, or an unedited graph module."
     )

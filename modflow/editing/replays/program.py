@@ -1,6 +1,10 @@
-"""An fx graph as a flat list, which pickles whatever its length and its ops.
+"""Turns an fx graph into a *program*: a flat list of instructions, to save, run or compare.
 
-fx itself saves source code and traces it again on loading, which fails on most real models.
+fx saves a module as source code and traces that again on loading, which fails on most real models.
+A program pickles whatever its length and its ops, because an instruction refers to an earlier one
+by name. The node for `add = torch.add(fc, 1)` becomes:
+
+    Instruction("add", "call_function", torch.add, args=(Earlier("fc"), 1), kwargs={})
 """
 
 from __future__ import annotations
@@ -26,6 +30,8 @@ class Earlier(Saved):
 
 
 class Instruction(NamedTuple):
+    """The fields of an `fx.Node`, with an `Earlier` in the place of each node in its arguments."""
+
     name: str
     op: str
     target: Any
@@ -33,34 +39,35 @@ class Instruction(NamedTuple):
     kwargs: Any
 
     def arguments(self, values: dict[str, Any]) -> Any:
+        """Return `args` and `kwargs`, with each `Earlier` replaced by its entry in `values`."""
+
         def value(item: Any) -> Any:
             return values[item.name] if type(item) is Earlier else item
 
         return fx.node.map_aggregate((self.args, self.kwargs), value)
 
     def __reduce__(self) -> Any:
-        return Reference(Instruction), (
-            self.name,
-            self.op,
-            _by_name(self.target),
-            self.args,
-            self.kwargs,
-        )
+        fields = self._replace(target=_picklable(self.target))
+        return Reference(Instruction), tuple(fields)
 
 
 def instruction(node: fx.Node, target: Any, args: Any, kwargs: Any) -> Instruction:
+    """Return the instruction for a node that has, or once had, this target and these arguments."""
+
     def earlier(source: fx.Node) -> Any:
         return Earlier(source.name)
 
     args, kwargs = fx.node.map_arg((args, kwargs), earlier)
-    return Instruction(node.name, node.op, target, args, kwargs)
+    return Instruction(name=node.name, op=node.op, target=target, args=args, kwargs=kwargs)
 
 
 def flatten(nodes: Iterable[fx.Node]) -> list[Instruction]:
+    """Return the program for these nodes."""
     return [instruction(node, node.target, node.args, node.kwargs) for node in nodes]
 
 
 def to_graph(program: Sequence[Instruction]) -> fx.Graph:
+    """Return the fx graph for a program. This is the reverse of `flatten`."""
     graph, nodes = fx.Graph(), dict[str, fx.Node]()
     for each in program:
         args, kwargs = each.arguments(nodes)
@@ -69,7 +76,10 @@ def to_graph(program: Sequence[Instruction]) -> fx.Graph:
 
 
 def run(program: Sequence[Instruction], values: dict[str, Any]) -> None:
-    """Carry out functions and methods. `values` has the placeholders, and gets each result."""
+    """Run a program that has only `call_function` and `call_method` instructions.
+
+    `values` must have the program's inputs by name. The result of each instruction is added to it.
+    """
     for each in program:
         args, kwargs = each.arguments(values)
         if each.op == "call_method":
@@ -79,7 +89,7 @@ def run(program: Sequence[Instruction], values: dict[str, Any]) -> None:
 
 
 def digest(program: Iterable[Instruction]) -> str:
-    """Equal for programs that do the same."""
+    """Return a hash of a program. Functions count by name, so it is the same in any process."""
     parts = [
         each._replace(target=getattr(each.target, "__name__", each.target)) for each in program
     ]
@@ -87,19 +97,25 @@ def digest(program: Iterable[Instruction]) -> str:
 
 
 @dataclass(frozen=True)
-class _Name:
+class _ImportPath:
+    """Is unpickled as the object that a path such as "torch:ops.aten.add" leads to."""
+
     path: str
 
     def __reduce__(self) -> Any:
         return pkgutil.resolve_name, (self.path,)
 
 
-def _by_name(target: Any) -> Any:
-    """Pickle finds neither dispatcher ops nor the functions that torch makes in a closure."""
+def _picklable(target: Any) -> Any:
+    """Return an object that is unpickled as this target of an instruction.
+
+    Pickle by itself finds neither dispatcher ops nor the functions that torch makes in a closure.
+    modflow's own functions are saved under their tags; see `modflow/saved.py`.
+    """
     if tag_of(target):
         return Reference(target)
     if torch_compat.overloads(target):
-        return _Name(f"torch:ops.{target}")
+        return _ImportPath(f"torch:ops.{target}")
     module, name = getattr(target, "__module__", None), getattr(target, "__name__", "")
     is_found = module in sys.modules and vars(sys.modules[module]).get(name) is target
-    return _Name(f"{module}:{name}") if is_found else target
+    return _ImportPath(f"{module}:{name}") if is_found else target
