@@ -164,8 +164,7 @@ def _install_hooks(
 
     for module, hook in hooks.values():
         hook.install(module)
-    for module in walk(copier.copy(run.model)):
-        reroute_bound_forwards(vars(module), lambda forward: type(forward) is HookedForward)
+    reroute_bound_forwards(list(walk(copier.copy(run.model))), HookedForward)
     return {hook for _, hook in hooks.values()}
 
 
