@@ -288,7 +288,7 @@ def test_a_file_that_an_editor_saved_again(resave, tmp_path):
         (lambda text: "[1]", "not a modflow graph"),
         (lambda text: "<graphml/>", "not a modflow graph"),
         (lambda text: text.replace('"steps"', '"stops"'), "'steps' is missing"),
-        (lambda text: text.replace('"parent": 0', '"parent": 99'), "refer to what is not there"),
+        (lambda text: text.replace('"parent": 0', '"parent": 99'), "rows that do not exist"),
         (lambda text: text.replace('"size": 4,', '"size": "4",'), "damaged"),
     ],
 )

@@ -1,4 +1,8 @@
-"""From the files of each earlier version to those of the next. What a file lacks becomes None."""
+"""Upgrades the JSON documents of earlier versions, one version at a time.
+
+A column that an old file lacks becomes None or empty. Each migration describes files that users
+already have, so it must not change when the current schema does.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ Document = dict[str, Any]
 
 
 def migrate(document: Document) -> Document:
-    """Bring a document of any earlier version up to the current one, in place."""
+    """Upgrade a document to the current version in place, and return it."""
     while document["version"] < VERSION:
         _TO_NEXT[document["version"]](document)
         document["version"] += 1
@@ -19,6 +23,7 @@ def migrate(document: Document) -> Document:
 
 
 def _from_version_1(document: Document) -> None:
+    """Add the fields of version 2, such as buffers, dtypes and the table of operations."""
     added: dict[str, Document] = {
         "modules": {"buffers": [], "names": None, "forward_class": None},
         "weights": {"shape": None, "dtype": None, "same_memory": None},
@@ -35,6 +40,7 @@ def _from_version_1(document: Document) -> None:
 
 
 def _from_version_2(document: Document) -> None:
+    """Add the `source` column of version 3."""
     for table in ("calls", "steps", "operations"):
         for row in document[table] or ():
             row["source"] = None

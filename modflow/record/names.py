@@ -1,4 +1,4 @@
-"""Names of classes, paths, nodes and dtypes."""
+"""Makes unique node ids, and works with class names, dotted paths and dtype names."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def class_name(qualified: str) -> str:
 
 
 def common_parts(*paths: str) -> list[str]:
-    """The leading parts that dotted paths share."""
+    """Return the leading parts that dotted paths share: `["a"]` for "a.b.c" and "a.d"."""
     columns = zip(*(path.split(".") for path in paths), strict=False)
     return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
 
@@ -28,7 +28,14 @@ def call_name(path: str | None, class_: str) -> str:
 
 
 class Ids:
-    """Hands out node ids that stay unique whatever the modules are called."""
+    """Hands out node ids that stay unique whatever the modules are called.
+
+    The calls of `fc` get "fc", "fc:2", "fc:3" and so on. If a module really is named "fc:2", it
+    keeps that id, and the second call of `fc` becomes "fc:2'".
+
+    Args:
+        reserved: The paths of all modules, which no generated id may take.
+    """
 
     def __init__(self, reserved: Iterable[str] = ()) -> None:
         self._reserved = set(reserved)
@@ -36,7 +43,11 @@ class Ids:
         self._counts: dict[tuple[str, bool], int] = {}
 
     def next(self, name: str, *, is_path: bool = False) -> tuple[str, int]:
-        """The id of this name's next occurrence, and its number. Real paths win a clash."""
+        """Return the id for the next occurrence of a name, and its number, counted from 1.
+
+        Args:
+            is_path: Whether the name is a real path, whose first occurrence is never renamed.
+        """
         number = self._counts[name, is_path] = self._counts.get((name, is_path), 0) + 1
         node = name if number == 1 else f"{name}:{number}"
         if number > 1 or not is_path:
@@ -48,6 +59,9 @@ class Ids:
 
 @cache
 def item_size(dtype: str) -> int:
-    """Bytes for each element. A dtype's name has its bits; narrower ones are packed into a byte."""
+    """Return the bytes per element of a dtype, from the number of bits in its name.
+
+    A dtype of fewer than 8 bits, or with no number in its name like "bool", takes one byte.
+    """
     bits = re.search(r"\d+", dtype)
     return max(1, int(bits[0]) // 8) if bits else 1

@@ -1,7 +1,11 @@
-"""How a record is spelled in a file of the current version.
+"""Converts a record to and from the JSON data of the current file version.
 
 The columns are listed here, and not taken from the dataclasses, so that those can change without
 changing any file. To change the file, raise `VERSION` and add a migration.
+
+Each column has a *reader*, which checks a JSON value and converts it. Readers combine:
+`optional(many(COUNT))` accepts null or a list of non-negative integers, and returns None or a
+tuple. So a damaged file fails as it is loaded, and not in some later query.
 """
 
 from __future__ import annotations
@@ -13,13 +17,15 @@ from modflow.record.tables import Call, Module, Operation, Record, Step, TensorT
 
 VERSION = 3
 
-Reader = Callable[[Any], Any]  # checks a JSON value, and gives it as the record holds it
+Reader = Callable[[Any], Any]  # Checks a JSON value, and returns it as the record holds it.
 
 
 def exactly(kind: type) -> Reader:
+    """Return a reader for values of exactly this type. An integer must not be negative."""
+
     def read(value: Any) -> Any:
         if type(value) is not kind or (kind is int and value < 0):  # type: ignore[operator]
-            raise TypeError(f"{value!r:.40} stands where a valid {kind.__name__} should")
+            raise TypeError(f"expected a valid {kind.__name__}, but found {value!r:.40}")
         return value
 
     return read
@@ -30,10 +36,13 @@ def optional(read: Reader) -> Reader:
 
 
 def many(read: Reader) -> Reader:
+    """Return a reader that turns a list into a tuple, using `read` for each item."""
     return lambda value: tuple(map(read, exactly(list)(value)))
 
 
 def pair(first: Reader, second: Reader, make: Callable[..., Any] = lambda *both: both) -> Reader:
+    """Return a reader for a list of two items, which `make` combines. The default is a tuple."""
+
     def read(value: Any) -> Any:
         left, right = exactly(list)(value)
         return make(first(left), second(right))
@@ -44,7 +53,7 @@ def pair(first: Reader, second: Reader, make: Callable[..., Any] = lambda *both:
 def one_of(*words: str) -> Reader:
     def read(value: Any) -> Any:
         if value not in words:
-            raise ValueError(f"{value!r:.40} is none of {', '.join(words)}")
+            raise ValueError(f"expected one of {', '.join(words)}, but found {value!r:.40}")
         return value
 
     return read
@@ -138,6 +147,7 @@ TABLES = tuple(_TABLES)
 
 
 def to_document(record: Record) -> dict[str, Any]:
+    """Return a record as a dict for `json.dump`, with a list of dicts for each table."""
     document: dict[str, Any] = {"run": record.run, "mode": record.mode, "notes": record.notes}
     document["rearranging"] = record.rearranging
     for name, (_, columns) in _TABLES.items():
@@ -147,7 +157,10 @@ def to_document(record: Record) -> dict[str, Any]:
 
 
 def from_document(document: dict[str, Any]) -> Record:
-    """Raises KeyError, TypeError or ValueError if the document is damaged."""
+    """Return the record in a document of the current version.
+
+    Raises KeyError, TypeError or ValueError if the document is damaged.
+    """
     tables: dict[str, Any] = {}
     for name, (make, columns) in _TABLES.items():
         is_unknown = name == "operations" and document[name] is None
@@ -166,14 +179,18 @@ def from_document(document: dict[str, Any]) -> Record:
         mode=optional(TEXT)(document["mode"]),
         notes=list(many(TEXT)(document["notes"])),
     )
-    for table, is_sound in _references(record).items():
-        if not is_sound:
-            raise ValueError(f"its {table} refer to what is not there")
+    for table, is_valid in _check_references(record).items():
+        if not is_valid:
+            raise ValueError(f"its {table} refer to rows that do not exist")
     return record
 
 
-def _references(record: Record) -> dict[str, Any]:
-    """By table, whether every index in it leads to a row, and to an earlier one where it must."""
+def _check_references(record: Record) -> dict[str, Any]:
+    """Return, for each table, a value that is true if all the indices in it are valid.
+
+    An index must name an existing row. A parent or a source must also be an earlier row, which
+    rules out cycles.
+    """
     operations = record.operations or []
     held = {"weight": len(record.weights), "buffer": len(record.buffers)}
 

@@ -1,4 +1,8 @@
-"""How much of a model a run did not reach."""
+"""Finds the parts of a model that a run did not reach, such as an unused vision tower.
+
+When modflow chooses the input itself, `start.py` uses this to compare candidate inputs, and to tell
+the user if the best one still leaves out much of the model.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +11,24 @@ from collections import defaultdict
 from modflow.tracing.facts import RunFacts, WeightFacts, facts_of
 from modflow.wording import some
 
-_LARGE = 0.05  # of the parameters
-_MANY = 24  # weights in one part, such as the vision tower of a far larger language model
+# Idle parts get a note if together they hold more than this share of the parameters.
+_NOTABLE_SHARE = 0.05
+# Below that share, a part still gets a note if it has this many weights. A vision tower can be tiny
+# beside its language model.
+_NOTABLE_WEIGHT_COUNT = 24
 
 
 def idle_parts(run: RunFacts) -> dict[str, list[int]]:
-    """The sizes of the weights in each outermost module of which nothing ran or was read."""
+    """Return the sizes of the weights that the run did not use, grouped by path.
+
+    A module is idle if nothing in it was called and none of its weights was read. Its weights are
+    listed under the path of the outermost idle module. An unused weight of an active module is
+    listed under its own path. Calling a layer counts as using all the weights inside the layer.
+    """
     modules = run.modules
     used = {facts.row for facts in map(facts_of, run.nodes) if isinstance(facts, WeightFacts)}
     active = {call.site.index for call in run.calls}
-    for index, module in enumerate(modules):  # a parent comes before its children
+    for index, module in enumerate(modules):  # A parent comes before its children.
         if module.role == "part" and module.parent in active:
             active.add(index)
         if index in active and module.role in ("layer", "part"):
@@ -38,10 +50,13 @@ def idle_parts(run: RunFacts) -> dict[str, list[int]]:
 
 
 def note_on_idle_parts(run: RunFacts) -> list[str]:
+    """Return a list with one note that names the large idle parts, or an empty list."""
     parts = idle_parts(run)
     share = sum(map(sum, parts.values())) / (sum(weight.size for weight in run.weights) or 1)
-    if share <= _LARGE:
-        parts = {path: sizes for path, sizes in parts.items() if len(sizes) >= _MANY}
+    if share <= _NOTABLE_SHARE:
+        parts = {
+            path: sizes for path, sizes in parts.items() if len(sizes) >= _NOTABLE_WEIGHT_COUNT
+        }
     if not parts:
         return []
     names = some(sorted(parts, key=lambda path: -sum(parts[path])))

@@ -1,4 +1,8 @@
-"""Reading a failed run: what to tell the user, and which guessed input may be to blame."""
+"""Explains a failed run to the user, and finds the guessed inputs that may have caused it.
+
+`attempts.py` first tries the examples from `other_guesses`. If no attempt succeeds, the error from
+`explain` is the one that the user sees.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +23,18 @@ from modflow.tracing.recording import call_site
 from modflow.tracing.recording.limits import NeedsValues, OverLimit, Stop
 from modflow.wording import plural
 
-_ENDLESS = {
+_LIMIT_CAUSES = {
     "ops": "forward ran more than {:,} ops and calls",
-    "growth_bytes": "forward kept growing a tensor, past what a limit of {:,} bytes allows",
+    "growth_bytes": "forward kept growing a tensor, beyond the limit of {:,} bytes",
 }
 
 
 def explain(graph: fx.Graph, model: nn.Module, example: Example, *, weightless: bool) -> TraceError:
+    """Return the error for a failed run: the module, the cause, the line of code and a fix.
+
+    Args:
+        weightless: Whether the model's weights have no values, so that a real run is impossible.
+    """
     run = run_facts(graph)
     assert run.failure is not None
     error, call = run.failure.error, run.failure.call
@@ -41,7 +50,7 @@ def explain(graph: fx.Graph, model: nn.Module, example: Example, *, weightless: 
 
     if isinstance(error, OverLimit):
         cause = (
-            f"{_ENDLESS[error.limit].format(error.value)}; does it ever end? "
+            f"{_LIMIT_CAUSES[error.limit].format(error.value)}; does it ever end? "
             f"It was in {module}{f', at {place}' if place else ''}."
         )
         return LimitError(f"{over_limit(error.limit, cause, 10 * error.value)}{partial}")
@@ -58,7 +67,9 @@ def explain(graph: fx.Graph, model: nn.Module, example: Example, *, weightless: 
         advice = _how_to_give_inputs(model, example) if example.is_chosen else advice
     elif isinstance(error, NeedsValues):
         problem = f"{module} cannot run on shapes alone{given}: {error}."
-        advice = "Load the weights, and it will be computed." if weightless else "Use run='real'."
+        advice = (
+            "Load the weights so that it can run for real." if weightless else "Use run='real'."
+        )
     elif run.runner == "symbolic":
         problem = f"{module} cannot be traced without an example input: {_quote(error)}"
         advice = _how_to_give_inputs(model, example)
@@ -75,8 +86,12 @@ def explain(graph: fx.Graph, model: nn.Module, example: Example, *, weightless: 
 
 
 def other_guesses(failure: Failure, example: Example) -> Iterator[Example]:
-    """The example with another dtype or range for a generated input that reached the failure."""
-    # Indices and masks, which are guessed wrong most often, come after the data.
+    """Yield variants of the example, each with another dtype or range for one generated input.
+
+    Only the inputs that reach the failed op without passing through a layer are varied.
+    """
+    # Indices and masks are guessed wrong most often. An op takes them after its data, so the last
+    # operands are tried first.
     behind = (name for suspect in reversed(failure.suspects) for name in _inputs_behind(suspect))
     for name in dict.fromkeys(behind):
         if isinstance(guess := example.named.get(name), Generated):
@@ -89,6 +104,7 @@ def _has_no_forward(module: nn.Module) -> bool:
 
 
 def _method_advice(model: nn.Module) -> str:
+    """Return advice for a model without `forward`, suggesting one of its public methods."""
     own = (vars(cls) for cls in type(model).__mro__ if not cls.__module__.startswith("torch."))
     methods = [name for each in own for name, item in each.items() if inspect.isfunction(item)]
     public = [name for name in methods if not name.startswith("_")]
@@ -97,16 +113,16 @@ def _method_advice(model: nn.Module) -> str:
 
 
 def _how_to_give_inputs(model: nn.Module, example: Example) -> str:
-    """Name the arguments, with the shapes that were tried for them."""
+    """Return advice on passing inputs, with the model's argument names and the shapes tried."""
     shapes = {name: tuple(getattr(item, "shape", ())) for name, item in example.named.items()}
     for each in parameters_of(model, example.method):
         if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
             shapes.setdefault(each.name, ())
     if not example.is_chosen and len(shapes) < 2:
         return (
-            "Give one: layer_graph(model, input_size=(1, 3, 224, 224)) with the shape that it takes"
-            f", or layer_graph(model, input_data={next(iter(shapes), 'x')}); in the shell, "
-            "-i 1,3,224,224."
+            "Give an input: layer_graph(model, input_size=(1, 3, 224, 224)) with the model's own "
+            f"input shape, or layer_graph(model, input_data={next(iter(shapes), 'x')}); "
+            "in the shell, -i 1,3,224,224."
         )
     sizes = ", ".join(f"{name!r}: {shape or '(...)'}" for name, shape in shapes.items())
     flags = (f"-i {name}={','.join(map(str, shape)) or 'SHAPE'}" for name, shape in shapes.items())
@@ -117,6 +133,7 @@ def _how_to_give_inputs(model: nn.Module, example: Example) -> str:
 
 
 def _argument_mismatch(model: nn.Module, example: Example) -> str | None:
+    """Say why the example does not fit the model's signature, or return None if it fits."""
     parameters = parameters_of(model, example.method)
     try:
         inspect.Signature(parameters).bind(*example.args, **example.kwargs)

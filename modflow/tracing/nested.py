@@ -1,4 +1,9 @@
-"""Finding tensors inside whatever a model takes and returns."""
+"""Finds and replaces the tensors inside a model's or an op's arguments and results.
+
+Tensors can be nested in tuples, lists, mappings, dataclasses and arbitrary objects, such as a
+key-value cache. The path to one is a `Keys` tuple: `output["hidden"][0].keys` has the path
+`(("item", "hidden"), ("item", 0), ("attr", "keys"))`.
+"""
 
 from __future__ import annotations
 
@@ -11,21 +16,21 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-# The way to a nested value: ("item", key) and ("attr", name) steps.
+# The path to a nested value, as a sequence of ("item", key) and ("attr", name) steps.
 Keys = tuple[tuple[str, Any], ...]
 
-TENSORS = (Tensor, fx.Proxy)  # in a symbolic run, proxies stand for tensors
+TENSORS = (Tensor, fx.Proxy)  # In a symbolic run, proxies stand for tensors.
 LITERALS = frozenset(
     {type(None), type(...), bool, int, float, complex, str}
     | {torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
-_FLAT = LITERALS | {Tensor}
-_NOT_DATA = (type, types.ModuleType, types.FunctionType, types.MethodType, nn.Module)
-_OBJECT_DEPTH = 5  # objects within objects; plain containers nest without limit
+_TENSOR_OR_LITERAL = LITERALS | {Tensor}
+_NEVER_SEARCHED = (type, types.ModuleType, types.FunctionType, types.MethodType, nn.Module)
+_OBJECT_DEPTH = 5  # How deeply objects are searched. Plain containers may nest without limit.
 
 
 def fields(value: Any) -> list[tuple[tuple[str, Any], Any]] | None:
-    """The named parts of a tuple, list, mapping or dataclass; None for anything else."""
+    """Return the `(step, item)` pairs of a tuple, list, mapping or dataclass, or else None."""
     if isinstance(value, tuple | list):
         names = getattr(value, "_fields", None) or getattr(value, "__match_args__", None)
         if names and len(names) == len(value):
@@ -40,7 +45,7 @@ def fields(value: Any) -> list[tuple[tuple[str, Any], Any]] | None:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """What an object holds in its `__dict__` and its slots."""
+    """Return an object's attributes by name, from both its `__dict__` and its slots."""
     held = dict(getattr(value, "__dict__", ()))
     for cls in type(value).__mro__:
         if "__slots__" in vars(cls):
@@ -51,7 +56,12 @@ def attributes(value: Any) -> dict[str, Any]:
 
 
 def leaves(value: Any, *, objects: bool = True) -> Iterator[tuple[Keys, Any]]:
-    """Every tensor with the way to it. Without `objects`, only containers are searched."""
+    """Yield each tensor inside a value, in order, as `(path, tensor)`.
+
+    Args:
+        objects: Whether to search the attributes of arbitrary objects as well as containers.
+            Modules, classes and functions are never searched.
+    """
     pending: list[tuple[Keys, Any, int]] = [((), value, _OBJECT_DEPTH if objects else 0)]
     entered: dict[int, Any] = {}
     while pending:
@@ -60,28 +70,31 @@ def leaves(value: Any, *, objects: bool = True) -> Iterator[tuple[Keys, Any]]:
             continue
         if isinstance(item, TENSORS):
             yield keys, item
-        elif not isinstance(item, _NOT_DATA) and id(item) not in entered:
+        elif not isinstance(item, _NEVER_SEARCHED) and id(item) not in entered:
             parts = fields(item)
             if parts is None and depth:
                 depth -= 1
                 parts = [(("attr", name), part) for name, part in attributes(item).items()]
                 if type(item).__name__ == "deque":
                     parts = fields(list(item))
-            if not isinstance(item, tuple):  # a tuple may stand twice, but never inside itself
+            # The same tuple may appear twice, and a cycle always passes through something mutable.
+            if not isinstance(item, tuple):
                 entered[id(item)] = item
             pending += [((*keys, key), part, depth) for key, part in reversed(parts or ())]
 
 
 def tensors_in(value: Any, *, objects: bool = True) -> list[Any]:
+    """Return the tensors that `leaves` finds, without their paths."""
     if isinstance(value, TENSORS):
         return [value]
-    if type(value) is tuple and _FLAT.issuperset(map(type, value)):  # the usual case, done quickly
+    # A flat tuple is the usual case, and needs no search.
+    if type(value) is tuple and _TENSOR_OR_LITERAL.issuperset(map(type, value)):
         return [item for item in value if type(item) is Tensor]
     return [tensor for _, tensor in leaves(value, objects=objects)]
 
 
 def has_numbers(value: Any) -> bool:
-    """Whether a result holds anything but tensors and None, such as a size."""
+    """Tell whether a result holds anything other than tensors and None, such as a size."""
     if value is None or isinstance(value, TENSORS):
         return False
     parts = fields(value)
@@ -89,7 +102,11 @@ def has_numbers(value: Any) -> bool:
 
 
 def results(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, list[Any]]]:
-    """A model's outputs: each tensor by itself, and each other object that holds some as one."""
+    """Split a model's return value into outputs, and yield the path and the tensors of each.
+
+    Each tensor in a container is one output. Any other object that holds tensors, such as a
+    key-value cache, is a single output with all of them.
+    """
     parts = None if isinstance(value, TENSORS) else fields(value)
     if parts is not None:
         for key, part in parts:
@@ -99,7 +116,10 @@ def results(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, list[Any]]]:
 
 
 def label(keys: Keys) -> str:
-    """The way to a value as users would say it, without the private attributes on the way."""
+    """Return a path as users would write it, such as "hidden.0".
+
+    Private attributes are left out, unless the path has nothing else.
+    """
     public = [key for how, key in keys if how == "item" or not key.startswith("_")]
     return ".".join(map(str, public or [key for _, key in keys]))
 
@@ -112,15 +132,19 @@ def pick(value: Any, keys: Keys) -> Any:
 
 
 def replace(value: Any, change: Callable[[Any], Any], *, keep_unchanged: bool = False) -> Any:
-    """Copy plain containers with their tensors changed. Other objects pass as they are.
+    """Return a copy of nested tuples, lists and dicts with `change` applied to each tensor.
 
-    With `keep_unchanged`, a container is copied only if something in it is changed.
+    Named tuples keep their class. Any other object is returned as it is, without being searched.
+
+    Args:
+        keep_unchanged: Whether to return a container itself, and not a copy, if `change` returned
+            all of its tensors unchanged.
     """
     kind = type(value)
     if isinstance(value, TENSORS):
         return change(value)
-    is_record = isinstance(value, tuple) and hasattr(kind, "__match_args__")
-    if not (kind in (tuple, list, dict) or is_record):
+    is_named_tuple = isinstance(value, tuple) and hasattr(kind, "__match_args__")
+    if not (kind in (tuple, list, dict) or is_named_tuple):
         return value
     before = value.values() if kind is dict else value
     items = [replace(item, change, keep_unchanged=keep_unchanged) for item in before]
@@ -134,7 +158,12 @@ def replace(value: Any, change: Callable[[Any], Any], *, keep_unchanged: bool = 
 def map_operands(
     value: Any, change: Callable[[Any], Any], other: Callable[[Any], Any] = lambda item: item
 ) -> Any:
-    """An op's arguments with each tensor changed, in order. `other` gets what is no literal."""
+    """Return an op's arguments with `change` applied to each tensor, in order.
+
+    Unlike `replace`, this also looks inside slices, and turns subclasses of tuple, list and dict
+    into the plain types. `other` is applied to each item that is not a tensor, a container or a
+    literal.
+    """
     kind = type(value)
     if kind in LITERALS:
         return value

@@ -1,4 +1,4 @@
-"""A line on the terminal while a trace takes long."""
+"""Shows a status line on the terminal while a slow trace runs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ QUIET_SECONDS = 2.0
 
 
 def show(status: Callable[[], str], log: UndoLog) -> None:
-    """Show the status until the log runs."""
+    """Print `status()` to stderr from a background thread, and erase it when `log` is undone.
+
+    Nothing is printed during the first `QUIET_SECONDS`, or if stderr is not a terminal.
+    """
     stream = sys.stderr
     if stream is None or not stream.isatty():
         return

@@ -1,4 +1,4 @@
-"""The functions that nodes call where fx has no way to spell what the model did.
+"""The functions that fx nodes call where fx cannot express what the model did.
 
 Graph modules that were saved in version 1 import these from this file; see `saved.py`.
 """
@@ -18,34 +18,48 @@ from modflow.saved import Saved
 
 @dataclass(eq=False)
 class Template(Saved):
-    """An object that holds tensors, with an empty one in the place of each."""
+    """A copy of an object that holds tensors, with an empty placeholder for each tensor.
+
+    An fx node cannot take an arbitrary object with tensors inside as an argument. The graph keeps a
+    template of the object instead, and `rebuild` fills it in when the graph runs.
+    """
 
     value: Any
     tensors: list[Any]
 
     @classmethod
     def of(cls, value: Any, tensors: list[Any], shared: Sequence[object]) -> Template:
-        """Copy an object, but not its tensors, and nothing of what is `shared`."""
-        blanks = {id(tensor): torch.empty(0, device="cpu") for tensor in tensors}
-        copied = copy.deepcopy(value, {id(item): item for item in shared} | blanks)
-        return cls(copied, [blanks[id(tensor)] for tensor in tensors])
+        """Return a deep copy of `value` with placeholders for `tensors`.
+
+        The objects in `shared`, such as the model's modules, are referred to and not copied.
+        """
+        placeholders = {id(tensor): torch.empty(0, device="cpu") for tensor in tensors}
+        copied = copy.deepcopy(value, {id(item): item for item in shared} | placeholders)
+        return cls(copied, [placeholders[id(tensor)] for tensor in tensors])
 
 
 def rebuild(template: Template, *tensors: Any) -> Any:
+    """Return a new copy of the template's object, with `tensors` in place of its placeholders."""
     swaps = {id(old): new for old, new in zip(template.tensors, tensors, strict=True)}
     return copy.deepcopy(template.value, swaps)
 
 
 def after_writes(tensor: Any) -> Any:
-    """Marks a tensor whose memory has been written to since it was made."""
+    """Return the tensor. The node marks that its memory was written to after it was made."""
     return tensor
 
 
 def after_custom_function(tensor: Any) -> Any:
-    """Marks a result of an `autograd.Function`, whose gradient is not that of its ops."""
+    """Return the tensor. The node marks it as a result of an `autograd.Function`.
+
+    The gradient of such a result comes from the function's `backward`, not from the recorded ops.
+    """
     return tensor
 
 
 def unavailable() -> Any:
-    """Marks something that the model got in a way that a graph cannot repeat."""
-    raise ModflowError("This node cannot be run: its value did not come from a call.")
+    """Raise an error. The node marks a value that the model got in a way fx cannot repeat."""
+    raise ModflowError(
+        "This node cannot be run: the model got its value in a way that an fx graph cannot repeat, "
+        "such as through an attribute. Run the model itself instead."
+    )

@@ -1,4 +1,8 @@
-"""From what the user passed to a finished trace: settling what to run, and on which input."""
+"""The entry points of tracing: from the user's arguments to a finished trace.
+
+`trace_model` checks the options, decides what to call and on which input, and hands that to
+`attempts.py`. `trace_again` and `watch` repeat a trace on an input that is already known.
+"""
 
 from __future__ import annotations
 
@@ -39,6 +43,16 @@ def trace_model(
     for_editing: bool,
     modules: Mapping[str, Any] | None = None,
 ) -> Outcome:
+    """Trace a model with the arguments of `modflow.trace`, and return the best attempt.
+
+    The input is the user's, if there is one. Otherwise it is one that the model declares, the best
+    that a search by transformers' conventions finds, or the default from `inputs/arguments.py`. If
+    the model raises, the error is returned in the outcome, with the partial graph.
+
+    Args:
+        for_editing: Whether to keep what `extract` and `graph_module` need.
+        modules: If `model` is a function, the modules that it calls, by name.
+    """
     root, method = target.resolve(model, modules)
     check_choice("mode", mode, MODES)
     check_choice("run", run, RUNS)
@@ -49,7 +63,7 @@ def trace_model(
     given = arguments.given_example(input_size, input_data, extra)
 
     def trace(log: UndoLog) -> Outcome:
-        claimed, offloaded = _claim(root, log)
+        claimed, offloaded = _claim_model(root, log)
         latest: list[Attempts] = []
         progress.show(
             lambda: latest[0].status() if latest else f"tracing {type(root).__name__}", log
@@ -66,7 +80,7 @@ def trace_model(
             return attempt(given)
         outcome = None
         if arguments.may_choose(root, method, extra) and not declared_example(root):
-            outcome = _by_convention(root, lambda each: attempt(arguments.as_chosen(each, extra)))
+            outcome = _search_inputs(root, lambda each: attempt(arguments.as_chosen(each, extra)))
         outcome = outcome or attempt(*arguments.default_example(root, method, extra, run))
         if outcome.example.is_chosen and not outcome.error:
             facts = run_facts(outcome.graph)
@@ -83,12 +97,12 @@ def trace_again(
     limits: Limits,
     observer: Observer | None = None,
 ) -> Outcome:
-    """Trace a model that is like an earlier one, on the example that was settled for that one.
+    """Trace a model that resembles an earlier one, such as a pruned copy, on the same example.
 
-    Every layer gets a body, and the layers are the default ones whatever the earlier trace chose.
+    Every layer gets a body. The layers are the default ones, whichever the earlier trace used.
     """
     options = TraceOptions(earlier.mode, limits=limits, keep_bodies=True, observer=observer)
-    return _trace_settled(model, example, "real" if earlier.runner == "real" else "auto", options)
+    return _trace_example(model, example, "real" if earlier.runner == "real" else "auto", options)
 
 
 def watch(
@@ -116,27 +130,37 @@ def watch(
         observer=observer,
         call_ids=record.call_ids,
     )
-    return _trace_settled(model, example, "real", options)
+    return _trace_example(model, example, "real", options)
 
 
-def _trace_settled(model: nn.Module, example: Example, run: str, options: TraceOptions) -> Outcome:
+def _trace_example(model: nn.Module, example: Example, run: str, options: TraceOptions) -> Outcome:
+    """Trace a model on a complete example, and undo all changes to the model afterwards."""
+
     def trace(log: UndoLog) -> Outcome:
-        modules, offloaded = _claim(model, log)
+        modules, offloaded = _claim_model(model, log)
         return Attempts(modules, example, run, offloaded).best(options)
 
     return undoing(trace)
 
 
-def _claim(root: nn.Module, log: UndoLog) -> tuple[list[nn.Module], offload.Offloaded]:
+def _claim_model(root: nn.Module, log: UndoLog) -> tuple[list[nn.Module], offload.Offloaded]:
+    """Reserve a model for this thread, save the random state and remove offloading hooks.
+
+    Returns the model's modules and its offloaded weights. `log` undoes all three changes.
+    """
     modules = intercept.claim(root, log)
     shared_random_state.hold(log)
     return modules, offload.remove_hooks(modules, log)
 
 
-def _by_convention(root: nn.Module, attempt: Callable[[Example], Outcome]) -> Outcome | None:
-    """Of the inputs that a search tries, the one that reaches most or else got furthest."""
+def _search_inputs(root: nn.Module, attempt: Callable[[Example], Outcome]) -> Outcome | None:
+    """Try the inputs that transformers' conventions suggest, and return the best outcome.
+
+    The best is the successful run that leaves the fewest parameters unused. If all runs fail, it is
+    the one that got furthest. Returns None if the conventions give no input for this model.
+    """
     model = next(filter(conventions.follows_conventions, (root, unwrap(root))), None)
-    failures: dict[float, str] = {}  # by how far they got
+    failures: dict[float, str] = {}  # The first line of each error, by the nodes made before it.
     best: list[tuple[tuple[bool, float], Outcome]] = []
 
     def keep_best(example: Example) -> RunFacts:

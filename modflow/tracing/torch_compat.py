@@ -1,4 +1,8 @@
-"""Every private torch API that modflow relies on, and what differs between torch's versions."""
+"""Wraps every private torch API that modflow relies on, and the differences between versions.
+
+Keeping them in one file means that a new torch release needs changes only here. A function that
+takes an `UndoLog` changes global state, and adds to the log the steps that restore it.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,8 @@ from modflow.undo import UndoLog
 # Inside this context no TorchFunctionMode is called, so the tracer does not see its own work.
 no_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 
-# Inside this one no kernel is relayed. It suits plain tensors only, as subclasses are off too.
+# Inside this context no dispatch mode is called, including `KernelRelay`. Use it only with plain
+# tensors, because it also turns off the dispatch of tensor subclasses.
 no_dispatch_modes: Callable[[], Any] = torch._C._DisableTorchDispatch
 
 no_transforms: Callable[[], Any] = torch._C._DisableFuncTorch
@@ -42,16 +47,22 @@ HOOK_TABLES = frozenset(name for name in vars(nn.Module()) if "hooks" in name)
 
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Like `named_children`, but with every name of a shared child, and never hidden."""
-    return _filled(table) if (table := module._modules) else []
+    """Return a module's `(name, child)` pairs.
+
+    Unlike `named_children`, this lists a shared child under each of its names, and a model cannot
+    override or shadow it.
+    """
+    return _non_none_items(table) if (table := module._modules) else []
 
 
 def parameters(module: nn.Module) -> list[tuple[str, Tensor]]:
-    return _filled(table) if (table := module._parameters) else []
+    """Return the `(name, parameter)` pairs that a module holds itself, tied ones included."""
+    return _non_none_items(table) if (table := module._parameters) else []
 
 
 def buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
-    return _filled(table) if (table := module._buffers) else []
+    """Return the `(name, buffer)` pairs that a module holds itself."""
+    return _non_none_items(table) if (table := module._buffers) else []
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -76,7 +87,7 @@ def own_slots(module: nn.Module) -> list[tuple[Any, str, Tensor]]:
     the checks of `nn.Module.__setattr__`.
     """
     tables = module._parameters, module._buffers
-    return [(table, name, tensor) for table in tables for name, tensor in _filled(table)]
+    return [(table, name, tensor) for table in tables for name, tensor in _non_none_items(table)]
 
 
 def all_tensors(modules: Iterable[nn.Module], table: str) -> list[Tensor]:
@@ -95,7 +106,8 @@ def can_append_quickly() -> bool:
     def build(append: Callable[..., fx.Node]) -> list[Any]:
         graph = fx.Graph()
         node = append(graph, "placeholder", "x", (), {}, "x")
-        for name in ("add", "add", "sum"):  # one that repeats, and one of Python's built-in names
+        # The names include a repeated one and a Python built-in, both of which fx renames.
+        for name in ("add", "add", "sum"):
             node = append(graph, "call_method", "add", (node,), {"other": node}, name)
         graph.output(graph.create_node("call_method", "add", (node, 1), name="add"))
         graph.lint()
@@ -128,16 +140,16 @@ def append_quickly(
 
 @lru_cache(maxsize=2**12)
 def _identifier(name: str) -> str:
-    """What fx calls the first node of this name."""
+    """Return the valid Python identifier that fx gives to the first node with this name."""
     return fx.graph._Namespace().create_name(name, None)
 
 
-def _filled(table: Any) -> list[tuple[str, Any]]:
+def _non_none_items(table: Any) -> list[tuple[str, Any]]:
     return [item for item in table.items() if item[1] is not None]
 
 
 def dispatcher_name(func: Any) -> str | None:
-    """`aten::add` for `torch.ops.aten.add` and its overloads; None for a Python function."""
+    """Return an op's qualified name, such as "aten::add", or None for a Python function."""
     if isinstance(func, torch._ops.OpOverload):
         return str(func._schema.name)
     if isinstance(func, torch._ops.OpOverloadPacket):
@@ -146,7 +158,10 @@ def dispatcher_name(func: Any) -> str | None:
 
 
 def overloads(func: Any) -> list[Any]:
-    """The overloads of a dispatcher op. They carry its schema and its tags."""
+    """Return the overloads of a dispatcher op, which carry its schemas and tags.
+
+    The list is empty for any other function.
+    """
     if isinstance(func, torch._ops.OpOverloadPacket):
         return [getattr(func, overload) for overload in func.overloads()]
     return [func] if isinstance(func, torch._ops.OpOverload) else []
@@ -165,7 +180,7 @@ def schema(overload: Any) -> Any:
 
 
 def storage_of(tensor: Any) -> Any:
-    """None for a proxy, and for layouts without a storage of their own."""
+    """Return a tensor's storage, or None for a proxy or a layout without one, such as sparse."""
     if type(tensor) not in _PLAIN and not isinstance(tensor, Tensor):  # The first test is quicker.
         return None
     try:
@@ -176,39 +191,42 @@ def storage_of(tensor: Any) -> Any:
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
-    """The tensor beneath the wrappers of `torch.vmap` and `torch.func`."""
+    """Return the tensor inside the wrappers that `torch.vmap` and `torch.func` add."""
     while is_transformed(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
 
 
 def version(tensor: Tensor) -> int | None:
+    """Return autograd's count of in-place writes to a tensor, or None for an inference tensor."""
     return None if tensor.is_inference() else tensor._version
 
 
 def set_version(tensor: Tensor, value: int) -> None:
+    """Set autograd's count of in-place writes to a tensor."""
     arguments: Any = ((tensor,), (value,)) if torch.__version__ >= "2.7" else (tensor, value)
     torch._C._autograd._unsafe_set_version_counter(*arguments)
 
 
 def gradient_hooks(tensor: Tensor) -> dict[str, Any]:
+    """Return a tensor's tables of gradient hooks by attribute name. An unused table is None."""
     return {
         name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
     }
 
 
 def swap_contents(first: Tensor, second: Tensor) -> None:
-    """Let each of two objects be the other tensor, even if they are on different devices."""
+    """Exchange the contents of two tensor objects, even if they are on different devices."""
     torch._C._swap_tensor_impl(first, second)
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    """Whether kernels take it to be, as they do with a slice of such a tensor."""
+    """Tell whether kernels treat a tensor as channels-last, as they do a slice of one."""
     return torch._prims_common.suggest_memory_format(tensor) is not torch.contiguous_format
 
 
 def with_index(device: Any) -> torch.device:
-    """A device as a tensor on it reports it."""
+    """Return a device as a tensor on it would report it: "cuda" becomes "cuda:0", for example."""
     device = torch.device(device)
     if device.type in ("cpu", "meta"):
         return torch.device(device.type)
@@ -220,13 +238,13 @@ def with_index(device: Any) -> torch.device:
 
 
 def accelerators_in_use() -> list[Any]:
-    """Modules such as `torch.cuda`. Asking one that is not in use would start it."""
+    """Return the backends that are in use, such as `torch.cuda`, without initializing others."""
     backends = [backend for backend in (torch.cuda, torch.xpu) if backend.is_initialized()]
     return [*backends, torch.mps] if torch.backends.mps.is_available() else backends
 
 
 def autocast_state() -> tuple[Any, ...]:
-    """The dtype that autocast has on each type of device; empty if it is off everywhere."""
+    """Return autocast's dtype, or False, for each device type. Return `()` if autocast is off."""
     if not torch._C._is_any_autocast_enabled():
         return ()
     types = ("cpu", "cuda", "xpu", "mps")
@@ -234,11 +252,12 @@ def autocast_state() -> tuple[Any, ...]:
 
 
 def tensor_without_storage(cls: type, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """Return an instance of the tensor subclass `cls` that has metadata but no memory."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
 def remove_function_mode(mode: Any) -> None:
-    """Take a mode off the stack, wherever on it that is."""
+    """Remove a `TorchFunctionMode` from torch's stack, even if it is not on top."""
     stack = [torch._C._pop_torch_function_stack() for _ in range(_function_mode_count())]
     for other in reversed(stack):
         if other is not mode:
@@ -246,7 +265,10 @@ def remove_function_mode(mode: Any) -> None:
 
 
 def keep_thread_state(log: UndoLog) -> None:
-    """Undo what a `with` block leaves behind if it is interrupted as it begins or ends."""
+    """Have `log` restore this thread's mode stacks, grad mode and autocast flags.
+
+    A `with` block does not restore these if Ctrl-C interrupts it just as it begins or ends.
+    """
     C = torch._C
 
     def restore(functions: int, kernels: int, grad: bool, autocasts: dict[str, bool]) -> None:
@@ -264,6 +286,7 @@ def keep_thread_state(log: UndoLog) -> None:
 
 
 def force_eager(log: UndoLog) -> None:
+    """Make compiled code run eagerly until `log` is undone. `torch._dynamo` must be imported."""
     frames = sys.modules["torch._dynamo"].eval_frame
     log.add(partial(frames._set_stance, frames._stance))
     torch.compiler.set_stance("force_eager")
@@ -293,6 +316,7 @@ def wrap_custom_functions(wrapper: Callable[..., Any], log: UndoLog) -> None:
 
 
 def _replace_attribute(cls: type, name: str, value: Any, log: UndoLog) -> None:
+    """Set a class attribute, and have `log` restore or delete it."""
     if name in vars(cls):
         log.add(partial(setattr, cls, name, vars(cls)[name]))
     else:
@@ -301,7 +325,11 @@ def _replace_attribute(cls: type, name: str, value: Any, log: UndoLog) -> None:
 
 
 def finish_fsdp_setup(module: Any) -> None:
-    """FSDP registers hooks at its first call and never again, so they must outlive the trace."""
+    """Run the setup that FSDP would do at a module's first call.
+
+    FSDP registers hooks then and never again, so this must happen before the snapshot is taken.
+    Otherwise restoring the model would remove the hooks for good.
+    """
     module._get_fsdp_state()._lazy_init()
 
 
@@ -310,7 +338,7 @@ def is_fsdp_root(module: Any) -> bool:
 
 
 def reset_fsdp(root: Any) -> None:
-    """Recover from a `forward` that stopped half way."""
+    """Reset FSDP's internal state after a `forward` that raised partway through."""
     if hasattr(root, "reset_iter_state"):
         root.reset_iter_state()
         return
@@ -339,17 +367,17 @@ def wrap_fx_leaf_functions(namespaces: Iterable[dict[str, Any]], log: UndoLog) -
 
 
 class KernelRelay(TorchDispatchMode):
-    """Calls kernels again from Python, where a TorchFunctionMode sees them.
+    """A dispatch mode that calls each kernel from Python, where a `TorchFunctionMode` sees it.
 
-    TorchScript and C++ extensions call kernels directly; their edges would be lost in silence.
-    The mode is pushed by hand, because `with` also sets flags that all threads share.
+    TorchScript and C++ extensions call kernels directly, so without the relay their edges would be
+    lost silently. Use `start` and `stop`, because `with` also sets flags that all threads share.
     """
 
     supports_higher_order_operators = True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports torch._dynamo, which takes seconds
+        return False  # The default imports torch._dynamo, which takes seconds.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **(kwargs or {}))
@@ -358,7 +386,7 @@ class KernelRelay(TorchDispatchMode):
         torch._C._push_on_torch_dispatch_stack(self)
 
     def stop(self) -> bool:
-        """Leave the stack if this mode is on top, and say whether it was."""
+        """Remove this mode from the stack if it is on top, and return whether it was."""
         size = torch._C._len_torch_dispatch_stack()
         if size and torch._C._get_dispatch_stack_at(size - 1) is self:
             torch._C._pop_torch_dispatch_stack(None)

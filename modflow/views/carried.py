@@ -1,4 +1,8 @@
-"""Which of a node's several results an edge carries."""
+"""Finds the shapes that an edge of a view carries, so that a picture can label the edge.
+
+A node may have several results, as an LSTM does, and an edge carries only those that its target
+reads.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,8 @@ from modflow.views.view import View
 
 
 class Carried:
+    """Looks up the shapes on the edges of one view, and caches them for each target."""
+
     def __init__(self, view: View) -> None:
         self._view = view
         self._node_of = {step: node for node, step in view.step.items()}
@@ -14,12 +20,16 @@ class Carried:
         self._into: dict[str, dict[str, list[Shape]]] = {}
 
     def shapes(self, source: str, target: str) -> list[Shape]:
-        """As they leave the source."""
+        """Return the shapes of the results of `source` that reach `target`.
+
+        They are the shapes at the source, before any folded op changes them.
+        """
         if target not in self._into:
-            self._into[target] = self._sources(target) if target in self._view.step else {}
+            self._into[target] = self._shapes_by_source(target) if target in self._view.step else {}
         return self._into[target].get(source, [])
 
-    def _sources(self, target: str) -> dict[str, list[Shape]]:
+    def _shapes_by_source(self, target: str) -> dict[str, list[Shape]]:
+        """Walk back from a node through folded ops, and return the shapes from each node found."""
         steps, found = self._view.record.steps, dict[str, list[Shape]]()
         own = {self._view.step[target], *self._view.inside.get(target, ())}
         pending = [result for step in own for result in steps[step].inputs]

@@ -1,4 +1,4 @@
-"""What the nodes of a view cost, and which of them share weights."""
+"""Computes the multiply-adds and output bytes of a view's nodes, and which nodes share weights."""
 
 from __future__ import annotations
 
@@ -10,14 +10,20 @@ from modflow.record import Record, Shape, item_size
 
 
 def macs_by_node(record: Record, members: Mapping[str, Iterable[int]]) -> dict[str, int] | None:
-    """`members` are the steps of each node. The sum is the model's, whatever a view leaves out."""
+    """Return the multiply-adds of each node, or None if the record has no costs.
+
+    Every step is counted once, so the sum is the model's total in any view.
+
+    Args:
+        members: The steps that each node stands for, with the nodes in execution order.
+    """
     if record.step_macs is None:
         return None
     node_of = {step: node for node, steps in members.items() for step in steps}
     macs = dict.fromkeys(members, 0)
     node = next(iter(members), "")
     for step, count in enumerate(record.step_macs):
-        node = node_of.get(step, node)  # a step in no node goes to the node before it
+        node = node_of.get(step, node)  # A step in no node counts towards the node before it.
         if count and macs:
             macs[node] += count
     return macs
@@ -25,6 +31,7 @@ def macs_by_node(record: Record, members: Mapping[str, Iterable[int]]) -> dict[s
 
 @lru_cache(maxsize=2**10)
 def total_bytes(shapes: tuple[Shape, ...], dtypes: tuple[str, ...] | None) -> int | None:
+    """Return the total size of tensors with these shapes and dtypes, or None without dtypes."""
     if dtypes is None:
         return None
     return sum(
@@ -33,7 +40,12 @@ def total_bytes(shapes: tuple[Shape, ...], dtypes: tuple[str, ...] | None) -> in
 
 
 def tied_nodes(record: Record, weights: Mapping[str, Iterable[int]]) -> dict[str, list[str]]:
-    """For nodes that share a weight: the others that hold it. `weights` has one node per path."""
+    """Return, for each node that shares a weight, the other nodes that hold it.
+
+    Args:
+        weights: The weights of each node. Pass one node for each path, or the repeated calls of a
+            layer would count as tied to each other.
+    """
     if not record.shared_memory:
         return {}
     holders: dict[int, dict[str, None]] = {}

@@ -1,4 +1,20 @@
-"""Folding: which ops stay nodes, and which node hosts each of the others."""
+"""Folding decides which ops stay nodes of a view, and assigns each other op to a host node.
+
+An op's *host* is the upstream node that ran last. A constant has no upstream node, so it takes the
+host of its first consumer. In this model, `b` hosts both `relu` and `add`:
+
+    y = self.a(x)
+    return self.c(self.b(y).relu() + y)
+
+The mode decides the edges between the nodes that are kept:
+
+- "exact" connects two nodes if only ops lie between them: a -> b, a -> c and b -> c.
+- "joins" also keeps an op where separate flows meet: a -> b, a -> add, b -> add and add -> c.
+- "merge" contracts each op into its host, so the skip becomes part of a -> b, followed by b -> c.
+- "none" keeps every op.
+
+The edges themselves are found by `reduce.py`, from the `Folding` that this file returns.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +29,14 @@ from modflow.views.reduce import N, producers_by_node
 
 @dataclass
 class Folding(Generic[N]):
-    wiring: nx.DiGraph[N]  # edges are the paths here that pass through no kept node
-    hosted: dict[N, list[N]]  # the kept nodes in order, each with the ops folded into it
+    """The nodes that folding keeps, and the graph from which their edges are found."""
+
+    wiring: nx.DiGraph[N]  # An edge of the view is a path here with no kept node in between.
+    hosted: dict[N, list[N]]  # The kept nodes in order, each with the ops folded into it.
 
 
 def fold(graph: nx.DiGraph[N], mode: str) -> Folding[N]:
-    """Fold the nodes whose `kind` is "op"."""
+    """Fold the nodes whose `kind` is "op", in one of the modes above. `graph` is not changed."""
     position: dict[N, int] = {}
     host: dict[N, N] = {}
     constants: set[N] = set()
@@ -49,6 +67,7 @@ def fold(graph: nx.DiGraph[N], mode: str) -> Folding[N]:
 
 
 def _contract(graph: nx.DiGraph[N], host: dict[N, N]) -> nx.DiGraph[N]:
+    """Return a graph of the hosts alone, in which each op's edges are moved to its host."""
     merged: nx.DiGraph[N] = nx.DiGraph()
     merged.add_nodes_from(node for node, owner in host.items() if node == owner)
     merged.add_edges_from(

@@ -1,4 +1,7 @@
-"""Grouping: everything inside one module call becomes one layer."""
+"""Grouping turns everything inside a closed module call into one layer node.
+
+With `depth=1`, for example, all the layers and ops of a ResNet's `layer1` become a single node.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +16,16 @@ G = TypeVar("G", bound=Hashable)
 
 
 def group(graph: nx.DiGraph[N], group_of: Mapping[N, G]) -> tuple[nx.DiGraph[N], dict[N, G]]:
-    """Contract each group into its last member, and say which member stands for which group.
+    """Contract each group of nodes into its last member.
 
-    A call is one stretch of time, so its last member comes after all that feeds it and before
-    all that it feeds: the order stays topological.
+    A call runs without interruption, so its last member comes after all that feeds the call and
+    before all that the call feeds. The nodes therefore stay in topological order.
+
+    Args:
+        group_of: The group of each node that is in one. The other nodes stay as they are.
+
+    Returns:
+        The new graph, and the group that each remaining member stands for.
     """
     last = {group_of[node]: node for node in graph if node in group_of}
 

@@ -1,4 +1,9 @@
-"""Which module calls a view opens. Each of the others is shown as one layer."""
+"""Chooses which module calls a view opens, from the options `depth` and `open`.
+
+An open call shows the layers and calls inside it, and a closed call is shown as one layer. A number
+as `depth` opens that many levels. `depth="auto"` opens the calls that hide the most layers, for as
+long as the view stays small.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +18,15 @@ from modflow.errors import ModflowError, suggestion
 from modflow.options import ViewOptions
 from modflow.record import Record
 
-_MOST_NODES = 32  # under `depth="auto"`
-_WRAPPER = 0.8  # of the model's layer calls
-_WORTH_OPENING = 0.3  # of the layer calls in the largest modules that stay closed
+_MOST_NODES = 32  # The size up to which `depth="auto"` opens further calls.
+_WRAPPER_SHARE = 0.8  # A call with this share of the model's layer calls is always opened.
+# A group of calls is opened only if it hides at least this share of the layer calls that the
+# largest closed group hides.
+_WORTH_OPENING = 0.3
 
 
 def opened_calls(record: Record, options: ViewOptions) -> set[int] | None:
-    """None if all are."""
+    """Return the indices of the calls that a view opens, or None if it opens all of them."""
     asked = asked_for(record, options.open)
     if options.depth is None:
         return None
@@ -32,7 +39,11 @@ def opened_calls(record: Record, options: ViewOptions) -> set[int] | None:
 
 
 def asked_for(record: Record, names: Collection[str]) -> set[int]:
-    """The calls of these modules, and those around them."""
+    """Return the calls that the option `open` names, and the calls around them.
+
+    A name is a module's path, a class name, a glob pattern for paths, or a call's id. A name that
+    matches nothing raises `ModflowError`.
+    """
     found: set[int] = set()
     for name in names:
         modules = {
@@ -46,7 +57,7 @@ def asked_for(record: Record, names: Collection[str]) -> set[int]:
         ]
         if not modules and not calls:
             hint = suggestion(name, filter(None, (module.path for module in record.modules)))
-            raise ModflowError(f"open names {name!r}, and {record.name} has no such module.{hint}")
+            raise ModflowError(f"Cannot open {name!r}: {record.name} has no such module.{hint}")
         # A `ModuleList` is never called. Opening it shows its items.
         inside = {part for module in modules for part in record.subtree(module)}
         if not calls:
@@ -57,12 +68,12 @@ def asked_for(record: Record, names: Collection[str]) -> set[int]:
 
 
 class Outline:
-    """How much there is to see in each call."""
+    """Counts the layer calls inside each module call, to choose the calls worth opening."""
 
     def __init__(self, record: Record) -> None:
         self._record = record
-        self._layers: Counter[int] = Counter()  # in each call, itself included
-        self._own: Counter[int] = Counter()  # the nodes that opening it shows, besides calls
+        self._layers: Counter[int] = Counter()  # The layer calls in each call, itself included.
+        self._own: Counter[int] = Counter()  # The inputs, outputs and parameters in each call.
         for step in record.steps:
             if step.kind == "layer":
                 self._layers.update(record.enclosing(step.call))
@@ -73,21 +84,28 @@ class Outline:
         )
 
     def nodes(self, opened: Collection[int]) -> int:
+        """Return the number of nodes in a view that opens these calls, not counting ops."""
         return sum(self._own[at] + len(self._children.get(at, ())) - bool(at) for at in opened)
 
     def wrappers(self) -> set[int]:
-        """The model, and the calls that hold nearly all of it."""
-        least = _WRAPPER * self._layers[0]
+        """Return the model's own call, and the calls that hold nearly all of its layer calls."""
+        least = _WRAPPER_SHARE * self._layers[0]
         large = {at for at in self._children if at and self._layers[at] >= least}
         return {0, *large}
 
     def open_while(self, opened: set[int], fits: Callable[[set[int]], bool]) -> None:
-        """Add to `opened` where most is hidden. Modules that are alike go together."""
+        """Add calls to `opened`, starting with those that hide the most layers.
+
+        Similar calls, such as the blocks of one stack, are opened together or not at all.
+
+        Args:
+            fits: Tells whether the view is still small enough with a given set of calls open.
+        """
         refused: set[tuple[str, str]] = set()
         while True:
             closed = [at for outer in opened for at in self._children.get(outer, ())]
             closed = [at for at in sorted(closed) if at not in opened and at in self._children]
-            alike = group_items(closed, self._kind)
+            alike = group_items(closed, self._likeness)
             hidden = {kind: sum(self._layers[at] for at in calls) for kind, calls in alike.items()}
             kind = max(
                 (each for each in alike if each not in refused),
@@ -101,13 +119,17 @@ class Outline:
             else:
                 refused.add(kind)
 
-    def _kind(self, call: int) -> tuple[str, str]:
+    def _likeness(self, call: int) -> tuple[str, str]:
+        """Return a key for similar calls: the parent's path without numbers, and the class."""
         module = self._record.module_of(call)
         return re.sub(r"\d+", "#", (module.path or "").rpartition(".")[0]), module.type
 
 
 def _levels(record: Record) -> list[int]:
-    """A module made on the spot is no level. Nor is the model itself, when its method calls it."""
+    """Return the nesting level of each call, where the model's own call is 0.
+
+    An unregistered module adds no level, and nor does the model when one of its methods calls it.
+    """
     levels: list[int] = []
     for index, call in enumerate(record.calls):
         is_level = bool(record.module_of(index).path)

@@ -1,4 +1,21 @@
-"""Edges between chosen nodes of a DAG, with or without those that a longer path implies."""
+"""Finds the edges between the kept nodes of a DAG, and drops those that a longer path implies.
+
+Two kept nodes are connected if a path joins them with no kept node in between. On a residual
+stream, that connects every layer to all later ones, so building the edges first and reducing them
+afterwards would take quadratic time and memory. Here both happen in one sweep.
+
+Each node hands two things to its consumers: `nearest`, its nearest kept ancestors, and `behind`, a
+bitset of the kept ancestors of those. Where paths meet, a node that is in both is dropped. With the
+layers `a`, `b` and `c` kept:
+
+                    # nearest   behind
+    y = a(x)        # a
+    z = b(y)        # b         a
+    s = y + z       # b         a        `a` arrives from y, but is behind `b`
+    c(s)            # its only source is `b`
+
+Without reduction, `behind` stays empty, and `c` has the sources `a` and `b`.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +28,7 @@ from modflow.options import over_limit
 
 N = TypeVar("N", bound=Hashable)
 
-_FEW = 64
+_MOST_SHIFTS = 64  # With this many candidates or more, `_merged` reads the bitset as a string.
 
 
 def producers_by_node(graph: nx.DiGraph[N]) -> dict[N, dict[N, Any]]:
@@ -22,23 +39,24 @@ def producers_by_node(graph: nx.DiGraph[N]) -> dict[N, dict[N, Any]]:
 def sources(
     graph: nx.DiGraph[N], kept: Container[N], *, reduce: bool
 ) -> Iterator[tuple[N, list[N]]]:
-    """Yield each kept node with the kept nodes that reach it through other nodes alone.
+    """Yield each kept node with its sources: the kept nodes that reach it directly.
 
-    With `reduce`, a source that is an ancestor of another is dropped as soon as the two meet.
-    That is the transitive reduction, and a residual stream never builds its quadratic edge set.
+    A direct path has no kept node in between. The graph's nodes must iterate in topological order.
+    With `reduce`, a source that is an ancestor of another source is left out, which gives the
+    transitive reduction.
     """
     order: list[N] = []
-    # What a node hands to its consumers: its nearest kept ancestors as positions in `order`,
-    # and a bitset of all that lie behind those. Freed after the last consumer.
-    offered: dict[N, tuple[list[int], int]] = {}
+    # Each node's `nearest` and `behind`, both in terms of positions in `order`. An entry is freed
+    # after the node's last consumer.
+    handed_on: dict[N, tuple[list[int], int]] = {}
     waiting = {node: len(consumers) for node, consumers in graph.adjacency()}
     for node, producers in producers_by_node(graph).items():
-        parts = list(map(offered.__getitem__, producers))
+        parts = list(map(handed_on.__getitem__, producers))
         nearest, behind = parts[0] if len(parts) == 1 else _merged(parts)
         for producer in producers:
             waiting[producer] -= 1
             if not waiting[producer]:
-                del offered[producer]
+                del handed_on[producer]
         if node in kept:
             yield node, list(map(order.__getitem__, nearest))
             if reduce:
@@ -47,31 +65,39 @@ def sources(
             nearest = [len(order)]
             order.append(node)
         if waiting[node]:
-            offered[node] = nearest, behind
+            handed_on[node] = nearest, behind
 
 
 def _merged(parts: list[tuple[list[int], int]]) -> tuple[list[int], int]:
-    """All at once, since merging one by one is quadratic where thousands of results are stacked."""
+    """Merge the `(nearest, behind)` pairs of a node's producers, and drop the implied sources.
+
+    All are merged at once. One by one would be quadratic for a `stack` of thousands of tensors.
+    """
     candidates: set[int] = set()
     behind = 0
     for nearest, further in parts:
         candidates.update(nearest)
         behind |= further
-    if len(candidates) < _FEW:
+    if len(candidates) < _MOST_SHIFTS:
         return sorted(at for at in candidates if not behind >> at & 1), behind
-    bits = f"{behind:b}"[::-1]  # a shift would copy the whole number for each
+    bits = f"{behind:b}"[::-1]  # A shift for each candidate would copy the whole bitset.
     return sorted(at for at in candidates if bits[at : at + 1] != "1"), behind
 
 
 def edges(
     graph: nx.DiGraph[N], kept: Container[N], *, reduce: bool, limit: int
 ) -> list[tuple[N, N, bool]]:
-    """The edges between kept nodes as (source, target, skip); a reduced graph has no skips."""
+    """Return the edges between kept nodes as `(source, target, skip)`.
+
+    `skip` is true for an edge that a longer path implies. With `reduce`, such edges are left out.
+    Without it, more than `limit` edges raise `LimitError`.
+    """
     direct = sources(graph, kept, reduce=True)
     if reduce:
         return [(source, node, False) for node, found in direct for source in found]
     count = 0
-    for _, found in sources(graph, kept, reduce=False):  # counted first, as that takes no memory
+    # Count the edges first, which needs no memory for them.
+    for _, found in sources(graph, kept, reduce=False):
         count += len(found)
         if count > limit:
             raise over_limit(

@@ -1,4 +1,8 @@
-"""Rolling: one node per path instead of one per call."""
+"""Rolling merges all calls of a layer into one node, so that a loop appears as a cycle.
+
+For a cell that runs three times, `cell -> cell:2 -> cell:3` becomes one node `cell` with `calls=3`
+and an edge to itself.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,11 @@ from modflow.views.reduce import N
 
 
 def roll(graph: nx.DiGraph[N]) -> nx.DiGraph[N]:
-    """Merge the layers that share a `path` into their first call, summing `calls` and `macs`."""
+    """Return a graph in which the layers that share a `path` are merged into their first call.
+
+    The merged node counts its `calls` and sums their `macs`. A merged edge is a `skip` only if all
+    the edges behind it are.
+    """
     first_call: dict[Hashable, N] = {}
     stand_in: dict[N, N] = {}
     rolled: nx.DiGraph[N] = nx.DiGraph()

@@ -1,4 +1,8 @@
-"""From a record to the nodes and edges of one view: group, fold, reduce, roll."""
+"""Builds the nodes and edges of one view from a record, and gives the nodes their attributes.
+
+`build` runs the passes that this package's docstring lists. The `View` that it returns maps each
+node back to the record, so that queries can see what the view leaves out.
+"""
 
 from __future__ import annotations
 
@@ -22,30 +26,38 @@ from modflow.views.roll import roll
 
 @dataclass(frozen=True)
 class View:
-    """Where a graph came from: the trace, the options, and the steps behind each node."""
+    """The record and the options that a graph was built from, and the steps behind each node.
+
+    Attributes:
+        step: The index of each node's step. A closed call has the index of its last step.
+        call: The index of the call, for each layer or closed call.
+        hosted: The ops that are folded into each node.
+        inside: The steps inside each closed call.
+    """
 
     record: Record
     options: ViewOptions
     limits: Limits
     step: dict[str, int] = field(default_factory=dict)
-    call: dict[str, int] = field(default_factory=dict)  # for a layer
-    hosted: dict[str, list[int]] = field(default_factory=dict)  # the ops folded into it
-    inside: dict[str, list[int]] = field(default_factory=dict)  # for a call closed by `depth`
+    call: dict[str, int] = field(default_factory=dict)
+    hosted: dict[str, list[int]] = field(default_factory=dict)
+    inside: dict[str, list[int]] = field(default_factory=dict)
 
     def weights(self, node: str) -> set[int]:
-        """Those that a node's parameter count is made of."""
+        """Return the weights that make up a node's parameter count."""
         if node in self.call:
             return self.record.weights_under(self.record.calls[self.call[node]].module)
         return set(self.record.steps[self.step[node]].weights) if node in self.step else set()
 
     def rebuilt(self, options: ViewOptions, limits: Limits | None = None) -> nx.DiGraph[str]:
-        """A plain graph of the same trace, without the user's edits."""
+        """Return a new networkx graph of the same trace with these options and no user edits."""
         graph: nx.DiGraph[str] = nx.DiGraph()
         build(graph, self.record, options, limits or self.limits)
         return graph
 
     @staticmethod
     def required(view: View | None) -> View:
+        """Return a graph's view, or raise if the graph has none."""
         if view is None:
             raise ModflowError(
                 "This graph has no trace behind it. Use the one from layer_graph or load, or its "
@@ -61,7 +73,11 @@ def build(
     limits: Limits,
     opened: set[int] | None = None,
 ) -> View:
-    """Fill an empty graph with one view of the record. `opened` overrides the options' depth."""
+    """Fill the empty graph `into` with one view of the record, and return its `View`.
+
+    Args:
+        opened: The calls to open. If given, it replaces the options `depth` and `open`.
+    """
     opened = opened_calls(record, options) if opened is None else opened
     graph = record.op_graph
     view = View(record, options, limits)
@@ -110,6 +126,7 @@ def build(
 
 
 def _add_costs_and_ties(view: View, nodes: dict[str, dict[str, Any]]) -> None:
+    """Set the attributes `macs` and `tied` of each node."""
     record = view.record
     members = {
         node: (view.step[node], *view.hosted[node], *view.inside.get(node, ())) for node in nodes
@@ -127,7 +144,14 @@ def _add_costs_and_ties(view: View, nodes: dict[str, dict[str, Any]]) -> None:
 
 
 def op_names(record: Record, steps: Iterable[int], *, by_class: bool = False) -> list[str]:
-    """A stateless module that ran one op goes by that op, any other by its function or class."""
+    """Return the names to show for these op steps.
+
+    A leaf module that ran one op is named after the op. One that ran several gets a single name:
+    that of the function it wraps, or else its class name in lower case.
+
+    Args:
+        by_class: Whether to use the class name even for a module that wraps a function.
+    """
     names: list[str] = []
     position_of_call: dict[int, int] = {}
     for index in steps:
@@ -145,6 +169,7 @@ def op_names(record: Record, steps: Iterable[int], *, by_class: bool = False) ->
 
 
 def _call_attributes(record: Record, index: int) -> dict[str, Any]:
+    """Return the node attributes for a layer's call or a closed call."""
     call = record.calls[index]
     module = record.modules[call.module]
     attributes = _attributes(record, "layer", module.type, call, record.weights_under(call.module))
@@ -157,6 +182,7 @@ def _call_attributes(record: Record, index: int) -> dict[str, Any]:
 
 
 def _step_attributes(record: Record, step: Step) -> dict[str, Any]:
+    """Return the node attributes for an input, an output, a parameter or an op."""
     is_parameter = step.kind == "parameter"
     type_ = "Parameter" if is_parameter else step.name if step.kind == "op" else step.kind
     attributes = _attributes(record, step.kind, type_, step, step.weights if is_parameter else ())
@@ -169,6 +195,7 @@ def _step_attributes(record: Record, step: Step) -> dict[str, Any]:
 def _attributes(
     record: Record, kind: str, type_: str, row: Call | Step, weights: Collection[int]
 ) -> dict[str, Any]:
+    """Return the attributes that nodes of every kind have, with defaults for those of layers."""
     params, trainable = record.count(weights)
     dtypes = row.out_dtypes if record.has_shapes_and_ops else None
     return {
@@ -199,7 +226,15 @@ def _bases(classes: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _close_calls(record: Record, opened: set[int]) -> tuple[nx.DiGraph[int], dict[int, int]]:
-    """Close each other call that holds a layer or a parameter; the rest stay ops."""
+    """Work out which steps to group, so that each outermost closed call becomes one node.
+
+    A call that holds no layer and uses no parameter of its own is not grouped, and its ops stay
+    ops.
+
+    Returns:
+        The graph of steps, without the parameters that only their own closed module uses, and the
+        closed call of each step that is to be grouped.
+    """
     closed_in: list[int | None] = []
     for index, call in enumerate(record.calls):
         outer = None if call.parent is None else closed_in[call.parent]

@@ -1,4 +1,12 @@
-"""From a finished fx graph to a record of plain data. It reads the graph and nothing else."""
+"""Turns a finished fx graph into a `Record` of plain data, with no tensors or modules in it.
+
+Lowering reads only the graph and its facts, never the model. It describes the run at two levels:
+
+- `steps.py` makes the steps: the layers and the ops between them. Views are built from these.
+- `operations.py` makes the operations: every op, including those inside layers.
+
+`findings.py` then adds the notes that can only be read from the whole record.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +19,9 @@ from modflow.tracing.lowering.operations import OperationLowering
 from modflow.tracing.lowering.steps import StepLowering
 from modflow.tracing.recording.limits import OverLimit
 
-_PARTIAL_NODES = 20_000  # the start of an endless run shows it, and the refusal comes sooner
+# A run that hit a limit is cut to this many nodes. Its start shows the loop, and the error is
+# raised sooner.
+_PARTIAL_NODES = 20_000
 
 
 def lower(graph: fx.Graph, *, consume: bool = False) -> Record:

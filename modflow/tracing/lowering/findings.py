@@ -1,4 +1,4 @@
-"""Notes that follow from the finished record."""
+"""The notes that can only be found from a finished record, such as an input that goes unused."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from modflow.wording import plural, some
 
 
 def dead_ends(record: Record) -> Iterator[str]:
-    """Inputs whose values reach nothing, and outputs that are not there."""
+    """Yield a note for each input that reaches no layer or output, and one if no output exists."""
     steps = record.steps
     useful: set[int] = set()
     for index in reversed(range(len(steps))):
@@ -23,7 +23,12 @@ def dead_ends(record: Record) -> Iterator[str]:
 
 
 def warm_caches(record: Record) -> Iterator[str]:
-    """A module that reads a tensor from an earlier run, and not all its weights, may cache them."""
+    """Yield a note if modules seem to have read a cached result in place of their weights.
+
+    The sign is a module that reads a float tensor from before the run, which is neither a parameter
+    nor a buffer, while some of its weights go unread. The edges from those weights are then
+    missing.
+    """
     operations = record.operations or []
     if not any(row.kind == "constant" for row in operations):
         return

@@ -1,4 +1,20 @@
-"""Routing a model's module calls to the tracer, in one thread or several."""
+"""Routes a model's module calls to the tracer, while other threads run undisturbed.
+
+Forward hooks are not enough: they miss a direct `child.forward(x)`, and they cannot tell under
+which name a shared module was called. So calls are intercepted in two places. The method behind
+`module(...)` is patched on `nn.Module` itself, and each module's `forward` is replaced by a
+`_Forward`. The call `self.fc(x)` then goes through these steps:
+
+1. The patched method finds the `Site` of `self.fc`, and notes that this name was used.
+2. torch runs the module's hooks, if it has any, and calls the `_Forward`.
+3. The `_Forward` calls `Tracer.call_module`, which runs and records the original `forward`.
+
+`self.fc.forward(x)` starts at step 3. A module that the model does not register, such as an
+`nn.ReLU()` made inside `forward`, has no `_Forward` and goes from step 1 straight to the tracer.
+
+The patch on `nn.Module` is shared by all running traces, but each thread has its own `Router`.
+`claim` keeps two threads from tracing the same modules at once.
+"""
 
 from __future__ import annotations
 
@@ -21,18 +37,21 @@ from modflow.tracing.recording import notes
 from modflow.tracing.recording.notes import Notes
 from modflow.undo import SharedChange, UndoLog
 
-_FRAMES_PER_FRAME = 3  # the tracer's own stand between those of every two modules
+# The tracer adds stack frames to every module call, so the recursion limit is multiplied by this.
+_RECURSION_FACTOR = 3
 
 
 @dataclass(frozen=True, slots=True)
 class Router:
-    """Where the calls of one trace go, and the parts of the tracer that routing needs."""
+    """The tracer's callbacks for one trace, and the parts of the tracer that routing needs."""
 
     sites: Sites
     notes: Notes
     snapshot: Snapshot
-    call_module: Callable[[nn.Module, Any, Any, Any], Any]  # the module, its forward, args, kwargs
-    call_custom_function: Callable[[type, Any, Any, Any], Any]  # likewise, for autograd.Function
+    # It takes the module, its `forward`, and the args and kwargs.
+    call_module: Callable[[nn.Module, Any, Any, Any], Any]
+    # It takes the same, with an `autograd.Function` in place of the module.
+    call_custom_function: Callable[[type, Any, Any, Any], Any]
 
 
 class _ThreadState(threading.local):
@@ -43,8 +62,11 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-def _watch_calls(log: UndoLog) -> None:
-    """Only this sees which stand-in is called, and the modules that the model does not list."""
+def _patch_module_calls(log: UndoLog) -> None:
+    """Patch the calls of all modules and `autograd.Function`s, and raise the recursion limit.
+
+    Only a patch on the class sees which stand-in is called, and sees unregistered modules at all.
+    """
     original = getattr(nn.Module, torch_compat.CALL)
 
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -57,7 +79,7 @@ def _watch_calls(log: UndoLog) -> None:
         router.sites.use(site)
         forward = site.module.__dict__.get("forward")
         if type(forward) is _Forward and not torch_compat.has_hooks(site.module):
-            return forward.run(args, kwargs)  # torch would do just this, by a longer way.
+            return forward.run(args, kwargs)  # Without hooks, torch would only call `forward`.
         return original(site.module, *args, **kwargs)
 
     def call_function(function: type, forward: Any, args: Any, kwargs: Any) -> Any:
@@ -70,10 +92,10 @@ def _watch_calls(log: UndoLog) -> None:
     setattr(nn.Module, torch_compat.CALL, call)
     torch_compat.wrap_custom_functions(call_function, log)
     log.add(partial(sys.setrecursionlimit, sys.getrecursionlimit()))
-    sys.setrecursionlimit(min(sys.getrecursionlimit() * _FRAMES_PER_FRAME, 2**31 - 1))
+    sys.setrecursionlimit(min(sys.getrecursionlimit() * _RECURSION_FACTOR, 2**31 - 1))
 
 
-_watched_calls = SharedChange(_watch_calls)
+_patched_module_calls = SharedChange(_patch_module_calls)
 _eager = SharedChange(torch_compat.force_eager)
 _claims: dict[UndoLog, set[int]] = {}
 _claims_lock = threading.RLock()
@@ -81,15 +103,22 @@ _claims_changed = threading.Condition(_claims_lock)
 
 
 def claim(model: nn.Module, log: UndoLog) -> list[nn.Module]:
-    """Wait until no other thread is tracing any of the model's modules, and return them."""
+    """Reserve a model's modules for this thread until `log` is undone, and return them.
+
+    This waits while another thread is tracing any of the modules.
+    """
     if _thread.has_claim:
-        raise ModflowError("modflow cannot be called from the forward that it is tracing.")
+        raise ModflowError(
+            "modflow cannot be called from the forward that it is tracing. "
+            "Move the inner call out of the model."
+        )
     log.add(partial(_release, log))
     _thread.has_claim = True
     with _claims_lock:
         while True:
             modules = list(walk(model))
-            wanted = {id(vars(module)) for module in modules}  # the same for a stand-in
+            # A stand-in has the same `__dict__` as its module, so both give one key.
+            wanted = {id(vars(module)) for module in modules}
             if all(map(wanted.isdisjoint, _claims.values())):
                 _claims[log] = wanted
                 return modules
@@ -104,7 +133,10 @@ def _release(log: UndoLog) -> None:
 
 
 def route_calls(router: Router, log: UndoLog) -> None:
-    """Send this thread's module calls to the tracer. Its snapshot undoes what is set on modules."""
+    """Send this thread's module calls to the tracer until `log` is undone.
+
+    The attributes that this sets on modules are restored by the router's snapshot, not by `log`.
+    """
     router.sites.separate_names()
     for sites in router.sites.of_module.values():
         first = sites[0]
@@ -115,11 +147,12 @@ def route_calls(router: Router, log: UndoLog) -> None:
             state["forward"] = _Forward(router, first, forward)
             for site in sites if len(sites) > 1 else ():
                 site.forward = _Forward(router, site, forward)
-                log.add(partial(setattr, site, "forward", None))  # sites outlive the router
+                # Sites outlive the run, and must not keep the tracer alive.
+                log.add(partial(setattr, site, "forward", None))
     modules = [sites[0].module for sites in router.sites.of_module.values()]
     reroute_bound_forwards(modules, _Forward)
-    _watched_calls.hold(log)
-    if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled yet
+    _patched_module_calls.hold(log)
+    if "torch._dynamo" in sys.modules:  # Otherwise nothing has been compiled yet.
         _eager.hold(log)
     log.add(partial(setattr, _thread, "router", None))
     _thread.router = router
@@ -139,13 +172,14 @@ def reroute_bound_forwards(modules: list[nn.Module], wrapper: type[Any]) -> None
 
 
 def _add_unregistered(router: Router, module: nn.Module) -> Site:
+    """Save and add a module that was called but that the model does not list. Return its site."""
     with torch_compat.no_function_modes():
         router.snapshot.keep(module)
         return router.sites.add(module, None)
 
 
 class _Forward:
-    """Stands in for one module's `forward`, so that `child.forward(x)` is a call too."""
+    """Replaces one module's `forward`, so that `child.forward(x)` is recorded like `child(x)`."""
 
     __slots__ = ("__wrapped__", "_router", "_site")
 
@@ -156,6 +190,11 @@ class _Forward:
         return self.run(args, kwargs)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the original `forward` through the tracer, and return its result.
+
+        A call from another thread cannot be traced, so it runs directly and leaves a note. For a
+        stand-in, `self` is the stand-in, so that its children are found under the same name.
+        """
         router, site, forward = self._router, self._site, self.__wrapped__
         if _thread.router is not router:
             router.notes.add(site.path or router.sites.all[0].cls.__name__, notes.OTHER_THREAD)
@@ -167,12 +206,12 @@ class _Forward:
         return router.call_module(site.handle, forward, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name in self.__slots__:  # not set yet, as in a copy under way
+        if name in self.__slots__:  # The slot is not set yet, as during `copy.copy`.
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """A module that is copied during the run gets a `forward` of its own."""
+        """Give a module that is copied during the run its original, untraced `forward`."""
         forward, copy = self.__wrapped__, memo.get(id(self._site.module))
         is_bound = isinstance(forward, types.MethodType) and copy is not None
         return types.MethodType(forward.__func__, copy) if is_bound else forward

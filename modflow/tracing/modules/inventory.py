@@ -1,4 +1,8 @@
-"""The tables of modules, weights and buffers, read while the model is still as it ran."""
+"""Builds the record's tables of modules, weights and buffers at the end of a run.
+
+This happens before the model is restored, while lazy modules still have the shapes that they ran
+with.
+"""
 
 from __future__ import annotations
 
@@ -19,22 +23,25 @@ from modflow.tracing.recording.dataflow import dtype_name
 from modflow.tracing.torch_compat import storage_of
 
 _PLAIN = (nn.Parameter, Tensor)
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # differs from run to run
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # An address in a repr differs from run to run.
 
 
 def tables(
     sites: Sites, attribute_nodes: Sequence[fx.Node]
 ) -> tuple[list[Module], list[Weight], list[Weight]]:
-    """Make the three tables, and tell each node of a weight or buffer which row it is."""
-    weights, buffers = _Table(), _Table()
-    lineage: Callable[[type], tuple[tuple[str, ...], int]] = cache(_lineage)
+    """Return the tables of modules, weights and buffers.
+
+    This also sets `row` in the facts of each weight or buffer among `attribute_nodes`.
+    """
+    weights, buffers = _WeightTable(), _WeightTable()
+    class_names: Callable[[type], tuple[tuple[str, ...], int]] = cache(_class_names)
     wrapped_function: Callable[[type], str] = cache(_wrapped_function)
     modules = []
     for site in sites.all:
         module, names = site.module, list[str]()
         own_weights = weights.rows_of(torch_compat.parameters(module), site, names)
         own_buffers = buffers.rows_of(torch_compat.buffers(module), site, names)
-        classes, forward_class = lineage(site.cls)
+        classes, forward_class = class_names(site.cls)
         row = Module(
             site.path,
             classes,
@@ -52,17 +59,20 @@ def tables(
         if isinstance(facts, StateFacts):
             table, held = weights if isinstance(facts, WeightFacts) else buffers, facts.value
             holder, name = facts.holder or (None, "")
-            if holder and id(held) not in table.positions:  # FSDP has swapped it since
+            # FSDP has replaced the parameter since it was read.
+            if holder and id(held) not in table.positions:
                 held = dict(torch_compat.parameters(holder.module)).get(name, held)
             facts.row = table.row(held, holder, name)
     return modules, weights.rows, buffers.rows
 
 
-class _Table:
+class _WeightTable:
+    """Collects parameters or buffers, with one row for each tensor however many names it has."""
+
     def __init__(self) -> None:
         self.rows: list[Weight] = []
         self.positions: dict[int, int] = {}
-        self._first_at: dict[Hashable, int] = {}  # by place in memory
+        self._first_at: dict[Hashable, int] = {}  # The first row at each storage and offset.
 
     def rows_of(
         self, tensors: list[tuple[str, Tensor]], site: Site, names: list[str]
@@ -89,15 +99,15 @@ class _Table:
         return position
 
 
-def _lineage(cls: type) -> tuple[tuple[str, ...], int]:
-    """The names of a class and its bases, and the place of the first that defines `forward`."""
+def _class_names(cls: type) -> tuple[tuple[str, ...], int]:
+    """Return the names of a class and its bases, and the index of the first with a `forward`."""
     bases = cls.__mro__[:-1]
     defining = next(at for at, base in enumerate(bases) if "forward" in vars(base))
     return tuple(map(qualified_name, bases)), defining
 
 
 def _wrapped_function(cls: type[nn.Module]) -> str:
-    """For a class that a decorator made to hold one function: that function, as `name()`."""
+    """Return "name()" if a class was made by a decorator to wrap the function `name`, or ""."""
     if "<locals>" not in cls.__qualname__:
         return ""
     with suppress(TypeError, ValueError):
@@ -108,8 +118,9 @@ def _wrapped_function(cls: type[nn.Module]) -> str:
 
 
 def _config(module: nn.Module) -> str:
+    """Return a module's `extra_repr`, without memory addresses."""
     try:
         text = str(type(module).extra_repr(module))
-    except Exception:  # a broken `extra_repr` is no reason to give no graph
+    except Exception:  # A broken `extra_repr` must not prevent the graph.
         return ""
     return _ADDRESS.sub("", text) if " at 0x" in text else text

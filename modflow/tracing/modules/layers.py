@@ -1,4 +1,9 @@
-"""What counts as a leaf, and which modules are layers."""
+"""Decides which modules are leaves and which are layers.
+
+A *leaf* is a module that is not worth opening, judged by its structure alone. A *layer* is a module
+that becomes one node of the graph. The option `layers` chooses the layers, which by default are the
+leaves that have parameters or buffers.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +21,12 @@ LayerChoice = str | type | tuple[type, ...] | Callable[[str, nn.Module], bool]
 Matcher = Callable[[str, nn.Module, bool], bool]  # (path, module, whether it is a leaf)
 
 _COLLECTIONS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-_COMPOSITES = ("module", "container", "transformer", "adaptive")  # files of torch.nn.modules
+# The files of `torch.nn.modules` whose classes are made of other layers.
+_COMPOSITES = ("module", "container", "transformer", "adaptive")
 
 
 def matcher(layers: LayerChoice) -> Matcher:
+    """Check the option `layers`, and return a function that tells whether a module is a layer."""
     if isinstance(layers, str):
         check_choice("layers", layers, LAYER_POLICIES)
         if layers == "leaf":
@@ -30,14 +37,15 @@ def matcher(layers: LayerChoice) -> Matcher:
         if classes and all(isinstance(cls, type) for cls in classes):
             return lambda path, module, leaf: isinstance(module, tuple(classes))
     elif callable(layers) and not isinstance(layers, nn.Module):
-        return lambda path, module, leaf: _ask(layers, path, module)
+        return lambda path, module, leaf: _call_predicate(layers, path, module)
     raise ModflowError(
         "layers must be 'stateful', 'leaf', a tuple of classes such as (nn.Conv2d, nn.Linear) "
         f"or a function (path, module) -> bool, not {layers!r}."
     )
 
 
-def _ask(predicate: Callable[..., object], path: str, module: nn.Module) -> bool:
+def _call_predicate(predicate: Callable[..., object], path: str, module: nn.Module) -> bool:
+    """Call the user's `layers` function, and name the module in the error if it fails."""
     try:
         return bool(predicate(path, module))
     except Exception as error:
@@ -47,7 +55,12 @@ def _ask(predicate: Callable[..., object], path: str, module: nn.Module) -> bool
 
 
 def is_leaf(module: nn.Module, children: list[tuple[str, nn.Module]], *, is_root: bool) -> bool:
-    """Whether the module has no children, or only such as are its own machinery."""
+    """Tell whether a module has no children, or only children that are part of its own work.
+
+    Such children are parametrizations, a quantized layer's helpers, the `out_proj` of a
+    `MultiheadAttention`, or a norm's activation. A collection such as `nn.Sequential` is never a
+    leaf.
+    """
     if not children:
         return not isinstance(module, _COLLECTIONS)
     if isinstance(module, _COLLECTIONS):
@@ -60,7 +73,8 @@ def is_leaf(module: nn.Module, children: list[tuple[str, nn.Module]], *, is_root
         return True
     if is_stock_layer:
         return not any(torch_compat.parameters(part) for child in helpers for part in walk(child))
-    # Weights of its own and, say, an activation. As one node, the whole model would say nothing.
+    # A module with its own weights and only stateless children is a leaf. The root is the
+    # exception, because a graph of one node would say nothing.
     return not is_root and _holds_state(module) and not any(map(is_stateful, helpers))
 
 
@@ -73,13 +87,14 @@ def _ancestry(cls: type) -> tuple[bool, bool]:
 
 
 def is_stateful(module: nn.Module) -> bool:
+    """Tell whether a module or any descendant has parameters, buffers or packed weights."""
     if _holds_state(module):
         return True
     return bool(torch_compat.children(module)) and any(map(_holds_state, walk(module)))
 
 
 def attribute_types(modules: Iterable[nn.Module]) -> Iterator[type]:
-    """Yield the type of each plain attribute of these modules, at the speed of C."""
+    """Yield the type of each plain attribute of these modules, without a slow Python loop."""
     return map(type, chain.from_iterable(map(dict.values, map(vars, modules))))
 
 
@@ -89,13 +104,17 @@ def has_packed_weights(*modules: nn.Module) -> bool:
 
 
 def _holds_state(module: nn.Module) -> bool:
+    """Tell whether a module itself has parameters, buffers or packed weights."""
     if torch_compat.parameters(module) or torch_compat.buffers(module):
         return True
     return torch.ScriptObject in map(type, vars(module).values())
 
 
 def walk(root: nn.Module) -> Iterator[nn.Module]:
-    """Each module once, in the order of `modules()`, which an attribute may hide."""
+    """Yield each module once, in the order of `root.modules()`.
+
+    That method is not used, because a model may shadow it with an attribute called `modules`.
+    """
     seen, pending = set(), [root]
     while pending:
         module = pending.pop()

@@ -1,4 +1,9 @@
-"""Models whose weights accelerate keeps elsewhere, and fetches for each call."""
+"""Prepares a model whose weights accelerate has offloaded to the CPU or to disk.
+
+Such a model keeps its weights on `meta`, and hooks load them for each call. For a trace the hooks
+are removed, and ties between weights are restored. A real run then loads each weight for the op
+that needs it; see `runners/offloaded.py`.
+"""
 
 from __future__ import annotations
 
@@ -19,34 +24,41 @@ _MOVING_HOOKS = ("AlignDevicesHook", "CpuOffload")
 
 @dataclass
 class Offloaded:
-    """`loaders` gives the values of each weight that is on `meta`, by its id."""
+    """Where to get a model's offloaded weights. It is empty for a model without such hooks.
+
+    `loaders` maps the id of each weight on `meta` to a function that returns its values.
+    """
 
     loaders: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
     devices: list[torch.device] = field(default_factory=list)  # where the hooks run modules
 
 
 def is_offloaded(modules: list[nn.Module]) -> bool:
-    return any(getattr(hook, "offload", False) for module in modules for hook in _hooks(module))
+    """Tell whether accelerate offloads the weights of any of these modules."""
+    return any(
+        getattr(hook, "offload", False) for module in modules for hook in _moving_hooks(module)
+    )
 
 
 def remove_hooks(modules: list[nn.Module], log: UndoLog) -> Offloaded:
-    """Have the model run as it would without offloading, until `log` runs.
+    """Remove accelerate's hooks until `log` is undone, and return how to load the weights.
 
-    The hooks would put their copying into the graph, and give each call weights of its own.
+    The hooks would add their copying to the graph, and would make new weight tensors for each call.
     """
-    found, first_with = Offloaded(), dict[Hashable, Tensor]()
-    hooked = [(module, hooks) for module in modules if (hooks := _hooks(module))]
+    found, first_by_key = Offloaded(), dict[Hashable, Tensor]()
+    hooked = [(module, hooks) for module in modules if (hooks := _moving_hooks(module))]
     for module, hooks in hooked:
         _replace(vars(module), "forward", vars(module)["_old_forward"], log)
         for hook in hooks:
-            with suppress(TypeError, RuntimeError):  # it has none
+            with suppress(TypeError, RuntimeError):  # The hook has no single execution device.
                 found.devices.append(torch_compat.with_index(hook.execution_device))
             for table, name, path in _offloaded_slots(module, hook):
                 held, load = table[name], partial(_load, hook, path)
-                if not isinstance(held, nn.Parameter):  # it is small, and code may read its values
+                # A buffer is loaded now: it is small, and the model may read its values.
+                if not isinstance(held, nn.Parameter):
                     _replace(table, name, load().clone(), log)
                     continue
-                first = first_with.setdefault(_identity(hook.weights_map, path) or id(held), held)
+                first = first_by_key.setdefault(_tie_key(hook.weights_map, path) or id(held), held)
                 _replace(table, name, first, log)
                 found.loaders[id(first)] = load
     for module in modules if found.loaders else ():
@@ -54,8 +66,8 @@ def remove_hooks(modules: list[nn.Module], log: UndoLog) -> Offloaded:
     return found
 
 
-def _hooks(module: nn.Module) -> list[Any]:
-    """accelerate's hooks on a module, if all that they do is to move tensors."""
+def _moving_hooks(module: nn.Module) -> list[Any]:
+    """Return accelerate's hooks on a module, or `[]` if any does more than move tensors."""
     hook = vars(module).get("_hf_hook")
     if hook is None or "_old_forward" not in vars(module):
         return []
@@ -68,6 +80,7 @@ def _hooks(module: nn.Module) -> list[Any]:
 
 
 def _offloaded_slots(module: nn.Module, hook: Any) -> Iterator[tuple[Any, str, str]]:
+    """Yield the table, the name and the key in `hook.weights_map` of each offloaded tensor."""
     if getattr(hook, "offload", False):
         parts = nn.Module.named_modules(module) if hook.place_submodules else [("", module)]
         for prefix, part in parts:
@@ -80,8 +93,11 @@ def _load(hook: Any, path: str) -> Tensor:
     return hook.weights_map[path].detach().to(hook.execution_device)  # type: ignore[no-any-return]
 
 
-def _identity(weights: Any, path: str) -> Hashable | None:
-    """Equal for tied weights, which offloading has parted. Nothing is read from a disk for it."""
+def _tie_key(weights: Any, path: str) -> Hashable | None:
+    """Return a key that is equal for weights that were tied before offloading, or else None.
+
+    The key is the weight's address in memory or its entry in a file. Nothing is read from disk.
+    """
     while hasattr(weights, "prefix"):
         weights, path = weights.dataset, weights.prefix + path
     held = getattr(weights, "state_dict", weights).get(path)
@@ -95,7 +111,10 @@ def _identity(weights: Any, path: str) -> Hashable | None:
 
 
 def _tie_as_declared(module: Any, log: UndoLog) -> None:
-    """On a disk, tied weights are two files. A transformers model says which they are."""
+    """Tie the weights that a transformers model declares as tied, until `log` is undone.
+
+    Offloading to disk can write them to separate files, so that `_tie_key` cannot tell.
+    """
     ties = vars(module).get("all_tied_weights_keys") or {}
     pairs = []
     for target, source in ties.items():

@@ -1,4 +1,8 @@
-"""Changes to a model for the length of one run: its mode, and what torch's wrappers need."""
+"""Prepares a model for one run: sets its mode, and adapts lazy modules and parallel wrappers.
+
+The tracer takes a snapshot before these changes, and restoring it undoes them. Only `finish_setup`
+comes before the snapshot, because its effect has to last.
+"""
 
 from __future__ import annotations
 
@@ -19,47 +23,62 @@ from modflow.undo import UndoLog
 
 
 def finish_setup(modules: list[nn.Module]) -> None:
+    """Let FSDP do its one-time setup. Call this before the snapshot is taken."""
     for module in _sharded(modules):
         torch_compat.finish_fsdp_setup(module)
 
 
 def _sharded(modules: list[nn.Module]) -> list[Any]:
-    """The modules under `fully_shard`, outermost first."""
+    """Return the modules that `fully_shard` was applied to, outermost first."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return [module for module in modules if isinstance(module, fsdp.FSDPModule)] if fsdp else []
 
 
 def set_mode(modules: list[nn.Module], mode: str | None, snapshot: Snapshot) -> bool:
-    """Returns whether a `train` of the model's own wrote to a tensor."""
+    """Put the modules into "train" or "eval" mode. None leaves them as they are.
+
+    Returns whether an overridden `train` method wrote to a tensor, as one that merges LoRA weights
+    does. The snapshot saves such tensors first.
+    """
     training = mode == "train"
     if mode is None or all(module.training == training for module in modules):
         return False
     overriding = []
     for module in modules:
-        if isinstance(module, torch.jit.ScriptModule):  # its flag lives in C++
+        # Its flag is stored in C++, where the snapshot does not see it.
+        if isinstance(module, torch.jit.ScriptModule):
             snapshot.on_restore(partial(setattr, module, "training", module.training))
             module.training = training
         else:
             vars(module)["training"] = training
             if _overrides_train(type(module)):
                 overriding.append(module)
-    # An override may keep a norm frozen or merge weights. The outermost goes last, and wins.
+    # An override may keep a norm frozen or merge weights. The outermost module's runs last, so that
+    # it has the final say.
     with (guard := _WriteGuard(snapshot)), torch.no_grad():
         for module in reversed(overriding):
-            with suppress(Exception):  # as when a module refers to its parent; the flags are set
+            # `train` recurses endlessly if a module refers to its parent. The flags are already
+            # set, so a failure can be ignored.
+            with suppress(Exception):
                 type(module).train(module, training)
     return guard.saw_write
 
 
 def _overrides_train(cls: type[nn.Module]) -> bool:
-    """A `train(self, loader)` of the user's own is something else, and must not be called."""
+    """Tell whether a class overrides `train(mode)`.
+
+    A method such as `train(self, loader)` is a training loop, and must not be called.
+    """
     if cls.train is nn.Module.train or not inspect.isfunction(cls.train):
         return False
     return list(inspect.signature(cls.train).parameters)[1:2] == ["mode"]
 
 
 def replace_lazy_weights(modules: list[nn.Module]) -> None:
-    """A lazy weight is filled in place, so the run gets others in their stead."""
+    """Give lazy modules new uninitialized weights, so that the run leaves the originals alone.
+
+    A lazy weight is initialized in place, which could not be undone.
+    """
     for module in modules:
         if isinstance(module, nn.modules.lazy.LazyModuleMixin):
             for table in (
@@ -83,7 +102,7 @@ def disable_parallelism(
     for module in (under_fsdp := _sharded(modules)):
         log.add(module.reshard)
     for root in filter(torch_compat.is_fsdp_root, under_fsdp):
-        log.add(partial(_recover, has_finished, root))
+        log.add(partial(_reset_fsdp_if_failed, has_finished, root))
     for module in modules:
         if isinstance(module, _PARALLEL):
             if isinstance(module, nn.parallel.DistributedDataParallel):
@@ -100,11 +119,12 @@ def wrap_setup_hooks(modules: list[nn.Module], wrapper: Callable[..., Any]) -> N
     for name in torch_compat.FORWARD_HOOKS:
         for hooks in filter(None, [vars(module).get(name) for module in modules]):
             for key, hook in hooks.items():
-                if _is_bookkeeping(hook):
+                if _is_setup_hook(hook):
                     hooks[key] = partial(wrapper, hook)
 
 
 def _on_first_device(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run the module inside a `DataParallel` on its first device, without replicas."""
     device = wrapper.src_device_obj
     args, kwargs = nested.replace(
         (args, kwargs), lambda x: x if x.device == device else x.to(device)
@@ -112,19 +132,21 @@ def _on_first_device(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     return wrapper.module(*args, **kwargs)
 
 
-def _recover(has_finished: Callable[[], bool], fsdp_root: Any) -> None:
-    """A failed call leaves FSDP half way. Its reset drops unsynced gradients, so only then."""
+def _reset_fsdp_if_failed(has_finished: Callable[[], bool], fsdp_root: Any) -> None:
+    """Reset FSDP after a failed run, and only then: a reset drops unsynchronized gradients."""
     if not has_finished():
         torch_compat.reset_fsdp(fsdp_root)
 
 
-def _is_bookkeeping(hook: Any) -> bool:
-    """Hooks that make weights available: a lazy module's and FSDP's."""
+def _is_setup_hook(hook: Any) -> bool:
+    """Tell whether a hook only makes weights available, as a lazy module's and FSDP's do."""
     origin = getattr(hook, "__module__", None) or ""
     return origin.startswith(("torch.nn.modules.lazy", "torch.distributed.fsdp"))
 
 
 class _WriteGuard(torch.overrides.TorchFunctionMode):
+    """A mode that saves each tensor to the snapshot just before an op writes to it."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self.saw_write = False

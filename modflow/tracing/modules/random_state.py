@@ -1,4 +1,8 @@
-"""The state of random generators: torch's on every device in use, NumPy's and Python's."""
+"""Saves and restores random generators: torch's on each device in use, NumPy's and Python's.
+
+A trace must not change the random numbers that the user's program draws next. Comparing the states
+before and after a run also reveals randomness outside torch, which no op shows.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +37,7 @@ shared_random_state = SharedChange(_keep_global_state)
 
 
 def rewinder(value: Any) -> Callable[[], object] | None:
-    """A function that puts a generator back to where it is now, or None for anything else."""
+    """Return a function that restores a generator's current state, or None for any other value."""
     if isinstance(value, torch.Generator | np.random.RandomState):
         return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
     if isinstance(value, np.random.Generator):
@@ -44,7 +48,7 @@ def rewinder(value: Any) -> Callable[[], object] | None:
 
 
 def generators_in_reach(modules: Iterable[nn.Module]) -> list[Any]:
-    """Generators that a `forward` can name as a global or through its closure."""
+    """Return the NumPy and Python generators that a `forward` uses as globals or closes over."""
     found = []
     for cls in dict.fromkeys(map(type, modules)):
         forward = (
@@ -52,13 +56,16 @@ def generators_in_reach(modules: Iterable[nn.Module]) -> list[Any]:
         )
         if inspect.isfunction(forward) and inspect.isfunction(forward := inspect.unwrap(forward)):
             names = (forward.__globals__.get(name) for name in forward.__code__.co_names)
-            with suppress(ValueError):  # a cell that is still empty
+            with suppress(ValueError):  # A closure cell may still be empty.
                 closure = [cell.cell_contents for cell in forward.__closure__ or ()]
                 found += [each for each in (*names, *closure) if type(each) in _OUTSIDE_TORCH]
     return found
 
 
 def positions(generators: Iterable[Any]) -> list[Any]:
-    """A value that changes when one of these or a global generator draws. Torch's draws are ops."""
+    """Return the states of the global and the given NumPy and Python generators, to compare.
+
+    torch's generators are left out, because the tracer sees their draws as ops.
+    """
     states = [random.getstate(), pickle.dumps(np.random.get_state())]
     return states + [pickle.dumps(each) for each in generators if type(each) in _OUTSIDE_TORCH]

@@ -1,7 +1,18 @@
-"""Call-site paths: every name under which a module or a weight can be reached.
+"""Lists every name of each module and weight, and tracks which name the model is using.
 
-`self.a(self.b(x))` looks the same from inside when `a` and `b` are one object. So for the length
-of a trace each further name holds a stand-in: another object with the very same `__dict__`.
+A `Site` is a module under one name. Most modules have one site, but a shared module has several:
+
+    self.a = self.b = nn.Linear(4, 4)
+    ...
+    return self.a(self.b(x))
+
+The graph should show `b` feeding `a`, yet both calls reach the same object. So for the length of a
+trace, each name after the first holds a *stand-in*: a second object that shares the module's
+`__dict__`. It behaves as the module does, but its identity tells which name was called.
+
+A tied weight cannot have a stand-in. Instead, the `_parameters` dicts that hold it are replaced by
+dicts that report each lookup, which helps `find_holder` to tell `head.weight` from `emb.weight`.
+The `_modules` dicts that hold a shared module report their lookups in the same way.
 """
 
 from __future__ import annotations
@@ -19,7 +30,8 @@ from modflow.record import common_parts
 from modflow.tracing import torch_compat
 from modflow.tracing.modules.layers import is_leaf
 
-_MOST_ALIASES = 200_000  # modules that all refer to each other have factorially many paths
+# A limit on further names. Modules that all refer to each other have factorially many paths.
+_MOST_ALIASES = 200_000
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -28,18 +40,19 @@ class Site:
 
     index: int
     module: nn.Module
-    cls: type[nn.Module]  # as the caller knows it; a lazy module changes class when it runs
-    attribute_path: str | None  # as `get_submodule` takes it; None if the model does not list it
-    path: str | None  # as the graph shows it, which a subclass of the tracer may change
+    cls: type[nn.Module]  # The class before the run. A lazy module changes its class when it runs.
+    attribute_path: str | None  # As `get_submodule` takes it. None for an unregistered module.
+    path: str | None  # The name in the graph, which a subclass of the tracer may change.
     parent: Site | None
     role: str = "part"  # "layer", "leaf", "container", or "part" of a layer
-    is_leaf: bool = False  # by its structure, whichever modules the user wants as layers
-    layer: Site | None = None  # the layer that this is, or is part of
-    handle: nn.Module | None = None  # its stand-in
-    forward: Any = None  # what its `forward` is while the caller uses this name
+    is_leaf: bool = False  # Judged by its structure, whichever modules the user wants as layers.
+    layer: Site | None = None  # The site itself if it is a layer, or the layer around it.
+    handle: nn.Module | None = None  # The stand-in, for a name after the module's first.
+    forward: Any = None  # For a shared module: the `forward` to install when this name is used.
     children: dict[str, Site] = field(default_factory=dict)
 
     def join(self, name: str) -> str | None:
+        """Return the path of this module's attribute `name`, or None if it is unregistered."""
         return _join(self.path, name)
 
     def __repr__(self) -> str:
@@ -51,12 +64,18 @@ def _join(path: str | None, name: str) -> str | None:
 
 
 class Sites:
-    """Owns every name of a model's modules and weights, and knows which the caller just used.
+    """Owns the sites of a model's modules, and knows which name the model used last.
 
     Args:
         is_layer: The tracer's `is_leaf_module`.
         path_of: The tracer's `path_of_module`.
         not_leaves: The ids of modules that have no children, but were seen to call other layers.
+
+    Attributes:
+        all: Every site, with each parent before its children.
+        of_module: The sites of each module, by the module's id.
+        of_handle: The site that a call of an object means, by the id of the module or stand-in.
+        holders: The sites and names that hold each parameter, by the parameter's id.
     """
 
     def __init__(
@@ -68,13 +87,16 @@ class Sites:
         self.all: list[Site] = []
         self.of_module: dict[int, list[Site]] = {}
         self.of_handle: dict[int, Site] = {}
-        self.holders: dict[int, list[tuple[Site, str]]] = {}  # by parameter
-        self.weights: list[Tensor] = []  # kept alive, so that the ids in `holders` stay theirs
-        self._last_named: dict[int, Site] = {}  # by module or parameter
+        self.holders: dict[int, list[tuple[Site, str]]] = {}
+        self.weights: list[Tensor] = []  # Kept alive, so that their ids are not reused.
+        self._last_named: dict[int, Site] = {}  # By the id of a module or a parameter.
         self._is_layer, self._path_of, self._not_leaves = is_layer, path_of, not_leaves
 
     def add(self, top: nn.Module, path: str | None) -> Site:
-        """Add a tree of modules. `path` is None when they are not registered in the model."""
+        """Add sites for `top` and its descendants, and return the site of `top`.
+
+        `path` is "" for the model itself, and None for a module that the model does not register.
+        """
         start = len(self.all)
         pending: list[tuple[nn.Module, Site | None, str]] = [(top, None, "")]
         while pending:
@@ -108,19 +130,20 @@ class Sites:
 
     def attribute_path(self, module: nn.Module) -> str | None:
         """Return the path of a stand-in, or the latest that was added for a module."""
-        site = self._latest(module)
+        site = self._latest_site(module)
         return site.attribute_path if site else None
 
     def is_leaf(self, module: nn.Module) -> bool:
-        """Tell whether a module has no children, or only such as are its own machinery."""
-        site = self._latest(module)
+        """Tell whether a module is a leaf, as `layers.is_leaf` defines it."""
+        site = self._latest_site(module)
         return site is not None and site.is_leaf
 
-    def _latest(self, module: nn.Module) -> Site | None:
+    def _latest_site(self, module: nn.Module) -> Site | None:
         sites = self.of_module.get(id(module))
         return sites[-1] if sites else self.of_handle.get(id(module))
 
     def note_weights(self, site: Site, *, is_new: bool = False) -> None:
+        """Add a site to the `holders` of its parameters. `is_new` skips the check for repeats."""
         for name, weight in torch_compat.parameters(site.module):
             holders = self.holders.get(id(weight))
             if holders is None:
@@ -136,10 +159,11 @@ class Sites:
             vars(site.module)["forward"] = site.forward
 
     def last_used(self, module: nn.Module) -> Site:
+        """Return the site through which the model last reached a module, or else its first."""
         return self._last_named.get(id(module)) or self.of_module[id(module)][0]
 
     def find_weight(self, tensor: Any) -> Tensor | None:
-        """The weight that a tensor is, or whose memory it shares."""
+        """Return the parameter that a tensor is or shares its memory with, or else None."""
         if id(tensor) in self.holders:
             return tensor  # type: ignore[no-any-return]
         storage = torch_compat.storage_of(tensor)
@@ -148,7 +172,7 @@ class Sites:
 
     @cached_property
     def _weights_by_storage(self) -> dict[Any, Tensor]:
-        """Without those that share one, as the weights of an LSTM do on a GPU."""
+        """The parameters by storage, except those that share one, as an LSTM's do on a GPU."""
         plain = [weight for weight in self.weights if type(weight) is nn.Parameter]
         sharing = group_items(plain, torch_compat.storage_of)
         return {storage: weights[0] for storage, weights in sharing.items() if len(weights) == 1}
@@ -156,10 +180,10 @@ class Sites:
     def find_holder(self, held: Any, caller: Site) -> tuple[Site, str] | None:
         """Return the module and the name under which `caller` reached a parameter or a buffer."""
         if id(held) not in self.holders and isinstance(held, nn.Parameter):
-            for site in self.all:  # FSDP swaps weights as it goes
+            for site in self.all:  # FSDP replaces parameters during the run.
                 self.note_weights(site)
         if holders := self.holders.get(id(held)):
-            return holders[0] if len(holders) == 1 else self._likeliest(held, caller)
+            return holders[0] if len(holders) == 1 else self._likeliest_holder(held, caller)
         for name, buffer in torch_compat.buffers(caller.module):
             if buffer is held:
                 return caller, name
@@ -174,8 +198,13 @@ class Sites:
             for name, buffer in torch_compat.buffers(site.module)
         }
 
-    def _likeliest(self, weight: Tensor, caller: Site) -> tuple[Site, str]:
-        """The module and name by which the caller most likely reached a tied weight."""
+    def _likeliest_holder(self, weight: Tensor, caller: Site) -> tuple[Site, str]:
+        """Return the site and the name through which `caller` most likely reached a tied weight.
+
+        A layer's own parameter comes first. Then holders are ranked by these tests in turn: it lies
+        inside the calling layer, the weight was last looked up on it, its name is the one last used
+        for its module, and its path is closest to the caller's.
+        """
         for name, own in torch_compat.parameters(caller.module) if caller.role == "layer" else ():
             if own is weight:
                 return caller, name
@@ -193,7 +222,7 @@ class Sites:
         return max(self.holders[id(weight)], key=likelihood)
 
     def separate_names(self) -> None:
-        """Install the stand-ins, and watch the lookups of all that has several names."""
+        """Install the stand-ins, and watch the lookups of shared modules and tied weights."""
         aliases = [site for sites in self.of_module.values() for site in sites[1:]]
         for site in aliases:
             if site.role != "part":
@@ -208,6 +237,7 @@ class Sites:
                     self._watch_weight(site, name, key)
 
     def _install_children(self, parent: Site) -> None:
+        """Give a parent a `_modules` dict that holds stand-ins and reports each lookup."""
         table = _WatchedTable(getattr(parent.module, torch_compat.CHILDREN))
         for name, child in parent.children.items():
             table[name] = child.module if child.handle is None else child.handle
@@ -218,6 +248,7 @@ class Sites:
             object.__setattr__(parent.handle, torch_compat.CHILDREN, table)
 
     def _watch_weight(self, site: Site, name: str, key: int) -> None:
+        """Note `site` whenever its parameter `name` is looked up. `key` is the parameter's id."""
         table = vars(site.module).get(torch_compat.PARAMETERS)
         if isinstance(table, dict):
             if not isinstance(table, _WatchedTable):
@@ -225,11 +256,15 @@ class Sites:
             table.watchers[name] = lambda: self._last_named.__setitem__(key, site)
 
     def _is_left_out(self, module: nn.Module, parent: Site | None, top_path: str | None) -> bool:
-        """Whether a module that was seen before gets no further name here."""
+        """Tell whether a module that already has a site should get no further one here.
+
+        That is so inside an unregistered module, beyond the limit on names, and in a cycle.
+        """
         too_many = len(self.all) - len(self.of_module) > _MOST_ALIASES
         return top_path is None or too_many or _encloses(module, parent)
 
     def _assign_role(self, site: Site, children: list[tuple[str, nn.Module]]) -> None:
+        """Set a new site's `role`, `layer` and `is_leaf`. Its parent's must already be set."""
         if site.parent is not None and site.parent.layer is not None:
             site.layer = site.parent.layer
             return
@@ -239,8 +274,8 @@ class Sites:
             is_leaf(site.module, children, is_root=site.path == "")
             and id(site.module) not in self._not_leaves
         )
-        # The model itself is a layer outright only as a bare leaf. Of a scripted one, the uses of
-        # its children's weights can still be seen.
+        # The model itself can be a layer here only if it is a leaf. A scripted model stays open,
+        # because the uses of its children's weights can still be seen.
         is_eligible = site.path != "" or (
             leaf and not isinstance(site.module, torch.jit.ScriptModule)
         )
@@ -250,7 +285,10 @@ class Sites:
             site.role = "leaf" if leaf else "container"
 
     def _make_root_a_layer_if_it_matches(self) -> None:
-        """Only as a last resort: a graph of one node says nothing about a model that has more."""
+        """Make the whole model one layer, if the option `layers` matches it.
+
+        This is a last resort for when no submodule matches, since one node shows no structure.
+        """
         root = self.all[0]
         if self._is_layer(root.module, ""):
             for site in self.all:
@@ -259,13 +297,14 @@ class Sites:
 
 
 def _encloses(module: nn.Module, site: Site | None) -> bool:
+    """Tell whether `module` is the module of `site` or of one of its ancestors."""
     while site is not None and site.module is not module:
         site = site.parent
     return site is not None
 
 
 class _WatchedTable(dict[str, Any]):
-    """A module's children or parameters, reporting the name that is looked up."""
+    """A module's dict of children or parameters that calls `watchers[name]` on each lookup."""
 
     def __init__(self, table: dict[str, Any]) -> None:
         super().__init__(table)
@@ -278,6 +317,7 @@ class _WatchedTable(dict[str, Any]):
 
 
 def _stand_in(site: Site) -> nn.Module:
+    """Return a new module object that shares the `__dict__` of the site's module."""
     cls: Any = type(site.module)
     needs_own_children = site.children and site.layer is None
     if needs_own_children and not isinstance(site.module, torch.jit.ScriptModule):
@@ -288,7 +328,11 @@ def _stand_in(site: Site) -> nn.Module:
 
 
 def _with_own_children(cls: Any) -> type:
-    """A subclass that keeps its children in a slot, outside the `__dict__` that it shares."""
+    """Return a subclass that keeps `_modules` in a slot, outside the shared `__dict__`.
+
+    A container's stand-in needs this, because its children are stand-ins too. The subclass reports
+    `cls` as its `__class__`.
+    """
 
     def find(self: nn.Module, name: str) -> Any:
         table = object.__getattribute__(self, torch_compat.CHILDREN)

@@ -1,6 +1,20 @@
-"""Putting back whatever a run changes: attributes, containers, tensors and random state.
+"""Restores whatever a run changes: attributes, containers, tensors and random generators.
 
-The model itself runs, not a copy, so that closures, hooks and bound methods see one model.
+The model itself runs, not a copy, so that closures, hooks and bound methods all see one model. A
+deep copy of its state would double its memory. So objects and containers are copied shallowly
+before the run, and a tensor's values are copied only just before an op writes to them. Take this
+`forward`:
+
+    self.steps += 1
+    self.history.append(x)
+    self.total.add_(x.sum())
+
+The copy of the module's `__dict__` undoes the first line, and the copy of the list undoes the
+second. For the third, the executor calls `keep_tensor` before `add_` runs. The weights, which
+nothing writes to, are never copied.
+
+Everything is restored in place, so other references to the list or the tensor see the old contents
+too.
 """
 
 from __future__ import annotations
@@ -27,37 +41,40 @@ from modflow.tracing.nested import LITERALS, attributes
 from modflow.tracing.torch_compat import storage_of
 from modflow.undo import UndoLog
 
-_DEPTH = 6
-_LARGEST_ARRAY = 2**24  # bytes
+_MAX_DEPTH = 6  # Containers and objects that are nested more deeply are not saved.
+_LARGEST_ARRAY = 2**24  # In bytes. Larger NumPy arrays are not saved.
 _MUTABLE = frozenset({dict, OrderedDict, list, set})
 _IGNORED = LITERALS | {Tensor, nn.Parameter, types.FunctionType, types.MethodType, bytes}
 
 
 class Snapshot:
-    """Logs how to put back each object and tensor that it is shown. Running the log restores them.
+    """Saves the objects and tensors that it is given. Undoing `log` restores them.
 
-    Objects are copied shallowly, and a tensor's values only just before they are written to.
+    Attributes:
+        on_restore: Adds a function to call when the log is undone.
+        generators: The random generators that were found among the saved objects.
     """
 
     def __init__(self, log: UndoLog) -> None:
         self.on_restore = log.add
-        self.generators: list[Any] = []  # of random numbers
+        self.generators: list[Any] = []
         self._were_empty: list[Any] = []
-        self._contents: list[tuple[Any, Any]] = []  # each object or container, and what it held
+        # Each object or container, with its saved contents.
+        self._contents: list[tuple[Any, Any]] = []
         self._kept: dict[int, Any] = {}
         self.on_restore(self._kept.clear)
         self.on_restore(self._contents.clear)
-        self.on_restore(self._empty_again)
+        self.on_restore(self._clear_those_that_were_empty)
 
     def keep_modules(self, modules: Iterable[nn.Module]) -> None:
-        """Remember these modules' attributes and tables, and the objects in them."""
+        """Save these modules' attributes, and the containers and objects among them."""
         fresh = {id(module): module for module in modules if id(module) not in self._kept}
         self._kept.update(fresh)
-        self._keep_modules(list(fresh.values()), _DEPTH)
+        self._keep_modules(list(fresh.values()), _MAX_DEPTH)
 
-    def keep(self, value: Any, depth: int = _DEPTH) -> None:
-        """Remember a container or an object, and what it holds."""
-        if type(value) in _IGNORED or not depth or not self._first_time(value):
+    def keep(self, value: Any, depth: int = _MAX_DEPTH) -> None:
+        """Save a module, container, array, generator or object, and its contents to `depth`."""
+        if type(value) in _IGNORED or not depth or not self._is_first_visit(value):
             return
         held: Iterable[Any] = ()
         if isinstance(value, nn.Module):
@@ -88,12 +105,15 @@ class Snapshot:
                 self.keep(item, depth - 1)
 
     def has_changed(self) -> bool:
-        """Whether any object or container now holds other things, the tracer's own aside."""
-        return any(self._were_empty) or any(starmap(_holds_other_things, self._contents))
+        """Tell whether any saved object or container now has other contents.
+
+        The attributes that the tracer itself sets do not count, and nor do the values of tensors.
+        """
+        return any(self._were_empty) or any(starmap(_contents_differ, self._contents))
 
     def keep_tensor(self, tensor: Tensor) -> None:
-        """Call before a write to a tensor that was there before the trace."""
-        if self._first_time(tensor := torch_compat.unwrapped(tensor)):
+        """Save a tensor's values and metadata. Call this before an op writes to the tensor."""
+        if self._is_first_visit(tensor := torch_compat.unwrapped(tensor)):
             with torch_compat.no_transforms():
                 self._keep_tensor(tensor)
 
@@ -110,15 +130,20 @@ class Snapshot:
         storage = storage_of(tensor)
         if storage is None or _has_own_dispatch(tensor):
             self.on_restore(partial(_reset_values, tensor, tensor.detach().clone()))
-        elif not tensor.is_meta and self._first_time(storage):
+        elif not tensor.is_meta and self._is_first_visit(storage):
             self.on_restore(partial(_reset_storage, storage, storage.clone()))
 
     def keep_earlier_values(self, tensor: Tensor, values: Tensor, version: int | None) -> None:
-        """Call after a write that nothing announced, with a copy from before it."""
+        """Save a tensor after a write that its op did not declare.
+
+        `values` and `version` are a copy of the tensor and its version counter from before the
+        write.
+        """
         self.on_restore(partial(_reset_tensor, tensor, tensor.data, tensor.requires_grad, version))
         self.on_restore(partial(_reset_values, tensor.data, values))
 
     def keep_hooks(self, tensor: Tensor) -> None:
+        """Save a tensor's gradient hooks, so that those added by the run are removed."""
         for name, hooks in torch_compat.gradient_hooks(tensor).items():
             if hooks is not None:
                 self._keep_dict(hooks)
@@ -126,35 +151,38 @@ class Snapshot:
                 self.on_restore(partial(_remove_hooks, tensor, name))
 
     def keep_gradient(self, tensor: Tensor) -> None:
+        """Save a leaf tensor's `.grad`, before a backward pass sets it or adds to it."""
         if tensor.is_leaf:
             self.on_restore(partial(setattr, tensor, "grad", tensor.grad))
             if tensor.grad is not None:
                 self.keep_tensor(tensor.grad)
 
-    def _empty_again(self) -> None:
+    def _clear_those_that_were_empty(self) -> None:
         for container in filter(None, self._were_empty):
             container.clear()
 
-    def _first_time(self, value: Any) -> bool:
+    def _is_first_visit(self, value: Any) -> bool:
+        """Mark a value as saved, and return whether it was not marked before."""
         if id(value) in self._kept:
             return False
         self._kept[id(value)] = value
         return True
 
     def _keep_dict(self, value: dict[Any, Any]) -> Iterable[Any]:
+        """Save a dict shallowly, and return its values."""
         saved = dict(value)
         self.on_restore(partial(_reset_dict, value, saved))
         self._contents.append((value, saved))
         return saved.values()
 
     def _keep_dicts(self, dicts: list[dict[Any, Any]]) -> None:
-        """Remember which items these dicts have, but nothing of what is inside the items."""
+        """Save many dicts shallowly, with one entry in the log for all of them."""
         saved = list(map(dict, dicts))
         self.on_restore(partial(_reset_dicts, dicts, saved))
         self._contents += zip(dicts, saved, strict=True)
 
     def _keep_modules(self, modules: list[nn.Module], depth: int) -> None:
-        """Remember the modules all at once.
+        """Save the attributes of many modules in bulk.
 
         A module has some 25 attributes, of which most are numbers or empty tables of hooks. Sorting
         those out with `map` and `filter` is several times quicker than a loop in Python.
@@ -166,14 +194,14 @@ class Snapshot:
         values = list(chain.from_iterable(map(dict.values, saved)))
         kinds = list(map(type, values))
 
-        def of_kinds(wanted: Container[type]) -> list[Any]:
+        def of_types(wanted: Container[type]) -> list[Any]:
             return list(compress(values, map(wanted.__contains__, kinds)))
 
-        containers = of_kinds(_MUTABLE)
+        containers = of_types(_MUTABLE)
         self._were_empty += filterfalse(None, containers)
-        others = [*filter(None, containers), *of_kinds(set(kinds) - _MUTABLE - _IGNORED)]
+        others = [*filter(None, containers), *of_types(set(kinds) - _MUTABLE - _IGNORED)]
 
-        # torch's own tables are not searched: what a hook collects is the hook's own business.
+        # torch's own tables are saved but not searched, so the user's hooks keep what they collect.
         tables = {
             name: list(filter(None, map(dict.get, saved, repeat(name)))) for name in _OWN_TABLES
         }
@@ -184,11 +212,11 @@ class Snapshot:
             if not is_literal and id(value) not in own:
                 self.keep(value, depth)
 
-        tensors = of_kinds({Tensor}) if Tensor in kinds else []
+        tensors = of_types({Tensor}) if Tensor in kinds else []
         tensors += [each for name in _TENSOR_TABLES for t in tables[name] for each in t.values()]
         attributes = [tensor.__dict__ for tensor in tensors if tensor is not None]
         self._were_empty += filterfalse(None, attributes)
-        self._keep_dicts(list(filter(self._first_time, filter(None, attributes))))
+        self._keep_dicts(list(filter(self._is_first_visit, filter(None, attributes))))
 
 
 _TENSOR_TABLES = (torch_compat.PARAMETERS, torch_compat.BUFFERS)
@@ -207,7 +235,7 @@ _OWN_TABLES = torch_compat.HOOK_TABLES | {
 
 
 def same_bytes(first: Tensor, second: Tensor) -> bool:
-    """Equality for which NaN equals NaN."""
+    """Tell whether two tensors are equal bit for bit, so that NaN equals NaN."""
     if first.shape != second.shape or first.is_quantized:
         return first.shape == second.shape and torch.equal(first, second)
     flat = (
@@ -218,7 +246,11 @@ def same_bytes(first: Tensor, second: Tensor) -> bool:
 
 
 def _is_plain_data(value: Any) -> bool:
-    """Loggers, locks, queues and process groups are alive: rewinding them would do harm."""
+    """Tell whether it is safe to restore an object's attributes.
+
+    Most objects of torch, modflow and the standard library are left alone, because resetting a
+    logger, a lock, a queue or a process group would break it.
+    """
     if isinstance(value, types.SimpleNamespace | Namespace | Optimizer | LRScheduler):
         return True
     package = str(type(value).__module__).partition(".")[0]
@@ -230,38 +262,43 @@ def _has_own_dispatch(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def _same(now: Any, saved: Any) -> bool:
+def _same_items(now: Any, saved: Any) -> bool:
     return len(now) == len(saved) and all(map(operator.is_, now, saved))
 
 
-def _holds_other_things(holder: Any, saved: Any) -> bool:
+def _contents_differ(holder: Any, saved: Any) -> bool:
+    """Tell whether a container's items or an object's attributes differ from the saved ones."""
     if not isinstance(saved, dict):
-        return not _same(holder, saved)
+        return not _same_items(holder, saved)
     now = holder if isinstance(holder, dict) else attributes(holder)
     moved = compress(saved, map(operator.is_not, dict.values(now), saved.values()))
     names = {*moved, *(dict.keys(now) ^ saved.keys())} - _SET_BY_TRACER
-    return not all(_is_same(dict.get(now, name), saved.get(name)) for name in names)
+    return not all(_same_value(dict.get(now, name), saved.get(name)) for name in names)
 
 
-def _is_same(first: Any, second: Any) -> bool:
+def _same_value(first: Any, second: Any) -> bool:
     return first is second or (type(first) is type(second) in LITERALS and first == second)
 
 
 def _refill(container: Any, saved: list[Any]) -> None:
-    if not _same(container, saved):
+    """Restore the items of a list, set or deque in place."""
+    if not _same_items(container, saved):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(saved)
 
 
 def _reset_dict(container: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    if not (_same(container.values(), saved.values()) and _same(container, saved)):
+    """Restore a dict's items and their order in place."""
+    if not (_same_items(container.values(), saved.values()) and _same_items(container, saved)):
         base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
-        base.clear(container)  # subclasses may forbid or redefine these
+        base.clear(container)  # A subclass may forbid or redefine these methods.
         for key, value in saved.items():
             base.__setitem__(container, key, value)
 
 
 def _reset_dicts(dicts: list[dict[Any, Any]], saved: list[dict[Any, Any]]) -> None:
+    """Restore many dicts, after one quick check for the usual case that none has changed."""
+
     def flat(each: list[dict[Any, Any]]) -> Iterator[Any]:
         return chain(*each, *map(dict.values, each))
 
@@ -274,6 +311,7 @@ def _reset_dicts(dicts: list[dict[Any, Any]], saved: list[dict[Any, Any]]) -> No
 def _reset_modules(
     modules: list[nn.Module], classes: list[type], saved: list[dict[str, Any]]
 ) -> None:
+    """Restore the attributes and the class of each module."""
     for module, cls, before in zip(modules, classes, saved, strict=True):
         state = module.__dict__
         state.update(before)
@@ -284,6 +322,7 @@ def _reset_modules(
 
 
 def _reset_attributes(value: Any, saved: dict[str, Any]) -> None:
+    """Restore an object's attributes, bypassing any `__setattr__` of its class."""
     state = getattr(value, "__dict__", {})
     for name in attributes(value).keys() - saved.keys():
         object.__delattr__(value, name)
@@ -295,11 +334,12 @@ def _reset_attributes(value: Any, saved: dict[str, Any]) -> None:
 
 
 def _reset_tensor(tensor: Tensor, data: Tensor, requires_grad: bool, version: int | None) -> None:
+    """Restore a tensor's shape, storage, `requires_grad` and version, but not its values."""
     if not _has_own_dispatch(tensor) and tensor.layout is torch.strided:
         tensor.data = data
     if tensor.is_leaf and tensor.requires_grad != requires_grad:
         tensor.requires_grad = requires_grad
-    if version is not None:  # or a backward pass that is still pending would refuse to run
+    if version is not None:  # Otherwise a pending backward pass would refuse to run.
         torch_compat.set_version(tensor, version)
 
 

@@ -1,4 +1,9 @@
-"""The Python code that is running an op: where it is, and what it does with the result."""
+"""Inspects the Python code that is running an op: where it is, and what it does with the result.
+
+The stack gives the file and line for notes and errors. The source at that line tells a mere check,
+such as `assert x.min() >= 0`, from a value read that may make the model take another branch. Code
+counts as the user's if it lies outside both torch and modflow.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +23,7 @@ import torch
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _MODFLOW = str(Path(__file__).parents[2]) + os.sep
 _PLUMBING = (_MODFLOW, *(_TORCH + name for name in ("overrides.py", "_tensor.py")))
-# These read values to check arguments and pick kernels, which moves no edge.
+# These parts of torch read values only to check arguments and pick kernels, which changes no edge.
 _TORCH_CHECKS = tuple(_TORCH + name for name in ("nn" + os.sep, "distributions", "ao", "__init__"))
 
 
@@ -39,19 +44,26 @@ def is_users_file(filename: str) -> bool:
 
 
 def is_plumbing(frame: FrameType) -> bool:
-    """Whether the frame only hands a call on to the tracer."""
+    """Tell whether a frame is modflow's, or is torch code that only forwards an op to a mode."""
     return frame.f_code.co_filename.startswith(_PLUMBING)
 
 
 def users_line() -> str:
-    """The innermost line of the user's code that is running."""
+    """Return the innermost running line of the user's code, such as "model.py:88".
+
+    If none of the user's code is running, as in a bare `nn.Sequential`, the line is torch's.
+    """
     frame = next(filter(is_users, _model_frames()), None)
     frame = frame or next(filterfalse(is_plumbing, _model_frames()), sys._getframe())
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
 def innermost(places: Iterable[tuple[FrameType, int]]) -> str:
-    """The deepest line of the user's own code in a traceback, or else of torch's."""
+    """Describe the deepest line of the user's code in a traceback, or else torch's deepest.
+
+    `places` comes from `traceback.walk_tb`. The result is like "/src/model.py:88, in forward", or
+    is empty if all the frames are plumbing.
+    """
     outside = [place for place in places if not is_plumbing(place[0])]
     users = [place for place in outside if is_users(place[0])]
     if not outside:
@@ -61,7 +73,12 @@ def innermost(places: Iterable[tuple[FrameType, int]]) -> str:
 
 
 def is_only_a_check() -> bool:
-    """Whether the value being read can only make the run fail or warn, and not take another way."""
+    """Tell whether the current value read can only make the run raise or warn.
+
+    That is so in torch's own argument checks, in an `assert` or `raise`, and in the test of an `if`
+    that ends by raising or only warns. The last two do not count inside a `try` that could catch
+    the exception and go on. Without the source, a read in the user's code is never a check.
+    """
     frames = [frame for frame in _model_frames() if not is_plumbing(frame)]
     if not frames or frames[0].f_code.co_filename.startswith(_TORCH_CHECKS):
         return True
@@ -72,19 +89,22 @@ def is_only_a_check() -> bool:
 
 
 def is_torchs_choice() -> bool:
-    """Whether the running code is torch's own, which tests sizes only to choose a kernel."""
+    """Tell whether the running code is torch's own, which tests sizes only to choose a kernel."""
     frame = next((frame for frame in _model_frames() if not is_plumbing(frame)), None)
     return frame is not None and frame.f_code.co_filename.startswith(_TORCH_CHECKS)
 
 
 def is_in_a_module() -> bool:
-    """Whether the code that is reading a value has a module at hand, and so could choose layers."""
+    """Tell whether the code that reads a value has a module among its local variables.
+
+    Such code could use the value to choose which layers run, while a plain helper could not.
+    """
     reader = next(frame for frame in _model_frames() if not is_plumbing(frame))
     return any(isinstance(value, torch.nn.Module) for value in reader.f_locals.values())
 
 
 def _model_frames() -> Iterator[FrameType]:
-    """The stack from here up to where modflow called the model."""
+    """Yield the stack's frames from the innermost out to where modflow called the model."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code is not MODEL_BOUNDARY:
         yield frame
@@ -92,6 +112,7 @@ def _model_frames() -> Iterator[FrameType]:
 
 
 def _only_raises(statement: ast.stmt | None, line: int) -> bool:
+    """Tell whether a value that a statement reads at `line` only decides to raise or warn."""
     if isinstance(statement, ast.Assert | ast.Raise):
         return True
     if not isinstance(statement, ast.If) or line > (statement.test.end_lineno or 0):
@@ -101,7 +122,7 @@ def _only_raises(statement: ast.stmt | None, line: int) -> bool:
 
 
 def _only_warns(statement: ast.If) -> bool:
-    """Whether it does nothing but put a text together and pass it to a warning."""
+    """Tell whether an `if` statement only builds a message and passes it to a warning."""
     last = statement.body[-1]
     call = last.value if isinstance(last, ast.Expr) else None
     if statement.orelse or not isinstance(call, ast.Call) or "warn" not in ast.unparse(call.func):
@@ -110,6 +131,7 @@ def _only_warns(statement: ast.If) -> bool:
 
 
 def _only_makes_text(statement: ast.stmt) -> bool:
+    """Tell whether a statement only assigns or appends string literals and f-strings."""
     if isinstance(statement, ast.If):
         return all(map(_only_makes_text, statement.body + statement.orelse))
     value = statement.value if isinstance(statement, ast.Assign | ast.AugAssign) else None
@@ -118,7 +140,7 @@ def _only_makes_text(statement: ast.stmt) -> bool:
 
 
 def _would_catch(frame: FrameType) -> bool:
-    """Whether an exception at this line could be caught there, and the run go on."""
+    """Tell whether a `try` in this frame could catch an exception from its line and go on."""
     return any(
         isinstance(statement, ast.Try)
         and frame.f_lineno <= (statement.body[-1].end_lineno or 0)
@@ -128,19 +150,22 @@ def _would_catch(frame: FrameType) -> bool:
 
 
 def _statements_around(frame: FrameType) -> list[ast.stmt]:
-    """Those that hold the running line, from the outside in. None are known without the source."""
+    """Return the statements around a frame's line, outermost first, or `[]` without source."""
     linecache.lazycache(frame.f_code.co_filename, frame.f_globals)
     return _statements_at(frame.f_code, frame.f_code.co_filename, frame.f_lineno)
 
 
 @lru_cache(maxsize=2**10)
 def _statements_at(code: CodeType, filename: str, line: int) -> list[ast.stmt]:
-    """`code` is part of the key, since a file may be changed and imported again."""
+    """Return the statements that contain a line, within the innermost function.
+
+    `code` is unused but is part of the cache key, because a file may be edited and imported again.
+    """
     found: list[ast.stmt] = []
     node = _parsed("".join(linecache.getlines(filename)))
     while node is not None:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            found.clear()  # a `try` around a definition catches nothing of its calls
+            found.clear()  # A `try` around a definition does not cover calls of the function.
         elif isinstance(node, ast.stmt):
             found.append(node)
         parts = (each for each in ast.iter_child_nodes(node) if _holds_line(each, line))

@@ -1,4 +1,8 @@
-"""Carrying out one op without harm to what was there before the run."""
+"""Carries out each op so that the tensors from before the run can be restored.
+
+The executor stands between the recorder and the runner. It saves the weights, buffers and inputs
+that an op may write to, checks indices before a kernel sees them, and notes where a run failed.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from modflow.tracing.ops.index_checks import BadIndex
 from modflow.tracing.recording.limits import Stop
 from modflow.tracing.runners.real import OpCall, Runner, has_values
 
-_LARGE = 2**20  # bytes
+_LARGE_WEIGHT_BYTES = 2**20
 
 
 class Executor:
@@ -30,11 +34,11 @@ class Executor:
     ) -> None:
         self.runner = runner
         self.failure: Failure | None = None
-        self.errors: list[BaseException] = []  # all of them
+        self.errors: list[BaseException] = []  # Every exception so far, not only the latest.
         self._snapshot, self._calls, self._weights = snapshot, calls, weights
 
     def simulate(self, call: OpCall) -> Any:
-        """The result of an op that the runner skips."""
+        """Return the runner's substitute for the result of an op that it skips."""
         try:
             if call.op.values.check_indices:
                 self._check_indices(call)
@@ -44,7 +48,7 @@ class Executor:
             raise
 
     def compute(self, call: OpCall) -> tuple[Any, Sequence[int]]:
-        """The op's result, and the positions of the operands that it wrote to."""
+        """Run an op, and return its result and the positions of the operands that it wrote to."""
         try:
             if call.op.is_value_read:
                 if call.op.kind in (Kind.MEMORY, Kind.POINTER):
@@ -63,7 +67,15 @@ class Executor:
         suspects: Sequence[Any],
         index_bound: int | None = None,
     ) -> None:
-        """Note where an exception was raised. Its passing through the callers changes nothing."""
+        """Record an exception as `failure`, in the module call that is running.
+
+        Only the first report of an exception counts, so `failure` names the innermost call and not
+        the callers that it passes through. A `Stop` is never replaced by a later exception.
+
+        Args:
+            suspects: The `Value` of each tensor that may be to blame, or None for an unknown one.
+            index_bound: If the suspect is an index that is out of range, the size that it exceeded.
+        """
         earlier = self.failure and self.failure.error
         if earlier is not error:
             self.errors.append(error)
@@ -72,6 +84,7 @@ class Executor:
             self.failure = Failure(error, self._calls.current, nodes, index_bound)
 
     def _fail_in(self, call: OpCall, error: BaseException) -> None:
+        """Record an op's exception. The suspects are the bad index, or else all operands."""
         if isinstance(error, BadIndex):
             pairs = zip(call.tensors, call.values, strict=True)
             suspects = [value for tensor, value in pairs if tensor is error.index]
@@ -80,8 +93,9 @@ class Executor:
             self.fail(error, call.values)
 
     def _compute(self, call: OpCall) -> tuple[Any, Sequence[int]]:
+        """Save all that an op is known to change, and then run it."""
         op, signature = call.op, call.signature
-        self._keep(call, (*signature.written, *signature.updated))
+        self._keep_operands(call, (*signature.written, *signature.updated))
         if op.autograd.sets_gradients:
             for tensor in (*self._weights, *call.tensors):
                 self._snapshot.keep_gradient(tensor)
@@ -89,12 +103,14 @@ class Executor:
             self._snapshot.keep_hooks(call.tensors[0])
         if op.is_vetted or op.shapes.broadcasts or (op.memory.is_view and op.is_builtin):
             return self.runner.compute(call), signature.written
-        return self._compute_unlisted(call)
+        return self._compute_unvetted(call)
 
-    def _compute_unlisted(self, call: OpCall) -> tuple[Any, Sequence[int]]:
-        """Some kernels write to operands without declaring it, so those at risk are compared.
+    def _compute_unvetted(self, call: OpCall) -> tuple[Any, Sequence[int]]:
+        """Run an op that may write without declaring it, and find such writes by comparison.
 
-        Torch's own do so only to statistics and the like. A custom kernel may write to anything.
+        The operands at risk are copied first. A built-in op makes such writes only to state like
+        running statistics, so only its older non-parameter operands are copied. A custom kernel may
+        write to any operand.
         """
         before = {
             at: tensor.detach().clone()
@@ -117,23 +133,26 @@ class Executor:
                         self._snapshot.keep_earlier_values(call.tensors[at], saved, versions[at])
         return result, (*call.signature.written, *changed)
 
-    def _keep(self, call: OpCall, positions: Sequence[int]) -> None:
+    def _keep_operands(self, call: OpCall, positions: Sequence[int]) -> None:
+        """Save the operands at these positions, if they existed before the run."""
         for at in positions:
             if call.values[at].memory.is_older and isinstance(call.tensors[at], Tensor):
                 self._snapshot.keep_tensor(call.tensors[at])
 
     def _keep_exposed(self, call: OpCall) -> None:
-        """Whoever gets at the memory may write to it."""
-        # A quantized model hands a pointer to every weight to its kernels, and would not fit twice.
+        """Save a tensor before `numpy()` or `data_ptr()` lets other code write to it unseen."""
+        # A quantized model passes a pointer to every weight to its kernels. Copying them all would
+        # double its memory.
         is_large_weight = (
-            isinstance(call.tensors[0], nn.Parameter) and call.specs[0].nbytes > _LARGE
+            isinstance(call.tensors[0], nn.Parameter) and call.specs[0].nbytes > _LARGE_WEIGHT_BYTES
         )
         if call.op.kind is Kind.MEMORY or not is_large_weight:
-            self._keep(call, (0,))
+            self._keep_operands(call, (0,))
 
     def _check_indices(self, call: OpCall) -> None:
+        """Raise `BadIndex` if an integer operand with known values is out of range."""
         if call.op.memory.is_view and len(call.tensors) == 1:
-            return  # plain slicing, which every kernel checks
+            return  # This is plain slicing, which every kernel checks itself.
         known = {
             id(tensor): tensor
             for tensor, value in zip(call.tensors, call.values, strict=True)

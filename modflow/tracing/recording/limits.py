@@ -1,4 +1,8 @@
-"""Ending a run from inside: when it needs values, or does not end by itself."""
+"""Ends a run early: when it needs values that were skipped, or when it seems endless.
+
+A generation loop may never stop on an example input. `Budget` ends it by counting ops, and by
+watching for a tensor that grows on every pass, as a key-value cache does.
+"""
 
 from __future__ import annotations
 
@@ -6,21 +10,24 @@ from collections.abc import Hashable
 
 from modflow.options import Limits
 
-_READS_PER_OP = 10  # asking for a shape is about this much quicker than an op
-_STEADY_GROWTH = 10  # times in a row; more than the levels of any image pyramid
-_GROWN_OP_COST = 4  # no earlier result of such an op can be used again
-_COPIES = 64  # of the largest growing tensor, that may be made in all
+_READS_PER_OP = 10  # Reading a shape is about this many times quicker than an op.
+# A result that grows this often in a row is in a loop. No image pyramid has so many levels.
+_GROWTHS_IN_A_ROW = 10
+_GROWN_OP_COST = 4  # Such an op counts extra, as its new shape misses every cache.
+_COPIES = 64  # All growing results together may take this many times `growth_bytes`.
 
 
 class Stop(BaseException):
-    """Ends a run from inside. It is no Exception, so that `forward` cannot swallow it."""
+    """Ends a run early. It is not an `Exception`, so the model's `except Exception` misses it."""
 
 
 class NeedsValues(Stop):
-    """The run cannot go on without values that were never computed."""
+    """A shape-only run cannot go on. The message says why, and completes a sentence."""
 
 
 class OverLimit(Stop):
+    """The run exceeded a limit. `limit` names the field of `Limits`, and `value` is its size."""
+
     def __init__(self, limit: str, value: int) -> None:
         self.limit, self.value = limit, value
 
@@ -32,7 +39,8 @@ class Budget:
         self.ops = 0.0
         self._limits, self._most_ops = limits, limits.ops_for(0)
         self._most_bytes = limits.growth_bytes
-        self._latest: dict[Hashable, tuple[int, int]] = {}  # size, and how often it has grown
+        # For each place: the size of its last result, and how many times in a row that has grown.
+        self._latest: dict[Hashable, tuple[int, int]] = {}
         self._grown_bytes = 0
 
     def allow_for(self, modules: int) -> None:
@@ -45,16 +53,22 @@ class Budget:
             raise OverLimit("ops", self._most_ops)
 
     def count_read(self) -> None:
+        """Count a read of a tensor's shape, dtype or device, as a fraction of an op."""
         self.count(1 / _READS_PER_OP)
 
     def count_result(self, place: Hashable, nbytes: int, is_computed: bool) -> None:
-        """Watch for a result that is larger each time that the same place makes it."""
+        """Track the size of an op's result, and raise `OverLimit` if it keeps growing too far.
+
+        Args:
+            place: Identifies the op and its module, and is equal on each pass through a loop.
+            is_computed: Whether the result has values. A meta tensor takes no memory.
+        """
         before, times = self._latest.get(place, (0, -1))
         if nbytes == before:
             return
         times = times + 1 if nbytes > before else 0
         self._latest[place] = nbytes, times
-        if times >= _STEADY_GROWTH:
+        if times >= _GROWTHS_IN_A_ROW:
             self.count(_GROWN_OP_COST)
             if is_computed:
                 self._grown_bytes += nbytes

@@ -1,4 +1,8 @@
-"""Running for real with offloaded weights, each of which is loaded only for the op that uses it."""
+"""The runner for a real run of a model with offloaded weights.
+
+`modules/offload.py` has removed accelerate's hooks, so the weights stay on `meta`. Each is loaded
+only for the op that uses it, and the whole model never has to fit in memory.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +17,15 @@ from modflow.tracing.runners.real import OpCall, Runner
 
 
 class OffloadedRunner(Runner):
+    """Computes every op, with loaded copies in place of the offloaded weights."""
+
     def __init__(self, offloaded: Offloaded) -> None:
         self._loaders, self._home = offloaded.loaders, offloaded.devices[0]
 
     def compute(self, call: OpCall) -> Any:
         tensors = [self._loaded(tensor) for tensor in call.tensors]
-        # Under a device map, the hooks took activations to the device of the next weights.
+        # Under a device map, the removed hooks moved activations to the device of the next weights.
+        # That has to happen here instead.
         devices = [tensor.device for tensor in tensors if not tensor.is_cpu]
         if devices and not call.signature.written and not call.op.shapes.changes_device:
             tensors = [tensor.to(devices[-1]) if tensor.ndim else tensor for tensor in tensors]
@@ -34,12 +41,16 @@ class OffloadedRunner(Runner):
     def read_metadata(
         self, op: ops.Op, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        """Answer as usual, except that an offloaded weight reports the execution device."""
         if op.shapes.device_rule and args and id(args[0]) in self._loaders:
             return op.shapes.device_rule(self._home)
         return func(*args, **kwargs)
 
     def _loaded(self, tensor: Tensor) -> Tensor:
-        """A copy, since what is offloaded to the CPU would be the model's only one."""
+        """Return a copy of an offloaded weight's values, or any other tensor as it is.
+
+        Without the copy, an in-place op could change the only values that the model has.
+        """
         load = self._loaders.get(id(tensor))
         if load is None:
             return tensor

@@ -1,4 +1,7 @@
-"""Running for real, and what every runner does."""
+"""Defines `Runner`, which computes every op for real and is the base class of the other runners.
+
+Its methods are the contract between the recorder and a runner, and an `OpCall` is what they pass.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,10 @@ from modflow.tracing.recording.notes import Notes
 
 @dataclass(slots=True)
 class OpCall:
-    """One call of an op, about to be carried out. `tensors`, `values` and `specs` run parallel."""
+    """One call of an op that is about to be carried out.
+
+    `tensors` are the op's operands in order. `values` and `specs` have one entry for each of them.
+    """
 
     op: Op
     signature: Signature
@@ -27,10 +33,10 @@ class OpCall:
     tensors: list[Any]
     values: list[Value]
     specs: tuple[TensorSpec, ...]
-    gives_size: bool = False  # set by a runner whose result stands for a number, not a tensor
+    gives_size: bool = False  # Set by a runner whose result stands for a number, not a tensor.
 
     def is_sized_by_values(self) -> bool:
-        """Whether the shape of the result may depend on the values of the operands."""
+        """Tell whether the result's shape may depend on the operands' values, as in `x[mask]`."""
         test, sizes = self.op.values.decide_shape, self.signature.sizes
         if sizes and any(self.values[at].depends for at in sizes):
             return True
@@ -41,33 +47,37 @@ class OpCall:
 
 
 class Runner:
-    """Decides how the ops of one run are carried out. This one computes them all.
+    """Decides how the ops of one run are carried out. This base class computes them all.
 
-    A runner adds no node and protects nothing: the tracer records the same facts with each.
+    A runner adds no nodes and saves no tensors. The recorder and the executor do that, in the same
+    way for every runner.
     """
 
     name = "real"
-    skips_layers = False  # whether `result_without_running` is worth asking
+    skips_layers = False  # Whether `result_without_running` can ever return a result.
 
     def start(self, notes: Notes) -> None:
-        """Prepare for the run. `notes` takes what the user should know about its results."""
+        """Prepare for the run. Any assumption that the runner makes is added to `notes`."""
 
     def compute(self, call: OpCall) -> Any:
-        """The result of a call that is not skipped."""
+        """Return the result of a call that is not skipped."""
         return call.run()
 
     def skips(self, call: OpCall) -> bool:
-        """Whether this call is left uncomputed, so that `simulate` gives its result."""
+        """Tell whether a call goes to `simulate` instead of `compute`."""
         return False
 
     def simulate(self, call: OpCall) -> Any:
-        """What stands for the result of a call that is skipped."""
+        """Return a substitute for the result of a skipped call, such as a meta tensor."""
         raise NotImplementedError
 
     def result_without_running(
         self, signature: Signature, tensors: list[Tensor], specs: tuple[TensorSpec, ...]
     ) -> Tensor | None:
-        """The result of a stock layer's op, if the layer need not run for it."""
+        """Return the result of a stock layer's one op, or None if the layer has to run.
+
+        See `recording/shortcut.py`.
+        """
         return None
 
     def read_metadata(
@@ -77,11 +87,11 @@ class Runner:
         return func(*args, **kwargs)
 
     def read_values(self, call: OpCall) -> Any:
-        """Hand a tensor's values to Python."""
+        """Return the result of a value read, such as `item()` or `tolist()`."""
         return call.run()
 
     def alias(self, tensor: Any) -> Any:
-        """Another object for the same values and the same memory."""
+        """Return a second tensor object on the same memory, which can have a node of its own."""
         if tensor.requires_grad and torch.is_grad_enabled():
             alias = tensor.view_as(tensor) if tensor.layout is torch.strided else tensor.clone()
         else:
@@ -95,6 +105,6 @@ class Runner:
 
 
 def has_values(tensor: Any, value: Value) -> bool:
-    """Whether this is an ordinary tensor that holds what a real run would have put there."""
+    """Tell whether a tensor is plain and dense, and holds the values that a real run gives it."""
     is_plain = type(tensor) in (Tensor, nn.Parameter) and value.spec.stride is not None
     return is_plain and not tensor.is_meta and not value.memory.is_stale
