@@ -2,10 +2,11 @@
 
 Each section prints one table or a few lines for docs/benchmarks.md. Other tools are measured in the
 same run as modflow. A time is a median of whole calls, and no call reuses a result of an earlier
-one. The functions named `measure_...` run in a process of their own.
+one, apart from what torch's schemas say of an op and its arguments. The functions named `measure_...` run in a process of their own.
 """
 
 import argparse
+import compileall
 import gc
 import os
 import platform
@@ -15,6 +16,7 @@ import sys
 import time
 from contextlib import suppress
 from copy import deepcopy
+from functools import partial
 
 import torch
 from torch import nn
@@ -72,13 +74,13 @@ def build(name):
     return cls(cls.config_class(use_cache=False)).eval(), torch.randint(1000, (1, 128))
 
 
-def time_tool(tool):
-    """Return the tool's time for each model, or None for a model on which the tool fails.
+def time_tools(tools, rounds):
+    """Return each tool's median time by model, or None for a model on which the tool fails.
 
-    Another tool is timed both on the CPU and on `meta`, and gets the better of the two times.
+    The tools take turns, so that a slow spell of the machine hits them alike. Another tool is timed
+    both on the CPU and on `meta`, and gets the better of the two times.
     """
-    if tool != "modflow":
-        peer = __import__(tool)
+    peer = __import__(tools[-1])
     calls = {
         "modflow": lambda model, x: modflow.layer_graph(model, input_data=x),
         "torchview": lambda model, x: peer.draw_graph(
@@ -86,25 +88,29 @@ def time_tool(tool):
         ),
         "torchlens": lambda model, x: peer.trace(model, x),
     }
-    best = {}
+    best = {tool: {} for tool in tools}
     for name in (*VISION, *TEXT):
         model, x = build(name)
-        times = []
-        for device in ("cpu",) if tool == "modflow" else ("cpu", "meta"):
-            given = deepcopy(model).to(device), x.to(device)
-            try:
-                calls[tool](*given)  # A warm-up, so that lazy imports are not timed.
-            except Exception:
-                continue
-            repeats = {"modflow": 15, "torchview": 5, "torchlens": 1}[tool]
-            times.append(seconds(lambda given=given: calls[tool](*given), repeats))
-        best[name] = min(times, default=None)
+        working = {}
+        for tool in tools:
+            for device in ("cpu",) if tool == "modflow" else ("cpu", "meta"):
+                call = partial(calls[tool], deepcopy(model).to(device), x.to(device))
+                with suppress(Exception):
+                    call()  # A warm-up, so that lazy imports are not timed.
+                    working[call] = tool
+        turns = [[seconds(call, 1) for call in working] for _ in range(rounds)]
+        medians = list(
+            zip(working.values(), map(statistics.median, zip(*turns, strict=True)), strict=True)
+        )
+        for tool in tools:
+            best[tool][name] = min((took for each, took in medians if each == tool), default=None)
     return best
 
 
 def peers():
     """Compare the time of a trace with that of torchview and torchlens."""
-    times = {tool: alone(time_tool, tool) for tool in ("modflow", "torchview", "torchlens")}
+    # torchlens leaves its patches on torch, which would slow down the other two.
+    times = alone(time_tools, ("modflow", "torchview"), 11) | alone(time_tools, ("torchlens",), 1)
     print("| model | modflow | torchview | torchlens | times faster |\n|---|---:|---:|---:|---:|")
     ratios = []
     for name in (*VISION, *TEXT):
@@ -289,7 +295,8 @@ def measure_command(model):
     # A timm model declares its input, but a torchvision model would be traced without shapes.
     given = ["-i", ",".join(map(str, IMAGE))] if library == "torchvision" else []
     commands = ["-m", "modflow", "show", model, *given], ["-c", f"import {library}"]
-    turns = [[process_costs(*each) for each in commands] for _ in range(3)]
+    compileall.compile_dir(modflow.__path__[0], quiet=1)  # Installing a package does this too.
+    turns = [[process_costs(*each) for each in commands] for _ in range(5)]
     return [
         list(map(statistics.median, zip(*runs, strict=True))) for runs in zip(*turns, strict=True)
     ]

@@ -32,6 +32,7 @@ from modflow.cli.unfilled import run_with_unfilled_weights
 from modflow.errors import ModflowError, import_extra, suggestion
 from modflow.tracing.inputs.target import modules_in
 from modflow.tracing.recording.call_site import innermost
+from modflow.undo import without_collections
 
 T = TypeVar("T")
 
@@ -69,7 +70,8 @@ def with_model(
         if call := _TYPED_CALL.fullmatch(spec):
             model = _evaluate_call(stack.enter_context(_imported(call["where"])), call, arguments)
         elif source in _LIBRARIES and name:
-            build = _LIBRARIES[source](name, arguments)
+            # An import leaves little garbage, but the collector would spend a second looking for it.
+            build = without_collections(lambda: _LIBRARIES[source](name, arguments))
             return run_with_unfilled_weights(lambda: action(build()))
         elif source == "hf" and name:
             model = build_from_hub(name, arguments, trust_remote_code)
