@@ -2,7 +2,8 @@
 
 Each section prints one table or a few lines for docs/benchmarks.md. Other tools are measured in the
 same run as modflow. A time is a median of whole calls, and no call reuses a result of an earlier
-one, apart from what torch's schemas say of an op and its arguments. The functions named `measure_...` run in a process of their own.
+one, apart from what torch's schemas say of an op and its arguments. The functions named
+`measure_...` run in a process of their own.
 """
 
 import argparse

@@ -89,7 +89,7 @@ class Saved:
         self._restore_fields(fields)
 
     def _saved_fields(self) -> Fields:
-        """Return the fields to save. A copy gets these too."""
+        """Return the fields to save. `copy.copy` and `copy.deepcopy` use these too."""
         return vars(self)
 
     def _restore_fields(self, fields: Fields) -> None:
@@ -113,6 +113,7 @@ class Reference:
 
 
 def _extraction_from_1(fields: Fields) -> None:
+    """Drop the caches, and turn the hooks from partials into objects."""
     del fields["originals"], fields["memory"]
     fields["hooks"] = fields.pop("taps")
     for module in {*fields["model"].modules(), fields["entry"]}:
@@ -140,7 +141,8 @@ _MIGRATIONS: dict[tuple[int, str], Callable[[Fields], None]] = {
 
 # The names in files of version 1, by module below `modflow.editing`, with today's tags. None stands
 # for a cache, which is dropped. Those files also name `modflow.options.Limits`, `_call_leaf` in
-# `modflow.tracing.runners.symbolic`, and the locations above that lie in `modflow.tracing`.
+# `modflow.tracing.runners.symbolic`, and the locations above that lie in `modflow.tracing`. These
+# have no alias here, so they must keep their names and places.
 _VERSION_1: dict[str, dict[str, str | None]] = {
     "copies": {"MethodCall": "method call"},
     "extraction": {},
@@ -172,6 +174,9 @@ class _Version1Module(ModuleType):
 
 
 def provide_version_1_modules() -> None:
-    """Let pickle import the modules that files of version 1 name."""
+    """Put stand-ins for the modules that files of version 1 name into `sys.modules`.
+
+    Importing `modflow.editing` calls this, and pickle imports that package first.
+    """
     for name in map("modflow.editing.{}".format, _VERSION_1):
         sys.modules[name] = _Version1Module(name)

@@ -70,7 +70,7 @@ def with_model(
         if call := _TYPED_CALL.fullmatch(spec):
             model = _evaluate_call(stack.enter_context(_imported(call["where"])), call, arguments)
         elif source in _LIBRARIES and name:
-            # An import leaves little garbage, but the collector would spend a second looking for it.
+            # An import leaves little garbage, so collections during it would only cost time.
             build = without_collections(lambda: _LIBRARIES[source](name, arguments))
             return run_with_unfilled_weights(lambda: action(build()))
         elif source == "hf" and name:

@@ -80,7 +80,7 @@ class _SkipFills(TorchFunctionMode):
 
         tensors = nested.tensors_in((args, kwargs), objects=False)
         storages = list(map(storage_of, tensors))
-        if op.memory.in_place and not op.memory.keeps_values and storages:
+        if op.memory.in_place and not op.memory.changes_only_metadata and storages:
             is_weight = type(tensors[0]) is nn.Parameter or storages[0] in self._unfilled
             if is_weight and storages[0] is not None and not op.spelling.returns_nothing:
                 self._unfilled.add(storages[0])
@@ -108,7 +108,7 @@ class _SkipFills(TorchFunctionMode):
 def _ignores_values(op: ops.Op, operands: int) -> bool:
     """Return whether an op with this many tensor operands works the same whatever they hold."""
     is_view = op.memory.is_view and operands == 1 and not op.is_value_read
-    return is_view or op.memory.keeps_values
+    return is_view or op.memory.changes_only_metadata
 
 
 def _draws_from_global_generator(func: Any, op: ops.Op, kwargs: dict[str, Any]) -> bool:

@@ -16,7 +16,7 @@ The other files serve those parts:
 - `ops/` holds all knowledge of particular torch ops, and `torch_compat.py` every private torch API.
 - `nested.py` finds and replaces the tensors inside arguments and results.
 - `replay.py` has the functions that nodes call where fx cannot express what the model did.
-- `observer.py` lets other code watch a run, with its real tensors.
+- `observer.py` lets other code watch a run's calls and their tensors.
 - `failure.py` explains a failed run, `coverage.py` finds the parts of a model that never ran, and
   `progress.py` shows a status line during a slow trace.
 """

@@ -53,7 +53,9 @@ class _Plan:
     options: TraceOptions
     example: Example
     meta_inputs: bool = True  # whether a shape-only run leaves large float inputs without values
-    assume_routing: bool = False  # whether a weightless router picks each option in turn
+    # For a mixture of experts on `meta`: whether to make up the router's choices, so that it picks
+    # the experts in turn.
+    assume_routing: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class _Attempt:
     plan: _Plan
     report: Report
     failure: Failure | None
-    saw_routing: bool
+    saw_routing: bool  # An op such as `topk` picked among options without having values.
 
     @property
     def progress(self) -> tuple[bool, float, bool]:
@@ -90,8 +92,8 @@ class Attempts:
         buffers = torch_compat.all_tensors(modules, torch_compat.BUFFERS)
         tensors = (*self._weights, *buffers, *tensors_in(example.named))
         self._is_weightless = any(id(t) not in offloaded.loaders for t in tensors if t.is_meta)
-        self._may_compute = run == "auto" and not self._is_weightless
-        self._has_leaked = False
+        self._may_compute = run == "auto" and not self._is_weightless  # A real run is an option.
+        self._has_leaked = False  # A meta tensor has outlived an attempt; see `runners/leaks.py`.
         self._tracer: Tracer | None = None
 
     def status(self) -> str:

@@ -1,6 +1,6 @@
 """Walks over a traced graph: what a node depends on, and what depends on it.
 
-All of them follow `Facts.sources`, so they pass through the bodies of layers. For
+They follow `Facts.sources`, and so pass through the bodies of layers. For
 `y = self.fc(x).view_as(z)`, the nodes upstream of `y` are the `linear` inside `fc`, its weights
 and `x`. `z` is not among them, since only its shape is used.
 """

@@ -1,9 +1,9 @@
 """What the tracer stores in the `meta` of its fx nodes. Together it describes the whole run.
 
 An fx node says how to *call* something. Its `Facts` say what the node *is*: an input, a layer, an
-op, a weight and so on, with one class for each. Lowering and editing read only these.
+op, a weight and so on, with one class for each.
 
-Every kind of node answers the same two questions, so no pass needs rules of its own for them:
+Every kind of node answers the same two questions, on which lowering and editing build:
 
 - `sources`: which nodes' values are needed to compute this one?
 - `origin`: is this node only another name for a tensor that an earlier node made?
@@ -269,7 +269,7 @@ class Failure:
 
     error: BaseException
     call: ModuleCall
-    suspects: Sequence[fx.Node] = ()  # the tensors of the op, or else those of the call
+    suspects: Sequence[fx.Node] = ()  # of the op's or the call's tensors, which may be to blame
     index_bound: int | None = None  # if the one suspect is an index: the size that it exceeded
 
 

@@ -1,7 +1,8 @@
 """The one way to watch a run: an observer is told of each module call and op, with its tensors.
 
-Subclass `Observer`, and pass an instance to `start.watch`. This one records the size of what each
-module call returns:
+Subclass `Observer`, and pass an instance to `start.watch`, which runs the model for real. An
+observer that needs no values can go to `start.trace_again` instead, which may run on shapes alone.
+This one records the norm of what each module call returns:
 
     class Norms(Observer):
         def start(self, run):

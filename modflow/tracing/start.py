@@ -64,7 +64,7 @@ def trace_model(
 
     def trace(log: UndoLog) -> Outcome:
         claimed, offloaded = _claim_model(root, log)
-        latest: list[Attempts] = []
+        latest: list[Attempts] = []  # It holds the running attempt, for the progress line.
         progress.show(
             lambda: latest[0].status() if latest else f"tracing {type(root).__name__}", log
         )
@@ -99,7 +99,8 @@ def trace_again(
 ) -> Outcome:
     """Trace a model that resembles an earlier one, such as a pruned copy, on the same example.
 
-    Every layer gets a body. The layers are the default ones, whichever the earlier trace used.
+    Every layer gets a body. The layers are the default ones, whichever the earlier trace used. The
+    run may be shape-only, so the tensors that `observer` is shown may have no values.
     """
     options = TraceOptions(earlier.mode, limits=limits, keep_bodies=True, observer=observer)
     return _trace_example(model, example, "real" if earlier.runner == "real" else "auto", options)
@@ -161,13 +162,16 @@ def _search_inputs(root: nn.Module, attempt: Callable[[Example], Outcome]) -> Ou
     """
     model = next(filter(conventions.follows_conventions, (root, unwrap(root))), None)
     failures: dict[float, str] = {}  # The first line of each error, by the nodes made before it.
-    best: list[tuple[tuple[bool, float], Outcome]] = []
+    best: list[tuple[tuple[bool, float], Outcome]] = []  # the best outcome so far, and its rank
 
     def keep_best(example: Example) -> RunFacts:
         run = run_facts((outcome := attempt(example)).graph)
-        reach = len(run.nodes) if run.failure else -sum(map(sum, coverage.idle_parts(run).values()))
-        rank = run.failure is None, reach
-        if outcome.error and reach > max(failures, default=0):
+        if run.failure:
+            rank = False, len(run.nodes)
+        else:
+            unused_parameters = sum(map(sum, coverage.idle_parts(run).values()))
+            rank = True, -unused_parameters
+        if outcome.error and len(run.nodes) > max(failures, default=0):
             failures[len(run.nodes)] = str(outcome.error).partition("\n")[0]
         if not best or rank > best[0][0] or (rank == best[0][0] and not run.failure):
             best[:] = [(rank, outcome)]

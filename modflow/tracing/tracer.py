@@ -5,8 +5,8 @@ This one runs the model on an example input and watches. It keeps fx's interface
 `is_leaf_module`, `path_of_module`, `call_module` and `create_node` decide what they decide in fx,
 and a subclass can override them.
 
-The tracer itself handles only module calls. For the rest it builds the parts in `modules/` and
-`recording/`, and hands each the other parts that it needs.
+The tracer itself handles only module calls. For the rest it builds the components in `modules/`
+and `recording/`, and hands each the others that it needs.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ class TraceOptions:
     is_layer: Matcher = matcher("stateful")  # noqa: RUF009
     limits: Limits = Limits()  # noqa: RUF009
     gradients: bool = False  # whether autograd is on
-    not_leaves: frozenset[int] = frozenset()  # the ids of childless modules that call other layers
+    not_leaves: frozenset[int] = frozenset()  # the ids of layers to treat as containers
     keep_bodies: bool = False  # whether every layer's node gets a body, even a stock layer's
     for_editing: bool = False  # whether to keep what `extract` and `graph_module` need
     observer: Observer | None = None
@@ -72,8 +72,8 @@ class Report:
     work: float  # the ops and calls that ran, which tells how far a failed run got
     caught_an_error: bool  # An op or a module raised, whether or not `forward` went on.
     used_autograd: bool
-    read_grad_mode: bool  # The model set the grad mode from what it found it to be.
-    not_leaves: frozenset[int]  # the ids of the layers that turned out to call other layers
+    read_grad_mode: bool  # The model passed `torch.is_grad_enabled()` to `set_grad_enabled`.
+    not_leaves: frozenset[int]  # the ids of the layers that called a layer which they do not hold
 
 
 class Tracer(fx.Tracer):
@@ -105,7 +105,7 @@ class Tracer(fx.Tracer):
         has the exception.
 
         Args:
-            concrete_args: All arguments by name. None stands for a placeholder for each.
+            concrete_args: All arguments by name. If None, each argument gets a symbolic input.
             positional: How many of the arguments, from the first, are passed by position.
             method: An unbound method to call on `root` instead of calling `root` itself.
         """
@@ -264,7 +264,7 @@ class Tracer(fx.Tracer):
         prepare.set_mode(modules, options.mode, snapshot)
         with torch.inference_mode(torch.is_inference_mode_enabled() and not options.gradients):
             torch.set_grad_enabled(options.gradients)
-            self._make_parts(modules)
+            self._make_components(modules)
             prepare.disable_parallelism(modules, lambda: self._has_finished, log)
             prepare.wrap_setup_hooks(modules, self._boundary.run_untraced)
             if self._proxies:
@@ -273,7 +273,7 @@ class Tracer(fx.Tracer):
             self._has_started = True
             return self._run(modules, arguments, positional)
 
-    def _make_parts(self, modules: list[nn.Module]) -> None:
+    def _make_components(self, modules: list[nn.Module]) -> None:
         options, runner = self.options, self.runner
         self._budget.allow_for(len(modules))
         sites = self._sites = Sites(self.is_leaf_module, self.path_of_module, options.not_leaves)
@@ -290,7 +290,7 @@ class Tracer(fx.Tracer):
         )
         runner.start(self._notes)
 
-        # Each of these parts serves only some runs, and is None in the others.
+        # Each of these components serves only some runs, and is None in the others.
         self._shortcut: Shortcut | None = None
         self._editing: EditingRecorder | None = None
         self._observing: Observing | None = None
@@ -306,7 +306,7 @@ class Tracer(fx.Tracer):
             self._proxies = Proxies(self, sites, builder, dataflow, recorder, self._notes)
 
     def _disconnect(self) -> None:
-        """Let go of the arguments, and of the hooks through which the parts refer back here.
+        """Let go of the arguments, and of the hooks through which components refer back.
 
         Without those cycles, the tracer is freed at once and not by the next garbage collection.
         """
@@ -394,7 +394,8 @@ class Tracer(fx.Tracer):
     def _note_if_foreign_layer(self, called: Site, layer: Site) -> None:
         """Note a layer that calls another layer which it does not hold, as through a closure.
 
-        The called layer would be hidden inside its node, so the next attempt opens it.
+        The called layer would be hidden inside the caller's node. So the next attempt treats the
+        caller as a container, and the called layer gets its own node.
         """
         names = self._sites.of_module[id(called.module)]
         is_part = any(other.layer is layer for other in names)

@@ -56,5 +56,5 @@ Users save parts with `torch.save`. Read `modflow/saved.py` before you move or r
 it lists, or change the fields of one.
 """
 
-# An absent tensor needs this file to carry out ops, but cannot import it without a cycle.
+# Importing `absent_ops` sets `Absent.new_executor`. `absent.py` cannot import it without a cycle.
 import modflow.editing.parts.absent_ops  # noqa: F401

@@ -28,21 +28,21 @@ UNKNOWN_SHAPE = 1
 QUANTIZED = frozenset({torch.quint8, torch.qint8, torch.qint32})
 
 
-class Executor(Protocol):
+class HandlesAbsentOps(Protocol):
     """Carries out ops that have an absent operand. `absent_ops.py` implements this."""
 
     def apply(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any: ...
 
 
 class _Active(threading.local):
-    executor: Executor | None = None  # that of the part which this thread is running
+    executor: HandlesAbsentOps | None = None  # that of the part which this thread is running
 
 
 active = _Active()
 
 
 class Absent(Tensor):
-    """A tensor without values. Every op on it goes to an `Executor`."""
+    """A tensor without values. Every op on it goes to an `HandlesAbsentOps`."""
 
     spec: Spec
     sources: int
@@ -50,7 +50,7 @@ class Absent(Tensor):
     # passed in its place. Code that still holds the absent tensor then computes with this one.
     value: Tensor | None = None
     # Makes an executor for an op outside any call of a part. `absent_ops.py` sets it.
-    new_executor: ClassVar[Callable[[], Executor]]
+    new_executor: ClassVar[Callable[[], HandlesAbsentOps]]
 
     def __new__(cls, spec: Spec, sources: int) -> Absent:
         shape, dtype, device = spec
@@ -86,7 +86,7 @@ class Absent(Tensor):
 class ValuesNeeded(BaseException):
     """The run needs the values of an absent tensor with these `sources`.
 
-    `line` is the line of the model's code that needs them, or empty if an output does.
+    `line` is the line of the model's code that needs them, or empty if no line is to blame.
     """
 
     def __init__(self, sources: int, line: str = "") -> None:

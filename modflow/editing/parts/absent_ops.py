@@ -6,7 +6,7 @@ depend on whether the running code is needed, or lies inside a skipped call. For
 
     op                      in needed code                    inside a skipped call
     x + 1                   an absent tensor                  the same
-    x.shape, zeros_like(x)  real; the size read is noted      real; the size read is counted
+    x.shape, zeros_like(x)  real; sets `size_was_read`        real; adds to `skipped_size_reads`
     if x.any(): ...         raises `ValuesNeeded`             the traced answer is assumed
     assert x.any()          the traced answer                 the same
     buffer.add_(x)          `buffer` is absent from then on   the same
@@ -66,8 +66,10 @@ class AbsentExecutor:
         self.skip_depth = 0  # how many skipped calls the running code lies in
         self.size_was_read = False  # Needed code has used the size of an absent tensor.
         self.skipped_size_reads = 0  # how often skipped code has done so
-        self.sizes_are_wrong = False  # A given result had another shape than the placeholders gave.
-        self.assumed_sources = 0  # of the value reads in skipped code whose answers were made up
+        self.sizes_are_wrong = (
+            False  # A tail's input has another shape than its placeholders led to.
+        )
+        self.assumed_sources = 0  # Skipped code read tensors with these sources, and got a guess.
         self.side_effects = 0  # A skipped call is cached only if it had none, such as a write.
         self._answers, self._cache = answers, cache
         self._stale = _StaleTensors()
@@ -78,7 +80,7 @@ class AbsentExecutor:
             torch_compat.remove_function_mode(self._stale)
 
     def sources_of(self, tensor: Tensor) -> int:
-        """Return the sources that a tensor lacks, which is 0 if its values are right."""
+        """Return the bits of the weights and inputs that a tensor lacks, or 0 if it lacks none."""
         if type(tensor) is Absent:
             return tensor.sources if tensor.value is None else 0
         return self._stale.sources_of(tensor) if self._stale.storages else 0

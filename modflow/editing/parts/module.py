@@ -94,12 +94,12 @@ class Extracted(copying.RunsAnother):
     def _run_with_retries(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Return the outputs by name, and run again each time that more weights had to be taken.
 
-        A second run is right only if the first has left the arguments as they were.
+        Retrying is safe only if the first attempt did not modify the arguments.
         """
         extraction = self._extraction
         has_mutable = not all(map(_is_tensor_or_immutable, (*args, *kwargs.values())))
         tensors = [] if has_mutable else nested.tensors_in((args, kwargs), objects=False)
-        versions = list(map(torch_compat.version, tensors))  # An in-place write raises these.
+        versions = list(map(torch_compat.version, tensors))  # An in-place write adds to these.
         while True:
             try:
                 if extraction.inputs:

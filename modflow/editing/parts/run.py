@@ -185,7 +185,7 @@ class Run:
             result = forward(*args, **kwargs)
         tensors = nested.tensors_in(result)
         is_all_absent = all(map(executor.sources_of, tensors)) and not nested.has_numbers(result)
-        if call.set_attributes or not (is_all_absent or is_given):
+        if call.did_set_attributes or not (is_all_absent or is_given):
             call.pass_reads_to_caller()
         _trust_preserved_shapes(tensors, operands, sources)
         is_repeatable = arguments_key is not None and not call.had_side_effects
@@ -216,7 +216,7 @@ class _SkippedCall:
     """A context in which code counts as skipped. Afterwards it tells what else that code did."""
 
     def __init__(self, executor: AbsentExecutor, module: nn.Module) -> None:
-        self.set_attributes = False  # The code assigned to an attribute of the module.
+        self.did_set_attributes = False  # The code assigned to an attribute of the module.
         self.had_side_effects = False
         self._executor, self._module = executor, module
         self._assumed_sources = 0
@@ -237,10 +237,10 @@ class _SkippedCall:
             return
         self._assumed_sources = executor.assumed_sources
         executor.assumed_sources |= self._assumed_before
-        self.set_attributes = any(
+        self.did_set_attributes = any(
             before.get(name) is not item for name, item in vars(self._module).items()
         )
-        executor.side_effects += self.set_attributes
+        executor.side_effects += self.did_set_attributes
         self.had_side_effects = executor.side_effects != self._side_effects_before
 
     def pass_reads_to_caller(self) -> None:
@@ -274,9 +274,11 @@ def _trust_preserved_shapes(
     A mixture of experts has shapes that depend on values inside, but returns its input's shape.
     Nothing is cleared if the shape of an operand is unknown itself.
     """
+    if not operands or operand_sources & absent.UNKNOWN_SHAPE:
+        return
     for tensor in results:
-        if type(tensor) is Absent and operands and tensor.spec == absent.spec_of(operands[0]):
-            tensor.sources &= ~absent.UNKNOWN_SHAPE | operand_sources
+        if type(tensor) is Absent and tensor.spec == absent.spec_of(operands[0]):
+            tensor.sources &= ~absent.UNKNOWN_SHAPE
 
 
 def _can_be_rebuilt(result: Any, tensors: Sequence[Tensor], operands: Sequence[Tensor]) -> bool:

@@ -19,8 +19,7 @@ below splits the 6 outputs of layer `a` into 3 heads of 2 channels:
 1. **Axes.** Tensor dimensions whose indices correspond one to one share an *axis*. Here the rows of
    `a.weight`, `a.bias` and the output of `a` are one axis of size 6. The `view` makes that axis the
    product of an axis of 3 and an axis of 2, and `flatten` does the same for the columns of
-   `b.weight`. An axis that must not change, such as the model's input, is *fixed* ("pinned", in
-   the terms of `AxisSystem`).
+   `b.weight`. An axis that must not change, such as the model's input, is *fixed*.
 
 2. **Units.** A *unit* is a smallest set of indices, across all axes, that can be removed. Here it
    is a head: one index of the axis of 3, two rows of `a` and two columns of `b`.

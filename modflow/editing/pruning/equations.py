@@ -42,11 +42,11 @@ def find_units(run_axes: RunAxes, fixed: Mapping[Axis, str]) -> Units:
     while True:
         units = Units(run_axes.system, fixed, ties)
         solver = AttributeSolver(run_axes, units, _trial_sizes(units))
-        if not any(map(solver.free_axes_behind, solver.unsolved)):
+        if not any(map(solver.free_axes_involved, solver.unsolved)):
             return units
         restricted: set[int] = set()
         for index in solver.unsolved:
-            equation, axes = run_axes.equations[index], solver.free_axes_behind(index)
+            equation, axes = run_axes.equations[index], solver.free_axes_involved(index)
             groups = sorted({group for axis in axes for group in units.groups_in(axis)})
             if not restricted.isdisjoint(groups):
                 continue  # The change made for an earlier equation may solve this one too.
@@ -63,7 +63,8 @@ def find_units(run_axes: RunAxes, fixed: Mapping[Axis, str]) -> Units:
 def _trial_sizes(units: Units) -> dict[int, int]:
     """Return a random number of units for each group, the same in every call.
 
-    Larger sizes test the equations as well as smaller ones, and are less often equal by accident.
+    Growing a group tests the equations just as shrinking it does, and large sizes are less often
+    equal by accident.
     """
     draw = random.Random(0).randrange
     return {group: size + draw(1, 2**12) for group, size in enumerate(units.group_sizes)}
@@ -97,7 +98,7 @@ class AttributeSolver:
         order = sorted(range(len(self._equations)), key=lambda i: _difficulty(self._equations[i]))
         self.unsolved = [index for index in order if not self._solve(index)]
 
-    def free_axes_behind(self, index: int) -> list[Axis]:
+    def free_axes_involved(self, index: int) -> list[Axis]:
         """Return the free axes in an equation, and in the equations that decided its attributes."""
         axes: list[Axis] = []
         seen, pending = {index}, [index]

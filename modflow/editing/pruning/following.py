@@ -106,7 +106,7 @@ class RunAxes:
         self.out_channels: dict[fx.Node, list[Axis]] = {}
         self.input_names: dict[Axis, str] = {}
         self._model_tensor_ids = {id(tensor) for _, _, tensor in copying.slots(model)}
-        self._slotted = cache(_with_int_positions)
+        self._with_positions = cache(_with_int_positions)
         for node in self.run.nodes:
             self.results[node] = self._follow(node, facts_of(node))
         self._fix_outputs(model)
@@ -147,14 +147,14 @@ class RunAxes:
         if isinstance(facts, InputFacts):
             system.reason = f"they are the model's input {facts.name!r}"
         sources = [facts.origin[0], *facts.reads] if facts.origin else facts.reads
-        system.pin(*(axis for source in sources for axes in self.results[source] for axis in axes))
+        system.fix(*(axis for source in sources for axes in self.results[source] for axis in axes))
         results = self._new_fixed_axes(facts.results)
         if isinstance(facts, InputFacts):
             self.input_names |= dict.fromkeys(results[0], facts.name)
         return results
 
     def _new_fixed_axes(self, specs: Sequence[TensorSpec]) -> list[Axes]:
-        return [self.system.fixed(spec.type.shape or ()) for spec in specs]
+        return [self.system.new_fixed(spec.type.shape or ()) for spec in specs]
 
     def _state_axes(self, tensor: Tensor, site: Site, name: str, spec: TensorSpec) -> Axes:
         """Return the axes of a parameter or a buffer, and create them at its first use."""
@@ -168,7 +168,7 @@ class RunAxes:
                 or isinstance(site.module, torch.jit.ScriptModule)
             ):
                 self.system.reason = f"{site.join(name)} is scripted, sparse, sharded or quantized"
-                self.system.pin(*axes)
+                self.system.fix(*axes)
         return self.state[id(tensor)].axes
 
     def _follow_op(self, node: fx.Node, facts: OpFacts) -> list[Axes]:
@@ -177,7 +177,8 @@ class RunAxes:
         line = self._numbers.lines.get(node)
         place = f"{facts.call.scope} at {line}" if line else facts.call.scope
         system.reason = f"{facts.signature.op.name} pins them, in {place}"
-        system.counts, system.read, system.made = [], [], []  # The rule fills these.
+        # The rule reports through these three lists. `reason` goes with each axis that it fixes.
+        system.size_arguments, system.in_channels, system.out_channels = [], [], []
         system.uses_indices = any(_is_later_result(user) and user.users for user in node.users)
         operands = [
             Dims(self.axes_of(operand), spec.type.shape or (), spec.dtype)
@@ -193,12 +194,15 @@ class RunAxes:
         if results is None:
             # A value read that can only raise or warn, as in an assertion, fixes nothing.
             if not (isinstance(facts, ValueReadFacts) and facts.is_check):
-                system.pin(*(axis for operand in operands for axis in operand.axes))
+                system.fix(*(axis for operand in operands for axis in operand.axes))
             results = self._new_fixed_axes(facts.results)
         else:
             size_positions = self._add_size_equations(integers, place)
-            if system.read or system.made:
-                self.in_channels[node], self.out_channels[node] = system.read, system.made
+            if system.in_channels or system.out_channels:
+                self.in_channels[node], self.out_channels[node] = (
+                    system.in_channels,
+                    system.out_channels,
+                )
         # Any other integer argument, such as a stride or a `dim`, must keep its value.
         for position, number in enumerate(integers):
             if type(number) is TrackedInt and position not in size_positions:
@@ -215,9 +219,9 @@ class RunAxes:
             The positions in `integers` of the arguments that got an equation.
         """
         system, positions = self.system, set()
-        for argument, axes, sign in system.counts:
+        for argument, axes, sign in system.size_arguments:
             if argument != sign * sum(system.sizes[axis] for axis in axes):
-                system.pin(*axes)  # It is not their size even now, as in a clipped slice.
+                system.fix(*axes)  # It is not their size even now, as in a clipped slice.
                 continue
             number = int(argument)
             if type(argument) is _IntArgument and integers:
@@ -226,10 +230,10 @@ class RunAxes:
             self.equations.append(SizeEquation(number, axes, sign, 0, place))
         return positions
 
-    # Returns the axes of the op's results, or None if the op has no rule that fits this call.
     def _apply(
         self, signature: ops.Signature, operands: list[Dims], specs: Sequence[TensorSpec]
     ) -> list[Axes] | None:
+        """Return the axes of an op's results, or None if it has no rule that fits this call."""
         rule = signature.op.channels
         if (
             rule is None
@@ -237,7 +241,7 @@ class RunAxes:
             or any(len(each.axes) != len(each.shape) for each in operands)
         ):
             return None
-        arguments = self._slotted(signature).named(operands)
+        arguments = self._with_positions(signature).named(operands)
         if isinstance(arguments.pop("out", None), Dims):
             return None
         results = apply_rule(rule, self.system, [spec.type.shape for spec in specs], arguments)
@@ -258,7 +262,7 @@ class RunAxes:
         for label, nodes in self.run.outputs:
             if label not in argument_names or len(nodes) == 1:
                 self.system.reason = "they are the model's output" + f" {label!r}" * bool(label)
-                self.system.pin(*(axis for node in nodes for axis in self.axes_of(node)))
+                self.system.fix(*(axis for node in nodes for axis in self.axes_of(node)))
 
     def _fix_shared_memory(self, model: nn.Module) -> None:
         """Fix distinct tensors that start at the same memory, since slicing would untie them."""
@@ -270,7 +274,7 @@ class RunAxes:
         for ids in ids_by_memory.values():
             for used in (self.state[key] for key in ids if len(ids) > 1 and key in self.state):
                 self.system.reason = f"{used.site.join(used.name)} shares another tensor's memory"
-                self.system.pin(*used.axes)
+                self.system.fix(*used.axes)
 
 
 def _is_later_result(node: fx.Node) -> bool:

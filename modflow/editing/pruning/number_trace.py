@@ -169,7 +169,7 @@ class _NumberObserver(Observer):
         """Record that two integers must stay equal, with the place in the model that needs it."""
         if self._run is None or not leaves_of(first):
             return
-        if not leaves_of(second) and call_site.is_torchs_choice():
+        if not leaves_of(second) and call_site.is_in_torch_internals():
             return  # torch's own code tests a size against a constant only to choose a kernel.
         if is_key and not self._allow_hashing:
             raise TypeError("unhashable type: 'TrackedInt'")

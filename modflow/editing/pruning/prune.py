@@ -49,7 +49,7 @@ def _solve_attributes(
     solver = AttributeSolver(analysis.run_axes, analysis.units, unit_counts)
     if solver.unsolved:
         index = solver.unsolved[0]
-        axes = solver.free_axes_behind(index)
+        axes = solver.free_axes_involved(index)
         involved = {group for axis in axes for group in analysis.units.groups_in(axis)}
         names = [repr(group.name) for group in plan if group.number in involved]
         raise ModflowError(

@@ -1,7 +1,7 @@
 """Turn the relations between axes into units: the sets of indices that go or stay together.
 
 Every index of every free axis is an *element* of a graph. A concatenation connects each index of
-the whole with the index of the part that it came from. A product, as from a `view`, connects each
+the whole with the index of the piece that it came from. A product, as from a `view`, connects each
 index of the whole with an index of the one factor that may shrink. The units are the connected
 components. Units that have equally many indices in each axis form a group.
 
@@ -66,7 +66,9 @@ class Units:
                 self._relations_of[axis].append(relation)
 
         self._fixed = {ONE: "a size of 1 pins them"}
-        self._fix([(root(axis), reason) for axis, reason in (*system.pins.items(), *fixed.items())])
+        self._fix(
+            [(root(axis), reason) for axis, reason in (*system.reasons.items(), *fixed.items())]
+        )
         self._fix_inner_factors()
 
         # The elements are numbered: first the reasons, then the indices of each free axis in turn.

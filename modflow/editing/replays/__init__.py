@@ -30,6 +30,10 @@ each call goes through these steps:
    traced on the new input. If that gives the graph of the first trace, the edited graph runs.
 4. Otherwise the call raises a `ModflowError`.
 
+Two calls depart from these steps. If gradients are on and the model controls them in a way that the
+graph does not show, the fallback runs; an edited graph runs, but refuses a backward pass. And if an
+edit has changed the graph's inputs, the graph runs unchecked.
+
 The guard is not in the graph, so that fx's passes and TorchScript can take the graph as it is.
 
 - `build.py` is the entry point. It makes the runnable graph, the fallback and the guard.

@@ -45,7 +45,7 @@ class Unedited:
 
     Attributes:
         conditions: Those of the traced call, for the guard.
-        targets: The facts about the layer or tensor that each target in the graph names.
+        targets: For each `node.target` that names a layer or a tensor, the `Facts` of its node.
     """
 
     def __init__(self, graph: fx.Graph, example: Example) -> None:

@@ -71,7 +71,7 @@ class Guard(Saved):
     is_symbolic: bool  # The trace ran on fx proxies, so its graph holds for any tensors.
     reads_sizes: bool  # The graph may have sizes baked in, and holds only for the traced shapes.
     controls_gradients: bool  # The graph gives the model's values, but maybe not its gradients.
-    switches_autocast: bool  # The model does so between its layers, which the graph does not show.
+    switches_autocast: bool  # The model switches autocast between layers, which no node shows.
     obstacle: str | None  # why the guard objects to every call, if it does
     placeholders: list[str]  # the names of the graph's input nodes, in order
     checks: list[program.Instruction]  # the ops that repeat the value reads on new inputs

@@ -64,7 +64,7 @@ class MemoryUse:
 
     is_view: bool = False  # Its result may share memory with its first operand.
     in_place: bool = False  # It writes to its first operand, as `add_` does.
-    keeps_values: bool = False  # In place, it changes only a shape or a flag, as `unsqueeze_` does.
+    changes_only_metadata: bool = False  # It sets only a shape or a flag, as `unsqueeze_` does.
     # Whether an in-place call leaves none of the old values, as `copy_` does.
     overwrites: Callable[[Arguments], bool] | None = None
     # The arguments that it writes to although its schema does not say so, such as `running_mean`.
@@ -82,7 +82,7 @@ class ValueUse:
     counts_rows: Callable[[Arguments], bool] | None = None
     routes: bool = False  # It picks among options, as the router of a mixture of experts does.
     asserts: bool = False  # It only raises if a condition is false.
-    can_be_invalid: bool = False  # It fails on some floats, which only a real run can find.
+    can_be_invalid: bool = False  # It fails on some values, as `multinomial` does.
     check_indices: Callable[..., None] | None = None  # See `index_checks.py`.
 
 
@@ -90,7 +90,7 @@ class ValueUse:
 class AutogradUse:
     """What an op has to do with gradients."""
 
-    is_needed: bool = False  # It fails, or answers differently, while gradients are off.
+    needs_autograd: bool = False  # It fails, or answers differently, while gradients are off.
     detaches: bool = False
     sets_gradients: bool = False  # It writes to `.grad`, as `backward` does.
     reads_gradient: bool = False
@@ -108,7 +108,7 @@ class ShapeInference:
     meta_is_exact: bool = False
     # Its weights stack several gates, so their sizes cannot be shrunk to try the op on a miniature.
     has_gates: bool = False
-    changes_device: Callable[..., Any] | None = None  # See `devices.py`.
+    changes_device: Callable[..., Any] | None = None  # Gives the new device; see `devices.py`.
     device_rule: Callable[[Any], Any] | None = None  # Its answer for a tensor on a given device.
 
 
@@ -128,7 +128,7 @@ class Spelling:
 
 @dataclass(slots=True, eq=False)
 class Op:
-    """One torch function that the tracer can see. `lookup` makes it, and nothing changes it later.
+    """One torch function that the tracer can see. Only its `signatures` change later.
 
     Its facts come from the op's entry in `table/`, from torch's schemas and from the function's own
     name.
@@ -137,9 +137,9 @@ class Op:
     name: str = ""  # One name for `add`, `add_`, `__radd__` and `aten.add.Tensor`.
     kind: Kind = Kind.TENSORS
     reads: Reads = Reads.ALL
-    # Whether the table vouches for the op: it writes only where its entry or schema says, it is
-    # free unless it has a `cost`, and it may be tried on shrunken operands. An entry that holds
-    # only a channel rule does not set this.
+    # Whether the table vouches for the op: it writes only where its entry or schema says, it does
+    # no multiply-adds unless it has a `cost`, and it may be tried on shrunken operands. An entry
+    # that holds only a channel rule does not set this.
     is_vetted: bool = False
 
     memory: MemoryUse = MemoryUse()
@@ -148,10 +148,11 @@ class Op:
     shapes: ShapeInference = ShapeInference()
     spelling: Spelling = Spelling()
 
-    channels: Callable[..., Any] | None = None  # See `channels/`.
-    cost: Callable[..., int] | None = None  # See `costs.py`.
-    rearranges: Callable[..., tuple[int | None, ...]] | None = None  # See `axes.py`.
-    expand: Callable[..., Any] | None = None  # See `expansions.py`.
+    channels: Callable[..., Any] | None = None  # Relates its tensors' axes; see `channels/`.
+    cost: Callable[..., int] | None = None  # Counts its multiply-adds; see `costs.py`.
+    # If it only moves dimensions: which one goes where. See `axes.py`.
+    rearranges: Callable[..., tuple[int | None, ...]] | None = None
+    expand: Callable[..., Any] | None = None  # Runs it as simpler ops; see `expansions.py`.
     # A weight among its operands is used as data, as in `x + pos.weight`, and not as a layer.
     mixes_data: bool = False
     may_be_heavy: bool = False  # It has no `cost`, but may do multiply-adds all the same.

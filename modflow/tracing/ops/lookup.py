@@ -44,11 +44,13 @@ def lookup_attribute(attribute: str, *, setter: bool = False) -> Op:
     """Return the `Op` for reading a tensor's attribute, such as `x.T`, or for assigning to it."""
     descriptor = getattr(Tensor, attribute, None)
     entry = ENTRIES.get((setattr, descriptor) if setter else descriptor, _NO_ENTRY)
-    keeps_values = setter and attribute not in ("real", "imag")
+    changes_only_metadata = setter and attribute not in ("real", "imag")
     return replace(
         entry,
         name=f"set_{attribute}" if setter else attribute,
-        memory=replace(entry.memory, is_view=True, in_place=setter, keeps_values=keeps_values),
+        memory=replace(
+            entry.memory, is_view=True, in_place=setter, changes_only_metadata=changes_only_metadata
+        ),
         spelling=Spelling(
             overloads=((Parameter("input"), Parameter("value", default=None)),),
             fx_target=setattr if setter else getattr,
@@ -92,7 +94,8 @@ def _describe(func: Any) -> Op:
             entry.memory,
             in_place=in_place and (namespace == "aten" or not schemas),
             is_view=entry.memory.is_view or any(map(_returns_view, schemas[:1])),
-            keeps_values=in_place and (entry.memory.keeps_values or torch.Tag.inplace_view in tags),
+            changes_only_metadata=in_place
+            and (entry.memory.changes_only_metadata or torch.Tag.inplace_view in tags),
         ),
         values=replace(entry.values, is_random=entry.values.is_random or is_seeded),
         shapes=replace(

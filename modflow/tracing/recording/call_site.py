@@ -76,8 +76,8 @@ def is_only_a_check() -> bool:
     """Tell whether the current value read can only make the run raise or warn.
 
     That is so in torch's own argument checks, in an `assert` or `raise`, and in the test of an `if`
-    that ends by raising or only warns. The last two do not count inside a `try` that could catch
-    the exception and go on. Without the source, a read in the user's code is never a check.
+    that ends by raising or only warns. A statement inside a `try` that could catch the exception
+    and go on is no check. Without the source, a read in the user's code is never a check.
     """
     frames = [frame for frame in _model_frames() if not is_plumbing(frame)]
     if not frames or frames[0].f_code.co_filename.startswith(_TORCH_CHECKS):
@@ -88,7 +88,7 @@ def is_only_a_check() -> bool:
     return not any(_would_catch(frame) for frame in frames if is_users(frame))
 
 
-def is_torchs_choice() -> bool:
+def is_in_torch_internals() -> bool:
     """Tell whether the running code is torch's own, which tests sizes only to choose a kernel."""
     frame = next((frame for frame in _model_frames() if not is_plumbing(frame)), None)
     return frame is not None and frame.f_code.co_filename.startswith(_TORCH_CHECKS)

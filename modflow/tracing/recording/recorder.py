@@ -4,6 +4,9 @@ The recorder is a `TorchFunctionMode`, so torch hands it every call of a torch f
 method or an operator. For `y += x.view_as(z)` it adds two nodes. The first reads `x`, and not `z`,
 which only lends its shape. The second reads `y` and the view, and is noted as a write to `y`'s
 memory, so that every later reader of that memory reads it too.
+
+A `value` in this file is what `dataflow.py` knows about one tensor, and not the tensor's numbers.
+Its `depends` is a bit mask of what the tensor was computed from: an input, a weight, randomness.
 """
 
 from __future__ import annotations
@@ -112,10 +115,12 @@ class OpRecorder(TorchFunctionMode):
                 self._notes.add_here(notes.INSIDE_OP.format(op.name))
             if not op.is_value_read and self._executor.runner.skips(call):
                 with torch_compat.no_dispatch_modes():
-                    return self._add(call, self._executor.simulate(call), signature.written, False)
+                    return self._add(
+                        call, self._executor.simulate(call), signature.written, is_computed=False
+                    )
             was_relaying = self.relay.stop()  # The op's own kernels are not further ops.
             try:
-                return self._add(call, *self._executor.compute(call), True)
+                return self._add(call, *self._executor.compute(call), is_computed=True)
             finally:
                 if was_relaying:
                     self.relay.start()
@@ -147,13 +152,14 @@ class OpRecorder(TorchFunctionMode):
                     node = builder.after_custom_function(
                         made, inputs, value.spec, function, enabled
                     )
-                    if not any(tensor is item for item in given):  # torch returns a view of those
+                    # For an input that `forward` returns unchanged, torch makes a view later.
+                    if not any(tensor is item for item in given):
                         value.rebind(node, value.depends)
         return result
 
     def _handle(self, op: ops.Op, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Answer a question about a tensor's metadata, or else have the op recorded."""
-        if op.autograd.is_needed:
+        if op.autograd.needs_autograd:
             self.used_autograd = True
         if op.is_metadata:
             self._budget.count_read()
@@ -171,13 +177,13 @@ class OpRecorder(TorchFunctionMode):
         if op.autograd.sets_grad_mode:
             self.grad_mode.switch(*args, **kwargs)
         if self._builder.body is None:
-            if op.autograd.sets_grad_mode or op.autograd.is_needed:
+            if op.autograd.sets_grad_mode or op.autograd.needs_autograd:
                 self.unrecorded.controls_gradients = True
             if self.watches_autocast:
                 self.note_autocast()
         return self.record(op, func, args, kwargs)
 
-    def _add(self, call: OpCall, result: Any, written: Sequence[int], is_computed: bool) -> Any:
+    def _add(self, call: OpCall, result: Any, written: Sequence[int], *, is_computed: bool) -> Any:
         """Add the node for an op that has run, and return the result that the model is to get.
 
         Args:
@@ -209,7 +215,7 @@ class OpRecorder(TorchFunctionMode):
             facts = ValueReadFacts(*fields, line, is_check, answer)
             if not is_check:
                 self._notes.values_were_read(op, depends, in_layer=builder.body is not None)
-        elif call.gives_size:
+        elif call.gives_size:  # In a symbolic run, a size is a proxy and needs a node.
             facts = AliasFacts(*common, operands[0])
         else:
             facts = OpFacts(*fields)
@@ -244,7 +250,9 @@ class OpRecorder(TorchFunctionMode):
             for at, value in enumerate(values):
                 depends |= value.depends & (~0 if at in signature.read else SIZED_BY_VALUES)
         memory = op.memory
-        if memory.in_place and values and not memory.keeps_values:  # The target keeps its shape.
+        if (
+            memory.in_place and values and not memory.changes_only_metadata
+        ):  # The target keeps its shape.
             depends = depends & ~SIZED_BY_VALUES | values[0].depends & SIZED_BY_VALUES
         elif depends and call.is_sized_by_values():
             depends |= SIZED_BY_VALUES
@@ -253,7 +261,7 @@ class OpRecorder(TorchFunctionMode):
             passes = [item for item in self._backward_passes if _reaches(operands[0], item[0])]
             reads = [*reads, *(node for node, _ in passes)]
             depends = reduce(or_, (bits for _, bits in passes), depends)
-        if memory.keeps_values and memory.overwrites and not reads:
+        if memory.changes_only_metadata and memory.overwrites and not reads:
             return self._reads_of_storage(call.tensors[0])
         return reads, depends
 
@@ -292,17 +300,17 @@ class OpRecorder(TorchFunctionMode):
         depends: int,
     ) -> None:
         """Note that the op of `node` wrote to the operands at the positions `written`."""
-        builder, keeps_values = self._builder, call.op.memory.keeps_values
+        builder, changes_only_metadata = self._builder, call.op.memory.changes_only_metadata
         for at in written:
             tensor, value = call.tensors[at], call.values[at]
             value.spec = self._dataflow.spec(tensor)
-            value.memory.was_changed |= not keeps_values
+            value.memory.was_changed |= not changes_only_metadata
             # A layer's own counters and statistics make no edge from one call to the next.
             is_private = builder.body is not None and value.memory.is_older and not depends & INPUT
-            if not keeps_values and not is_private:
+            if not changes_only_metadata and not is_private:
                 overwrites = at not in call.signature.read
                 self._dataflow.write(tensor, value, node, depends, overwrites=overwrites)
-            elif keeps_values and call.op.memory.overwrites:
+            elif changes_only_metadata and call.op.memory.overwrites:
                 self._dataflow.refresh_memory(tensor, value)
             if id(tensor) not in map(id, made):
                 value.rebind(builder.after_writes(operands[at], (node,), value.spec), depends)

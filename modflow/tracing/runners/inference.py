@@ -144,7 +144,7 @@ class ResultInference:
             result = on_meta(call.func, call.args, call.kwargs, call.tensors)
         except Exception as error:
             return self._without_meta_kernel(call, error), False
-        if not op.is_builtin or op.memory.keeps_values or "device" in call.kwargs:
+        if not op.is_builtin or op.memory.changes_only_metadata or "device" in call.kwargs:
             return result, False
         # The op has no index check of its own, so the real kernel must see its integer operands on
         # every call.

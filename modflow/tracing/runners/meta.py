@@ -70,7 +70,7 @@ class MetaRunner(Runner):
         self._notes = notes
 
     def skips(self, call: OpCall) -> bool:
-        if call.op.memory.keeps_values and len(call.tensors) == 1:
+        if call.op.memory.changes_only_metadata and len(call.tensors) == 1:
             return bool(call.tensors[0].is_meta)
         for tensor in call.tensors:
             if tensor.is_meta:
@@ -107,7 +107,7 @@ class MetaRunner(Runner):
         op = call.op
         autocast = torch.is_autocast_enabled(self._device_type)
         is_transformed = torch_compat.is_any_transform_active()
-        if (autocast or is_transformed or op.autograd.is_needed) and self._could_be_real:
+        if (autocast or is_transformed or op.autograd.needs_autograd) and self._could_be_real:
             raise NeedsValues("autocast and autograd do not apply to shape-only tensors")
         for at, tensor in enumerate(call.tensors):
             if type(tensor) not in _PLAIN or call.specs[at].stride is None:
@@ -118,7 +118,7 @@ class MetaRunner(Runner):
             self._notes.add_for_model(notes.AUTOCAST)
         if op.values.asserts:
             return None
-        if op.memory.keeps_values and not call.tensors[0].is_meta:
+        if op.memory.changes_only_metadata and not call.tensors[0].is_meta:
             raise NeedsValues(f"it replaces the contents of a real tensor ({op.name})")
 
         if op.shapes.changes_device:

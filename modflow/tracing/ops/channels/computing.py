@@ -40,7 +40,7 @@ def argmax(system: AxisSystem, out: Shapes, /, input: Dims, **given: Any) -> lis
 
     A call without `dim` is not covered: its result is a position in the flattened input.
     """
-    system.pin(input.axes[as_dim(given.get("dim"), input.ndim)])
+    system.fix(input.axes[as_dim(given.get("dim"), input.ndim)])
     return reduction(system, out, input, **given)
 
 
@@ -65,7 +65,7 @@ def grouped_matmul(system: AxisSystem, out: Shapes, /, **given: Any) -> Axes:
     tensors = tensors_among(given)
     require([each.ndim for each in tensors] == [2, 3, 1], "rows, a stack of matrices and offsets")
     (rows, inner), (experts, read, made), offsets = (each.axes for each in tensors)
-    system.pin(rows, experts, *offsets)
+    system.fix(rows, experts, *offsets)
     system.transforms(system.same(inner, read), made)
     return rows, made
 
@@ -90,8 +90,8 @@ def einsum(system: AxisSystem, out: Shapes, /, **given: Any) -> Axes:
     if not arrow:  # The implied output has the letters that appear once, in alphabetical order.
         output = "..." + "".join(sorted(key for key in letters if inputs.count(key) == 1))
     before, dots, after = output.partition("...")
-    system.read += [axis for letter, axis in letters.items() if letter not in output]
-    system.made += [letters[letter] for letter in (before + after)[-1:]]
+    system.in_channels += [axis for letter, axis in letters.items() if letter not in output]
+    system.out_channels += [letters[letter] for letter in (before + after)[-1:]]
     return (
         *map(letters.__getitem__, before),
         *(batch if dots else ()),

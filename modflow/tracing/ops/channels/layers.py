@@ -40,8 +40,8 @@ def embedding(
     if ids is None or weight.ndim != 2:
         raise UnsupportedCall("the rule needs a tensor of ids, and a matrix as the weight")
     rows, features = weight.axes
-    system.pin(rows)
-    system.made.append(features)
+    system.fix(rows)
+    system.out_channels.append(features)
     return (*ids.axes, features)
 
 
@@ -65,7 +65,7 @@ def convolution(*, is_transposed: bool) -> Callable[..., Axes]:
     ) -> Axes:
         dim = input.ndim - weight.ndim + 1  # The input may have no batch dimension.
         read, (whole, per_group) = input.axes[dim], weight.axes[:2]
-        system.pin(*weight.axes[2:], *input.axes[dim + 1 :])
+        system.fix(*weight.axes[2:], *input.axes[dim + 1 :])
         group_axis = system.new(as_int(groups))
         system.count(groups, group_axis)
         system.product(whole, [group_axis, system.new(weight.shape[0] // groups)])
@@ -78,7 +78,7 @@ def convolution(*, is_transposed: bool) -> Callable[..., Axes]:
         if bias:
             system.same(made, bias.axes[0])
         system.transforms(read, made)
-        return (*input.axes[:dim], made, *system.fixed(out[0][dim + 1 :]))
+        return (*input.axes[:dim], made, *system.new_fixed(out[0][dim + 1 :]))
 
     return rule
 
@@ -123,8 +123,8 @@ def spatial(count: int | None) -> Callable[..., list[Axes]]:
     def rule(system: AxisSystem, out: Shapes, /, input: Dims, **given: Any) -> list[Axes]:
         require(not tensors_among(given), "the input to be the only tensor")
         kept = input.ndim - count if count else 2
-        system.pin(*input.axes[kept:])
-        return [(*input.axes[:kept], *system.fixed(out[0][kept:]))] * len(out)
+        system.fix(*input.axes[kept:])
+        return [(*input.axes[:kept], *system.new_fixed(out[0][kept:]))] * len(out)
 
     return rule
 
@@ -132,8 +132,8 @@ def spatial(count: int | None) -> Callable[..., list[Axes]]:
 def sampling(system: AxisSystem, out: Shapes, /, input: Dims, **given: Any) -> Axes:
     """Pass the channels through `grid_sample` or an op on regions, and fix every other axis."""
     others = [axis for each in tensors_among(given) for axis in each.axes]
-    system.pin(input.axes[0], *input.axes[2:], *others)
-    return (*system.fixed(out[0][:1]), input.axes[1], *system.fixed(out[0][2:]))
+    system.fix(input.axes[0], *input.axes[2:], *others)
+    return (*system.new_fixed(out[0][:1]), input.axes[1], *system.new_fixed(out[0][2:]))
 
 
 def pad(system: AxisSystem, out: Shapes, /, input: Dims, pad: Sequence[int], **_: Any) -> Axes:
@@ -141,8 +141,8 @@ def pad(system: AxisSystem, out: Shapes, /, input: Dims, pad: Sequence[int], **_
     axes = list(input.axes)
     for at in range(len(as_sequence(pad)) // 2):
         if pad[2 * at] or pad[2 * at + 1]:
-            system.pin(axes[-1 - at])
-            (axes[-1 - at],) = system.fixed([out[0][-1 - at]])
+            system.fix(axes[-1 - at])
+            (axes[-1 - at],) = system.new_fixed([out[0][-1 - at]])
     return tuple(axes)
 
 
@@ -151,8 +151,8 @@ def sliding_windows(
 ) -> Axes:
     """Fix the axis that `Tensor.unfold` cuts into windows, and the two axes that replace it."""
     dim = as_dim(dimension, input.ndim)
-    system.pin(input.axes[dim])
-    windows, window_size = system.fixed([out[0][dim], out[0][-1]])
+    system.fix(input.axes[dim])
+    windows, window_size = system.new_fixed([out[0][dim], out[0][-1]])
     return (*with_axis(input.axes, dim, windows), window_size)
 
 
@@ -166,11 +166,13 @@ def patches(spatial_dims: int) -> Callable[..., Axes]:
 
     def rule(system: AxisSystem, out: Shapes, /, input: Dims, **_: Any) -> Axes:
         dim = input.ndim - spatial_dims - 1
-        system.pin(*input.axes[dim + 1 :])
+        system.fix(*input.axes[dim + 1 :])
         channels = system.new(out[0][dim])
         narrow, wide = sorted((input.axes[dim], channels), key=system.sizes.__getitem__)
         require(system.sizes[narrow], "at least one channel")
-        system.product(wide, [narrow, *system.fixed([system.sizes[wide] // system.sizes[narrow]])])
-        return (*input.axes[:dim], channels, *system.fixed(out[0][dim + 1 :]))
+        system.product(
+            wide, [narrow, *system.new_fixed([system.sizes[wide] // system.sizes[narrow]])]
+        )
+        return (*input.axes[:dim], channels, *system.new_fixed(out[0][dim + 1 :]))
 
     return rule

@@ -162,7 +162,7 @@ def stack(
     """Merge the tensors' axes, and insert a fixed axis with one index for each tensor."""
     axes = system.broadcast(*(tensor.axes for tensor in as_tensors(tensors)))
     dim = as_dim(given.get("axis", dim), len(out[0]))
-    return (*axes[:dim], *system.fixed([len(tensors)]), *axes[dim:])
+    return (*axes[:dim], *system.new_fixed([len(tensors)]), *axes[dim:])
 
 
 def count_each(system: AxisSystem, sizes: Any, axes: Sequence[Axis]) -> None:

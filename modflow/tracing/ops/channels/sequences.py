@@ -33,7 +33,7 @@ def attention(
     width = system.same(query.axes[-1], key.axes[-1])
     length = system.same(key.axes[-2], value.axes[-2])
     if given.get("scale") is None:  # The default scale is computed from the width.
-        system.pin(width)
+        system.fix(width)
     shared = system.broadcast(key.axes[:-2], value.axes[:-2])
     if given.get("enable_gqa"):
         require(query.ndim > 2 and key.ndim > 2 and key.shape[-3], "a dimension of heads")
@@ -57,24 +57,24 @@ def multi_head_attention(
     width, heads = query.axes[-1], system.new(as_int(given["num_heads"]))
     system.count(given["num_heads"], heads)
     system.count(given["embed_dim_to_check"], width)
-    system.product(width, [heads, *system.fixed([query.shape[-1] // given["num_heads"]])])
+    system.product(width, [heads, *system.new_fixed([query.shape[-1] // given["num_heads"]])])
     names = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
     for name, tensor in zip(names, (query, key, value), strict=True):
         weight = given[name] or given["in_proj_weight"]  # The latter stacks all three.
         system.same(tensor.axes[-1], weight.axes[1])
         system.join(weight.axes[0], [width] * (1 if given[name] else 3))
-        system.pin(*tensor.axes[:-1])
+        system.fix(*tensor.axes[:-1])
     if given["in_proj_bias"]:
         system.join(given["in_proj_bias"].axes[0], [width] * 3)
     projected = linear(system, out, query, given["out_proj_weight"], given["out_proj_bias"])
     system.same(projected[-1], width)
     for mask in filter(None, (given["key_padding_mask"], given["attn_mask"])):
-        system.pin(*mask.axes)
+        system.fix(*mask.axes)
         if mask.ndim == 3:  # It has a matrix for each head.
-            system.pin(heads)
+            system.fix(heads)
     if len(out) > 1 and not given["average_attn_weights"]:
-        system.pin(heads)
-    return [query.axes, *map(system.fixed, out[1:])]
+        system.fix(heads)
+    return [query.axes, *map(system.new_fixed, out[1:])]
 
 
 def recurrent(
@@ -96,7 +96,7 @@ def recurrent(
     require(len({each.shape for each in states}) == 1, "an LSTM without `proj_size`")
     state = system.broadcast(*(each.axes for each in states))
     hidden, directions = state[-1], 1 + bidirectional
-    system.pin(*state[:-1], *input.axes[:-1])
+    system.fix(*state[:-1], *input.axes[:-1])
     output = system.join(system.new(out[0][-1]), [hidden] * directions)
     for each in as_tensors(params):  # Each weight and bias stacks its gates along dimension 0.
         system.join(each.axes[0], [hidden] * (each.shape[0] // system.sizes[hidden]))

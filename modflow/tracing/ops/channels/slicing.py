@@ -78,7 +78,7 @@ def tensor_split(
 def unbind(system: AxisSystem, out: Shapes, /, input: Dims, dim: int = 0, **_: Any) -> list[Axes]:
     """Fix the axis that `unbind` or `select` takes away, and keep the others."""
     axes = list(input.axes)
-    system.pin(axes.pop(as_dim(dim, input.ndim)))
+    system.fix(axes.pop(as_dim(dim, input.ndim)))
     return [tuple(axes)] * len(out)
 
 
@@ -103,7 +103,7 @@ def getitem(system: AxisSystem, out: Shapes, /, input: Dims, **given: Any) -> Ax
     axes = _subscript(system, input, next(iter(given.values())))
     require(len(axes) == len(out[0]), "an index whose effect on the dimensions is known")
     pairs = zip(axes, out[0], strict=True)
-    return tuple(system.fixed([size])[0] if axis is None else axis for axis, size in pairs)
+    return tuple(system.new_fixed([size])[0] if axis is None else axis for axis, size in pairs)
 
 
 def setitem(system: AxisSystem, out: Shapes, /, input: Dims, **given: Any) -> Axes:
@@ -114,7 +114,7 @@ def setitem(system: AxisSystem, out: Shapes, /, input: Dims, **given: Any) -> Ax
     if isinstance(value, Dims):
         for target, axis in zip(axes[::-1], value.axes[::-1], strict=False):
             if target is None:
-                system.pin(axis)
+                system.fix(axis)
             else:
                 system.same(target, axis)
     return input.axes
@@ -137,7 +137,7 @@ def _subscript(system: AxisSystem, input: Dims, index: Any) -> list[Axis | None]
             require(remaining, "a dimension for each slice")
             axes.append(_slice(system, remaining.pop(0), part))
         else:
-            system.pin(*remaining[: _dims_consumed(part)], *getattr(part, "axes", ()))
+            system.fix(*remaining[: _dims_consumed(part)], *getattr(part, "axes", ()))
             remaining = remaining[_dims_consumed(part) :]
             if count := _dims_produced(part):
                 places.append(len(axes))
@@ -178,9 +178,9 @@ def _slice(system: AxisSystem, axis: Axis, part: slice) -> Axis:
         kept = system.new(len(range(start, stop, step)))
         if start < step and part.stop is None and not size % step:
             # `x[1::2]` takes one index of each pair, so whole pairs can be removed.
-            system.product(axis, [kept, *system.fixed([step])])
+            system.product(axis, [kept, *system.new_fixed([step])])
         else:
-            system.pin(axis, kept)
+            system.fix(axis, kept)
         return kept
     if start == 0 and part.stop is None and not part.start:
         return axis
@@ -221,11 +221,11 @@ def along(*default_dims: int) -> Callable[..., list[Axes]]:
         axes = list(input.axes)
         others = tensors_among(given)
         for dim in dims:
-            system.pin(axes[dim], *(each.axes[dim] for each in others if each.ndim == input.ndim))
-            (axes[dim],) = system.fixed([out[0][dim]])
+            system.fix(axes[dim], *(each.axes[dim] for each in others if each.ndim == input.ndim))
+            (axes[dim],) = system.new_fixed([out[0][dim]])
         for other in others:
             if other.ndim != input.ndim:
-                system.pin(*other.axes)
+                system.fix(*other.axes)
                 continue
             for axis, own, result in zip(other.axes, input.axes, axes, strict=True):
                 if own != result:
@@ -233,7 +233,7 @@ def along(*default_dims: int) -> Callable[..., list[Axes]]:
                 if system.sizes[axis] == system.sizes[own]:
                     system.same(axis, own)
                 else:
-                    system.pin(axis, own)
+                    system.fix(axis, own)
         return [tuple(axes)] * len(out)
 
     return rule

@@ -9,7 +9,7 @@ rule can state five things about axes:
 | `join`    | an axis is others laid end to end        | 48 = 16 + 32 in `cat([a, b], 1)`         |
 | `product` | an axis is others flattened together     | 768 = 12 × 64 in `view(1, 197, 12, 64)`  |
 | `count`   | an argument is the size of some axes     | the 12 and the 64 in that `view`         |
-| `pin`     | an axis is fixed: it keeps every index   | the height that a convolution slides on  |
+| `fix`     | an axis is fixed: it keeps every index   | the height that a convolution slides on  |
 
 This file only collects the statements. `editing/pruning/` solves them.
 """
@@ -51,7 +51,7 @@ class AxisSystem:
 
     def __init__(self) -> None:
         self.sizes = [1]  # The number of indices in each axis.
-        self.pins: dict[Axis, str] = {}  # Each fixed axis, with the first reason that was given.
+        self.reasons: dict[Axis, str] = {}  # Each fixed axis, with the first reason for it.
         self.joins: list[tuple[Axis, list[Axis]]] = []  # An axis, and its consecutive parts.
         self.products: list[tuple[Axis, list[Axis]]] = []  # An axis, and its factors.
 
@@ -59,9 +59,9 @@ class AxisSystem:
         self.reason = ""  # The reason to record for the axes that the rule fixes.
         self.uses_indices = False  # Whether the model uses a later result, such as `max`'s indices.
         # The caller empties these before each rule, and reads them afterwards.
-        self.counts: list[tuple[Any, Sequence[Axis], int]] = []  # See `count`.
-        self.read: list[Axis] = []  # See `transforms`.
-        self.made: list[Axis] = []
+        self.size_arguments: list[tuple[Any, Sequence[Axis], int]] = []  # See `count`.
+        self.in_channels: list[Axis] = []  # See `transforms`.
+        self.out_channels: list[Axis] = []
 
         self._parents = [ONE]  # A union-find forest of the axes that `same` has merged.
 
@@ -79,19 +79,19 @@ class AxisSystem:
         self.sizes.append(size)
         self._parents.append(axis := len(self._parents))
         if not size:
-            self.pin(axis)
+            self.fix(axis)
         return axis
 
-    def fixed(self, shape: Iterable[int]) -> tuple[Axis, ...]:
+    def new_fixed(self, shape: Iterable[int]) -> tuple[Axis, ...]:
         """Return a new fixed axis for each size."""
         axes = tuple(map(self.new, shape))
-        self.pin(*axes)
+        self.fix(*axes)
         return axes
 
-    def pin(self, *axes: Axis) -> None:
+    def fix(self, *axes: Axis) -> None:
         """Fix these axes, so that pruning removes none of their indices."""
         for axis in axes:
-            self.pins.setdefault(axis, self.reason)
+            self.reasons.setdefault(axis, self.reason)
 
     def same(self, first: Axis, second: Axis) -> Axis:
         """Merge two axes index by index, and return the result. `ONE` merges with nothing."""
@@ -140,9 +140,9 @@ class AxisSystem:
         `number` must be the very object from the call's arguments, because the caller tells from it
         which argument is meant. `sign` is -1 for a position that counts from the end.
         """
-        self.counts.append((number, axes, sign))
+        self.size_arguments.append((number, axes, sign))
 
     def transforms(self, read: Axis, *made: Axis) -> None:
         """Note that the op does a layer's work: it sums over `read`, and produces `made`."""
-        self.read.append(read)
-        self.made += made
+        self.in_channels.append(read)
+        self.out_channels += made

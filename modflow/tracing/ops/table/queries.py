@@ -21,7 +21,9 @@ define(
     is_complex is_contiguous Tensor.__hash__ Tensor.__dlpack_device__ result_type""",
     kind=Kind.METADATA,
 )
-define("Tensor.requires_grad grad_fn", kind=Kind.METADATA, autograd=AutogradUse(is_needed=True))
+define(
+    "Tensor.requires_grad grad_fn", kind=Kind.METADATA, autograd=AutogradUse(needs_autograd=True)
+)
 
 # Value reads, which hand the tensor's values to Python
 define("Tensor.__bool__ is_nonzero equal allclose contains", kind=Kind.TRUTH)

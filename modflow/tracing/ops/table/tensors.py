@@ -49,7 +49,7 @@ define("tensor Tensor.__deepcopy__", rearranges=axes.by_position, autograd=_DETA
 _copy = partial(define, rearranges=axes.by_position, channels=moving.unchanged)
 _copy("clone")
 _copy("contiguous", shapes=ShapeInference(broadcasts=True))
-_copy("detach", memory=MemoryUse(keeps_values=True), autograd=_DETACHES)
+_copy("detach", memory=MemoryUse(changes_only_metadata=True), autograd=_DETACHES)
 _copy("Tensor.data", memory=_VIEW, autograd=_DETACHES)
 _cast = partial(_copy, memory=_VIEW)
 _cast("Tensor.float Tensor.half Tensor.double Tensor.bfloat16 Tensor.long")
@@ -68,8 +68,8 @@ _overwrite(
     """Tensor.random_ aten::random_ exponential cauchy geometric log_normal nn.init.constant_
     nn.init.kaiming_uniform_"""
 )
-define("set Tensor.data=", memory=MemoryUse(overwrites=always, keeps_values=True))
-define("share_memory rename", memory=MemoryUse(keeps_values=True))
+define("set Tensor.data=", memory=MemoryUse(overwrites=always, changes_only_metadata=True))
+define("share_memory rename", memory=MemoryUse(changes_only_metadata=True))
 
 # Views that reorder, add or drop dimensions
 _strided = partial(define, rearranges=axes.by_strides)
