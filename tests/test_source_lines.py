@@ -50,7 +50,7 @@ def test_each_node_has_the_line_that_called_it(run):
         "block.stack.1.1": "y = self.stack(x)",
         "block.wrapped": "y = self.wrapped(y)",
         "block.wrapped:2": "y = self.wrapped.forward(y)",
-        "block.gain": None if run == "symbolic" else "y = y * self.gain",
+        "block.gain": "y = y * self.gain",
         "<op:mul>": "y = y * self.gain",
         "block.table": "return y @ self.table.weight",
         "<output>": None,
@@ -110,3 +110,19 @@ def test_fxs_tools_find_the_line_in_stack_trace():
     path, number = node.meta["source"].split(":")
     assert node.stack_trace.startswith(f'File "{path}", line {number}, in forward\n')
     assert "code: y = self.wrapped(y)" in traced.graph_module().print_readable(print_output=False)
+
+
+@pytest.mark.parametrize("size", [SIZE, None])
+def test_a_parameter_has_the_line_of_its_first_use(size):
+    model = Net(lambda m, x: m.a(x) + m.shift, shift=nn.Parameter(torch.ones(4)))
+    assert "m.shift" in code_at(modflow.layer_graph(model, size).nodes["shift"]["source"])
+
+
+def test_a_home_folder_that_is_a_package_is_not_named(tmp_path, monkeypatch):
+    (home := tmp_path / "ann").mkdir()
+    (home / "__init__.py").touch()
+    (home / "small.py").write_text(MODEL)
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.syspath_prepend(tmp_path)
+    graph = modflow.layer_graph(importlib.import_module("ann.small").Net(), SIZE)
+    assert graph.nodes["fc"]["source"] == "small.py:7"

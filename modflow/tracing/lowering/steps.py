@@ -185,7 +185,9 @@ class StepLowering:
             path = site.join(name) if site else None
             node_id = self._ids.next(path or "<parameter>", is_path=bool(path))[0]
             step = _step("parameter", node_id, reader.index, (), (), facts.results)
-            step.weights, step.source = (index,), _text(facts.source)
+            # A symbolic run makes a parameter's node before any code uses it.
+            first_use = facts if facts.source else facts_of(next(iter(node.users), node))
+            step.weights, step.source = (index,), _text(first_use.source)
             self._add(step, node)
         return _Flow({(self._parameter_steps[index], 0): None}, {})
 

@@ -16,6 +16,7 @@ import os
 import sys
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from types import CodeType, FrameType
 
 from torch import nn
@@ -105,6 +106,8 @@ def _relative_path(frame: FrameType) -> str:
     package = str(frame.f_globals.get("__package__") or "").split(".")
     while package and package != folders[-len(package) :]:  # as for a package loaded under an alias
         del package[0]
+    if package and Path(filename).parents[len(package) - 1] == Path(os.path.expanduser("~")):
+        del package[0]  # A stray `__init__.py` makes a package of the home folder.
     return "/".join((*package, name)) or "<unknown>"
 
 
