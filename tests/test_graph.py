@@ -22,7 +22,9 @@ def test_the_default_view(resnet):
 
 
 def test_a_nodes_attributes(resnet):
-    assert resnet.nodes["layer1.0.bn2"] == {
+    attributes = dict(resnet.nodes["layer1.0.bn2"])
+    assert attributes.pop("source").startswith("torchvision/models/resnet.py:")
+    assert attributes == {
         "kind": "layer",
         "path": "layer1.0.bn2",
         "call": 1,

@@ -172,7 +172,7 @@ def test_resnet18_against_resnet34(resnet):
     deeper = modflow.layer_graph(torchvision_model("resnet34"), IMAGE)
     difference = modflow.diff(resnet, deeper.view(depth=1))
     assert (len(difference.added), difference.removed, difference.changed) == (32, [], {})
-    assert str(difference).splitlines()[1:] == [
+    assert [line.partition("  at ")[0] for line in str(difference).splitlines()[1:]] == [
         "parameters: 11,689,512 → 21,797,672",
         "layer1: 2 → 3 blocks",
         "layer2: 2 → 4 blocks",

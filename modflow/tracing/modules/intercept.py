@@ -30,7 +30,7 @@ from torch import nn
 
 from modflow.errors import ModflowError
 from modflow.tracing import torch_compat
-from modflow.tracing.modules.layers import attribute_types, walk
+from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.sites import Site, Sites
 from modflow.tracing.modules.snapshot import Snapshot
 from modflow.tracing.recording import notes
@@ -149,8 +149,9 @@ def route_calls(router: Router, log: UndoLog) -> None:
                 site.forward = _Forward(router, site, forward)
                 # Sites outlive the run, and must not keep the tracer alive.
                 log.add(partial(setattr, site, "forward", None))
-    modules = [sites[0].module for sites in router.sites.of_module.values()]
-    reroute_bound_forwards(modules, _Forward)
+    if types.MethodType in router.snapshot.attribute_types:
+        modules = [sites[0].module for sites in router.sites.of_module.values()]
+        reroute_bound_forwards(modules, _Forward)
     _patched_module_calls.hold(log)
     if "torch._dynamo" in sys.modules:  # Otherwise nothing has been compiled yet.
         _eager.hold(log)
@@ -163,7 +164,7 @@ def reroute_bound_forwards(modules: list[nn.Module], wrapper: type[Any]) -> None
 
     It was bound before that `forward` was replaced by an instance of `wrapper`.
     """
-    for state in map(vars, modules) if types.MethodType in attribute_types(modules) else ():
+    for state in map(vars, modules):
         for name, value in state.items():
             if type(value) is types.MethodType and isinstance(value.__self__, nn.Module):
                 watched: Any = vars(value.__self__).get("forward")

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
 from torch import Tensor, fx, nn
 from torch.nn.parameter import is_lazy
@@ -38,9 +39,10 @@ def tables(
     wrapped_function: Callable[[type], str] = cache(_wrapped_function)
     modules = []
     for site in sites.all:
-        module, names = site.module, list[str]()
-        own_weights = weights.rows_of(torch_compat.parameters(module), site, names)
-        own_buffers = buffers.rows_of(torch_compat.buffers(module), site, names)
+        module = site.module
+        names: list[str] = []
+        own_weights = weights.rows_of(getattr(module, torch_compat.PARAMETERS), site, names)
+        own_buffers = buffers.rows_of(getattr(module, torch_compat.BUFFERS), site, names)
         classes, forward_class = class_names(site.cls)
         row = Module(
             site.path,
@@ -74,14 +76,13 @@ class _WeightTable:
         self.positions: dict[int, int] = {}
         self._first_at: dict[Hashable, int] = {}  # The first row at each storage and offset.
 
-    def rows_of(
-        self, tensors: list[tuple[str, Tensor]], site: Site, names: list[str]
-    ) -> tuple[int, ...]:
-        """Return the rows of a module's own tensors, and add their names to `names`."""
+    def rows_of(self, table: Any, site: Site, names: list[str]) -> tuple[int, ...]:
+        """Return the rows for a module's dict of tensors, and add their names to `names`."""
         rows: tuple[int, ...] = ()
-        for name, tensor in tensors:
-            rows += (self.row(tensor, site, name),)
-            names.append(name)
+        for name, tensor in table.items():
+            if tensor is not None:
+                rows += (self.row(tensor, site, name),)
+                names.append(name)
         return rows
 
     def row(self, tensor: Tensor, site: Site | None, name: str) -> int:
@@ -119,6 +120,8 @@ def _wrapped_function(cls: type[nn.Module]) -> str:
 
 def _config(module: nn.Module) -> str:
     """Return a module's `extra_repr`, without memory addresses."""
+    if type(module).extra_repr is nn.Module.extra_repr:
+        return ""
     try:
         text = str(type(module).extra_repr(module))
     except Exception:  # A broken `extra_repr` must not prevent the graph.

@@ -7,7 +7,7 @@ leaves that have parameters or buffers.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 
 import torch
@@ -93,14 +93,10 @@ def is_stateful(module: nn.Module) -> bool:
     return bool(torch_compat.children(module)) and any(map(_holds_state, walk(module)))
 
 
-def attribute_types(modules: Iterable[nn.Module]) -> Iterator[type]:
-    """Yield the type of each plain attribute of these modules, without a slow Python loop."""
-    return map(type, chain.from_iterable(map(dict.values, map(vars, modules))))
-
-
 def has_packed_weights(*modules: nn.Module) -> bool:
     """Tell whether any of the modules keeps quantized weights in a C++ object."""
-    return torch.ScriptObject in attribute_types(modules)
+    attributes = chain.from_iterable(map(dict.values, map(vars, modules)))
+    return torch.ScriptObject in map(type, attributes)
 
 
 def _holds_state(module: nn.Module) -> bool:
@@ -121,5 +117,5 @@ def walk(root: nn.Module) -> Iterator[nn.Module]:
         if id(module) not in seen:
             seen.add(id(module))
             yield module
-            for _, child in reversed(torch_compat.children(module)):
-                pending.append(child)
+            if table := getattr(module, torch_compat.CHILDREN):
+                pending += [child for _, child in table.items() if child is not None][::-1]

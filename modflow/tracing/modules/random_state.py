@@ -67,5 +67,8 @@ def positions(generators: Iterable[Any]) -> list[Any]:
 
     torch's generators are left out, because the tracer sees their draws as ops.
     """
-    states = [random.getstate(), pickle.dumps(np.random.get_state())]
+    numpy = np.random.get_state(legacy=False)
+    # Comparing the bytes is quicker than pickling the arrays.
+    fields = [np.asarray(each).tobytes() for each in numpy["state"].values()]
+    states = [random.getstate(), numpy | {"state": fields}]
     return states + [pickle.dumps(each) for each in generators if type(each) in _OUTSIDE_TORCH]

@@ -53,11 +53,13 @@ class Snapshot:
     Attributes:
         on_restore: Adds a function to call when the log is undone.
         generators: The random generators that were found among the saved objects.
+        attribute_types: The types of the saved modules' attributes.
     """
 
     def __init__(self, log: UndoLog) -> None:
         self.on_restore = log.add
         self.generators: list[Any] = []
+        self.attribute_types: set[type] = set()
         self._were_empty: list[Any] = []
         # Each object or container, with its saved contents.
         self._contents: list[tuple[Any, Any]] = []
@@ -193,13 +195,14 @@ class Snapshot:
         self._contents += zip(states, saved, strict=True)
         values = list(chain.from_iterable(map(dict.values, saved)))
         kinds = list(map(type, values))
+        self.attribute_types |= (distinct := set(kinds))
 
         def of_types(wanted: Container[type]) -> list[Any]:
             return list(compress(values, map(wanted.__contains__, kinds)))
 
         containers = of_types(_MUTABLE)
         self._were_empty += filterfalse(None, containers)
-        others = [*filter(None, containers), *of_types(set(kinds) - _MUTABLE - _IGNORED)]
+        others = [*filter(None, containers), *of_types(distinct - _MUTABLE - _IGNORED)]
 
         # torch's own tables are saved but not searched, so the user's hooks keep what they collect.
         tables = {
@@ -212,7 +215,7 @@ class Snapshot:
             if not is_literal and id(value) not in own:
                 self.keep(value, depth)
 
-        tensors = of_types({Tensor}) if Tensor in kinds else []
+        tensors = of_types({Tensor}) if Tensor in distinct else []
         tensors += [each for name in _TENSOR_TABLES for t in tables[name] for each in t.values()]
         attributes = [tensor.__dict__ for tensor in tensors if tensor is not None]
         self._were_empty += filterfalse(None, attributes)
