@@ -21,7 +21,7 @@ from modflow.undo import without_collections
 if TYPE_CHECKING:
     import torch
 
-    from modflow.tracing.inputs.example import Example
+    from modflow.tracing.attempts import Outcome
     from modflow.tracing.modules.layers import LayerChoice
 
     DType = torch.dtype | str | None
@@ -93,7 +93,7 @@ def layer_graph(
     example = input_size, input_data, input_kwargs, dtypes
 
     def trace_and_view() -> LayerGraph:
-        _, _, record = _trace(model, modules, example, mode, run, layers, bounds, for_editing=False)
+        _, record = _trace(model, modules, example, mode, run, layers, bounds, for_editing=False)
         return from_record(record, options, bounds)
 
     return without_collections(trace_and_view)
@@ -194,8 +194,8 @@ def _trace(
     limits: Limits,
     *,
     for_editing: bool,
-) -> tuple[torch.fx.Graph, Example, Record]:
-    """Trace a model, and return its fx graph, the example input that it ran on, and its record.
+) -> tuple[Outcome, Record]:
+    """Trace a model, and return the finished trace and its record.
 
     If the model fails, the error is raised with the graph of what did run as its `partial`.
 
@@ -213,4 +213,4 @@ def _trace(
     if outcome.error is not None:
         outcome.error.partial = from_record(record, ViewOptions(), limits)
         raise outcome.error
-    return outcome.graph, outcome.example, record
+    return outcome, record

@@ -38,11 +38,12 @@ _LOCATIONS = {
     "point": "modflow.editing.parts.hooks:Point",
     "hooked forward": "modflow.editing.parts.hooks:HookedForward",
     "after user hooks": "modflow.editing.parts.hooks:AfterUserHooks",
-    "method call": "modflow.editing.copying:MethodCall",
+    "method call": "modflow.editing.bases:MethodCall",
     "graph module": "modflow.editing.replays.module:load",
     "basis": "modflow.editing.replays.module:Basis",
-    "fallback": "modflow.editing.replays.module:Fallback",
+    "fallback": "modflow.editing.replays.fallback:Fallback",
     "guard": "modflow.editing.replays.guard:Guard",
+    "late checks": "modflow.editing.replays.guard:LateChecks",
     "conditions": "modflow.editing.replays.guard:Conditions",
     "unequal": "modflow.editing.replays.guard:Unequal",
     "instruction": "modflow.editing.replays.program:Instruction",
@@ -126,10 +127,12 @@ def _extraction_from_1(fields: Fields) -> None:
 
 def _guard_from_1(fields: Fields) -> None:
     fields["controls_gradients"] = fields.pop("steers_gradients")
+    fields.update(grad_modes=None, layouts=None, late_checks=None)
 
 
 def _basis_from_1(fields: Fields) -> None:
     fields["limits"] = {name: n for name, n in vars(fields["limits"]).items() if n is not None}
+    fields.update(modes=[], weight_layouts=None)
 
 
 # By the version that they read, and the tag. Each changes an object's fields in place.

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch import fx, nn
 
     from modflow.editing.pruning.groups import ChannelAnalysis
-    from modflow.tracing.inputs.example import Example
+    from modflow.tracing.attempts import Outcome
 
 
 class Trace:
@@ -45,16 +45,17 @@ class Trace:
         ['<input:input>', '0', '<output>']
     """
 
-    def __init__(self, graph: fx.Graph, example: Example, record: Record, limits: Limits) -> None:
+    def __init__(self, outcome: Outcome, record: Record, limits: Limits) -> None:
         from modflow.editing.replays.build import Unedited
         from modflow.tracing.facts import run_facts
         from modflow.tracing.public_meta import add_public_meta
 
+        self._outcome, graph, example = outcome, outcome.graph, outcome.example
         add_public_meta(run_facts(graph))
         self.graph, self.notes, self.run = graph, list(record.notes), record.run
         self._record, self._limits = record, limits
         self._facts, self._example = run_facts(graph), example
-        self._unedited = Unedited(graph, example)
+        self._unedited = Unedited(outcome)
         self._cached_channels: ChannelAnalysis | None = None
 
     def layer_graph(
@@ -81,9 +82,10 @@ class Trace:
         one run only. So a call that may take another branch than the traced one, as with another
         input size or mode, is passed on to a copy of the model.
         """
+        from modflow.editing.models import keeping_thread_state
         from modflow.editing.replays.build import graph_module
 
-        return graph_module(self.graph, self._unedited, self._facts, self._example, self._limits)
+        return keeping_thread_state(lambda: graph_module(self.graph, self._unedited))
 
     def extract(
         self, outputs: str | Sequence[str], inputs: str | Sequence[str] | None = None
@@ -115,9 +117,10 @@ class Trace:
             >>> list(tail.state_dict()), torch.equal(tail(head(x)), model(x))
             (['2.weight', '2.bias'], True)
         """
+        from modflow.editing.models import keeping_thread_state
         from modflow.editing.parts.build import extract
 
-        return extract(self._facts, self._record, self._example, outputs, inputs)
+        return keeping_thread_state(lambda: extract(self._outcome, self._record, outputs, inputs))
 
     def channel_groups(self) -> list[ChannelGroup]:
         """Find out which weights must change together when a channel is removed or reordered.

@@ -138,3 +138,13 @@ def hostile_graph():
     model.add_module(HOSTILE, Chatty(4, 4))
     model.add_module("end" + HOSTILE, nn.Sequential(Chatty(4, 4), nn.LayerNorm(4)))
     return modflow.layer_graph(model, SIZE)
+
+
+def replicated(module, change):
+    """A replica as `DataParallel` makes it, with `change` in place of the copy to another GPU."""
+    replica = module._replicate_for_data_parallel()
+    for name, child in module._modules.items():
+        setattr(replica, name, replicated(child, change))
+    for name, weight in module._parameters.items():
+        setattr(replica, name, None if weight is None else change(weight))
+    return replica

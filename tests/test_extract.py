@@ -314,7 +314,8 @@ def test_a_size_that_a_stride_hides_is_not_guessed():
 
     model = large(body, "", a=nn.Conv2d(3, 4, 4, 4), b=nn.Conv2d(4, 2, 1))
     tail = modflow.trace(model, (1, 3, 16, 16)).extract("<output>", inputs="a")
-    assert_close(tail(model.a(x := torch.randn(5, 3, 16, 16))), model(x))
+    with pytest.warns(UserWarning, match="It is taken to be 5×3×16×16"):
+        assert_close(tail(model.a(x := torch.randn(5, 3, 16, 16))), model(x))
     assert_close(tail(model.a(x := torch.randn(1, 3, 26, 26)), x=x), model(x))
     with pytest.raises(ModflowError, match="Pass x= too"):
         tail(model.a(x))

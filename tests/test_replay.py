@@ -1,6 +1,7 @@
 """`graph_module()` gives the model's result or refuses."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -136,9 +137,10 @@ def test_a_hook_that_sets_a_weight():
     assert_close(replay(x), model(x))
 
 
-def test_the_graph_runs_where_it_is_sure_to_be_right():
-    calls = []
+calls = []
 
+
+def test_the_graph_runs_where_it_is_sure_to_be_right():
     def body(m, x):
         calls.append(len(x))
         return m.a(x) if x.sum() > 0 else m.b(x)
@@ -205,3 +207,137 @@ def test_torchs_tools_take_it():
     for tool in (*tools, lambda m: torch.export.export(m, (x,)).module()):
         assert_close(tool(replay)(x), model(x))
     assert list(modflow.layer_graph(replay, x.shape)) == ["<input:input>", "0", "<output>"]
+
+
+def double_output(module, args, result):
+    return result * 2
+
+
+EDITS = {
+    "layer": lambda model: setattr(model, "b", nn.Linear(4, 4)),
+    "weight": lambda model: setattr(model, "shift", nn.Parameter(torch.randn(4))),
+    "constant": lambda model: setattr(model, "table", torch.randn(4)),
+    "number": lambda model: setattr(model, "temperature", 3.0),
+    "a layer's number": lambda model: setattr(model.scaled, "scale", 3),
+    "hook": lambda model: model.a.register_forward_hook(double_output),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_a_model_that_was_changed_after_the_trace(edit):
+    def body(m, x):
+        return m.scaled(m.b(m.a(x) * m.temperature + m.shift)).relu() + m.table
+
+    members = {"shift": nn.Parameter(torch.ones(4)), "table": torch.ones(4), "scaled": Scaled(4, 4)}
+    model, x = large(body, temperature=1.0, **members), torch.randn(SIZE)
+    traced = modflow.trace(model, SIZE)
+    edit(model)
+    replay = traced.graph_module()
+    assert_close((replay(x), fx.Interpreter(replay).run(x)), (model(x), model(x)))
+
+
+def test_an_edited_graph_of_a_model_that_was_changed():
+    model, x = large(lambda m, x: m.a(x).relu() * m.temperature, temperature=1.0), torch.randn(SIZE)
+    traced = modflow.trace(model, SIZE)
+    next(node for node in traced.graph.nodes if node.target == "relu").target = "tanh"
+    model.a = nn.Linear(4, 4)
+    assert_close(traced.graph_module()(x), model.a(x).tanh())
+    model.temperature = 2.0
+    with pytest.raises(ModflowError, match="no longer gives the traced graph"):
+        traced.graph_module()(x)
+
+
+QUESTIONS = {
+    "grad mode": lambda m, x: torch.is_grad_enabled(),
+    "inference mode": lambda m, x: torch.is_inference_mode_enabled(),
+    "autocast": lambda m, x: torch.is_autocast_enabled("cpu"),
+    "contiguity": lambda m, x: (x + 1).is_contiguous(),
+    "stride": lambda m, x: x.stride(1) == 1,
+    "requires_grad": lambda m, x: x.requires_grad,
+}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("question", QUESTIONS.values(), ids=QUESTIONS)
+def test_code_that_asks_what_no_op_shows(question, compiled):
+    model = large(lambda m, x: m.a(x) if question(m, x) else m.b(x))
+    replay = modflow.trace(model, SIZE).graph_module()
+    if compiled:
+        torch.compiler.reset()
+        replay = torch.compile(replay, backend="eager")
+    x = torch.randn(SIZE)
+    for state in (
+        torch.no_grad,
+        torch.enable_grad,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu"),
+    ):
+        for given in (x, x.T.contiguous().T, x.clone().requires_grad_()):
+            with state():
+                assert_close(replay(given), model(given))
+
+
+def test_a_weight_that_is_frozen_after_the_trace():
+    model = large(lambda m, x: m.a(x) * (2 if m.a.weight.requires_grad else 3))
+    replay, x = modflow.trace(model, SIZE).graph_module(), torch.randn(SIZE)
+    model.requires_grad_(False)
+    with torch.no_grad():
+        assert_close(replay(x), model(x))
+
+
+@pytest.mark.parametrize("path", ["", "1", "2", "2.0"])
+def test_a_backward_hook(path):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Sequential(nn.Linear(4, 4)))
+    model.get_submodule(path).register_full_backward_hook(lambda _, grads, __: (grads[0] * 3,))
+    x, replay = torch.randn(SIZE, requires_grad=True), modflow.trace(model, SIZE).graph_module()
+    assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (replay, model)))
+
+
+def test_the_mode_of_one_submodule():
+    block = Net(
+        lambda m, x: m.a(x) * (2 if m.training else 1) * (3 if m.act.training else 1), act=nn.ReLU()
+    )
+    model, x = large(lambda m, x: m.block(x), block=block), torch.randn(SIZE)
+    replay = modflow.trace(model, SIZE).graph_module()
+    for training in (True, False):
+        replay.block.train(training)
+        model.block.train(training)
+        assert_close(replay(x), model(x))
+
+
+def test_a_check_of_a_result_needs_no_model():
+    def body(m, x):
+        y = m.a(x)
+        assert y.isfinite().all()
+        return m.b(y)
+
+    model, x = large(body), torch.randn(SIZE)
+    replay = saved_and_loaded(modflow.trace(model, SIZE).graph_module())
+    assert_close(replay(x), model(x))
+    with pytest.raises(ModflowError, match="reads a tensor value that differs"):
+        replay(x / 0)
+
+
+def test_a_state_in_a_closure_and_a_hook_that_collects():
+    steps, seen = [], []
+    model = large(
+        lambda m, x: m.a(x) * m.step(), step=lambda: steps.append(1) or min(len(steps), 3)
+    )
+    model.a.register_forward_hook(lambda *_: seen.append(1))
+    replay, x = modflow.trace(model, SIZE).graph_module(), torch.randn(SIZE)
+    assert len(steps) == len(seen) == 1
+    with torch.no_grad():
+        assert_close([replay(x), replay(x)], [model(x), model(x)])
+
+
+def test_an_edited_graph_of_a_model_with_a_global_cache():
+    table = functools.cache(lambda: torch.arange(4.0).cos())
+
+    class Caching(Net):
+        def forward(self, x):
+            return self.a(x).relu() + table()
+
+    model, x = Caching(None), torch.randn(SIZE)
+    traced = modflow.trace(model, SIZE)
+    next(node for node in traced.graph.nodes if node.target == "relu").target = "tanh"
+    assert_close(traced.graph_module()(x), model.a(x).tanh() + table())

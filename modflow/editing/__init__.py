@@ -5,7 +5,10 @@ Unlike the questions in `analysis/`, these need the model itself.
 - `parts/` makes what `Trace.extract` returns.
 - `replays/` makes what `Trace.graph_module` returns.
 - `pruning/` finds the channel groups, and makes what `Trace.prune` returns.
-- `copying.py` makes the copy of the model that each of the three starts from.
+- `copying.py` makes the copy of the model that each of the three starts from, and `reach.py`
+  decides what that copy may share.
+- `sharing.py` keeps the model safe while a part or a replay shares its weights.
+- `models.py` and `bases.py` have the helpers and the base classes that the three have in common.
 """
 
 from modflow import saved

@@ -1,266 +1,292 @@
 """Copies a model, so that the copy can be changed and run while the model stays as it is.
 
-`copy.deepcopy` does not do for this. It duplicates the weights, and it shares functions, so that
-`self.step = lambda x: self.fc(x)` would still call the original's `fc` from the copy.
-`ModelCopier` shares the weights, and points closures at the copied modules.
-
-The file also has the checks for models that cannot be copied, and helpers for changing a copy.
+`copy.deepcopy` does not do for this. It duplicates the weights, it fails on a lock, and it shares
+functions, so that `self.step = lambda x: self.fc(x)` would still call the original's `fc` from the
+copy. `reach.py` decides what must be copied. `ModelCopier` first makes an empty object for each of
+those, and fills it afterwards. That handles cycles, and models too deep for recursion.
 """
 
 from __future__ import annotations
 
 import copy
 import types
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch import Tensor, fx, nn
+from torch.nn.utils import parametrize
 
+from modflow.editing.reach import CACHED_FUNCTION, Reach, globals_of, target_of
 from modflow.errors import ModflowError
-from modflow.saved import Fields, Saved
 from modflow.tracing import torch_compat
-from modflow.tracing.inputs.target import Holder
-from modflow.tracing.modules import prepare
 from modflow.tracing.modules.layers import walk
-from modflow.tracing.modules.offload import is_offloaded
-from modflow.tracing.modules.snapshot import Snapshot
 from modflow.tracing.modules.states import ModuleState
-from modflow.tracing.nested import LITERALS, tensors_in
-from modflow.tracing.replay import Template, rebuild
+from modflow.tracing.nested import attributes
+from modflow.tracing.torch_compat import storage_of
 from modflow.undo import UndoLog, undoing
 
-_CONTAINERS = (dict, OrderedDict, list, set, tuple)
+# The built-in classes whose instances `refill` can fill, each before its own bases.
+_BASES = (OrderedDict, defaultdict, dict, list, set, deque, types.SimpleNamespace, object)
+
+
+class UncopyableError(ModflowError):
+    """The model holds an object that refers back to it, and that cannot be copied."""
 
 
 class ModelCopier:
-    """Copies modules, and the containers, methods, partials and closures that refer to them.
-
-    By default a copy shares its tensors and all other objects with the original.
+    """Makes one copy of a model.
 
     Args:
-        tensors: Replacements for the model's tensors, by the ids of those. If this is given, the
-            copy is deep: it shares nothing that can be copied.
+        tensors: Replacements for the model's tensors, by the ids of those.
+        share_weights: Whether the copy shares the other parameters and buffers, and views of them.
         states: Recorded states of modules, by the modules' ids. Those modules are copied as they
             were then, and not as they are now.
+
+    Attributes:
+        weight_holders: The objects in the copy that hold a weight, such as a closure or a list.
     """
 
     def __init__(
         self,
         tensors: Mapping[int, Tensor] | None = None,
+        *,
+        share_weights: bool = False,
         states: Mapping[int, ModuleState] | None = None,
     ) -> None:
-        self._states = states or {}
-        self._is_deep = tensors is not None
+        self.weight_holders: list[Any] = []
+        self._states, self._shares_weights = states or {}, share_weights
         self._copies: dict[int, Any] = dict(tensors or {})  # by id; also the memo for `deepcopy`
-        self._originals: list[Any] = []  # kept alive, so that no other object gets their ids
-        self._unfilled: list[tuple[nn.Module, nn.Module]] = []  # originals and their empty copies
+        self._weights: dict[int, Tensor] = {}  # the model's parameters and buffers, by id
+        self._weights_by_storage: dict[Any, Tensor] = {}
+        self._unfilled: list[tuple[Any, Any]] = []  # originals and their empty copies
+        self._met_a_weight = False
 
-    def copy(self, module: nn.Module) -> nn.Module:
-        """Return the copy of a module. For a module that was copied before, it is the same copy.
+    def copy(self, model: nn.Module) -> nn.Module:
+        """Return the copy of the model. Raises `UncopyableError` if it would reach the original."""
+        self.reach = Reach(model, self._state_of)
+        for module in self.reach.modules:
+            self._weights |= {id(each): each for _, _, each in torch_compat.own_slots(module)}
+        if self._shares_weights:
+            self._copies = self._weights | self._copies
 
-        So after copying a model, this also finds the copy of each of its submodules.
+        def copy_all(log: UndoLog) -> list[nn.Module]:
+            torch_compat.set_inference_mode(
+                False, log
+            )  # A tensor made in it is unfit for training.
+            modules = list(map(self.copy_of, self.reach.modules))
+            while self._unfilled:
+                self._fill(*self._unfilled.pop())
+            return modules
+
+        modules = undoing(copy_all)
+        for module in modules:
+            if isinstance(module, fx.GraphModule):
+                module.graph = module.graph  # This gives its new class a `forward`.
+        return modules[0]
+
+    def copy_of(self, value: Any) -> Any:
+        """Return what the copy has in the place of one of the model's objects."""
+        key = id(value)
+        self._met_a_weight |= key in self._weights
+        if key not in self._copies:
+            if key not in self.reach.to_copy:
+                return value
+            self._copies[key] = self._make(value)
+        return self._copies[key]
+
+    def _state_of(self, module: nn.Module) -> dict[str, Any]:
+        recorded = self._states.get(id(module))
+        return recorded.attributes if recorded else vars(module)
+
+    def _make(self, value: Any) -> Any:
+        """Return a new object for a value. If it can change, it stays empty until `_fill`."""
+        kind, of = type(value), self.copy_of
+        if issubclass(kind, Tensor):
+            return self._copy_tensor(value)
+        if issubclass(kind, torch.jit.ScriptModule):
+            return self._copy_scripted(value)
+        if issubclass(kind, weakref.ref):
+            return kind(of(target_of(value)))
+        if kind in weakref.ProxyTypes:
+            return weakref.proxy(of(target_of(value)))
+        if kind in (tuple, frozenset) or (issubclass(kind, tuple) and hasattr(kind, "_make")):
+            return getattr(kind, "_make", kind)(map(of, value))
+        if kind is types.MethodType:
+            return kind(of(value.__func__), of(value.__self__))
+        if kind is types.BuiltinMethodType:  # such as `self.remember = self.history.append`
+            return getattr(of(value.__self__), value.__name__)
+        if kind is property:
+            return property(of(value.fget), of(value.fset), of(value.fdel))
+        if kind is CACHED_FUNCTION:
+            return lru_cache(**value.cache_parameters())(of(value.__wrapped__))
+        empty = self._empty_like(value)
+        if empty is None:
+            return self._deep_copy(value)
+        self._unfilled.append((value, empty))
+        return empty
+
+    def _empty_like(self, value: Any) -> Any:
+        """Return an object of a value's class for `refill`, or None if the class must copy it."""
+        kind, of = type(value), self.copy_of
+        if issubclass(kind, nn.Module):
+            return self._empty_module(value)
+        if kind is types.CellType:
+            return types.CellType()
+        if kind is types.FunctionType:
+            space = value.__globals__
+            if any(id(each) in self.reach.to_copy for each in globals_of(value).values()):
+                space = dict(space)
+            cells = tuple(map(of, value.__closure__ or ()))
+            function = types.FunctionType(value.__code__, space, value.__name__, None, cells)
+            function.__qualname__, function.__module__ = value.__qualname__, value.__module__
+            return function
+        if issubclass(kind, partial):
+            return partial.__new__(kind, of(value.func))
+        base: Any = next(each for each in _BASES if issubclass(kind, each))
+        if hasattr(kind, "__deepcopy__"):
+            return None
+        try:
+            empty = base.__new__(kind)
+        except TypeError:  # The class keeps part of its state in C.
+            return None
+        if base is deque:
+            deque.__init__(empty, (), value.maxlen)
+        return empty
+
+    def _empty_module(self, module: nn.Module) -> nn.Module:
+        """Return a module without attributes. It gets a new class if the original has its own.
+
+        torch changes such a class when it removes a parametrization or recompiles a graph.
         """
-        for each in walk(module) if self._is_deep else ():
-            self._copy_once(each)  # `deepcopy` must find each module in its memo.
-        copied: nn.Module = self._copy_once(module)
-        while self._unfilled:  # A deeply nested model would exceed the recursion limit.
-            original, empty = self._unfilled.pop()
-            recorded = self._states.get(id(original))
-            attributes = recorded.attributes if recorded else vars(original)
-            state = {name: self._copy_once(item) for name, item in attributes.items()}
+        recorded = self._states.get(id(module))
+        cls: Any = recorded.cls if recorded else type(module)
+        if isinstance(module, fx.GraphModule):
+            empty: nn.Module = cls.__new__(cls)
+            type(empty).__name__ = cls.__name__
+            return empty
+        if parametrize.is_parametrized(module):
+            members = {name: self.copy_of(member) for name, member in vars(cls).items()}
+            cls = type(cls)(cls.__name__, cls.__bases__, members)
+        return object.__new__(cls)  # type: ignore[no-any-return]
+
+    def _fill(self, value: Any, empty: Any) -> None:
+        self._met_a_weight = False
+        if isinstance(empty, nn.Module):
+            state = {name: self.copy_of(item) for name, item in self._state_of(value).items()}
             state.pop(torch_compat.COMPILED_CALL, None)  # It would call the original.
             vars(empty).update(state)
+        else:
+            refill(empty, value, self.copy_of)
+        if self._met_a_weight:
+            self.weight_holders.append(empty)
+
+    def _copy_tensor(self, tensor: Tensor) -> Tensor:
+        """Return the copy's version of a tensor for which no replacement was given."""
+        if not self._weights_by_storage:
+            self._weights_by_storage = {storage_of(each): each for each in self._weights.values()}
+        storage = None if id(tensor) in self._weights else storage_of(tensor)
+        base = None if storage is None else self._weights_by_storage.get(storage)
+        if self._shares_weights and (base is not None or tensor.requires_grad):
+            return tensor
+        new: Tensor = self.copy_of(base)
+        if base is not None and _is_laid_out_alike(new, base):
+            # It is a stored view of a weight, such as `self.transposed = self.weight.T`.
+            offset = tensor.storage_offset() - base.storage_offset() + new.storage_offset()
+            source = new if tensor.requires_grad else new.detach()
+            if tensor.dtype == new.dtype and offset >= 0 and not isinstance(tensor, nn.Parameter):
+                return source.as_strided(tensor.shape, tensor.stride(), int(offset))
+        # `deepcopy` refuses a tensor that has an autograd history.
+        return self._deep_copy(tensor) if tensor.is_leaf else tensor.detach().clone()
+
+    def _copy_scripted(self, module: nn.Module) -> nn.Module:
+        """Return a copy of a scripted module, whose submodules and weights live in C++."""
+        copied = copy.deepcopy(module)
+        for old, new in zip(walk(module), walk(copied), strict=True):
+            self._copies[id(old)] = new
+            pairs = zip(torch_compat.own_slots(old), torch_compat.own_slots(new), strict=True)
+            for (_, _, held), (table, name, _) in pairs if self._shares_weights else ():
+                table[name] = self._copies.get(id(held), held)
         return copied
 
-    def _copy_once(self, value: Any) -> Any:
-        """Return the copy of any value, and make it if there is none yet."""
-        kind = type(value)
-        if kind in LITERALS:
-            return value
-        if kind in _CONTAINERS and not value:
-            return kind()
-        if id(value) not in self._copies:
-            self._originals.append(value)
-            if kind in _CONTAINERS or kind in (partial, types.FunctionType):
-                self._copies[id(value)] = value  # This ends the recursion if it refers to itself.
-            self._copies[id(value)] = self._make_copy(value)
-        return self._copies[id(value)]
+    def _deep_copy(self, value: Any) -> Any:
+        """Let a value's class copy it. If it cannot, share the value unless that is harmful."""
+        try:
+            return copy.deepcopy(value, self._copies)
+        except Exception as error:
+            if not self.reach.leads_to_model(value):
+                return value
+            raise UncopyableError(
+                f"The model cannot be copied: it holds a {type(value).__name__} that refers back "
+                f"to it, and copying that fails ({error}). A copy would change the original "
+                "through it. Remove it from the model for this call."
+            ) from error
 
-    def _make_copy(self, value: Any) -> Any:
-        """Return a new copy, or the value itself if it is shared. `copy` fills a module later."""
-        kind = type(value)
-        if isinstance(value, torch.jit.ScriptModule):
-            return copy.deepcopy(value) if self._is_deep else _copy_scripted(value)
-        if isinstance(value, nn.Module):
-            recorded = self._states.get(id(value))
-            empty = object.__new__(recorded.cls if recorded else kind)
-            self._unfilled.append((value, empty))
-            return empty
-        if kind is dict or kind is OrderedDict:
-            return kind((key, self._copy_once(item)) for key, item in value.items())
-        if kind in _CONTAINERS:
-            return kind(map(self._copy_once, value))
-        if kind is types.MethodType and isinstance(value.__self__, nn.Module):
-            return kind(value.__func__, self._copy_once(value.__self__))
-        if kind is partial:
-            func, *args = map(self._copy_once, (value.func, *value.args))
-            copied = partial(func, *args, **self._copy_once(value.keywords))
-            vars(copied).update(self._copy_once(vars(value)))
-            return copied
-        if kind is types.FunctionType:
-            return self._copy_function(value)
-        with suppress(Exception):  # A lock, a file or a non-leaf tensor cannot be copied.
-            return copy.deepcopy(value, self._copies) if self._is_deep else value
-        return value
 
-    def _copy_function(self, function: Any) -> Any:
-        """Return a function whose closure refers to the copies; the same one if it needs none."""
-        cells = tuple(map(self._copy_cell, function.__closure__ or ()))
-        if all(new is old for new, old in zip(cells, function.__closure__ or (), strict=True)):
-            return function
-        copied = types.FunctionType(
-            function.__code__, function.__globals__, None, function.__defaults__, cells
-        )
-        copied.__kwdefaults__ = function.__kwdefaults__
-        vars(copied).update(vars(function))
-        return copied
-
-    def _copy_cell(self, cell: Any) -> Any:
-        """Return a new closure cell if this one leads to a module, and else the cell itself."""
+def refill(target: Any, source: Any, change: Callable[[Any], Any]) -> None:
+    """Give `target` the contents of `source`, with `change` applied to each. They may be one."""
+    if isinstance(target, types.CellType):
         with suppress(ValueError):  # The cell is empty.
-            held = cell.cell_contents
-            is_code = isinstance(held, nn.Module | types.MethodType | types.FunctionType)
-            if is_code and (copied := self._copy_once(held)) is not held:
-                return types.CellType(copied)
-        return cell
+            target.cell_contents = change(source.cell_contents)
+        return
+    if isinstance(target, types.FunctionType):
+        target.__defaults__ = source.__defaults__ and tuple(map(change, source.__defaults__))
+        target.__kwdefaults__ = _changed_values(source.__kwdefaults__ or {}, change) or None
+        target.__globals__.update(_changed_values(globals_of(source), change))
+        vars(target).update(_changed_values(vars(source), change))
+        return
+    if isinstance(target, partial):
+        keywords, state = (_changed_values(d, change) for d in (source.keywords, vars(source)))
+        args = tuple(map(change, source.args))
+        target.__setstate__((change(source.func), args, keywords, state))  # type: ignore[attr-defined]
+        return
+    _refill_items(target, source, change)
+    if type(target) not in (dict, list, set, deque):
+        for name, item in _changed_values(attributes(source), change).items():
+            if name in getattr(source, "__dict__", ()):
+                vars(target)[name] = item
+            else:
+                with suppress(AttributeError):  # It is a read-only field of a built-in class.
+                    object.__setattr__(target, name, item)
+    if isinstance(target, defaultdict):
+        target.default_factory = change(source.default_factory)
 
 
-def _copy_scripted(module: nn.Module) -> nn.Module:
-    """Return a copy of a scripted module that shares its parameters and buffers."""
-    copied = copy.deepcopy(module)
-    for (_, _, held), (table, name, _) in zip(slots(module), list(slots(copied)), strict=True):
-        table[name] = held
-    return copied
+def _refill_items(target: Any, source: Any, change: Callable[[Any], Any]) -> None:
+    """Refill a container through its built-in base class, since a subclass may forbid changes."""
+
+    def changed_key(key: Any) -> Any:
+        # A key that hashes by its contents cannot be an empty copy.
+        is_by_value = isinstance(type(key).__hash__, types.FunctionType)
+        return key if is_by_value and not isinstance(key, Tensor) else change(key)
+
+    if isinstance(target, dict):
+        base: Any = OrderedDict if isinstance(target, OrderedDict) else dict
+        items = [(changed_key(key), change(item)) for key, item in base.items(source)]
+        base.clear(target)
+        for key, item in items:
+            base.__setitem__(target, key, item)
+        if getattr(source, "__dict__", None) is source:  # as in an attribute dict
+            object.__setattr__(target, "__dict__", target)
+    elif isinstance(target, set):
+        keys = list(map(changed_key, set.__iter__(source)))
+        set.clear(target)
+        set.update(target, keys)
+    elif isinstance(target, list | deque):
+        base = list if isinstance(target, list) else deque
+        items = list(map(change, base.__iter__(source)))
+        base.clear(target)
+        base.extend(target, items)
 
 
-class SavedModule(Saved, nn.Module):
-    """The base of modflow's own modules, which `torch.save` stores through `saved.py`."""
-
-    def _saved_fields(self) -> Fields:
-        return nn.Module.__getstate__(self)  # type: ignore[no-any-return]
-
-    def _restore_fields(self, fields: Fields) -> None:
-        nn.Module.__setstate__(self, fields)
+def _changed_values(items: Mapping[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    return {name: change(item) for name, item in items.items()}
 
 
-class MethodCall(SavedModule):
-    """Calls a method of a model, such as `encode`. The model is not registered as a submodule."""
-
-    def __init__(self, model: nn.Module, method: Callable[..., Any]) -> None:
-        super().__init__()
-        self.bound = partial(method, model)
-
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.bound(*args, **kwargs)
-
-
-class RunsAnother(SavedModule):
-    """The base of modules that run a model which is not among their submodules, as a part does.
-
-    `ModelCopier` would not reach that model, so such a module cannot be copied with it.
-    """
-
-
-def uses_originals(root: nn.Module) -> bool:
-    """Tell whether a copy of this model would still run the original's modules."""
-    return any(isinstance(module, Holder | RunsAnother) for module in walk(root))
-
-
-def check_can_be_copied(root: nn.Module, purpose: str) -> None:
-    """Raise if `ModelCopier` cannot make a working copy. The message starts with `purpose`."""
-    if uses_originals(root):
-        raise ModflowError(
-            f"{purpose} needs a module or its method, but a function, a pipeline or an "
-            "extracted part was traced. Trace the underlying model, or wrap the code in a module."
-        )
-    if any(is_lazy(held) for _, _, held in slots(root)):
-        raise ModflowError(
-            f"{purpose} needs the model's weights, but its lazy modules have not made theirs yet. "
-            "Call the model once first."
-        )
-    check_is_loaded(root, purpose)
-
-
-def check_is_loaded(root: nn.Module, purpose: str) -> None:
-    """Raise if the model's weights are offloaded. The message starts with `purpose`."""
-    if is_offloaded(list(walk(root))):
-        raise ModflowError(
-            f"{purpose} needs the model's weights, but they are offloaded. "
-            "Load the model without offloading."
-        )
-
-
-def slots(root: nn.Module) -> Iterator[tuple[Any, str, Tensor]]:
-    """Yield each place in a model that holds a parameter or a buffer.
-
-    A place is a table (one module's dict of parameters or of buffers), a name in it and the tensor.
-    """
-    for module in walk(root):
-        yield from torch_compat.own_slots(module)
-
-
-def tensor_paths(model: nn.Module) -> dict[int, str]:
-    """Return the path of each parameter and buffer by its id, as `named_parameters` gives it."""
-    named = (*nn.Module.named_buffers(model), *nn.Module.named_parameters(model))
-    return {id(tensor): path for path, tensor in named}
-
-
-def swap_tensors(root: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
-    """Replace each parameter and buffer with `change(tensor)`. Tied tensors stay tied."""
-    changed: dict[int, Tensor] = {}
-    for table, name, held in list(slots(root)):
-        if id(held) not in changed:
-            changed[id(held)] = change(held)
-        table[name] = changed[id(held)]
-    for module in walk(root):  # An LSTM also keeps its weights in a plain list.
-        for held in vars(module).values():
-            if type(held) is list and held and id(held[0]) in changed:
-                held[:] = [changed.get(id(item), item) for item in held]
-
-
-def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Return a copy of a value with `change(tensor)` in the place of each tensor in it.
-
-    The value may be a tensor, a container, or another object that holds tensors, such as a cache.
-    """
-    if isinstance(value, Tensor):
-        return change(value)
-    tensors = list({id(tensor): tensor for tensor in tensors_in(value)}.values())
-    if not tensors:
-        return copy.copy(value) if type(value) in (list, dict, set) else value
-    return rebuild(Template(value, tensors), *map(change, tensors))
-
-
-def set_training(root: nn.Module, training: bool) -> None:
-    """Set a copy's mode as `train` does, but never write to the weights that it shares.
-
-    A model's own `train` may write to weights, as when a LoRA layer merges them. In that case all
-    its changes are rolled back, and only the `training` flags are set.
-    """
-    modules = list(walk(root))
-
-    def attempt(log: UndoLog) -> list[bool]:
-        (snapshot := Snapshot(log)).keep_modules(modules)
-        wrote_to_tensors = prepare.set_mode(modules, "train" if training else "eval", snapshot)
-        if not wrote_to_tensors:
-            log.forget()  # The changes stay.
-        return [module.training for module in modules]
-
-    for module, flag in zip(modules, undoing(attempt), strict=True):
-        if module.training != flag:
-            module.training = flag
+def _is_laid_out_alike(first: Tensor, second: Tensor) -> bool:
+    is_plain = type(first) in (Tensor, nn.Parameter)
+    return is_plain and (first.shape, first.stride()) == (second.shape, second.stride())

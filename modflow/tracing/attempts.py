@@ -38,10 +38,11 @@ _SMALL = 2**18  # Below this many weights and input elements together, computing
 
 @dataclass
 class Outcome:
-    """The last attempt's graph and input. If it failed, `error` is ready to be raised."""
+    """The last attempt's graph, input and options. `error` is ready to be raised."""
 
     graph: fx.Graph
     example: Example
+    options: TraceOptions
     error: TraceError | None = None
 
 
@@ -109,9 +110,9 @@ class Attempts:
             plan = self._after_failure(attempt) if attempt.failure else self._after_success(attempt)
         graph, example = attempt.report.graph, attempt.plan.example
         if attempt.failure is None:
-            return Outcome(graph, example)
+            return Outcome(graph, example, attempt.plan.options)
         error = explain(graph, self._modules[0], example, weightless=self._is_weightless)
-        return Outcome(graph, example, error)
+        return Outcome(graph, example, attempt.plan.options, error)
 
     def _with_best_guess(self, plan: _Plan) -> _Attempt:
         """Change one guessed input at a time, and keep each change that gets the run further."""

@@ -287,6 +287,7 @@ class Unrecorded:
     """What the run did between its layers that no node shows, so that a replay would miss it."""
 
     reads_sizes: bool = False
+    reads_layouts: bool = False  # It asked for strides, contiguity or `requires_grad`.
     switches_autocast: bool = False
     controls_gradients: bool = False  # with `no_grad`, a gradient hook or a custom backward
     has_state: bool = False  # It changed Python objects, or drew random numbers outside torch.

@@ -1,7 +1,7 @@
 """The entry points of tracing: from the user's arguments to a finished trace.
 
 `trace_model` checks the options, decides what to call and on which input, and hands that to
-`attempts.py`. `trace_again` and `watch` repeat a trace on an input that is already known.
+`attempts.py`. `repeat`, `trace_again` and `watch` trace on an input that is already known.
 """
 
 from __future__ import annotations
@@ -42,6 +42,7 @@ def trace_model(
     *,
     for_editing: bool,
     modules: Mapping[str, Any] | None = None,
+    gradients: bool = False,
 ) -> Outcome:
     """Trace a model with the arguments of `modflow.trace`, and return the best attempt.
 
@@ -52,12 +53,13 @@ def trace_model(
     Args:
         for_editing: Whether to keep what `extract` and `graph_module` need.
         modules: If `model` is a function, the modules that it calls, by name.
+        gradients: Whether autograd is on from the first attempt.
     """
     root, method = target.resolve(model, modules)
     check_choice("mode", mode, MODES)
     check_choice("run", run, RUNS)
     options = TraceOptions(
-        mode, matcher(layers), limits, keep_bodies=for_editing, for_editing=for_editing
+        mode, matcher(layers), limits, gradients, keep_bodies=for_editing, for_editing=for_editing
     )
     extra = {} if input_kwargs is None else input_kwargs
     given = arguments.given_example(input_size, input_data, extra)
@@ -104,6 +106,18 @@ def trace_again(
     """
     options = TraceOptions(earlier.mode, limits=limits, keep_bodies=True, observer=observer)
     return _trace_example(model, example, "real" if earlier.runner == "real" else "auto", options)
+
+
+def repeat(earlier: Outcome, *, gradients: bool | None = None) -> Outcome:
+    """Trace the same model, as it is now, with the same input and options as before.
+
+    `gradients` says whether autograd is on. None leaves that as it was.
+    """
+    facts, options = run_facts(earlier.graph), earlier.options
+    if gradients is not None:
+        options = replace(options, gradients=gradients)
+    run = "auto" if facts.runner == "shapes" else facts.runner
+    return _trace_example(facts.model, earlier.example, run, options)
 
 
 def watch(

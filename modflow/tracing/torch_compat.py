@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache, partial, wraps
 from typing import Any
 
@@ -38,11 +38,13 @@ _PLAIN = (Tensor, nn.Parameter)
 
 CALL = "_call_impl"  # the method behind `module(...)`, hooks included
 COMPILED_CALL = "_compiled_call_impl"  # its replacement after `module.compile()`
+APPLY = "_apply"  # the method behind `to`, `cuda`, `half` and the like
 CONV_FORWARD = "_conv_forward"
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 GRAPH = "_graph"  # of a GraphModule
 UNSAVED_BUFFERS = "_non_persistent_buffers_set"
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_AUTOCAST_TYPES = ("cpu", "cuda", "xpu", "mps")
 HOOK_TABLES = frozenset(name for name in vars(nn.Module()) if "hooks" in name)
 
 
@@ -78,6 +80,18 @@ def has_hooks(module: nn.Module) -> bool:
         or hooks._global_backward_hooks
         or hooks._global_backward_pre_hooks
     )
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Tell whether a hook, on this module or on all, sees or changes the module's gradients."""
+    hooks = nn.modules.module
+    on_all = hooks._global_backward_hooks or hooks._global_backward_pre_hooks
+    return bool(module._backward_hooks or module._backward_pre_hooks or on_all)
+
+
+def is_in_backward() -> bool:
+    """Tell whether this thread is running a backward pass."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def own_slots(module: nn.Module) -> list[tuple[Any, str, Tensor]]:
@@ -251,6 +265,18 @@ def autocast_state() -> tuple[Any, ...]:
     return tuple(torch.is_autocast_enabled(t) and torch.get_autocast_dtype(t) for t in types)
 
 
+def autocast_changes(state: Sequence[Any]) -> list[tuple[str, Any]]:
+    """Return the device types on which autocast is not as in `state`, with the dtype or False."""
+    off = (False,) * len(_AUTOCAST_TYPES)
+    settings = zip(_AUTOCAST_TYPES, state or off, autocast_state() or off, strict=True)
+    return [(device_type, wanted) for device_type, wanted, now in settings if wanted != now]
+
+
+def is_autocast_on() -> bool:
+    """Tell whether autocast is on anywhere, in a way that `torch.compile` can follow."""
+    return any([torch.is_autocast_enabled(device_type) for device_type in _AUTOCAST_TYPES])  # noqa: C419
+
+
 def tensor_without_storage(cls: type, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
     """Return an instance of the tensor subclass `cls` that has metadata but no memory."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
@@ -283,6 +309,17 @@ def keep_thread_state(log: UndoLog) -> None:
     stacks = C._len_torch_function_stack(), C._len_torch_dispatch_stack()
     autocasts = {name: torch.is_autocast_enabled(name) for name in ("cpu", "cuda")}
     log.add(partial(restore, *stacks, torch.is_grad_enabled(), autocasts))
+
+
+def set_inference_mode(is_on: bool, log: UndoLog) -> None:
+    """Switch inference mode on or off, and the grad mode with it, until `log` is undone.
+
+    `torch.inference_mode` would not do. If Ctrl-C interrupts it, it restores the old state only
+    when it is freed, which may be long after that state has ended.
+    """
+    guard: Any = torch._C._InferenceMode(is_on)
+    log.add(partial(guard.__exit__, None, None, None))
+    guard.__enter__()
 
 
 def force_eager(log: UndoLog) -> None:

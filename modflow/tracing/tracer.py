@@ -36,7 +36,7 @@ from modflow.tracing.recording.builder import GraphBuilder
 from modflow.tracing.recording.dataflow import Dataflow
 from modflow.tracing.recording.executor import Executor
 from modflow.tracing.recording.for_editing import EditingRecorder
-from modflow.tracing.recording.limits import Budget, Stop
+from modflow.tracing.recording.limits import Budget, EarlyExit, Stop
 from modflow.tracing.recording.notes import Notes
 from modflow.tracing.recording.observing import Observing
 from modflow.tracing.recording.outside_writes import scopes_with_outside_writes
@@ -219,7 +219,8 @@ class Tracer(fx.Tracer):
                     self._observing.report_module(call, node, args, kwargs, result)
             return result
         except BaseException as error:
-            self._executor.fail(error, list(map(self._dataflow.known, tensors)))
+            if not isinstance(error, EarlyExit):
+                self._executor.fail(error, list(map(self._dataflow.known, tensors)))
             builder.close_body()
             raise
         finally:
@@ -262,16 +263,17 @@ class Tracer(fx.Tracer):
         snapshot.keep((arguments, random_state.generators_in_reach(modules)))
         prepare.replace_lazy_weights(modules)
         prepare.set_mode(modules, options.mode, snapshot)
-        with torch.inference_mode(torch.is_inference_mode_enabled() and not options.gradients):
-            torch.set_grad_enabled(options.gradients)
-            self._make_components(modules)
-            prepare.disable_parallelism(modules, lambda: self._has_finished, log)
-            prepare.wrap_setup_hooks(modules, self._boundary.run_untraced)
-            if self._proxies:
-                arguments = self._proxies.install(arguments, log)
-            log.add(self._disconnect)
-            self._has_started = True
-            return self._run(modules, arguments, positional)
+        is_inference = torch.is_inference_mode_enabled() and not options.gradients
+        torch_compat.set_inference_mode(is_inference, log)
+        torch.set_grad_enabled(options.gradients)
+        self._make_components(modules)
+        prepare.disable_parallelism(modules, lambda: self._has_finished, log)
+        prepare.wrap_setup_hooks(modules, self._boundary.run_untraced)
+        if self._proxies:
+            arguments = self._proxies.install(arguments, log)
+        log.add(self._disconnect)
+        self._has_started = True
+        return self._run(modules, arguments, positional)
 
     def _make_components(self, modules: list[nn.Module]) -> None:
         options, runner = self.options, self.runner

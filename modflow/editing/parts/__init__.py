@@ -48,13 +48,15 @@ Calling a part:
 
 - `module.py` has the `nn.Module` that the user gets.
 - `listing.py` makes that module show only the needed submodules and weights.
-- `tail.py` calls a tail, with placeholders whose sizes come from `sizes.py`.
+- `tail.py` calls a tail, with placeholders whose sizes come from `heads.py` or `sizes.py`.
+- `trials.py` tests what a run has assumed, by running the part again.
 - `hooks.py` intercepts the module calls, and `run.py` decides what happens at each.
 - `absent.py` has the absent tensor, and `absent_ops.py` carries out the ops on it.
+- `escapes.py` keeps absent tensors from the caller, and `checkpoints.py` refuses wrong gradients.
 
 Users save parts with `torch.save`. Read `modflow/saved.py` before you move or rename a class that
 it lists, or change the fields of one.
 """
 
-# Importing `absent_ops` sets `Absent.new_executor`. `absent.py` cannot import it without a cycle.
+# Importing `absent_ops` sets `Absent.outside_a_run`. `absent.py` cannot import it without a cycle.
 import modflow.editing.parts.absent_ops  # noqa: F401

@@ -50,7 +50,7 @@ class Absent(Tensor):
     # passed in its place. Code that still holds the absent tensor then computes with this one.
     value: Tensor | None = None
     # Makes an executor for an op outside any call of a part. `absent_ops.py` sets it.
-    new_executor: ClassVar[Callable[[], HandlesAbsentOps]]
+    outside_a_run: ClassVar[Callable[[], HandlesAbsentOps]]
 
     def __new__(cls, spec: Spec, sources: int) -> Absent:
         shape, dtype, device = spec
@@ -65,7 +65,7 @@ class Absent(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (active.executor or cls.new_executor()).apply(func, args, kwargs or {})
+        return (active.executor or cls.outside_a_run()).apply(func, args, kwargs or {})
 
     # TorchScript and C++ extensions call the dispatcher directly, past `__torch_function__`.
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]

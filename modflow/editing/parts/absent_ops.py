@@ -8,15 +8,17 @@ depend on whether the running code is needed, or lies inside a skipped call. For
     x + 1                   an absent tensor                  the same
     x.shape, zeros_like(x)  real; sets `size_was_read`        real; adds to `skipped_size_reads`
     if x.any(): ...         raises `ValuesNeeded`             the traced answer is assumed
-    assert x.any()          the traced answer                 the same
+    assert x.any()          the traced answer, for now        the same
     buffer.add_(x)          `buffer` is absent from then on   the same
 
 `run.py` uses these notes to decide whether skipping a call was safe, and whether to cache it.
+`trials.py` tests afterwards whether a read that looked like a mere check was one.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -35,6 +37,7 @@ from modflow.editing.parts.absent import (
     spec_of,
     with_sources,
 )
+from modflow.errors import ModflowError
 from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.recording import call_site
 from modflow.tracing.runners import meta_kernels
@@ -60,9 +63,14 @@ class AbsentExecutor:
     Args:
         answers: What each value read gave in the trace, by `answer_key`.
         cache: The part's cache.
+        verdicts: What the part's trials have found so far.
     """
 
-    def __init__(self, answers: Mapping[str, Any], cache: ResultCache) -> None:
+    def __init__(
+        self, answers: Mapping[str, Any], cache: ResultCache, verdicts: Mapping[Hashable, bool]
+    ) -> None:
+        # The untested checks that got the traced answer, each with what to raise if it is none.
+        self.assumed_checks: dict[str, ValuesNeeded] = {}
         self.skip_depth = 0  # how many skipped calls the running code lies in
         self.size_was_read = False  # Needed code has used the size of an absent tensor.
         self.skipped_size_reads = 0  # how often skipped code has done so
@@ -71,7 +79,7 @@ class AbsentExecutor:
         )
         self.assumed_sources = 0  # Skipped code read tensors with these sources, and got a guess.
         self.side_effects = 0  # A skipped call is cached only if it had none, such as a write.
-        self._answers, self._cache = answers, cache
+        self._answers, self._cache, self._verdicts = answers, cache, verdicts
         self._stale = _StaleTensors()
 
     def close(self) -> None:
@@ -114,7 +122,7 @@ class AbsentExecutor:
             if op.kind is ops.Kind.TEXT:
                 return repr(args[0])
             if op.is_metadata:
-                if op.kind is ops.Kind.SIZE:
+                if op.kind is ops.Kind.SIZE or op.name == "stride":
                     self.note_size_read(self.sources_of(tensors[0]))
                 return func(*args, **kwargs)
             used = (*signature.read, *signature.written)
@@ -128,7 +136,7 @@ class AbsentExecutor:
         # The op takes only a shape, a dtype or a device from its absent operands, as `view_as`
         # does. So it can run for real, with zeros in their places.
         if not op.shapes.changes_device:
-            self.note_size_read(UNKNOWN_SHAPE & max(map(self.sources_of, tensors)))
+            self.note_size_read(self.sources_of_all(tensors))
         args, kwargs = nested.map_operands((args, kwargs), _zeros_if_absent)
         return func(*args, **kwargs)
 
@@ -137,12 +145,15 @@ class AbsentExecutor:
     ) -> Any:
         """Return an answer for a value read such as `item()`, or raise if it must be the true one.
 
-        A check that can only raise or warn gets the traced answer. Skipped code gets the traced
-        truth value, or else the answer for zeros.
+        A read that looks like a mere check gets the traced answer, unless a trial has shown that it
+        is none. Skipped code gets the traced truth value, or else the answer for zeros.
         """
         line = call_site.users_line()
         key = answer_key(line, op)
-        if key in self._answers and call_site.is_only_a_check():
+        verdict = self._verdicts.get(verdict_key(key))
+        if key in self._answers and verdict is not False and call_site.is_only_a_check():
+            if verdict is None:
+                self.assumed_checks[key] = ValuesNeeded(sources, line)
             return self._answers[key]
         if not self.skip_depth:
             raise ValuesNeeded(sources, line)
@@ -195,7 +206,28 @@ class AbsentExecutor:
         self._stale.storages[torch_compat.storage_of(target)] = sources & ~UNKNOWN_SHAPE
 
 
-Absent.new_executor = lambda: AbsentExecutor(answers={}, cache=ResultCache())
+class _OutsideARun(AbsentExecutor):
+    """Handles an absent tensor while no part is running.
+
+    Only a checkpoint that recomputes a skipped call has a right to one then.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(answers={}, cache=ResultCache(), verdicts={})
+
+    def apply(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        tensors = nested.tensors_in((args, kwargs), objects=False)
+        is_allowed = torch_compat.is_in_backward() or ops.lookup(func).is_metadata
+        with suppress(ValuesNeeded):
+            if is_allowed or not self.sources_of_all(tensors):
+                return super().apply(func, args, kwargs)
+        raise ModflowError(
+            "This tensor has no values: it comes from code that a module from extract skipped. "
+            "Clear the cache that holds it, or add the layer that makes it to the part's outputs."
+        )
+
+
+Absent.outside_a_run = _OutsideARun
 
 
 class _StaleTensors(TorchFunctionMode):
@@ -225,6 +257,11 @@ class _StaleTensors(TorchFunctionMode):
 def answer_key(line: str, op: ops.Op) -> str:
     """Return the key under which a value read's traced answer is kept. Saved parts hold these."""
     return f"{line} {op.name}"
+
+
+def verdict_key(key: str) -> Hashable:
+    """Return the key among a part's verdicts that tells whether a value read is a mere check."""
+    return "is a check", key
 
 
 def _is_sized_by_values(signature: ops.Signature, tensors: Sequence[Tensor]) -> bool:

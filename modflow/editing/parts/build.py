@@ -7,15 +7,17 @@ the copy's unneeded weights with absent tensors, and hook the calls to skip, rep
 from __future__ import annotations
 
 import weakref
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from modflow.editing import copying
+from modflow.editing import bases, copying, models, sharing
 from modflow.editing.parts.absent import UNKNOWN_SHAPE, Absent, spec_of
 from modflow.editing.parts.absent_ops import answer_key
 from modflow.editing.parts.cuts import Cuts
+from modflow.editing.parts.escapes import outside_stores
 from modflow.editing.parts.extraction import Extraction
 from modflow.editing.parts.hooks import CallHook, HookedForward, Point
 from modflow.editing.parts.module import Extracted
@@ -24,19 +26,38 @@ from modflow.editing.parts.places import Place, Places
 from modflow.editing.parts.weights import WeightChoice
 from modflow.errors import ModflowError
 from modflow.record import Record, Shape
-from modflow.tracing.facts import ModuleCall, RunFacts, ValueReadFacts, facts_of, shapes_of
+from modflow.tracing import torch_compat
+from modflow.tracing.attempts import Outcome
+from modflow.tracing.facts import (
+    ModuleCall,
+    RunFacts,
+    StateFacts,
+    ValueReadFacts,
+    facts_of,
+    run_facts,
+    shapes_of,
+)
 from modflow.tracing.inputs.example import Example, Generated
+from modflow.tracing.lowering import lower
 from modflow.tracing.modules.intercept import reroute_bound_forwards
 from modflow.tracing.modules.layers import walk
+from modflow.tracing.nested import tensors_in
+from modflow.tracing.start import repeat
 
 Names = str | Sequence[str]
 
 
-def extract(
-    run: RunFacts, record: Record, example: Example, outputs: Names, inputs: Names | None
-) -> Extracted:
+def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | None) -> Extracted:
     """Return the part that computes `outputs`, from `inputs` or else from the model's arguments."""
-    copying.check_can_be_copied(run.model, "extract")
+    run, example = run_facts(traced.graph), traced.example
+    models.check_can_be_copied(run.model, "extract")
+    if _is_outdated(run):
+        if error := (traced := repeat(traced)).error:
+            raise ModflowError(
+                "The model's modules or weights were replaced after the trace, and it no longer "
+                "runs on the traced input. Trace it again."
+            ) from error
+        run, record = run_facts(traced.graph), lower(traced.graph)
     places = Places(run, record)
     ends = _find_places(places, "outputs", outputs)
     starts = [] if inputs is None else _find_places(places, "inputs", inputs)
@@ -45,15 +66,16 @@ def extract(
         record.require_ops("extract(inputs=)")
         Cuts(run, places, ends).check(starts, needs)
 
-    copier = copying.ModelCopier()
+    copier = copying.ModelCopier(share_weights=True)
     model = copier.copy(run.model)
+    sharing.protect(map(copier.copy_of, copier.reach.modules), copier.weight_holders)
     if run.mode is not None:
-        copying.set_training(model, run.mode == "train")
+        models.set_training(model, run.mode == "train")
     weights = WeightChoice(run, needs, starts, copier)
     source_names: dict[int, str] = {}
     originals = _make_weights_absent(run.model, model, weights.left_out, source_names)
     bits = {name: _add_source(source_names, name) for name in example.named}
-    entry = model if example.method is None else copying.MethodCall(model, example.method)
+    entry = model if example.method is None else bases.MethodCall(model, example.method)
     extraction = Extraction(
         model=model,
         entry=entry,
@@ -62,7 +84,8 @@ def extract(
         as_dict=not isinstance(outputs, str),
         inputs={place.name: _traced_shapes(place) for place in starts},
         arguments={
-            name: _placeholder(example, name, bit) if starts else None for name, bit in bits.items()
+            name: _placeholder(example, name, bit) if starts else _has_tensors(example.named[name])
+            for name, bit in bits.items()
         },
         bits=bits,
         positional=len(example.args),
@@ -70,8 +93,26 @@ def extract(
         answers=_traced_answers(run),
         listings=[],
         originals=originals,
+        outside=outside_stores(copier.reach),
+        buffers=sharing.BufferLinks(run.model, [model]),
     )
     return Extracted(extraction, weights.listed)
+
+
+def _is_outdated(run: RunFacts) -> bool:
+    """Tell whether a module or a weight was added, removed or replaced since the trace."""
+    pending = [run.calls[0].site]
+    while pending:
+        site = pending.pop()
+        now = {name: id(child) for name, child in torch_compat.children(site.module)}
+        if now != {name: id(child.module) for name, child in site.children.items()}:
+            return True
+        pending += site.children.values()
+    return any(
+        getattr(facts.holder[0].module, facts.holder[1], None) is not facts.value
+        for facts in map(facts_of, run.nodes)
+        if isinstance(facts, StateFacts) and facts.holder
+    )
 
 
 def _find_places(places: Places, option: str, names: Names) -> list[Place]:
@@ -94,7 +135,7 @@ def _make_weights_absent(
     Every parameter and buffer gets a bit in `source_names`. Returns the model's own tensors by
     those bits.
     """
-    paths = copying.tensor_paths(model)
+    paths = models.tensor_paths(model)
     originals = {}
 
     def replace(tensor: Tensor) -> Tensor:
@@ -102,7 +143,7 @@ def _make_weights_absent(
         originals[bit] = weakref.ref(tensor)
         return Absent(spec_of(tensor), bit) if id(tensor) in left_out else tensor
 
-    copying.swap_tensors(copied, replace)
+    sharing.swap_tensors([copied], replace)
     return originals
 
 
@@ -125,7 +166,7 @@ def _install_hooks(
     hooks: dict[int, tuple[nn.Module, CallHook]] = {}
 
     def module_of(call: ModuleCall) -> nn.Module:
-        return copier.copy(call.site.module) if call.index else entry
+        return copier.copy_of(call.site.module) if call.index else entry
 
     def ensure_hook(call: ModuleCall) -> CallHook:
         module = module_of(call)
@@ -137,6 +178,13 @@ def _install_hooks(
         if call.site.path and id(call.site.module) not in needed and call.end <= end:
             ensure_hook(call).is_skipped = True
 
+    numbers, counts = [], Counter[int]()  # which call of its module each call is
+    children = defaultdict(list)
+    for call in run.calls:
+        counts[key := id(module_of(call))] += 1
+        numbers.append(counts[key])
+        children[call.parent].append(call)
+
     for is_input, places in ((True, starts), (False, ends)):
         for place in places:
             call = place.call
@@ -146,26 +194,29 @@ def _install_hooks(
                     "model, and so may be made anew in each run. Name the call around it, or a "
                     "call inside it."
                 )
-            number = sum(module_of(each) is module_of(call) for each in run.calls[: call.index + 1])
             ensure_hook(call).points.append(
                 Point(
                     name=place.name,
                     is_input=is_input,
-                    number=number,
+                    number=numbers[call.index],
                     op=place.op,
                     label=place.label,
                 )
             )
             # An op is found by counting the call's own ops. Hooks on the inner calls let the run
             # tell which ops are theirs.
-            for inner in run.calls if place.op else ():
-                if inner.parent is call:
-                    ensure_hook(inner)
+            for inner in children.pop(call, ()) if place.op else ():
+                if module_of(inner) is not inner.site.module:
+                    ensure_hook(inner)  # It is the copy's, and not a module that all code shares.
 
     for module, hook in hooks.values():
         hook.install(module)
-    reroute_bound_forwards(list(walk(copier.copy(run.model))), HookedForward)
+    reroute_bound_forwards(list(walk(copier.copy_of(run.model))), HookedForward)
     return {hook for _, hook in hooks.values()}
+
+
+def _has_tensors(argument: Any) -> bool:
+    return isinstance(argument, Generated) or bool(tensors_in(argument))
 
 
 def _placeholder(example: Example, name: str, bit: int) -> Any:
@@ -173,7 +224,7 @@ def _placeholder(example: Example, name: str, bit: int) -> Any:
     argument = example.named[name]
     if isinstance(argument, Generated):
         return Absent((argument.shape, argument.dtypes[0], example.device), bit)
-    return copying.map_tensors(argument, lambda tensor: Absent(spec_of(tensor), bit))
+    return models.map_tensors(argument, lambda tensor: Absent(spec_of(tensor), bit))
 
 
 def _traced_answers(run: RunFacts) -> dict[str, Any]:

@@ -20,7 +20,14 @@ from modflow.editing.parts.needs import Needs, is_data_input
 from modflow.editing.parts.places import Place, Places
 from modflow.errors import ModflowError
 from modflow.tracing.dependencies import downstream, upstream
-from modflow.tracing.facts import ModuleCall, OpFacts, RunFacts, WeightFacts, facts_of
+from modflow.tracing.facts import (
+    CustomFunctionFacts,
+    ModuleCall,
+    OpFacts,
+    RunFacts,
+    WeightFacts,
+    facts_of,
+)
 from modflow.wording import some
 
 _MAX_CALLS_TRIED = 300  # on each side of the user's inputs, in search of a cut to suggest
@@ -42,7 +49,24 @@ class Cuts:
                 )
         if skips := self._skip_connections(inputs, needs):
             latest = max(skips, key=self._run.positions.__getitem__)
+            if self._is_operand_of_a_function_around(inputs, latest, needs):
+                raise ModflowError(
+                    f"The cut at {_quoted(inputs)} lies inside an activation checkpoint or an "
+                    "autograd.Function, whose gradient needs the tensors from before it. Cut "
+                    "outside of it, or turn checkpointing off and trace again."
+                )
             raise ModflowError(self._explain_skip(inputs, latest))
+
+    def _is_operand_of_a_function_around(
+        self, inputs: Sequence[Place], skip: fx.Node, needs: Needs
+    ) -> bool:
+        """Tell whether a skip is the operand of an `autograd.Function` that encloses an input."""
+        given = {node for place in inputs for node in place.nodes}
+        return any(
+            skip in facts.inputs and not given.isdisjoint(upstream(facts.reads))
+            for facts in map(facts_of, needs.nodes)
+            if isinstance(facts, CustomFunctionFacts)
+        )
 
     def _explain_skip(self, inputs: Sequence[Place], skip: fx.Node) -> str:
         """Return the error message for an activation that bypasses the inputs, with advice."""

@@ -6,19 +6,30 @@ files; see `modflow/saved.py`.
 
 from __future__ import annotations
 
+import inspect
 import weakref
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
 
-from modflow.editing.parts.absent_ops import ResultCache
+from modflow.editing import models
+from modflow.editing.bases import MethodCall
+from modflow.editing.copying import ModelCopier
+from modflow.editing.parts import heads
+from modflow.editing.parts.absent import Absent
+from modflow.editing.parts.absent_ops import AbsentExecutor, ResultCache
 from modflow.editing.parts.hooks import CallHook
 from modflow.editing.parts.listing import Listings
 from modflow.editing.parts.run import Run
+from modflow.editing.sharing import BufferLinks
 from modflow.record import Shape
 from modflow.saved import Fields, Saved
+from modflow.tracing.inputs.example import signature, unwrap
+from modflow.tracing.nested import tensors_in
+
+_UNSAVED = ("originals", "outside", "buffers", "cache", "verdicts")
 
 
 @dataclass(eq=False, repr=False)
@@ -32,7 +43,7 @@ class Extraction(Saved):
     as_dict: bool  # The user gave a list of outputs, so the part returns a dict.
     inputs: dict[str, list[Shape]]  # a tail's inputs with their traced shapes; empty for a head
     # The model's traced arguments by name, in order. A tail has a placeholder of the traced size
-    # for each. A head needs only the names, and has None.
+    # for each. A head needs only to know whether each had tensors.
     arguments: dict[str, Any]
     bits: dict[str, int]  # each argument's bit in `Absent.sources`
     positional: int  # how many of the arguments were passed by position
@@ -42,22 +53,63 @@ class Extraction(Saved):
     # The original model's parameters and buffers by their bits, in case another branch needs one
     # that was left out. A part that was copied or loaded has none.
     originals: dict[int, weakref.ref[Tensor]]
+    # These two tie the part to the model as well. See `escapes.py` and `sharing.py`.
+    outside: list[Any] = field(default_factory=list)
+    buffers: BufferLinks = field(default_factory=BufferLinks)
     cache: ResultCache = field(default_factory=ResultCache)
+    verdicts: dict[Hashable, bool] = field(default_factory=dict)  # See `trials.py`.
+
+    @property
+    def model_name(self) -> str:
+        """A name that the parts of one model have in common, even after saving and loading."""
+        return f"{type(self.model).__module__}.{type(self.model).__qualname__}"
 
     def _saved_fields(self) -> Fields:
-        return {
-            name: item for name, item in vars(self).items() if name not in ("originals", "cache")
-        }
+        return {name: item for name, item in vars(self).items() if name not in _UNSAVED}
 
     def _restore_fields(self, fields: Fields) -> None:
-        vars(self).update(fields, originals={}, cache=ResultCache())
+        Extraction.__init__(self, **fields, originals={})
 
-    def new_run(self, given: Mapping[str, Any]) -> Run:
-        """Return a run that has not started. `given` has a tail's inputs by name."""
+    def new_run(self) -> Run:
+        """Return a run that has not started."""
         return Run(
+            self.entry,
+            AbsentExecutor(self.answers, self.cache, self.verdicts),
             own_hooks=self.hooks,
             output_count=len(self.outputs),
-            given=given,
-            answers=self.answers,
             cache=self.cache,
+        )
+
+    def parameters(self) -> list[inspect.Parameter]:
+        """Return the parameters of the model's `forward`, or of the method that was traced."""
+        return signature(
+            self.entry.bound if isinstance(self.entry, MethodCall) else unwrap(self.model)
+        )
+
+    def describe_call(self, positional: list[str], arguments: dict[str, Any]) -> heads.HeadCall:
+        """Return the note that tells a tail of a call with these arguments."""
+        traced = [name for name, each in self.arguments.items() if each is True or tensors_in(each)]
+        return heads.describe(self.model_name, positional, arguments, traced)
+
+    def with_tensors(self, tensors: dict[int, Tensor]) -> Extraction:
+        """Return an extraction that runs on other tensors, as a `DataParallel` replica does.
+
+        `tensors` has those for the listed weights, by id. The others follow them to their device.
+        """
+        device = next((tensor.device for tensor in tensors.values()), None)
+        for _, _, held in models.slots(self.model):
+            if device and type(held) is Absent:
+                tensors[id(held)] = Absent((held.spec[0], held.spec[1], device), held.sources)
+            elif id(held) not in tensors:
+                tensors[id(held)] = held.to(device)
+        copier = ModelCopier(tensors, share_weights=True)
+        return replace(
+            self,
+            entry=copier.copy(self.entry),
+            model=copier.copy_of(self.model),
+            hooks=set(map(copier.copy_of, self.hooks)),
+            listings=[],
+            originals={},
+            buffers=BufferLinks(),
+            cache=ResultCache(),
         )

@@ -17,8 +17,11 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from modflow.editing.parts.absent import Absent
+from modflow.editing.parts.checkpoints import refuse_backward
 from modflow.saved import Saved
-from modflow.tracing import torch_compat
+from modflow.tracing import nested, torch_compat
+from modflow.tracing.modules.intercept import Gate
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ active = _Active()
 
 
 @dataclass(eq=False, repr=False)
-class HookedForward(Saved):
+class HookedForward(Saved, Gate):
     """Takes the place of a module's `forward`."""
 
     hook: CallHook
@@ -83,14 +86,21 @@ class HookedForward(Saved):
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        """The module's own `forward`. `inspect.signature` looks for it under this name."""
         return self.own or types.MethodType(type(self.module).forward, self.module)
+
+    def around(self, forward: Callable[..., Any]) -> HookedForward:
+        return HookedForward(self.hook, self.module, forward)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         run = active.run
-        if run is None or self.hook not in run.hooks:
-            return self.__wrapped__(*args, **kwargs)
-        return run.call(self.hook, self.module, self.__wrapped__, args, kwargs)
+        if run is not None and self.hook in run.hooks:
+            return run.call(self.hook, self.module, self.__wrapped__, args, kwargs)
+        result = self.__wrapped__(*args, **kwargs)
+        for point in self.hook.points if torch_compat.is_in_backward() else ():
+            # A checkpoint is recomputing a tail's input, which only the caller had.
+            if point.is_input and Absent in map(type, nested.tensors_in(result)):
+                refuse_backward(point.name)
+        return result
 
 
 @dataclass(eq=False)

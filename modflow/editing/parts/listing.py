@@ -22,7 +22,8 @@ from typing import Any
 
 from torch import nn
 
-from modflow.editing import copying
+from modflow.editing import models, sharing
+from modflow.editing.parts.absent import Absent
 from modflow.tracing import torch_compat
 from modflow.tracing.modules.layers import walk
 
@@ -54,6 +55,19 @@ def listed_in(part: nn.Module, listings: Listings) -> Listed:
     }
 
 
+def with_listings(
+    entry: nn.Module, model: nn.Module, listings: Listings
+) -> list[tuple[nn.Module, nn.Module | None]]:
+    """Pair the modules that run with their listings, for a tracer that knows only the listings.
+
+    The model itself gets None, since the call of the part stands for its call. So does a module
+    that is not listed and has a hook, which may skip it.
+    """
+    shown = {id(module): listing for module, listing in listings if module is not model}
+    hooked = (each for each in walk(model) if id(each) in shown or "forward" in vars(each))
+    return [(entry, None), (model, None), *((each, shown.get(id(each))) for each in hooked)]
+
+
 def sync_to_model(listings: Listings) -> None:
     """Pass the user's changes on to the model's copy, such as `part.fc = nn.Linear(8, 2)`."""
     _sync(listings, to_model=True)
@@ -77,7 +91,7 @@ def _sync(listings: Listings, *, to_model: bool) -> None:
                 if name in own and id(item) not in listing_ids and own[name] is not item:
                     if to_model:
                         own[name] = item
-                    else:
+                    elif type(own[name]) is not Absent:
                         shown[name] = own[name]
 
 
@@ -126,8 +140,7 @@ class _TreeBuilder:
         tables[torch_compat.CHILDREN] = {
             name: child
             for name, child in children.items()
-            if child is not None
-            and ((id(table), name) in self._listed or any(copying.slots(child)))
+            if child is not None and ((id(table), name) in self._listed or any(models.slots(child)))
         }
         return tables
 
@@ -144,4 +157,5 @@ def _shallow_copy(module: nn.Module) -> nn.Module:
     """Return an object with a module's class and attributes, but without its hooked `forward`."""
     copied = object.__new__(type(module))
     vars(copied).update({name: item for name, item in vars(module).items() if name != "forward"})
+    sharing.protect_like(copied, module)
     return copied

@@ -7,23 +7,27 @@ which were left out, it takes them from the original model and runs again.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from modflow.editing import copying
-from modflow.editing.parts import listing, sizes
+from modflow.editing import bases, models, sharing
+from modflow.editing.parts import escapes, heads, listing, trials
 from modflow.editing.parts.absent import Absent, ValuesNeeded, spec_of
 from modflow.editing.parts.extraction import Extraction
+from modflow.editing.parts.run import Call
 from modflow.editing.parts.tail import TailCall
 from modflow.errors import ModflowError
 from modflow.tracing import nested, torch_compat
+from modflow.tracing.inputs.example import positional_names
+from modflow.tracing.modules import intercept
 from modflow.wording import some
 
 
-class Extracted(copying.RunsAnother):
+class Extracted(bases.RunsAnother):
     """A part of a model. Its parameters, buffers and submodules are those that the part needs."""
 
     def __init__(self, extraction: Extraction, listed: listing.Listed) -> None:
@@ -33,11 +37,28 @@ class Extracted(copying.RunsAnother):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Return the part's output, or a dict by name if a list of outputs was asked for."""
+        if torch.compiler.is_dynamo_compiling():
+            # The compiler cannot follow absent tensors. Applying this any earlier would import it.
+            return torch.compiler.disable(Extracted.forward)(self, *args, **kwargs)
+        if (source := vars(self).get("_replica_of")) is not None:
+            replica = copy.copy(source)
+            replica._extraction = source._extraction.with_tensors(
+                models.replica_tensors(source, self)
+            )
+            return replica.forward(*args, **kwargs)
         extraction = self._extraction
         extraction.cache.trim()
         listing.sync_to_model(extraction.listings)
+        if intercept.is_tracing():
+            intercept.run_as(
+                listing.with_listings(extraction.entry, extraction.model, extraction.listings)
+            )
         try:
-            results = self._run_with_retries(args, kwargs)
+            with (
+                extraction.buffers.following(),
+                escapes.removing_absent_tensors(extraction.outside),
+            ):
+                results = self._run_with_retries(args, kwargs)
         finally:
             listing.sync_from_model(extraction.listings)
         if missing := [name for name in extraction.outputs if name not in results]:
@@ -53,7 +74,7 @@ class Extracted(copying.RunsAnother):
         """Set the mode of the whole copy of the model, whose code may read any module's flag."""
         extraction = self._extraction
         listing.sync_to_model(extraction.listings)
-        copying.set_training(extraction.model, mode)
+        models.set_training(extraction.model, mode)
         listing.sync_from_model(extraction.listings)
         return self
 
@@ -69,27 +90,27 @@ class Extracted(copying.RunsAnother):
         original model too. So a parameter that is shared with the model is replaced instead.
         """
         extraction = self._extraction
-        shared = {id(original()) for original in extraction.originals.values()}
 
         def convert(tensor: Tensor) -> Tensor:
-            if type(tensor) is Absent:
-                return _convert_absent(tensor, fn)
-            with torch.no_grad():
-                converted = fn(tensor)
-            if converted is tensor or not isinstance(tensor, nn.Parameter):
-                return converted
-            if id(tensor) in shared or converted.is_meta != tensor.is_meta:
-                return nn.Parameter(converted, tensor.requires_grad)
-            gradient, tensor.data = tensor.grad, converted
-            tensor.grad = None if gradient is None else fn(gradient)
-            return tensor
+            is_absent = type(tensor) is Absent
+            return (
+                _convert_absent(cast(Absent, tensor), fn)
+                if is_absent
+                else sharing.converted(tensor, fn)
+            )
 
         listing.sync_to_model(extraction.listings)
-        copying.swap_tensors(extraction.model, convert)
-        extraction.arguments = copying.map_tensors(extraction.arguments, convert)
+        sharing.swap_tensors([extraction.model], convert)
+        extraction.arguments = models.map_tensors(extraction.arguments, convert)
         extraction.cache.clear()
         listing.sync_from_model(extraction.listings)
         return self
+
+    def _replicate_for_data_parallel(self) -> Extracted:
+        """Return a replica that knows its source, since torch replicates only what is listed."""
+        replica: Extracted = super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
+        vars(replica)["_replica_of"] = self
+        return replica
 
     def _run_with_retries(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Return the outputs by name, and run again each time that more weights had to be taken.
@@ -97,7 +118,7 @@ class Extracted(copying.RunsAnother):
         Retrying is safe only if the first attempt did not modify the arguments.
         """
         extraction = self._extraction
-        has_mutable = not all(map(_is_tensor_or_immutable, (*args, *kwargs.values())))
+        has_mutable = any(map(escapes.is_mutable, (*args, *kwargs.values())))
         tensors = [] if has_mutable else nested.tensors_in((args, kwargs), objects=False)
         versions = list(map(torch_compat.version, tensors))  # An in-place write adds to these.
         while True:
@@ -118,10 +139,14 @@ class Extracted(copying.RunsAnother):
     def _run_head(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Run the model on its own arguments, and return the outputs by name."""
         extraction = self._extraction
-        run = extraction.new_run(given={})
-        run.start(extraction.entry, args, kwargs)
-        arguments = dict(zip(extraction.arguments, args, strict=False)) | kwargs
-        sizes.remember_input_sizes(run.results, arguments)
+        names = list(extraction.arguments)[: extraction.positional]
+        if len(args) > len(names):
+            names += positional_names(extraction.parameters(), len(args))[len(names) :]
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        run, call = extraction.new_run(), Call({}, args, kwargs)
+        run.start(call, escapes.CallersArguments(arguments))
+        trials.verify_checks(extraction, call, run)
+        heads.remember(run.results, extraction.describe_call(names[: len(args)], arguments))
         return run.results
 
     def _refuse_if_input_is_needed(self, needed: ValuesNeeded) -> None:
@@ -145,7 +170,7 @@ class Extracted(copying.RunsAnother):
         }
         slots = [
             (table, name, tensor)
-            for table, name, tensor in copying.slots(extraction.model)
+            for table, name, tensor in models.slots(extraction.model)
             if type(tensor) is Absent and tensor.sources in names
         ]
 
@@ -164,7 +189,7 @@ class Extracted(copying.RunsAnother):
             ) from None
         listed = listing.listed_in(self, extraction.listings)
         listed |= {(id(table), name) for table, name, _ in slots}
-        copying.swap_tensors(extraction.model, restore)
+        sharing.swap_tensors([extraction.model], restore)
         extraction.cache.clear()
         extraction.listings = listing.register(self, extraction.model, listed)
 
@@ -176,13 +201,6 @@ def _convert_absent(tensor: Absent, fn: Callable[[Tensor], Tensor]) -> Absent:
         fn(torch.empty([0] * len(shape), dtype=tensor.dtype, device=tensor.device))
     )
     return Absent((shape, dtype, device), tensor.sources)
-
-
-def _is_tensor_or_immutable(value: Any) -> bool:
-    """Tell whether a run can change an argument only by writing to a tensor."""
-    if type(value) is tuple:
-        return all(map(_is_tensor_or_immutable, value))
-    return type(value) in nested.LITERALS or isinstance(value, Tensor)
 
 
 def _location(needed: ValuesNeeded) -> str:

@@ -11,6 +11,7 @@ For any other name, the error says why it cannot be used and what to name instea
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -83,28 +84,35 @@ class Places:
         """The index in `Record.steps` of each node of the default view, by the node's id."""
         return build(nx.DiGraph(), self._record, ViewOptions(), Limits()).step
 
+    @cached_property
+    def _last_node_of_step(self) -> dict[int, fx.Node]:
+        lowering, nodes = StepLowering(self._run), self._run.nodes
+        lowering.add_all(node for node in nodes if node.graph is nodes[-1].graph)
+        return {step: node for node, step in lowering.step_of.items()}
+
+    @cached_property
+    def _op_numbers(self) -> dict[fx.Node, tuple[str, int]]:
+        """Each op's name, and which op of that name it is in its call."""
+        numbers, counts = {}, Counter[tuple[ModuleCall, str]]()
+        for node in self._run.nodes:
+            if type(facts := facts_of(node)) is OpFacts:
+                counts[facts.call, op := facts.signature.op.name] += 1
+                numbers[node] = op, counts[facts.call, op]
+        return numbers
+
     def _of_op(self, name: str, step: int) -> Place:
         """Return the place of a step that is an op.
 
         The step may also be a layer that is never called, and whose work an op does, as in
         `F.linear(x, self.fc.weight)`.
         """
-        lowering, nodes = StepLowering(self._run), self._run.nodes
-        lowering.add_all(node for node in nodes if node.graph is nodes[-1].graph)
-        found = [node for node, index in lowering.step_of.items() if index == step]
-        if not found:
+        node = self._last_node_of_step.get(step)
+        if node is None:
             raise ModflowError(
                 f"{name!r} is never called: only its weights are read. Name a layer after it."
             )
-        facts, end = facts_of(found[-1]), self._run.positions[found[-1]] + 1
-        assert isinstance(facts, OpFacts)
-        op = facts.signature.op.name
-        count = sum(
-            other.call is facts.call and other.signature.op.name == op
-            for other in map(facts_of, nodes[:end])
-            if type(other) is OpFacts
-        )
-        return Place(name, facts.call, nodes=found[-1:], end=end, op=(op, count))
+        end = self._run.positions[node] + 1
+        return Place(name, facts_of(node).call, nodes=[node], end=end, op=self._op_numbers[node])
 
     def _explain_bad_name(self, name: str, step: int | None) -> str:
         """Return the error message for a name that is no place. `step` is its step, if any."""

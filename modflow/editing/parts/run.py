@@ -16,72 +16,96 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import closing, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from ubelt import group_items
 
-from modflow.editing import copying
-from modflow.editing.parts import absent, hooks
+from modflow.editing import models
+from modflow.editing.parts import absent, checkpoints, hooks
 from modflow.editing.parts.absent import Absent, ValuesNeeded, WrongPlaceholderSize
 from modflow.editing.parts.absent_ops import AbsentExecutor, ResultCache
+from modflow.editing.parts.escapes import CallersArguments
 from modflow.editing.parts.hooks import CallHook, Point
 from modflow.errors import ModflowError
 from modflow.tracing import nested, ops, torch_compat
+from modflow.tracing.modules import intercept
 from modflow.tracing.recording import call_site
+from modflow.tracing.recording.limits import EarlyExit
 from modflow.wording import plural
 
 
-class _Finished(BaseException):
-    """Ends `forward` after the last output. It is no `Exception`, which the model might catch."""
+class Call(NamedTuple):
+    """What one run is given."""
+
+    given: Mapping[str, Any]  # a tail's inputs by name
+    args: Sequence[Any]  # for the model
+    kwargs: Mapping[str, Any]
 
 
 class Run:
     """Owns the state of one call of the model's `forward`.
 
     Args:
+        entry: The module to call.
         own_hooks: The part's hooks. Those of any other part pass their calls straight through.
         output_count: The number of outputs after which the run stops.
-        given: A tail's inputs by name.
-        answers: What each value read gave in the trace.
         cache: The part's cache.
     """
 
     def __init__(
         self,
+        entry: nn.Module,
+        executor: AbsentExecutor,
         *,
         own_hooks: set[CallHook],
         output_count: int,
-        given: Mapping[str, Any],
-        answers: Mapping[str, Any],
         cache: ResultCache,
     ) -> None:
-        self.hooks, self.executor = own_hooks, AbsentExecutor(answers, cache)
+        self.hooks, self.executor = own_hooks, executor
         self.results: dict[str, Any] = {}  # the outputs collected so far, by name
         self.supplied: set[str] = set()  # the names of the inputs that were put in so far
-        self._output_count, self._given, self._cache = output_count, given, cache
+        self._entry, self._output_count, self._cache = entry, output_count, cache
         self._awaiting_user_hooks: dict[CallHook, list[Point]] = {}
         self._call_counts: Counter[CallHook] = Counter()
         self._stack: list[CallHook] = []  # the hooked calls that are running
+        self._has_gradients = torch.is_grad_enabled()
+        self._without_gradient: dict[str, bool] = {}  # whether each such point is an input
 
-    def start(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        """Call the model, until it returns or `results` has every output."""
+    def start(self, call: Call, callers: CallersArguments | None = None) -> None:
+        """Call the model, until it returns or `results` has every output.
+
+        `callers` has those arguments that the caller will go on using. If the run fails, or leaves
+        an absent tensor in one of them, they are put back as they were.
+        """
+        self._given, self._callers = call.given, callers
         outer = hooks.active.run, absent.active.executor
+        hiding = _HideFromTracer(self.executor) if intercept.is_tracing() else nullcontext()
         try:
             hooks.active.run, absent.active.executor = self, self.executor
-            call_site.call_model(model, args, kwargs)
-        except _Finished:
-            pass
+            with suppress(EarlyExit), hiding, closing(self.executor):
+                call_site.call_model(self._entry, call.args, call.kwargs)
+            if callers:
+                callers.check(self.executor.sources_of)
+        except BaseException:
+            if callers:
+                callers.restore()
+            raise
         finally:
             hooks.active.run, absent.active.executor = outer
-            self.executor.close()
+        for cut, is_input in self._without_gradient.items():
+            for name in self.results if is_input else (cut,):
+                self.results[name] = checkpoints.without_backward(self.results[name], cut)
 
     def call(self, hook: CallHook, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         """Run or skip one call of a hooked module, and return the result for its caller."""
         self._call_counts[hook] += 1
-        points = [point for point in hook.points if point.number == self._call_counts[hook]]
+        number = self._call_counts[hook]
+        points = [point for point in hook.points if point.number == number]
         # No call around this one may be cached, or later runs would not get to these points.
         self.executor.side_effects += bool(hook.points)
         at_result = [point for point in points if point.op is None]
@@ -107,6 +131,10 @@ class Run:
     def _handle_points(self, points: Sequence[Point], result: Any) -> Any:
         """Supply the inputs among these points, then collect the outputs. Returns the result."""
         for point in sorted(points, key=lambda point: not point.is_input):
+            if self._has_gradients and checkpoints.loses_gradient(
+                is_input=point.is_input, is_op=point.op is not None
+            ):
+                self._without_gradient[point.name] = point.is_input
             if point.is_input:
                 result = self._supply(point, result)
             else:
@@ -120,7 +148,9 @@ class Run:
         user's input, the placeholders have the wrong size. That does no harm as long as needed
         code uses no size of an absent tensor.
         """
-        given = copying.map_tensors(self._given[point.name], Tensor.clone)  # The model may write.
+        if self._callers and not self.supplied:
+            self._callers.check_at_cut(self.executor.sources_of)
+        given = models.map_tensors(self._given[point.name], Tensor.clone)  # The model may write.
         olds, news = (nested.tensors_in(each, objects=False) for each in (expected, given))
         if len(olds) != len(news) or isinstance(given, Tensor) != isinstance(expected, Tensor):
             raise ModflowError(
@@ -151,13 +181,13 @@ class Run:
         is_last = len(self.results) + 1 == self._output_count
         # Later ops may write to an output in place, and the user must not get an `Absent`.
         if not is_last or Absent in map(type, tensors):
-            result = copying.map_tensors(result, lambda tensor: absent.resolve(tensor).clone())
+            result = models.map_tensors(result, lambda tensor: absent.resolve(tensor).clone())
         self.results[point.name] = result
         if is_last and getattr(torch.compiler, "is_exporting", bool)():
             # `torch.export` cannot leave a module by an exception, so the rest runs as skipped.
             self.executor.skip_depth += 1
         elif is_last:
-            raise _Finished
+            raise EarlyExit
 
     def _skip(
         self,
@@ -181,7 +211,7 @@ class Run:
             result, own_sources = cached
             return absent.with_sources(result, own_sources | sources)
 
-        with _SkippedCall(executor, module) as call:
+        with _SkippedCall(executor, module) as call, intercept.untraced():
             result = forward(*args, **kwargs)
         tensors = nested.tensors_in(result)
         is_all_absent = all(map(executor.sources_of, tensors)) and not nested.has_numbers(result)
@@ -196,13 +226,13 @@ class Run:
     def _watch_ops(self, points: Sequence[Point], forward: Callable[[], Any]) -> Any:
         """Return `forward()`, and handle the points that lie at ops directly inside that call."""
         depth, counts = len(self._stack), Counter[str]()
+        by_op = group_items(points, lambda point: point.op)
 
         def after_op(op: ops.Op, result: Any) -> Any:
             if len(self._stack) > depth or op.is_metadata or op.is_value_read:
                 return result
             counts[op.name] += 1
-            here = [point for point in points if point.op == (op.name, counts[op.name])]
-            return self._handle_points(here, result)
+            return self._handle_points(by_op.get((op.name, counts[op.name]), ()), result)
 
         watcher = _OpWatcher(after_op)
         try:
@@ -264,6 +294,26 @@ class _OpWatcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._after_op(ops.lookup(func), func(*args, **(kwargs or {})))
+
+
+class _HideFromTracer(TorchFunctionMode):
+    """While a part is traced, keeps the ops that it skips from the tracer's own mode."""
+
+    def __init__(self, executor: AbsentExecutor) -> None:
+        self._executor = executor
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if Absent in types:
+            return self._executor.apply(func, args, kwargs)
+        # The tracer must see a write even in skipped code, in order to undo it.
+        if (
+            self._executor.skip_depth
+            and not ops.signature_of(ops.lookup(func), args, kwargs)[0].written
+        ):
+            with torch_compat.no_function_modes():
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
 
 
 def _trust_preserved_shapes(

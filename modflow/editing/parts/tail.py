@@ -5,30 +5,27 @@ and is dropped if the run fails before the cut, or turns out to rely on a wrong 
 
 A guess that works may still be wrong. A detector scales every image to 800 × 800, so any image size
 gives the right shape at the cut, but its boxes are scaled back to the size of the image. So if a
-run has used a guessed size, it is repeated with larger placeholders. If those fit too and give
-another result, the tail asks for the model's input.
+run has used a guessed size, it is repeated with each size doubled and halved. If such placeholders
+fit too and give another result, the tail asks for the model's input. If only sizes next to the
+guess do, as behind a stride, it warns.
 """
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import cache
+from itertools import takewhile
 from typing import Any
 
-import torch
-
-from modflow.editing import copying
-from modflow.editing.parts import sizes
-from modflow.editing.parts.absent import ValuesNeeded, WrongPlaceholderSize, spec_of
+from modflow.editing.parts import heads, sizes, trials
+from modflow.editing.parts.absent import WrongPlaceholderSize, spec_of, with_sources
+from modflow.editing.parts.escapes import CallersArguments
 from modflow.editing.parts.extraction import Extraction
-from modflow.editing.parts.run import Run
+from modflow.editing.parts.run import Call
 from modflow.errors import ModflowError
 from modflow.record import Shape
-from modflow.tracing import nested, torch_compat
-from modflow.tracing.modules import random_state
-from modflow.tracing.modules.layers import walk
-from modflow.tracing.modules.snapshot import Snapshot, same_bytes
-from modflow.undo import UndoLog, undoing
+from modflow.tracing import nested
 from modflow.wording import plural, shapes_text, shorten
 
 
@@ -40,6 +37,11 @@ class TailCall:
     ) -> None:
         self._extraction, self._model_kwargs = extraction, dict(kwargs)
         self._given = self._take_inputs(args)
+        self._positional = list(extraction.arguments)[: extraction.positional]
+        self._head = heads.recall(self._given, extraction.model_name)
+        if self._head:
+            self._model_kwargs = self._head.others | self._model_kwargs
+            self._positional += self._head.positional[len(self._positional) :]
         self._placeholders = {
             name: placeholder
             for name, placeholder in extraction.arguments.items()
@@ -58,9 +60,11 @@ class TailCall:
         """Return the outputs by name, from the first placeholders with which the model runs."""
         cause: Exception | None = None
         for guess, placeholders in self._candidates():
-            run = self._extraction.new_run(self._given)
+            run, call = self._extraction.new_run(), self._call(placeholders)
+            heads_own = self._head.others.values() if self._head else ()
+            callers = CallersArguments(self._model_kwargs, heads_own)
             try:
-                self._start(run, placeholders)
+                run.start(call, callers)
             except WrongPlaceholderSize:
                 continue
             except Exception as error:
@@ -74,12 +78,14 @@ class TailCall:
                     f"{unused[0]!r} did not run for this input, so the result that was passed for "
                     "it cannot be used: the model took another branch than in the trace."
                 )
-            if guess is None:
-                sizes.remember_input_sizes(run.results, placeholders | self._model_kwargs)
-            else:
+            trials.verify_checks(self._extraction, call, run)
+            if guess is not None:
                 self._extraction.cache[self._guess_key] = guess
-                if run.executor.size_was_read:
+                if run.executor.size_was_read and trials.are_possible():
                     self._check_guess_is_unambiguous(placeholders)
+            # A further part may go on from these results. It must not take a guess for a fact.
+            known = self._model_kwargs | (placeholders if guess is None else {})
+            heads.remember(run.results, self._extraction.describe_call(self._positional, known))
             return run.results
         raise ModflowError(self._explain_no_size_fits(cause)) from cause
 
@@ -107,61 +113,54 @@ class TailCall:
     def _candidates(self) -> Iterator[tuple[sizes.Resize | None, dict[str, Any]]]:
         """Yield the placeholders to try, each set after its guess, or None for recorded sizes."""
         placeholders = self._placeholders
-        recorded = sizes.recall_input_sizes(self._given, placeholders, self._extraction.bits)
-        if recorded is not None:
-            yield None, recorded
+        known, bits = self._head.sizes if self._head else {}, self._extraction.bits
+        unknown = {name: each for name, each in placeholders.items() if name not in known}
+        if not nested.tensors_in(unknown):
+            recorded = {
+                name: with_sources(known[name], bits[name])
+                for name in placeholders.keys() & known.keys()
+            }
+            yield None, sizes.resized(unknown, {}) | recorded
         if (guess := self._extraction.cache.get(self._guess_key)) is not None:
             yield guess, sizes.resized(placeholders, guess)
         for guess in sizes.guesses(placeholders, self._traced_shapes, self._given_shapes):
             yield guess, sizes.resized(placeholders, guess)
 
-    def _start(self, run: Run, placeholders: Mapping[str, Any]) -> None:
-        """Start a run, and pass each argument by position or by keyword as the trace did."""
-        extraction, kwargs = self._extraction, {**placeholders, **self._model_kwargs}
-        args = [kwargs.pop(name) for name in list(extraction.arguments)[: extraction.positional]]
-        run.start(extraction.entry, args, kwargs)
+    def _call(self, placeholders: Mapping[str, Any]) -> Call:
+        """Return the call, with each argument by position or by keyword as it was before."""
+        kwargs = {**placeholders, **self._model_kwargs}
+        args = [kwargs.pop(name) for name in takewhile(kwargs.__contains__, self._positional)]
+        return Call(self._given, args, kwargs)
 
     def _check_guess_is_unambiguous(self, placeholders: dict[str, Any]) -> None:
-        """Raise if larger placeholders fit the tail's inputs too, but give another result."""
+        """Raise or warn if other placeholders fit the tail's inputs, and give another result."""
+        extraction = self._extraction
         key = "guesses are unambiguous", tuple(self._model_kwargs)
-        if key in self._extraction.cache:
+        if key in extraction.verdicts:
             return
+        own = cache(lambda: trials.trial(extraction, self._call(placeholders)))
         is_conclusive = True
-        for larger in sizes.enlarged(placeholders):
-            other = undoing(partial(self._dry_run, larger))
-            if other is None:
-                continue
-            own = undoing(partial(self._dry_run, placeholders)) or []
-            if len(own) != len(other) or not all(map(same_bytes, own, other)):
-                raise ModflowError(
-                    "The result depends on the size of the model's input, which cannot be "
-                    f"inferred from the shape at {', '.join(self._given)}. {self._advice()}"
-                )
+
+        def gives_another_result(other: dict[str, Any]) -> bool:
+            nonlocal is_conclusive
+            outcome = trials.trial(extraction, self._call(other))
+            if isinstance(outcome, BaseException):
+                return False
             # Empty results, as from a detector that found nothing, are equal at any size.
-            is_conclusive &= all(tensor.numel() for tensor in own)
+            is_conclusive &= all(tensor.numel() for tensor in outcome)
+            return not trials.are_same(own(), outcome)
+
+        problem = (
+            "The result depends on the size of the model's input, which cannot be inferred from "
+            f"the shape at {', '.join(self._given)}."
+        )
+        if any(map(gives_another_result, sizes.far_from(placeholders))):
+            raise ModflowError(f"{problem} {self._advice()}")
+        if any(map(gives_another_result, sizes.next_to(placeholders))):
+            assumed = shapes_text(_shapes(placeholders))
+            warnings.warn(f"{problem} It is taken to be {assumed}. {self._advice()}", stacklevel=2)
         if is_conclusive:
-            self._extraction.cache[key] = True
-
-    def _dry_run(self, placeholders: dict[str, Any], log: UndoLog) -> list[torch.Tensor] | None:
-        """Return the output tensors for these placeholders, or None if the run fails.
-
-        `log` rolls back the run's side effects: on modules, buffers and random generators.
-        """
-        model, snapshot = self._extraction.model, Snapshot(log)
-        torch_compat.keep_thread_state(log)
-        torch.set_grad_enabled(False)
-        random_state.shared_random_state.hold(log)
-        snapshot.keep_modules(walk(model))
-        snapshot.keep((self._model_kwargs, random_state.generators_in_reach(list(walk(model)))))
-        for _, _, tensor in copying.slots(model):
-            if type(tensor) is torch.Tensor:  # a buffer, such as running statistics
-                snapshot.keep_tensor(tensor)
-        run = self._extraction.new_run(self._given)
-        try:
-            self._start(run, placeholders)
-        except (Exception, ValuesNeeded, WrongPlaceholderSize):
-            return None
-        return nested.tensors_in(copying.map_tensors(run.results, torch.Tensor.clone))
+            extraction.verdicts[key] = True
 
     def _explain_no_size_fits(self, cause: Exception | None) -> str:
         """Return the error message for a call in which every set of placeholders has failed."""

@@ -64,7 +64,7 @@ class WeightChoice:
         self.listed: Listed = set()
         held, dropped = _attribute_ids(needs.nodes), set[int]()
         for site, around in self._walk(run.calls[0].site):
-            module = copier.copy(site.module)
+            module = copier.copy_of(site.module)
             for table, name, tensor in torch_compat.own_slots(module):
                 if self._is_listed(site, around, name, tensor):
                     self.listed.add((id(table), name))

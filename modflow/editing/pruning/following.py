@@ -27,7 +27,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from modflow.editing import copying
+from modflow.editing import models
 from modflow.editing.pruning.number_trace import NumberTrace
 from modflow.editing.pruning.tracked_int import TrackedInt, map_ints
 from modflow.tracing import ops, torch_compat
@@ -105,7 +105,7 @@ class RunAxes:
         self.in_channels: dict[fx.Node, list[Axis]] = {}
         self.out_channels: dict[fx.Node, list[Axis]] = {}
         self.input_names: dict[Axis, str] = {}
-        self._model_tensor_ids = {id(tensor) for _, _, tensor in copying.slots(model)}
+        self._model_tensor_ids = {id(tensor) for _, _, tensor in models.slots(model)}
         self._with_positions = cache(_with_int_positions)
         for node in self.run.nodes:
             self.results[node] = self._follow(node, facts_of(node))
@@ -267,7 +267,7 @@ class RunAxes:
     def _fix_shared_memory(self, model: nn.Module) -> None:
         """Fix distinct tensors that start at the same memory, since slicing would untie them."""
         ids_by_memory = defaultdict(set)
-        for _, _, tensor in copying.slots(model):
+        for _, _, tensor in models.slots(model):
             is_plain = type(tensor) in (Tensor, nn.Parameter)
             if is_plain and (storage := torch_compat.storage_of(tensor)):
                 ids_by_memory[storage, tensor.storage_offset()].add(id(tensor))

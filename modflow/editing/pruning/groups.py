@@ -29,7 +29,7 @@ import numpy as np
 from torch import Tensor, fx, nn
 
 from modflow.channels import ChannelGroup, Member
-from modflow.editing import copying
+from modflow.editing import models
 from modflow.editing.pruning.equations import find_units
 from modflow.editing.pruning.following import RunAxes, StateTensor
 from modflow.editing.pruning.number_trace import trace_numbers
@@ -85,8 +85,8 @@ class ChannelAnalysis:
 
     def __init__(self, run: RunFacts, example: Example, limits: Limits) -> None:
         self.model, self.example, self.limits = run.model, example, limits
-        copying.check_can_be_copied(self.model, "Finding channel groups")
-        self._tensors = [tensor for _, _, tensor in copying.slots(self.model)]
+        models.check_can_be_copied(self.model, "Finding channel groups")
+        self._tensors = [tensor for _, _, tensor in models.slots(self.model)]
         self.numbers = trace_numbers(run, example, limits)
         self.run_axes = RunAxes(self.numbers, self.model)
         self.units = find_units(self.run_axes, dict(self._axes_of_untaken_branches()))
@@ -97,7 +97,7 @@ class ChannelAnalysis:
 
     def is_outdated(self) -> bool:
         """Tell whether a parameter or buffer was added, removed or replaced since the analysis."""
-        now = [tensor for _, _, tensor in copying.slots(self.model)]
+        now = [tensor for _, _, tensor in models.slots(self.model)]
         return len(now) != len(self._tensors) or any(map(operator.is_not, now, self._tensors))
 
     def public_groups(self) -> list[ChannelGroup]:
@@ -135,7 +135,7 @@ class ChannelAnalysis:
     @cached_property
     def _paths(self) -> dict[int, str]:
         """The path of each tensor by its id. A tied weight has its name in `named_parameters`."""
-        return copying.tensor_paths(self.model)
+        return models.tensor_paths(self.model)
 
     def _axes_of_untaken_branches(self) -> Iterator[tuple[Axis, str]]:
         """Yield the axes that a layer on an untaken branch may use, each with a reason to fix it.

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from modflow.editing import copying
+from modflow.editing import copying, models
 from modflow.editing.pruning.checks import check_pruned_model, warn_of_unused_layers
 from modflow.editing.pruning.descriptive import descriptive_attributes
 from modflow.editing.pruning.equations import AttributeSolver
@@ -32,7 +32,7 @@ def prune(analysis: ChannelAnalysis, plan: Plan) -> nn.Module:
     kept = _kept_indices(plan)
     tensors = {
         id(tensor): _sliced_copy(tensor, kept.get(id(tensor), {}))
-        for _, _, tensor in copying.slots(analysis.model)
+        for _, _, tensor in models.slots(analysis.model)
     }
     pruned = copying.ModelCopier(tensors).copy(analysis.model)
     guessed = descriptive_attributes(analysis.numbers.modules, analysis.run_axes, new_size)

@@ -2,6 +2,10 @@
 
 The traced graph is copied without the nodes that cannot run. The layers and tensors that its nodes
 name are taken from a copy of the model, and that copy becomes the replay's fallback.
+
+The model may have been changed since the trace, so it is traced again first (see `retracing.py`).
+If that gives another graph, an unedited graph is replaced with it. An edited one is kept, and if
+the model was changed, its guard objects to every call.
 """
 
 from __future__ import annotations
@@ -9,17 +13,21 @@ from __future__ import annotations
 import keyword
 import re
 from collections.abc import Container, Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import fx, nn
 
-from modflow.editing import copying
+from modflow.editing import copying, models, sharing
 from modflow.editing.replays import program
-from modflow.editing.replays.guard import Guard, traced_conditions
-from modflow.editing.replays.module import Basis, Fallback, Replay, weight_dtype_and_device
+from modflow.editing.replays.fallback import Fallback
+from modflow.editing.replays.guard import Guard, layouts_of, traced_conditions
+from modflow.editing.replays.module import Basis, Replay, modes_of, weight_dtype_and_device
+from modflow.editing.replays.retracing import retrace
 from modflow.errors import ModflowError
-from modflow.options import Limits
 from modflow.tracing import torch_compat
+from modflow.tracing.attempts import Outcome
 from modflow.tracing.facts import (
     BODY,
     KEY,
@@ -32,9 +40,12 @@ from modflow.tracing.facts import (
     RunFacts,
     StateFacts,
     ValueReadFacts,
+    run_facts,
 )
-from modflow.tracing.inputs.example import Example
 from modflow.tracing.modules.layers import walk
+from modflow.tracing.modules.snapshot import Snapshot
+from modflow.tracing.public_meta import add_public_meta
+from modflow.undo import UndoLog
 
 # A layer or a tensor under one of these names would clash with an attribute of the replay.
 _RESERVED_NAMES = frozenset({*dir(Replay), *vars(nn.Module()), *Replay.__annotations__, "meta"})
@@ -44,12 +55,16 @@ class Unedited:
     """A snapshot of a trace, taken before the user can edit its graph or modify its input.
 
     Attributes:
+        outcome: The trace itself.
         conditions: Those of the traced call, for the guard.
         targets: For each `node.target` that names a layer or a tensor, the `Facts` of its node.
     """
 
-    def __init__(self, graph: fx.Graph, example: Example) -> None:
-        self.conditions = traced_conditions(example)
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome, graph = outcome, outcome.graph
+        self.conditions = traced_conditions(outcome.example)
+        self._model = Snapshot(UndoLog())  # It is only compared, and never restored.
+        self._model.keep_modules(walk(run_facts(graph).model))
         self._as_traced = _contents(graph)
         self.targets = _collect_targets(graph)  # This may rename targets.
         self._as_handed_out = _contents(graph)
@@ -63,30 +78,58 @@ class Unedited:
             for first, second in zip(new, old, strict=True)
         )
 
+    def model_has_changed(self) -> bool:
+        return self._model.has_changed()
+
     def digest(self) -> str:
         """Return the hash of the graph as the tracer made it, to compare a later trace with."""
         return program.digest(program.instruction(*parts) for parts in self._as_traced)
 
 
-def graph_module(
-    traced: fx.Graph, unedited: Unedited, run: RunFacts, example: Example, limits: Limits
-) -> fx.GraphModule:
+def graph_module(traced: fx.Graph, first: Unedited) -> fx.GraphModule:
     """Return a replay of the graph `traced` as it is now, with any edits."""
+    root, example = run_facts(first.outcome.graph).model, first.outcome.example
+    models.check_is_loaded(root, "graph_module")
+    is_edited = not first.is_same(traced)
+    again = retrace(first.outcome, first.digest(), first.conditions.autocast)
+    is_current = again.digest == first.digest()
+    unedited = first
+    if is_current or (again.digest and not is_edited):
+        unedited = Unedited(again.outcome)
+        unedited.conditions = replace(unedited.conditions, autocast=first.conditions.autocast)
+        if not is_current:
+            traced, is_current = again.outcome.graph, True
+            add_public_meta(run_facts(traced))
+    elif again.digest and not first.model_has_changed():
+        # The model's code found something outside the model changed, such as a cache that the first
+        # trace has filled. The first graph is as good as the new one, unless every run differs.
+        is_current = not run_facts(again.outcome.graph).unrecorded.has_state
+    run = run_facts(unedited.outcome.graph)
+
     names = {target: _safe_name(target, at) for at, target in enumerate(unedited.targets)}
-    graph, root = _runnable_copy(traced, names), run.model
-    copying.check_is_loaded(root, "graph_module")
-    copier = copying.ModelCopier()
+    graph = _runnable_copy(traced, names)
+    copier = copying.ModelCopier(share_weights=True)
     fallback = Fallback(model=copier.copy(root), method=example.method, links=[])
     if run.mode is not None:
-        copying.set_training(fallback.model, run.mode == "train")
+        models.set_training(fallback.model, run.mode == "train")
     held = {
         names[target]: _link_target(facts, names[target], copier, fallback)
         for target, facts in unedited.targets.items()
     }
     replay = Replay(held, graph)
     _set_container_modes(replay, held.values(), training=fallback.model.training)
+    copies = map(copier.copy_of, copier.reach.modules)
+    sharing.protect([*copies, *list(walk(replay))[1:]], copier.weight_holders)
+    sharing.lend(replay.parameters())
+
+    with_reads = partial(_runnable_copy, unedited.outcome.graph, names, keep_reads=True)
+    guard = Guard.of(run, unedited.conditions, example, with_reads)
+    guard.controls_gradients |= again.controls_gradients
+    guard.grad_modes = again.grad_modes
+    if not is_current:
+        guard.obstacle, guard.late_checks = "the model no longer gives the traced graph", None
     basis = Basis(
-        guard=Guard.of(run, unedited.conditions),
+        guard=guard,
         names=list(example.named),
         positional=len(example.args),
         layers=frozenset(
@@ -94,13 +137,20 @@ def graph_module(
             for module in run.modules
             if module.role == "layer" and module.path is not None
         ),
-        limits={name: limit for name, limit in vars(limits).items() if limit is not None},
+        limits={
+            name: limit
+            for name, limit in vars(first.outcome.options.limits).items()
+            if limit is not None
+        },
         digest=unedited.digest(),
-        code=replay.code if unedited.is_same(traced) else None,
+        code=None if is_edited else replay.code,
         weights=weight_dtype_and_device(replay),
         mode=_traced_training_flag(run, fallback.model),
+        modes=modes_of(replay),
+        weight_layouts=None if guard.layouts is None else layouts_of(list(replay.parameters())),
     )
-    replay._attach(basis, None if copying.uses_originals(root) else fallback)
+    replay._attach(basis, None if models.uses_originals(root) else fallback)
+    replay._buffer_links = sharing.BufferLinks(root, [replay, fallback.model])
     return replay
 
 
@@ -120,18 +170,20 @@ def _traced_training_flag(run: RunFacts, model: nn.Module) -> bool | None:
     return flags.pop() if len(flags) == 1 else None
 
 
-def _runnable_copy(traced: fx.Graph, names: dict[str, str]) -> fx.Graph:
+def _runnable_copy(
+    traced: fx.Graph, names: dict[str, str], *, keep_reads: bool = False
+) -> fx.Graph:
     """Return a copy of a graph that can run, with its targets renamed by `names`.
 
-    Value reads are dropped, and so are nodes that depend on a value which fx cannot compute (see
-    `OpaqueFacts`). If such a node is indispensable, this raises a `ModflowError`.
+    Value reads are dropped unless `keep_reads` is set. So are nodes that depend on a value which fx
+    cannot compute (see `OpaqueFacts`). If such a node is indispensable, this raises.
     """
     graph = fx.Graph()
     copied: dict[fx.Node, fx.Node] = {}
     uncomputable: dict[fx.Node, OpaqueFacts] = {}  # each with the opaque value that it depends on
     for node in traced.nodes:
         facts: Facts | None = node.meta.get(KEY)  # A node that the user added has none.
-        if isinstance(facts, ValueReadFacts):
+        if isinstance(facts, ValueReadFacts) and not keep_reads:
             continue  # The traced answer is baked into the graph, and the guard checks it.
         cause = next(
             (uncomputable[each] for each in node.all_input_nodes if each in uncomputable), None
@@ -170,29 +222,34 @@ def _link_target(facts: Facts, path: str, copier: copying.ModelCopier, fallback:
     if isinstance(facts, AttributeFacts):
         if isinstance(facts, StateFacts) and facts.holder:
             site, name = facts.holder
-            for table, own, _ in torch_compat.own_slots(copier.copy(site.module)):
+            holder = copier.copy_of(site.module)
+            for table, own, _ in (
+                torch_compat.own_slots(holder) if holder is not site.module else ()
+            ):
                 if own == name:
                     fallback.links.append((path, table, name))
-        return facts.value
+        return copier.copy_of(facts.value)
     assert isinstance(facts, LayerFacts) and facts.states is not None
     site = facts.call.site
-    layer = copier.copy(site.module)
-    parts = [(state, copier.copy(state.module)) for state in facts.states.values()]
-    is_as_traced = all(
-        state.has_the_hooks_of(part) and not state.differs_from(part) for state, part in parts
+    layer = copier.copy_of(site.module)
+    is_in_copy = layer is not site.module
+    inner = [(state, copier.copy_of(state.module)) for state in facts.states.values()]
+    is_as_traced = is_in_copy and all(
+        state.has_the_hooks_of(each) and not state.differs_from(each, copier.copy_of)
+        for state, each in inner
     )
     if is_as_traced and site.path is not None:
         if site.parent:
-            children = getattr(copier.copy(site.parent.module), torch_compat.CHILDREN)
+            children = getattr(copier.copy_of(site.parent.module), torch_compat.CHILDREN)
             fallback.links.append((path, children, site.path.rpartition(".")[2]))
         return layer
     # The replay needs its own copy of the layer, as it was when it was called, and without the
     # hooks whose ops are in the graph already. Only the tensors are then linked.
-    for inner, part in nn.Module.named_modules(layer, prefix=path):
+    for prefix, each in nn.Module.named_modules(layer, prefix=path) if is_in_copy else ():
         fallback.links += [
-            (f"{inner}.{name}", table, name) for table, name, _ in torch_compat.own_slots(part)
+            (f"{prefix}.{name}", table, name) for table, name, _ in torch_compat.own_slots(each)
         ]
-    return copying.ModelCopier(states=facts.states).copy(site.module)
+    return copying.ModelCopier(share_weights=True, states=facts.states).copy(site.module)
 
 
 def _contents(graph: fx.Graph) -> list[tuple[Any, ...]]:

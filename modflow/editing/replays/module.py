@@ -1,47 +1,33 @@
 """The replay: an `fx.GraphModule` that checks each call before it runs its graph.
 
 The package's docstring lists the steps of a call. This file also saves and copies a replay, since
-fx's own way of doing so would lose the guard and the fallback. The field names of `Fallback` and
-`Basis` and the arguments of `load` are in users' saved files; see `modflow/saved.py`.
+fx's own way of doing so would lose the guard and the fallback. The field names of `Basis` and the
+arguments of `load` are in users' saved files; see `modflow/saved.py`.
 """
 
 from __future__ import annotations
 
 import copy
-import io
-import pickle
 import types
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from modflow.editing import copying
-from modflow.editing.replays import program
-from modflow.editing.replays.guard import Guard
+from modflow.editing import models, sharing
+from modflow.editing.replays import fallback, program
+from modflow.editing.replays.fallback import Fallback
+from modflow.editing.replays.guard import OTHER_VALUE, Guard, layouts_of
 from modflow.errors import ModflowError
 from modflow.options import Limits
 from modflow.saved import Reference, Saved
 from modflow.tracing import nested, torch_compat
-from modflow.tracing.inputs.example import entry
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.start import trace_model
-
-
-@dataclass(eq=False)
-class Fallback(Saved):
-    """A copy of the model, for the calls that the graph does not cover."""
-
-    model: nn.Module
-    method: Callable[..., Any] | None  # the method that was traced; None for the model's own call
-    # The layers and tensors that both the replay and `model` hold. Each link is a path in the
-    # replay, then the table in `model` (a dict of submodules, parameters or buffers) and the name
-    # in that table. If either side replaces such an object, the link passes that on to the other.
-    links: list[tuple[str, dict[str, Any], str]]
 
 
 @dataclass(eq=False)
@@ -57,6 +43,10 @@ class Basis(Saved):
     code: str | None  # the replay's source code when unedited; None if it was edited from the start
     weights: tuple[Any, ...]  # the result of `weight_dtype_and_device` when the replay was made
     mode: bool | None  # the traced `training` flag; None if the modules' flags were mixed
+    modes: list[
+        tuple[str, nn.Module, bool]
+    ]  # `modes_of` the replay, after its last `train` or `eval`
+    weight_layouts: list[Any] | None  # `layouts_of` its weights, if the model asked for any layout
     is_in_mode: bool = True  # `train` and `eval` have left the replay in the traced mode.
     is_converted: bool = False  # `to` or the like has changed the weights' dtype or device.
 
@@ -70,30 +60,35 @@ class Replay(fx.GraphModule):
 
     _basis: Basis
     _fallback: Fallback | None  # None if the model could not be copied, saved or loaded
+    _buffer_links: sharing.BufferLinks
 
-    def _attach(self, basis: Basis, fallback: Fallback | None) -> None:
+    def _attach(self, basis: Basis, copied: Fallback | None) -> None:
         """Give the replay its basis, its fallback and its guarded `forward`."""
 
         def forward(replay: Replay, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() and not kwargs and replay._holds_when_compiling(args):
                 return type(replay).forward(replay, *args)
-            return replay._guarded_forward(*args, **kwargs)
+            with replay._buffer_links.following():
+                return replay._guarded_forward(*args, **kwargs)
 
         forward.__wrapped__ = type(self).forward  # type: ignore[attr-defined]  # for its signature
-        vars(self).update(_basis=basis, _fallback=fallback, forward=types.MethodType(forward, self))
+        vars(self).update(_basis=basis, _fallback=copied, forward=types.MethodType(forward, self))
+        self._buffer_links = sharing.BufferLinks()
 
     def train(self, mode: bool = True) -> Replay:
         super().train(mode)
         self._basis.is_in_mode = mode == self._basis.mode
         if self._fallback:
-            copying.set_training(self._fallback.model, mode)
+            models.set_training(self._fallback.model, mode)
+        self._basis.modes = modes_of(self)
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Convert the fallback too. torch calls this for `to`, `cuda`, `half` and the like."""
-        if self._fallback:
-            nn.Module._apply(self._fallback.model, fn)
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        """Convert the fallback too, and not the model. torch calls this for `to` and the like."""
+        trees = [self, self._fallback.model] if self._fallback else [self]
+        sharing.unshare(trees, fn)
+        for tree in trees:
+            nn.Module._apply(tree, fn)
         self._basis.is_converted = weight_dtype_and_device(self) != self._basis.weights
         return self
 
@@ -101,7 +96,10 @@ class Replay(fx.GraphModule):
         """Tell whether the graph holds, by a test that `torch.compile` can follow."""
         basis = self._basis
         return (
-            basis.is_in_mode and not basis.is_converted and basis.guard.allows_when_compiling(args)
+            basis.is_in_mode
+            and not basis.is_converted
+            and basis.guard.allows_when_compiling(args)
+            and not self._in_another_mode()
         )
 
     def _is_edited(self) -> bool:
@@ -109,18 +107,22 @@ class Replay(fx.GraphModule):
 
     def _guarded_forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Return the result of the graph or of the fallback, whichever is right for this call."""
+        if (source := vars(self).pop("_replica_of", None)) is not None and self._fallback:
+            self._fallback = self._fallback.on_device_of(models.replica_tensors(source, self))
         basis, run_graph = self._basis, partial(type(self).forward, self, *args, **kwargs)
         arguments = dict(zip(basis.names, args, strict=False)) | kwargs
         names = set(basis.names)
+        late_checks = None
         if len(args) + len(kwargs) == len(names) and arguments.keys() == names:
             arguments = {name: arguments[name] for name in basis.names}
-            objection = self._objection(arguments)
+            late_checks = None if self._fallback or self._is_edited() else basis.guard.late_checks
+            objection = self._objection(arguments, checks_late=late_checks is not None)
         elif self._is_edited():
             return run_graph()  # The edit may have added or removed inputs.
         else:
             objection = "the call has other arguments than the traced one"
         has_wrong_gradients = basis.guard.controls_gradients and torch.is_grad_enabled()
-        if not objection and not has_wrong_gradients:
+        if not (objection or has_wrong_gradients or late_checks):
             return run_graph()
 
         if len(args) <= len(basis.names):
@@ -129,18 +131,31 @@ class Replay(fx.GraphModule):
             return self._with_fallback(lambda model: model(*args, **kwargs))
         if objection and not self._traces_the_same(args, kwargs):
             raise ModflowError(self._explain_refusal(objection))
-        result = run_graph()
+        if late_checks:
+            inputs = dict(zip(basis.guard.placeholders, arguments.values(), strict=True))
+            has_held, result = late_checks.run(self, inputs)
+            if not has_held:
+                raise ModflowError(self._explain_refusal(OTHER_VALUE))
+        else:
+            result = run_graph()
         if has_wrong_gradients:
             _forbid_backward(result)
         return result
 
-    def _objection(self, arguments: dict[str, Any]) -> str | None:
+    def _objection(self, arguments: dict[str, Any], *, checks_late: bool) -> str | None:
         """Return why the graph may not hold for this call, or None if it does hold."""
         if not self._basis.is_in_mode:
             return "its mode (train or eval) differs from the traced one"
+        # A layer follows its own flag, so without a model to ask, only fx's containers count.
+        for path, module in self._in_another_mode():
+            if self._fallback or type(module) is nn.Module:
+                return f"the mode (train or eval) of {path!r} differs from the traced one"
         if weight_dtype_and_device(self) != self._basis.weights:
             return "its weights were moved or cast since the trace"
-        return self._basis.guard.objection(arguments)
+        layouts = self._basis.weight_layouts
+        if layouts is not None and layouts_of(list(self.parameters())) != layouts:
+            return "the model asks for strides or requires_grad, and a weight's have changed"
+        return self._basis.guard.objection(arguments, checks_late=checks_late)
 
     def _passed_as_traced(
         self, arguments: dict[str, Any]
@@ -176,6 +191,7 @@ class Replay(fx.GraphModule):
                 layers=partial(_is_among, basis.layers),
                 limits=Limits.parse(basis.limits),
                 for_editing=True,
+                gradients=torch.is_grad_enabled(),
             )
             return (
                 not outcome.error
@@ -188,50 +204,55 @@ class Replay(fx.GraphModule):
         )
 
     def _with_fallback(self, work: Callable[[Callable[..., Any]], Any]) -> Any:
-        """Return `work(model)` for the fallback's model, and keep the two sides of each link equal.
-
-        The model first gets the replay's layers and tensors, which the user may have replaced.
-        Afterwards the replay gets those that the model has replaced, such as a buffer.
-        """
+        """Return `work(model)` for the fallback's model."""
         assert self._fallback is not None
-        linked = []
-        for path, table, name in self._fallback.links:
-            with suppress(AttributeError):  # An edit has removed the path from the replay.
-                *parents, attribute = path.split(".")
-                holder = reduce(getattr, parents, self)
-                table[name] = held = getattr(holder, attribute)
-                linked.append((holder, attribute, held, table, name))
-        try:
-            return work(entry(self._fallback.model, self._fallback.method))
-        finally:
-            for holder, attribute, held, table, name in linked:
-                if table.get(name, held) is not held:
-                    setattr(holder, attribute, table[name])
+        modes, inside = {}, tuple(f"{path}." for path, _ in self._in_another_mode())
+        for path, module, _ in self._basis.modes if inside else ():
+            if f"{path}.".startswith(inside):
+                modes[path] = module.training
+        return self._fallback.run(self, modes, work)
+
+    def _in_another_mode(self) -> list[tuple[str, nn.Module]]:
+        """Return the submodules whose mode the user has set apart from that of the replay."""
+        return [(path, each) for path, each, flag in self._basis.modes if each.training != flag]
+
+    def _replicate_for_data_parallel(self) -> Replay:
+        """Return a replica for torch to fill. It gets a fallback of its own when it is called."""
+        replica = copy.copy(self)
+        vars(replica).update({torch_compat.PARAMETERS: {}}, _is_replica=True, _replica_of=self)
+        return replica
 
     def _plain_state(self) -> dict[str, Any]:
         """Return the attributes to save or copy as they are. `_assemble` adds the rest."""
-        left_out = ("forward", "_fallback", torch_compat.GRAPH)
+        left_out = ("forward", "_fallback", "_buffer_links", torch_compat.GRAPH)
         return {name: item for name, item in vars(self).items() if name not in left_out}
 
     def __reduce__(self) -> Any:
         shared: list[Any] = []
-        fallback = _pickle_fallback(self._fallback, {id(module) for module in walk(self)}, shared)
+        pickled = fallback.dump(self._fallback, {id(module) for module in walk(self)}, shared)
         instructions, state = program.flatten(self.graph.nodes), self._plain_state()
-        return Reference(load), (instructions, state, self._is_edited(), fallback, shared)
+        return Reference(load), (instructions, state, self._is_edited(), pickled, shared)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Replay:
-        state, fallback = copy.deepcopy(self._plain_state(), memo), None
+        state, copied = copy.deepcopy(self._plain_state(), memo), None
         with suppress(Exception):  # The model may hold something that cannot be copied.
-            fallback = copy.deepcopy(self._fallback, memo)
-        return _assemble(copy.deepcopy(self.graph, memo), state, fallback)
+            copied = copy.deepcopy(self._fallback, memo)
+        return _assemble(copy.deepcopy(self.graph, memo), state, copied)
 
     def __copy__(self) -> Replay:
         state = {name: copy.copy(item) for name, item in self._plain_state().items()}
-        return _assemble(self.graph, state, self._fallback)
+        replay = _assemble(self.graph, state, self._fallback)
+        replay._buffer_links = self._buffer_links
+        return replay
 
     def __prepare_scriptable__(self) -> fx.GraphModule:
         """Return a plain graph module for `torch.jit.script`, which cannot compile the guard."""
         return fx.GraphModule(self, copy.deepcopy(self.graph))
+
+
+def modes_of(replay: nn.Module) -> list[tuple[str, nn.Module, bool]]:
+    """Return each submodule with its path and its `training` flag, from the outside in."""
+    return [(path, each, each.training) for path, each in nn.Module.named_modules(replay) if path]
 
 
 def weight_dtype_and_device(module: nn.Module) -> tuple[Any, ...]:
@@ -249,61 +270,22 @@ def load(
 ) -> Replay:
     """Return the replay that `Replay.__reduce__` saved. Saved files call this function.
 
-    `pickled` and `shared` hold the fallback; see `_pickle_fallback`.
+    `pickled` and `shared` hold the fallback; see `fallback.dump`.
     """
-    fallback = None
-    with suppress(Exception):  # The graph works even if the model's classes cannot be imported.
-        fallback = _FallbackUnpickler(pickled or b"", shared).load()
-    replay = _assemble(program.to_graph(instructions), state, fallback)
+    replay = _assemble(program.to_graph(instructions), state, fallback.load(pickled, shared))
     # Another version of torch may generate other code, which must not count as an edit.
     state["_basis"].code = None if is_edited else replay.code
     return replay
 
 
-def _assemble(graph: fx.Graph, state: dict[str, Any], fallback: Fallback | None) -> Replay:
+def _assemble(graph: fx.Graph, state: dict[str, Any], copied: Fallback | None) -> Replay:
     """Return a replay made of a graph, the result of `_plain_state` and a fallback."""
     replay = Replay.__new__(Replay)
     type(replay).__name__ = "GraphModule"  # fx makes a class for each instance.
     vars(replay).update(state)
     replay.graph = graph
-    replay._attach(state["_basis"], fallback)
+    replay._attach(state["_basis"], copied)
     return replay
-
-
-def _pickle_fallback(
-    fallback: Fallback | None, layers: set[int], shared: list[Any]
-) -> bytes | None:
-    """Return the fallback as a pickle of its own, or None if the model cannot be pickled.
-
-    Being separate, it can fail to save or load while the replay still works. Tensors, and the
-    modules whose ids are in `layers`, are appended to `shared` and not pickled here. They are saved
-    with the replay, so that the two still share them after loading.
-    """
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: Any) -> int | None:
-            if not isinstance(value, Tensor) and id(value) not in layers:
-                return None
-            shared.append(value)
-            return len(shared) - 1
-
-    try:
-        Pickler(file := io.BytesIO()).dump(fallback)
-    except Exception:
-        shared.clear()
-        return None
-    return file.getvalue()
-
-
-class _FallbackUnpickler(pickle.Unpickler):
-    """Reads the result of `_pickle_fallback`, and takes the shared objects from `shared`."""
-
-    def __init__(self, pickled: bytes, shared: list[Any]) -> None:
-        super().__init__(io.BytesIO(pickled))
-        self._shared = shared
-
-    def persistent_load(self, position: int) -> Any:
-        return self._shared[position]
 
 
 def _is_among(paths: frozenset[str], path: str, module: nn.Module) -> bool:

@@ -14,6 +14,7 @@ import pkgutil
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -75,17 +76,23 @@ def to_graph(program: Sequence[Instruction]) -> fx.Graph:
     return graph
 
 
-def run(program: Sequence[Instruction], values: dict[str, Any]) -> None:
-    """Run a program that has only `call_function` and `call_method` instructions.
+def run(each: Instruction, values: dict[str, Any], root: object = None) -> Any:
+    """Run an instruction other than a placeholder, add its result to `values`, and return that.
 
-    `values` must have the program's inputs by name. The result of each instruction is added to it.
+    `values` has the earlier results by name, and `root` the layers and tensors that targets name.
     """
-    for each in program:
-        args, kwargs = each.arguments(values)
-        if each.op == "call_method":
-            values[each.name] = getattr(args[0], each.target)(*args[1:], **kwargs)
-        else:
-            values[each.name] = each.target(*args, **kwargs)
+    args, kwargs = each.arguments(values)
+    if each.op == "call_function":
+        result = each.target(*args, **kwargs)
+    elif each.op == "call_method":
+        result = getattr(args[0], each.target)(*args[1:], **kwargs)
+    elif each.op == "output":
+        result = args[0]
+    else:
+        result = attrgetter(each.target)(root)
+        result = result(*args, **kwargs) if each.op == "call_module" else result
+    values[each.name] = result
+    return result
 
 
 def digest(program: Iterable[Instruction]) -> str:

@@ -132,7 +132,7 @@ class Example:
             dtypes: The user's `dtypes` argument.
             byte_limit: The most memory that the generated inputs may take together.
         """
-        self.names = _positional_names(parameters_of(modules[0], self.method), len(self.args))
+        self.names = positional_names(parameters_of(modules[0], self.method), len(self.args))
         if twice := set(self.names) & set(self.kwargs):
             raise ModflowError(f"{min(twice)!r} is given both by position and in input_kwargs.")
         floats, device = _dtype_and_device(modules)
@@ -199,7 +199,7 @@ def signature(model: Any) -> list[inspect.Parameter]:
         return [inspect.Parameter("input", inspect.Parameter.VAR_POSITIONAL)]
 
 
-def _positional_names(parameters: list[inspect.Parameter], count: int) -> list[str]:
+def positional_names(parameters: list[inspect.Parameter], count: int) -> list[str]:
     """Return names for `count` positional arguments. Several in `*args` are args.0, args.1, ..."""
     names = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL][:count]
     rest = next((p.name for p in parameters if p.kind is inspect.Parameter.VAR_POSITIONAL), "args")

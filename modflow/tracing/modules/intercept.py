@@ -14,6 +14,9 @@ which name a shared module was called. So calls are intercepted in two places. T
 
 The patch on `nn.Module` is shared by all running traces, but each thread has its own `Router`.
 `claim` keeps two threads from tracing the same modules at once.
+
+A part from `extract` can be traced too. It decides by a `Gate` which calls to skip, runs those
+`untraced`, and tells `run_as` which of the modules that it lists each running module stands for.
 """
 
 from __future__ import annotations
@@ -21,8 +24,10 @@ from __future__ import annotations
 import sys
 import threading
 import types
-from collections.abc import Callable
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -52,11 +57,26 @@ class Router:
     call_module: Callable[[nn.Module, Any, Any, Any], Any]
     # It takes the same, with an `autograd.Function` in place of the module.
     call_custom_function: Callable[[type, Any, Any, Any], Any]
+    adopted: set[int] = field(default_factory=set)  # the ids of the modules given to `run_as`
+
+
+class Gate(ABC):
+    """A module's `forward` that may skip the call. The tracer records only what it lets through."""
+
+    @property
+    @abstractmethod
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The `forward` behind the gate. `inspect.signature` looks for it under this name."""
+
+    @abstractmethod
+    def around(self, forward: Callable[..., Any]) -> Gate:
+        """Return the same gate in front of another `forward`."""
 
 
 class _ThreadState(threading.local):
     router: Router | None = None
     has_claim = False
+    is_paused = False
 
 
 _thread = _ThreadState()
@@ -73,7 +93,11 @@ def _patch_module_calls(log: UndoLog) -> None:
         router = _thread.router
         if router is None:
             return original(module, *args, **kwargs)
-        site = router.sites.of_handle.get(id(module)) or _add_unregistered(router, module)
+        site = router.sites.of_handle.get(id(module))
+        if site is None:
+            if id(module) in router.adopted:
+                return original(module, *args, **kwargs)
+            site = _add_unregistered(router, module)
         if site.path is None:
             return router.call_module(module, partial(original, module), args, kwargs)
         router.sites.use(site)
@@ -144,9 +168,9 @@ def route_calls(router: Router, log: UndoLog) -> None:
         state.pop(torch_compat.COMPILED_CALL, None)
         if first.role != "part" or any(site.role != "part" for site in sites):
             forward = getattr(first.module, "forward", None)
-            state["forward"] = _Forward(router, first, forward)
+            state["forward"] = _traced(router, first, forward)
             for site in sites if len(sites) > 1 else ():
-                site.forward = _Forward(router, site, forward)
+                site.forward = _traced(router, site, forward)
                 # Sites outlive the run, and must not keep the tracer alive.
                 log.add(partial(setattr, site, "forward", None))
     if types.MethodType in router.snapshot.attribute_types:
@@ -156,7 +180,47 @@ def route_calls(router: Router, log: UndoLog) -> None:
     if "torch._dynamo" in sys.modules:  # Otherwise nothing has been compiled yet.
         _eager.hold(log)
     log.add(partial(setattr, _thread, "router", None))
+    log.add(partial(setattr, _thread, "is_paused", False))
     _thread.router = router
+
+
+def _traced(router: Router, site: Site, forward: Any) -> Any:
+    """Return a `forward` that is recorded as a call of `site`."""
+    if type(forward) is not types.MethodType and isinstance(forward, Gate):
+        return forward.around(_Forward(router, site, forward.__wrapped__))
+    return _Forward(router, site, forward)
+
+
+def is_tracing() -> bool:
+    """Tell whether this thread is running a model under a tracer."""
+    return _thread.router is not None or _thread.is_paused
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Keep module calls from the tracer for a while. It still sees the ops."""
+    before = _thread.router, _thread.is_paused
+    try:
+        _thread.router, _thread.is_paused = None, is_tracing()
+        yield
+    finally:
+        _thread.router, _thread.is_paused = before
+
+
+def run_as(modules: Iterable[tuple[nn.Module, nn.Module | None]]) -> None:
+    """Record each unregistered module's calls as those of the registered one beside it.
+
+    With None beside it, a module's calls are not recorded, though what it runs is.
+    """
+    router = _thread.router
+    if router is None:
+        return
+    for module, listed in modules:
+        if id(module) not in router.adopted and id(module) not in router.sites.of_handle:
+            router.adopted.add(id(module))
+            if listed is not None and (site := router.sites.of_handle.get(id(listed))):
+                router.snapshot.keep_modules([module])
+                vars(module)["forward"] = _traced(router, site, module.forward)
 
 
 def reroute_bound_forwards(modules: list[nn.Module], wrapper: type[Any]) -> None:
@@ -198,7 +262,8 @@ class _Forward:
         """
         router, site, forward = self._router, self._site, self.__wrapped__
         if _thread.router is not router:
-            router.notes.add(site.path or router.sites.all[0].cls.__name__, notes.OTHER_THREAD)
+            if not _thread.is_paused:
+                router.notes.add(site.path or router.sites.all[0].cls.__name__, notes.OTHER_THREAD)
             return forward(*args, **kwargs)
         if site.handle is None:
             return router.call_module(site.module, forward, args, kwargs)

@@ -25,6 +25,7 @@ import types
 from argparse import Namespace
 from collections import OrderedDict, deque
 from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import chain, compress, filterfalse, repeat, starmap
 from typing import Any
@@ -35,6 +36,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from modflow.saved import Saved
 from modflow.tracing import torch_compat
 from modflow.tracing.modules.random_state import rewinder
 from modflow.tracing.nested import LITERALS, attributes
@@ -91,6 +93,9 @@ class Snapshot:
             self._contents.append((value, held))
         elif isinstance(value, tuple):
             held = value
+        elif isinstance(value, types.CellType):
+            with suppress(ValueError):  # The cell is empty.
+                self.on_restore(partial(setattr, value, "cell_contents", value.cell_contents))
         elif isinstance(value, np.ndarray):
             if value.flags.writeable and value.nbytes <= _LARGEST_ARRAY:
                 self.on_restore(partial(np.copyto, value, value.copy()))
@@ -254,7 +259,7 @@ def _is_plain_data(value: Any) -> bool:
     Most objects of torch, modflow and the standard library are left alone, because resetting a
     logger, a lock, a queue or a process group would break it.
     """
-    if isinstance(value, types.SimpleNamespace | Namespace | Optimizer | LRScheduler):
+    if isinstance(value, types.SimpleNamespace | Namespace | Optimizer | LRScheduler | Saved):
         return True
     package = str(type(value).__module__).partition(".")[0]
     is_live = package in ("torch", "modflow") or package in sys.stdlib_module_names

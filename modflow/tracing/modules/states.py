@@ -8,6 +8,7 @@ just set. Noting the attributes is cheap. `editing/copying.py` makes a module fr
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,10 +33,13 @@ class ModuleState:
     cls: type[nn.Module]
     attributes: dict[str, Any]
 
-    def differs_from(self, module: nn.Module) -> bool:
-        """Tell whether a module has another number, text, flag or tensor in some attribute."""
+    def differs_from(self, module: nn.Module, copy_of: Callable[[Any], Any] = lambda x: x) -> bool:
+        """Tell whether a module has another number, text, flag or tensor in some attribute.
+
+        If the module is a copy, `copy_of` returns its version of each recorded value.
+        """
         return any(
-            self.attributes.get(name) is not value
+            copy_of(self.attributes.get(name)) is not value
             for name, value in vars(module).items()
             if type(value) in LITERALS or isinstance(value, torch.Tensor)
         )

@@ -21,6 +21,7 @@ class Kind(enum.Enum):
     # Metadata: a fact about a tensor, and not its values.
     SIZE = enum.auto()
     DEVICE = enum.auto()
+    LAYOUT = enum.auto()  # its strides, or whether autograd follows it
     METADATA = enum.auto()
     TEXT = enum.auto()
     # Value reads: the tensor's values reach Python, as a bool, numbers, an array or an address.
@@ -30,7 +31,7 @@ class Kind(enum.Enum):
     POINTER = enum.auto()
 
 
-METADATA_KINDS = (Kind.SIZE, Kind.DEVICE, Kind.METADATA, Kind.TEXT)
+METADATA_KINDS = (Kind.SIZE, Kind.DEVICE, Kind.LAYOUT, Kind.METADATA, Kind.TEXT)
 VALUE_READ_KINDS = (Kind.TRUTH, Kind.NUMBERS, Kind.MEMORY, Kind.POINTER)
 
 

@@ -21,6 +21,10 @@ class Stop(BaseException):
     """Ends a run early. It is not an `Exception`, so the model's `except Exception` misses it."""
 
 
+class EarlyExit(BaseException):
+    """Leaves `forward` on purpose, as a part does after its last output. It is no failure."""
+
+
 class NeedsValues(Stop):
     """A shape-only run cannot go on. The message says why, and completes a sentence."""
 

@@ -52,7 +52,8 @@ from modflow.tracing.runners.real import OpCall
 # It takes an op, the function that was called, and its args and kwargs, and returns the result.
 OpHandler = Callable[[ops.Op, Callable[..., Any], Any, Any], Any]
 
-_SIZE = ops.Kind.SIZE  # Looking up an enum's member is slow, and this path is hot.
+# Looking up an enum's member is slow, and this path is hot.
+_SIZE, _LAYOUT = ops.Kind.SIZE, ops.Kind.LAYOUT
 
 
 class OpRecorder(TorchFunctionMode):
@@ -168,6 +169,8 @@ class OpRecorder(TorchFunctionMode):
                     self.unrecorded.reads_sizes = True
                 if self._any_sized_by_values:
                     self._note_size_read(args)
+            elif op.kind is _LAYOUT and self._builder.body is None:
+                self.unrecorded.reads_layouts = True
             return self._executor.runner.read_metadata(op, func, args, kwargs)
         if op.expand:
             with self:

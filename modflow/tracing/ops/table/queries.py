@@ -16,14 +16,13 @@ for _type in ("cpu", "cuda", "meta", "mps", "xpu"):
     )
 define("Tensor.__repr__ Tensor.__format__", kind=Kind.TEXT)
 define(
-    """Tensor.dtype ndim dim ndimension Tensor.layout stride storage_offset element_size itemsize
-    is_leaf is_nested is_sparse is_quantized is_floating_point
-    is_complex is_contiguous Tensor.__hash__ Tensor.__dlpack_device__ result_type""",
+    """Tensor.dtype ndim dim ndimension Tensor.layout element_size itemsize is_nested is_sparse
+    is_quantized is_floating_point is_complex Tensor.__hash__ Tensor.__dlpack_device__
+    result_type""",
     kind=Kind.METADATA,
 )
-define(
-    "Tensor.requires_grad grad_fn", kind=Kind.METADATA, autograd=AutogradUse(needs_autograd=True)
-)
+define("stride storage_offset is_contiguous dim_order is_leaf", kind=Kind.LAYOUT)
+define("Tensor.requires_grad grad_fn", kind=Kind.LAYOUT, autograd=AutogradUse(needs_autograd=True))
 
 # Value reads, which hand the tensor's values to Python
 define("Tensor.__bool__ is_nonzero equal allclose contains", kind=Kind.TRUTH)

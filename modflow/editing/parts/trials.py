@@ -1,0 +1,130 @@
+"""Tests a part's assumptions by running it again under other ones, without side effects.
+
+A part cannot compute `assert x.min() >= 0` for an absent `x`. If the source looks like a mere
+check, the run goes on with the traced answer. But the source is only a hint: the value in
+
+    if (longest := int(lengths.max())) > 100:
+        raise ValueError("too long")
+
+may be used further down. So before the result is returned, the part is run with other answers. The
+assumption stands if each of those runs ends in a `raise` statement or gives the same outputs. If
+not, the read counts as a branch from then on, and needs true values.
+"""
+
+from __future__ import annotations
+
+import dis
+import logging
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from modflow.editing import models
+from modflow.editing.parts.absent import Absent, ValuesNeeded, WrongPlaceholderSize
+from modflow.editing.parts.absent_ops import ResultCache, verdict_key
+from modflow.editing.parts.extraction import Extraction
+from modflow.editing.parts.run import Call, Run
+from modflow.tracing import nested, torch_compat
+from modflow.tracing.modules import intercept, random_state
+from modflow.tracing.modules.layers import walk
+from modflow.tracing.modules.snapshot import Snapshot, same_bytes
+from modflow.undo import UndoLog, undoing
+
+Outcome = list[Tensor] | BaseException  # a run's output tensors, or what ended it
+_FAR = 2**20  # a change of a number that is meant to cross any threshold
+
+
+def are_possible() -> bool:
+    """Tell whether a trial may run now. Under a tracer it would become part of the graph."""
+    return not (intercept.is_tracing() or torch.compiler.is_compiling())
+
+
+def verify_checks(extraction: Extraction, call: Call, run: Run) -> None:
+    """Raise `ValuesNeeded` if a value that a finished run assumed has an effect on its outputs."""
+    expected: Outcome | None = None
+    for key, needed in run.executor.assumed_checks.items() if are_possible() else ():
+        is_harmless = True
+        for answer in _other_answers(extraction.answers[key]):
+            outcome = trial(extraction, call, extraction.answers | {key: answer})
+            if not _is_raise_statement(outcome):
+                expected = trial(extraction, call) if expected is None else expected
+                if not (is_harmless := are_same(outcome, expected)):
+                    break
+        extraction.verdicts[verdict_key(key)] = is_harmless
+        if not is_harmless:
+            extraction.cache.clear()  # Some of its results may rest on the assumption.
+            raise needed
+
+
+def trial(extraction: Extraction, call: Call, answers: dict[str, Any] | None = None) -> Outcome:
+    """Run a part on copies of its arguments, and undo all that the run does.
+
+    Args:
+        answers: What to answer value reads on absent tensors with, in place of the traced answers.
+    """
+
+    def attempt(log: UndoLog) -> Outcome:
+        modules, snapshot = list(walk(extraction.model)), Snapshot(log)
+        torch_compat.keep_thread_state(log)
+        torch.set_grad_enabled(False)
+        random_state.shared_random_state.hold(log)
+        log.add(partial(logging.disable, logging.root.manager.disable))
+        logging.disable(logging.WARNING)
+        snapshot.keep_modules(modules)
+        snapshot.keep((*extraction.outside, *random_state.generators_in_reach(modules)))
+        for _, _, tensor in models.slots(extraction.model):
+            if type(tensor) is Tensor:  # a buffer, such as running statistics
+                snapshot.keep_tensor(tensor)
+        other = (
+            extraction
+            if answers is None
+            else replace(extraction, answers=answers, cache=ResultCache())
+        )
+        run = other.new_run()
+        try:
+            args, kwargs = models.map_tensors((call.args, call.kwargs), _fresh)
+            run.start(Call(call.given, args, kwargs))
+        except (Exception, ValuesNeeded, WrongPlaceholderSize) as error:
+            return error
+        return nested.tensors_in(models.map_tensors(run.results, Tensor.clone))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return undoing(attempt)
+
+
+def are_same(first: Outcome, second: Outcome) -> bool:
+    """Tell whether two runs both finished, and with the same outputs."""
+    if isinstance(first, BaseException) or isinstance(second, BaseException):
+        return False
+    return len(first) == len(second) and all(map(same_bytes, first, second))
+
+
+def _fresh(tensor: Tensor) -> Tensor:
+    return Absent(tensor.spec, tensor.sources) if type(tensor) is Absent else tensor.clone()
+
+
+def _other_answers(answer: Any) -> Iterator[Any]:
+    """Yield answers to try. The nearest come first, since a far one might be used as a size."""
+
+    def shifted(value: Any, by: int) -> Any:
+        if isinstance(value, list):
+            return [shifted(item, by) for item in value]
+        return not value if isinstance(value, bool) else value + by
+
+    for by in (1,) if isinstance(answer, bool) else (-1, 1, -_FAR, _FAR):
+        yield shifted(answer, by)
+
+
+def _is_raise_statement(outcome: Outcome) -> bool:
+    """Tell whether a run was ended by a `raise` or an `assert`, and not by an op that failed."""
+    if not isinstance(outcome, Exception) or (entry := outcome.__traceback__) is None:
+        return False
+    while entry.tb_next:
+        entry = entry.tb_next
+    return dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"

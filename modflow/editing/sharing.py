@@ -1,0 +1,171 @@
+"""Lets a part or a replay share the model's weights without harming the model.
+
+Two things that torch does to a module get in the way of sharing:
+
+- `module.double()` converts each parameter in place, which would convert the model's too. So the
+  modules of a result first replace the parameters that they share, and convert those.
+- `self.mean = 0.9 * self.mean + ...` puts a new tensor into one module only. `BufferLinks` passes
+  such a buffer on between the model and the result.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from modflow.editing.copying import refill
+from modflow.editing.models import slots
+from modflow.tracing import nested, torch_compat
+from modflow.tracing.modules import intercept
+from modflow.tracing.modules.layers import walk
+
+Convert = Callable[[Tensor], Tensor]
+
+_lent: Any = WeakIdKeyDictionary()  # Its keys are the parameters that some result shares.
+
+
+def protect(modules: Iterable[nn.Module], weight_holders: Sequence[Any]) -> None:
+    """Make sure that converting any of these modules leaves their present parameters as they are.
+
+    `weight_holders` are the closures and containers in which the modules keep weights besides.
+    """
+    for module in modules:
+        vars(module)[torch_compat.APPLY] = _ApplyToOwnWeights(module, weight_holders)
+        lend(weight for _, weight in torch_compat.parameters(module))
+
+
+def lend(weights: Iterable[Tensor]) -> None:
+    """Note that a result shares these parameters, so that `converted` replaces them."""
+    for weight in weights:
+        _lent[weight] = None
+
+
+def protect_like(twin: nn.Module, module: nn.Module) -> None:
+    """Protect a shallow copy of a module, which must not go on converting that module."""
+    if (own := vars(module).get(torch_compat.APPLY)) is not None:
+        holders = getattr(own, "weight_holders", ())
+        vars(twin)[torch_compat.APPLY] = _ApplyToOwnWeights(twin, holders)
+
+
+@dataclass(eq=False, repr=False)
+class _ApplyToOwnWeights:
+    """Takes the place of a module's `_apply`, which torch calls for `to`, `half` and the like."""
+
+    module: nn.Module
+    weight_holders: Sequence[Any]
+
+    def __call__(self, fn: Convert, *args: Any, **kwargs: Any) -> Any:
+        unshare([self.module], fn)
+        return getattr(type(self.module), torch_compat.APPLY)(self.module, fn, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        """A saved or deep-copied module shares no weights, so it gets its class's method back."""
+        return partial, (getattr(type(self.module), torch_compat.APPLY), self.module)
+
+
+def unshare(roots: Sequence[nn.Module], fn: Convert) -> None:
+    """Replace each shared parameter that `fn` would change with a converted one."""
+    swap_tensors(roots, lambda tensor: converted(tensor, fn) if tensor in _lent else tensor)
+
+
+def converted(tensor: Tensor, fn: Convert) -> Tensor:
+    """Return `fn(tensor)`. A parameter that is not shared is converted in place, as in torch."""
+    with torch.no_grad():
+        new = fn(tensor)
+    if new is tensor or not isinstance(tensor, nn.Parameter):
+        return new
+    if tensor in _lent or new.is_meta != tensor.is_meta:
+        replacement = nn.Parameter(new, tensor.requires_grad)
+        vars(replacement).update(vars(tensor) | vars(replacement))
+        return replacement
+    gradient, tensor.data = tensor.grad, new
+    tensor.grad = None if gradient is None else fn(gradient)
+    return tensor
+
+
+def swap_tensors(roots: Sequence[nn.Module], change: Convert) -> None:
+    """Replace each parameter and buffer with `change(tensor)`. Tied tensors stay tied."""
+    places = [place for root in roots for place in slots(root)]
+    before = {id(held): held for _, _, held in places}
+    changed = {key: new for key, held in before.items() if (new := change(held)) is not held}
+    if not changed:
+        return
+    for table, name, held in places:
+        table[name] = changed.get(id(held), held)
+
+    def swapped(value: Any) -> Any:
+        if type(value) is tuple or isinstance(value, Tensor):
+            return nested.replace(value, lambda x: changed.get(id(x), x), keep_unchanged=True)
+        return value
+
+    holders: dict[int, Any] = {}
+    for root in roots:
+        own = vars(root).get(torch_compat.APPLY)
+        holders |= {id(each): each for each in getattr(own, "weight_holders", ())}
+        # An LSTM also keeps its weights in a plain list, even in a result that was loaded.
+        lists = (held for each in walk(root) for held in vars(each).values() if type(held) is list)
+        holders |= {id(each): each for each in lists if each and id(each[0]) in changed}
+    for holder in holders.values():
+        refill(holder, holder, swapped)
+
+
+@dataclass(eq=False)
+class _Link:
+    """One place in which a result holds one of the model's buffers."""
+
+    module: weakref.ref[nn.Module]  # the model's module that holds the buffer
+    name: str
+    table: dict[str, Any]  # the result's dict of buffers
+    own_name: str  # the buffer's name in that dict
+    shared: Any  # the tensor that both last held
+
+
+class BufferLinks:
+    """Keeps a buffer shared when the model's or a result's `forward` assigns a new tensor to it.
+
+    That covers the buffers in `state_dict`, as long as they keep their shape. Any other buffer is a
+    cache, which may go with attributes that are not shared. A link lapses once the user converts or
+    replaces the result's buffer, and a copied or saved result has none.
+    """
+
+    def __init__(self, model: nn.Module | None = None, results: Iterable[nn.Module] = ()) -> None:
+        holders = {
+            id(buffer): (weakref.ref(module), name)
+            for module in (walk(model) if model is not None else ())
+            for name, buffer in torch_compat.buffers(module)
+            if name not in getattr(module, torch_compat.UNSAVED_BUFFERS, ())
+        }
+        self._links = [
+            _Link(*holders[id(buffer)], getattr(module, torch_compat.BUFFERS), name, buffer)
+            for module in dict.fromkeys(each for result in results for each in walk(result))
+            for name, buffer in torch_compat.buffers(module)
+            if id(buffer) in holders and not isinstance(module, torch.jit.ScriptModule)
+        ]
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Take the model's new buffers before a call, and give it those that the call assigns."""
+        live = []
+        for link in () if intercept.is_tracing() else self._links:  # A trace changes nothing.
+            models = getattr(link.module(), torch_compat.BUFFERS, {})
+            theirs, own = models.get(link.name), link.table.get(link.own_name)
+            if theirs is own or (own is link.shared and _can_replace(theirs, own)):
+                link.table[link.own_name] = link.shared = theirs
+                live.append((link, models))
+        yield
+        for link, models in live:
+            own, old = link.table.get(link.own_name), link.shared
+            if own is not old and _can_replace(own, old) and models.get(link.name) is old:
+                models[link.name] = link.shared = own
+
+
+def _can_replace(new: Any, old: Any) -> bool:
+    return type(new) is Tensor and old is not None and new.shape == old.shape
