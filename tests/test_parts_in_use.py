@@ -322,3 +322,8 @@ def test_a_cut_and_a_checkpoint(cut, reentrant):
     gradient, model.a.weight.grad = model.a.weight.grad, None
     expected.sum().backward()
     assert_close(gradient, model.a.weight.grad)
+
+
+def test_a_part_that_ends_inside_a_closed_layer():
+    head = modflow.trace(Tower(), SIZE).extract("blocks.1.norm")
+    assert "blocks.1>out" in edges(modflow.layer_graph(head, SIZE, layers=(Residual, nn.Linear)))

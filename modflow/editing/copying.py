@@ -106,6 +106,8 @@ class ModelCopier:
     def _make(self, value: Any) -> Any:
         """Return a new object for a value. If it can change, it stays empty until `_fill`."""
         kind, of = type(value), self.copy_of
+        if kind in (OrderedDict, dict, set) and not value:  # Each module has a dozen of these.
+            return kind()
         if issubclass(kind, Tensor):
             return self._copy_tensor(value)
         if issubclass(kind, torch.jit.ScriptModule):

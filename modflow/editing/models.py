@@ -19,7 +19,7 @@ from modflow.tracing.modules.offload import is_offloaded
 from modflow.tracing.modules.snapshot import Snapshot
 from modflow.tracing.nested import tensors_in
 from modflow.tracing.replay import Template, rebuild
-from modflow.undo import UndoLog, undoing
+from modflow.undo import UndoLog, undoing, without_collections
 
 T = TypeVar("T")
 
@@ -106,7 +106,7 @@ def keeping_thread_state(work: Callable[[], T]) -> T:
 
     def kept(log: UndoLog) -> T:
         torch_compat.keep_thread_state(log)
-        return work()
+        return without_collections(work)
 
     return undoing(kept)
 

@@ -125,11 +125,15 @@ class Reach:
             return
         if issubclass(kind, nn.Module):
             for name, held in self._state_of(value).items():
+                if type(held) in LITERALS or name == torch_compat.COMPILED_CALL:
+                    continue
                 is_hooks = name in torch_compat.HOOK_TABLES and isinstance(held, dict)
                 if is_hooks:  # The table is the module's own, but its hooks lead outside.
                     self._changing.append(id(held))
-                if name != torch_compat.COMPILED_CALL:
-                    yield held, not is_hooks
+                    self._found[id(held)] = held
+                    yield from ((hook, False) for hook in held.values())
+                else:
+                    yield held, True
             if parametrize.is_parametrized(value):  # Such a module has a class to itself.
                 yield from ((member, True) for member in vars(kind).values())
         elif kind is types.FunctionType:

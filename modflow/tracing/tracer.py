@@ -200,8 +200,11 @@ class Tracer(fx.Tracer):
                             return result
                     states = self._editing.before_layer(site) if self._editing else None
                     fx_args = self._boundary.start_layer(call, args, kwargs)
+            is_cut_short = False
             try:
                 result = forward(*args, **kwargs)
+            except EarlyExit as early:
+                result, is_cut_short = early.args[0], True
             except Exception:
                 if not (self._proxies and self._proxies.can_replace(call, args, kwargs)):
                     raise
@@ -217,14 +220,15 @@ class Tracer(fx.Tracer):
                     self._editing.after_module(call, result)
                 if self._observing:
                     self._observing.report_module(call, node, args, kwargs, result)
-            return result
         except BaseException as error:
-            if not isinstance(error, EarlyExit):
-                self._executor.fail(error, list(map(self._dataflow.known, tensors)))
+            self._executor.fail(error, list(map(self._dataflow.known, tensors)))
             builder.close_body()
             raise
         finally:
             calls.current = outer
+        if is_cut_short:
+            raise EarlyExit(result)
+        return result
 
     @property
     def work(self) -> float:

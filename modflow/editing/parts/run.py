@@ -70,6 +70,10 @@ class Run:
         self.results: dict[str, Any] = {}  # the outputs collected so far, by name
         self.supplied: set[str] = set()  # the names of the inputs that were put in so far
         self._entry, self._output_count, self._cache = entry, output_count, cache
+        self._points: dict[tuple[CallHook, int], list[Point]] = {}  # by which call they lie in
+        for hook in own_hooks:
+            for point in hook.points:
+                self._points.setdefault((hook, point.number), []).append(point)
         self._awaiting_user_hooks: dict[CallHook, list[Point]] = {}
         self._call_counts: Counter[CallHook] = Counter()
         self._stack: list[CallHook] = []  # the hooked calls that are running
@@ -104,8 +108,7 @@ class Run:
     def call(self, hook: CallHook, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         """Run or skip one call of a hooked module, and return the result for its caller."""
         self._call_counts[hook] += 1
-        number = self._call_counts[hook]
-        points = [point for point in hook.points if point.number == number]
+        points = self._points.get((hook, self._call_counts[hook]), [])
         # No call around this one may be cached, or later runs would not get to these points.
         self.executor.side_effects += bool(hook.points)
         at_result = [point for point in points if point.op is None]
@@ -187,7 +190,7 @@ class Run:
             # `torch.export` cannot leave a module by an exception, so the rest runs as skipped.
             self.executor.skip_depth += 1
         elif is_last:
-            raise EarlyExit
+            raise EarlyExit(result)
 
     def _skip(
         self,

@@ -22,7 +22,10 @@ class Stop(BaseException):
 
 
 class EarlyExit(BaseException):
-    """Leaves `forward` on purpose, as a part does after its last output. It is no failure."""
+    """Leaves `forward` on purpose, as a part does after its last output. It is no failure.
+
+    Its argument is that output, which counts as the result of each call that it cuts short.
+    """
 
 
 class NeedsValues(Stop):
