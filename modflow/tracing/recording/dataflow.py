@@ -246,6 +246,9 @@ class Dataflow:
 
 
 def _make_spec(shape: Any, stride: tuple[int, ...] | None, dtype: torch.dtype) -> TensorSpec:
+    """Return the spec for a layout. A jagged tensor gets no shape, as one size is no number."""
+    if shape is not None and torch.SymInt in map(type, shape):
+        shape = None
     tensor_type = TensorType(None if shape is None else tuple(shape), dtype_name(dtype))
     nbytes = math.prod(shape or ()) * dtype.itemsize
     return TensorSpec(
