@@ -9,12 +9,15 @@ from __future__ import annotations
 import json
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from modflow.cli import hub_config
 from modflow.errors import ModflowError, import_extra, suggestion
+from modflow.undo import UndoLog, undoing
 from modflow.wording import printable
 
 # A head is the ending of an `AutoModel` class's name. These are tried, in this order, for a
@@ -65,8 +68,13 @@ class _Source:
             return None
 
 
-def build_from_hub(name: str, overrides: dict[str, Any], trust_remote_code: bool) -> Any:
-    """Return the weightless model for `hf:NAME`. `overrides` replace settings of its config."""
+def build_from_hub(
+    name: str, overrides: dict[str, Any], trust_remote_code: bool
+) -> tuple[Any, list[str]]:
+    """Return the weightless model for `hf:NAME`, and notes on how it differs from the checkpoint.
+
+    `overrides` replace settings of its config.
+    """
     transformers = import_extra("transformers", "hf", "An hf: model")
     source = _Source.parse(name)
     declared = _config_of(source)
@@ -78,6 +86,18 @@ def build_from_hub(name: str, overrides: dict[str, Any], trust_remote_code: bool
             "If you trust it, add --trust-remote-code."
         )
     trust = {"trust_remote_code": trust_remote_code}
+
+    def build(config: Any, log: UndoLog) -> Any:
+        log.add(partial(torch.set_default_dtype, torch.get_default_dtype()))
+        torch.set_default_dtype(config.dtype)
+        with torch.device("meta"):
+            if trust_remote_code and (
+                auto := _auto_class_for_own_code(own_code, config.architectures or ())
+            ):
+                revision = {"code_revision": source.options.get("revision")}
+                return getattr(transformers, auto).from_config(config, **trust, **revision)
+            return _library_model(transformers, config, name)
+
     try:
         config, unknown = transformers.AutoConfig.from_pretrained(
             source.root, return_unused_kwargs=True, **source.options, **trust, **overrides
@@ -87,13 +107,8 @@ def build_from_hub(name: str, overrides: dict[str, Any], trust_remote_code: bool
             raise ModflowError(f"The config of {name} has no setting {wrong[0]!r}.{hint}")
         # Trigger this lazy import now: on older torch it fails under `torch.device("meta")`.
         transformers.PreTrainedModel  # noqa: B018
-        with torch.device("meta"):
-            if trust_remote_code and (
-                auto := _auto_class_for_own_code(own_code, config.architectures or ())
-            ):
-                revision = {"code_revision": source.options.get("revision")}
-                return getattr(transformers, auto).from_config(config, **trust, **revision)
-            return _library_model(transformers, config, name)
+        notes = hub_config.adapt(config)
+        return undoing(partial(build, config)), notes
     except ModflowError:
         raise
     except Exception as error:

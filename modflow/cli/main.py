@@ -12,6 +12,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from modflow import api
@@ -20,7 +21,7 @@ from modflow.cli.questions import Answer, answer, channels
 from modflow.cli.values import parse_color_by, parse_inputs, parse_settings
 from modflow.errors import PARTIAL_HINT, ModflowError
 from modflow.formats import json_format, saving
-from modflow.graph import LayerGraph, view_of
+from modflow.graph import LayerGraph, from_record, view_of
 from modflow.render.text import terminal
 from modflow.wording import printable
 
@@ -89,7 +90,9 @@ def _channels(args: Namespace) -> Answer:
         found.notes += traced.notes
         return found
 
-    return _trace_model(list_groups, args.model, args)
+    groups, notes = _trace_model(list_groups, args.model, args)
+    groups.notes += notes
+    return groups
 
 
 def _show(args: Namespace) -> str:
@@ -129,7 +132,12 @@ def _is_saved_graph(spec: str) -> bool:
 def _graph(spec: str, args: Namespace) -> LayerGraph:
     """Return the graph for what was typed as MODEL, by loading a `.json` file or by tracing."""
     if not _is_saved_graph(spec):
-        return _trace_model(api.layer_graph, spec, args)
+        graph, notes = _trace_model(api.layer_graph, spec, args)
+        if notes:  # In the record, they reach every view and saved file.
+            view = view_of(graph)
+            record = replace(view.record, notes=[*notes, *view.record.notes])
+            graph = from_record(record, view.options, view.limits)
+        return graph
     is_default = (args.mode, args.run, args.layers) == ("eval", "auto", "stateful")
     is_given = args.input or args.dtype or args.arg or args.kwarg or args.method
     if args.command != "diff" and (is_given or not is_default):
@@ -141,8 +149,8 @@ def _graph(spec: str, args: Namespace) -> LayerGraph:
     return graph.view(limits=limits) if limits else graph
 
 
-def _trace_model(trace: Callable[..., T], spec: str, args: Namespace) -> T:
-    """Build the model that `spec` names, and return the result of `trace` on it.
+def _trace_model(trace: Callable[..., T], spec: str, args: Namespace) -> tuple[T, list[str]]:
+    """Build the model that `spec` names, and return the result of `trace` and notes on the model.
 
     `trace` takes the arguments of `modflow.layer_graph`, which are filled in from the flags.
     """

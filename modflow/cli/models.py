@@ -52,8 +52,8 @@ def with_model(
     *,
     trust_pickle: bool,
     trust_remote_code: bool,
-) -> T:
-    """Build or load the model that `spec` names, and return `action(model)`.
+) -> tuple[T, list[str]]:
+    """Build or load the model that `spec` names, and return `action(model)` and notes on the model.
 
     A torchvision or timm model is first built without initialising its weights, and `action` is
     called a second time if that is not enough; see `unfilled.py`. The user's own code is built
@@ -66,15 +66,16 @@ def with_model(
     """
     torch.manual_seed(0)  # Routing depends on the weights, and the answer should not vary.
     source, _, name = spec.partition(":")
+    notes: list[str] = []
     with ExitStack() as stack:
         if call := _TYPED_CALL.fullmatch(spec):
             model = _evaluate_call(stack.enter_context(_imported(call["where"])), call, arguments)
         elif source in _LIBRARIES and name:
             # An import leaves little garbage, so collections during it would only cost time.
             build = without_collections(lambda: _LIBRARIES[source](name, arguments))
-            return run_with_unfilled_weights(lambda: action(build()))
+            return run_with_unfilled_weights(lambda: action(build())), notes
         elif source == "hf" and name:
-            model = build_from_hub(name, arguments, trust_remote_code)
+            model, notes = build_from_hub(name, arguments, trust_remote_code)
         elif spec.lower().endswith(_CHECKPOINTS):
             for folder in (Path.cwd(), Path(spec).expanduser().resolve().parent):
                 stack.enter_context(_importing_from(folder))
@@ -88,7 +89,7 @@ def with_model(
                 raise ModflowError(f"'{spec}' names no model; try {example}. MODEL is {_FORMS}.")
             module = stack.enter_context(_imported(where))
             model = _build(_get_attribute(module, name, where), spec, arguments)
-        return action(model)
+        return action(model), notes
 
 
 def _torchvision_builder(name: str, arguments: dict[str, Any]) -> Callable[[], Any]:
