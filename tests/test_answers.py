@@ -281,3 +281,18 @@ def test_parameter_names_and_ties():
         model.get_parameter(name).requires_grad_(False)
     text = modflow.layer_graph(model, SIZE).to_text()
     assert "[tied] [frozen]" in text and "[tied] [partly frozen]" in text
+
+
+@pytest.mark.parametrize("shared", ["a", "norm", "b", None])
+@pytest.mark.parametrize("is_called", [True, False])
+def test_a_module_that_also_runs_inside_a_closed_layer_is_not_offered(shared, is_called):
+    own = {"a": nn.Linear(4, 4), "norm": nn.BatchNorm1d(4), "b": nn.Linear(4, 4)}
+    inner = own.get(shared, nn.Tanh())
+    block = Net(lambda m, x: m.inner(x) if is_called else m.c(x), "c", inner=inner)
+    model = Net(lambda m, x: m.block(m.b(m.norm(m.a(x)))), "", **own, block=block)
+    graph = modflow.layer_graph(model, (2, 4), layers=lambda path, module: bool(path))
+    inside = shared if is_called else None
+    chains = [] if inside in ("a", "norm") else [("a", "norm")]
+    assert graph.chains(nn.Linear, nn.BatchNorm1d) == chains
+    fanouts = {} if inside in ("norm", "b") else {"norm": ["b"]}
+    assert graph.fanouts(nn.BatchNorm1d, nn.Linear) == fanouts

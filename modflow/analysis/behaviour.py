@@ -27,6 +27,28 @@ _OP_OF_CLASS = {
 }
 
 
+def run_inside_layers(record: Record) -> set[int]:
+    """Return the module objects, as `Module.same`, that take part in another layer's call.
+
+    The record has no calls for what runs inside a layer. So a module with parameters counts if the
+    layer read one of them, and any other module counts if a layer that ran holds it.
+    """
+    read: dict[int, set[int | None]] = {
+        record.calls[step.call].module: set() for step in record.steps if step.kind == "layer"
+    }
+    for at, row in enumerate(record.operations or ()):
+        if row.kind == "weight" and at in record.readers:
+            read.get(record.calls[row.call].module, set()).add(row.held)
+    found = set()
+    for layer, weights in read.items():
+        for part in record.subtree(layer):
+            own = record.weights_under(part)
+            may_have_run = record.operations is None or not own or not weights.isdisjoint(own)
+            if part != layer and may_have_run:
+                found.add(record.modules[part].same)
+    return found
+
+
 class CallInspector:
     """Answers what the module calls of one record compute. Calls are indices in `record.calls`."""
 

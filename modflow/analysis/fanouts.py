@@ -16,7 +16,7 @@ from collections.abc import Sequence
 
 from ubelt import group_items
 
-from modflow.analysis.behaviour import CallInspector
+from modflow.analysis.behaviour import CallInspector, run_inside_layers
 from modflow.analysis.patterns import Pattern, is_of_class, select_modules
 from modflow.record import Record, Shape, TensorType
 
@@ -46,6 +46,7 @@ class _TargetFinder:
     def __init__(self, record: Record, targets: set[int], pattern: Pattern) -> None:
         self._record, self._targets, self._pattern = record, targets, pattern
         self._operations, self._inspector = record.operations or [], CallInspector(record)
+        self._inside_layers = run_inside_layers(record)
         layers = [at for at, step in enumerate(record.steps) if step.kind == "layer"]
         self.steps_of: dict[int, list[int]] = group_items(layers, self._module_object)
         ops = [at for at, row in enumerate(self._operations) if row.kind in ("op", "function")]
@@ -110,7 +111,8 @@ class _TargetFinder:
     def _owns_weights(self, step: int) -> bool:
         """Return whether a layer's weights can be changed without affecting another layer."""
         call = self._record.calls[self._record.steps[step].call]
-        return not call.functional and not self._record.is_tied(call.module)
+        is_shared = self._module_object(step) in self._inside_layers
+        return not (call.functional or is_shared or self._record.is_tied(call.module))
 
     def _channel_axis(
         self, step: int, results: Sequence[TensorType], *, is_input: bool = False

@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections import defaultdict
 from itertools import pairwise
 
-from modflow.analysis.behaviour import CallInspector
+from modflow.analysis.behaviour import CallInspector, run_inside_layers
 from modflow.analysis.patterns import Pattern, is_of_class, no_such_class
 from modflow.errors import ModflowError
 from modflow.record import Record
@@ -37,7 +37,7 @@ def chains(record: Record, links: tuple[Pattern, ...]) -> list[tuple[str, ...]]:
         calls_of[record.module_of(call).same].add(call)
     following = _sole_consumers(record, steps_of)
     inspector, read_by_python = CallInspector(record), _calls_with_values_read(record)
-    with_shared_buffers = _with_buffers_read_outside(record)
+    used_elsewhere = _with_buffers_read_outside(record) | run_inside_layers(record)
 
     runs: dict[tuple[int, ...], list[list[int]]] = defaultdict(list)
     for call in steps_of:
@@ -57,7 +57,7 @@ def chains(record: Record, links: tuple[Pattern, ...]) -> list[tuple[str, ...]]:
                 _can_fold_norm(record, inspector, first, second) and first not in read_by_python
                 for first, second in pairwise(run)
             )
-            and all(module.same not in with_shared_buffers for module in modules)
+            and all(module.same not in used_elsewhere for module in modules)
         ):
             runs[tuple(module.same for module in modules)].append(run)
 
