@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -314,3 +315,16 @@ def test_damaged_edits(edited, tmp_path):
     (tmp_path / "net.json").write_text(json.dumps(document))
     with pytest.raises(modflow.ModflowError, match="damaged"):
         modflow.load(tmp_path / "net.json")
+
+
+@pytest.mark.parametrize("name", ["ConstantPad", "MyConst", "SequenceSummary", "NoOp"])
+def test_tensorboard_takes_no_layer_for_one_of_tensorflows_own_ops(name, tmp_path):
+    accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    from torch.utils.tensorboard import SummaryWriter
+
+    model = nn.Sequential(type(name, (nn.Linear,), {})(4, 4))
+    with SummaryWriter(tmp_path) as writer:
+        modflow.layer_graph(model, (2, 4)).to_tensorboard(writer)
+    op = accumulator.EventAccumulator(str(tmp_path)).Reload().Graph().node[1].op
+    assert not re.search("Const|^[a-zA-Z]+Summary$|^NoOp$", op)  # the dashboard's own patterns
+    assert op.replace("\N{WORD JOINER}", "") == name

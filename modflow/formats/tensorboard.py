@@ -16,6 +16,9 @@ from modflow.record import Ids
 from modflow.wording import printable
 
 _GRAPH_VERSION = 22  # The producer version that torch's own graph writer declares.
+# The dashboard takes an op that matches this for a constant, a summary or a no-op of TensorFlow's,
+# and draws it beside the graph. The match is the first letter of the word that it looks for.
+_SPECIAL_OP = re.compile(r"C(?=onst)|S(?=ummary$)|^N(?=oOp$)")
 
 
 def write(graph: nx.DiGraph[str], writer: Any) -> None:
@@ -33,9 +36,9 @@ def write(graph: nx.DiGraph[str], writer: Any) -> None:
     definition.versions.producer = _GRAPH_VERSION
     for node, facts in graph.nodes(data=True):
         sources = [names[source] for source in graph.pred[node]]
-        entry = definition.node.add(
-            name=names[node], op=printable(facts.get("type")), input=sources
-        )
+        # A word joiner hides the word from the dashboard, and is invisible.
+        op = _SPECIAL_OP.sub("\\g<0>\N{WORD JOINER}", printable(facts.get("type")))
+        entry = definition.node.add(name=names[node], op=op, input=sources)
         for shape in facts.get("out_shapes", ()):
             dimensions = entry.attr["_output_shapes"].list.shape.add().dim
             for size in shape:
