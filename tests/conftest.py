@@ -1,12 +1,48 @@
+from contextlib import ExitStack
+
 import hypothesis
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import modflow
 from tests.helpers import torchvision_model, weightless
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        help="make models and tensors on this device, such as cuda, and fake no GPU that exists",
+    )
+
+
+def pytest_configure(config):
+    if device := config.getoption("--device"):
+        try:
+            torch.ones(1, device=device).item()
+        except (AssertionError, RuntimeError) as error:
+            raise pytest.UsageError(f"torch cannot compute on --device {device}: {error}") from None
+        torch.set_default_device(device)
+
+
+@pytest.fixture
+def gpus(request):
+    """A function that gives a number of CUDA devices: real ones under `--device cuda`, or fakes.
+
+    Fake tensors have no values, but their ops raise if devices are mixed.
+    """
+    wants_real = (request.config.getoption("--device") or "").startswith("cuda")
+
+    def devices(count):
+        if not wants_real or torch.cuda.device_count() < count:
+            stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+        return [torch.device("cuda", index) for index in range(count)]
+
+    with ExitStack() as stack:
+        yield devices
 
 
 @pytest.fixture(autouse=True)

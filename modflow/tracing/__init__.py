@@ -14,6 +14,7 @@ The other files serve those parts:
 - `facts.py` defines what the graph's nodes hold in `meta`, and `dependencies.py` walks the graph.
 - `public_meta.py` adds the `meta` entries that users and fx's tools read.
 - `ops/` holds all knowledge of particular torch ops, and `torch_compat.py` every private torch API.
+- `overrides.py` replaces two functions of torch that no mode can handle.
 - `nested.py` finds and replaces the tensors inside arguments and results.
 - `replay.py` has the functions that nodes call where fx cannot express what the model did.
 - `observer.py` lets other code watch a run's calls and their tensors.

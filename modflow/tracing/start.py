@@ -25,6 +25,7 @@ from modflow.tracing.modules import intercept, offload
 from modflow.tracing.modules.layers import LayerChoice, matcher
 from modflow.tracing.modules.random_state import shared_random_state
 from modflow.tracing.observer import Observer
+from modflow.tracing.overrides import torch_overrides
 from modflow.tracing.tracer import TraceOptions
 from modflow.undo import UndoLog, undoing
 
@@ -70,6 +71,8 @@ def trace_model(
         )
 
         def attempt(example: Example, run: str = run) -> Outcome:
+            if example.is_chosen:
+                example = example.on_device_of(claimed, offloaded.devices)
             example = replace(arguments.with_keywords(example, extra), method=method)
             example.fit_to(claimed, dtypes, limits.input_bytes)
             example.device = next(iter(offloaded.devices), example.device)
@@ -147,10 +150,12 @@ def _trace_example(model: nn.Module, example: Example, run: str, options: TraceO
 def _claim_model(root: nn.Module, log: UndoLog) -> tuple[list[nn.Module], offload.Offloaded]:
     """Reserve a model for this thread, save the random state and remove offloading hooks.
 
-    Returns the model's modules and its offloaded weights. `log` undoes all three changes.
+    Returns the model's modules and its offloaded weights. `log` undoes these changes, and the
+    overrides of torch that every trace needs.
     """
     modules = intercept.claim(root, log)
     shared_random_state.hold(log)
+    torch_overrides.hold(log)
     return modules, offload.remove_hooks(modules, log)
 
 

@@ -6,9 +6,13 @@ takes an `UndoLog` changes global state, and adds to the log the steps that rest
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import gc
 import math
 import operator
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from functools import cache, lru_cache, partial, wraps
 from typing import Any
@@ -35,6 +39,7 @@ is_transformed = _functorch.is_functorch_wrapped_tensor
 _function_mode_count = torch._C._len_torch_function_stack
 
 _PLAIN = (Tensor, nn.Parameter)
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 CALL = "_call_impl"  # the method behind `module(...)`, hooks included
 COMPILED_CALL = "_compiled_call_impl"  # its replacement after `module.compile()`
@@ -245,10 +250,13 @@ def accelerators_in_use() -> list[Any]:
 
 def autocast_state() -> tuple[Any, ...]:
     """Return autocast's dtype, or False, for each device type. Return `()` if autocast is off."""
-    if not torch._C._is_any_autocast_enabled():
+    # torch's test for "any" device leaves MPS out.
+    if not (torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")):
         return ()
-    types = ("cpu", "cuda", "xpu", "mps")
-    return tuple(torch.is_autocast_enabled(t) and torch.get_autocast_dtype(t) for t in types)
+    return tuple(
+        torch.is_autocast_enabled(name) and torch.get_autocast_dtype(name)
+        for name in _AUTOCAST_DEVICES
+    )
 
 
 def tensor_without_storage(cls: type, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
@@ -265,24 +273,77 @@ def remove_function_mode(mode: Any) -> None:
 
 
 def keep_thread_state(log: UndoLog) -> None:
-    """Have `log` restore this thread's mode stacks, grad mode and autocast flags.
+    """Have `log` restore this thread's mode stacks, grad mode and autocast settings.
 
     A `with` block does not restore these if Ctrl-C interrupts it just as it begins or ends.
     """
     C = torch._C
+    functions = [C._get_function_stack_at(at) for at in range(_function_mode_count())]
+    kernels, grad = C._len_torch_dispatch_stack(), torch.is_grad_enabled()
+    autocasts = [
+        (name, torch.is_autocast_enabled(name), torch.get_autocast_dtype(name))
+        for name in _AUTOCAST_DEVICES
+    ]
 
-    def restore(functions: int, kernels: int, grad: bool, autocasts: dict[str, bool]) -> None:
-        while C._len_torch_function_stack() > functions:
+    def restore() -> None:
+        _close_interrupted_contexts()
+        # The stack may also be too short, since torch takes a mode off while that mode runs.
+        while _function_mode_count():
             C._pop_torch_function_stack()
+        for mode in functions:
+            C._push_on_torch_function_stack(mode)
         while C._len_torch_dispatch_stack() > kernels:
             C._pop_torch_dispatch_stack(None)
         C._set_grad_enabled(grad)
-        for device_type, is_enabled in autocasts.items():
-            torch.set_autocast_enabled(device_type, is_enabled)
+        for name, is_enabled, dtype in autocasts:
+            torch.set_autocast_enabled(name, is_enabled)
+            torch.set_autocast_dtype(name, dtype)
 
-    stacks = C._len_torch_function_stack(), C._len_torch_dispatch_stack()
-    autocasts = {name: torch.is_autocast_enabled(name) for name in ("cpu", "cuda")}
-    log.add(partial(restore, *stacks, torch.is_grad_enabled(), autocasts))
+    log.add(restore)
+
+
+def _close_interrupted_contexts() -> None:
+    """Finish each `@contextmanager` that the current exception hit as it was entered or left.
+
+    Its generator is still suspended, and would run its `finally` only when the traceback is freed,
+    after everything has been restored. torch takes a function mode off with such a generator, which
+    would then put the mode of a finished trace back on the stack.
+    """
+    manager = contextlib._GeneratorContextManager
+    edges = manager.__enter__.__code__, manager.__exit__.__code__
+    error, seen = sys.exc_info()[1], set()
+    while error is not None and id(error) not in seen:  # A second Ctrl-C may hide the first.
+        seen.add(id(error))
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_code in edges and (context := frame.f_locals.get("self")):
+                context.gen.close()
+        error = error.__context__
+
+
+def is_thread_traced() -> bool:
+    """Tell whether this thread is running a model's own code for a trace."""
+    stack = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    return any(isinstance(mode, KernelRelay) for mode in stack)
+
+
+def wrap_legacy_type_check(wrapper: Callable[..., bool], log: UndoLog) -> None:
+    """Have `isinstance(x, torch.FloatTensor)` and its like run as `wrapper(check, cls, x)`.
+
+    torch's own `check` reads the tensor in C++, where no mode sees it. It belongs to a metaclass
+    that refuses `setattr`, so it is replaced in the dict behind that metaclass's `__dict__`.
+    """
+    metaclass, name = type(torch.FloatTensor), "__instancecheck__"
+    (attributes,) = gc.get_referents(vars(metaclass))
+    check = attributes[name]
+
+    def install(method: Any) -> None:
+        replaced.append(attributes[name])  # Python's method cache holds no reference to it.
+        attributes[name] = method
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(metaclass))  # This clears that cache.
+
+    replaced: list[Any] = []
+    log.add(partial(install, check))
+    install(lambda cls, instance: wrapper(check, cls, instance))
 
 
 def force_eager(log: UndoLog) -> None:

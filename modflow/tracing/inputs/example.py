@@ -94,6 +94,22 @@ class Example:
         kwargs = dict(zip(self.kwargs, values[len(self.args) :], strict=True))
         return replace(self, args=tuple(values[: len(self.args)]), kwargs=kwargs)
 
+    def on_device_of(self, modules: list[nn.Module], execution: list[torch.device]) -> Example:
+        """Return the example with its tensors on the model's device, if all are on the CPU.
+
+        An example with a tensor elsewhere was placed on purpose, and may need its other tensors on
+        the CPU, as the lengths of a packed sequence must be.
+
+        Args:
+            execution: The devices on which accelerate's hooks run the model, if it has any.
+        """
+        device = execution[0] if execution else _dtype_and_device(modules)[1]
+        given = self.args, self.kwargs
+        if device is None or not all(tensor.is_cpu for tensor in nested.tensors_in(given)):
+            return self
+        args, kwargs = nested.replace(given, lambda tensor: tensor.to(device), keep_unchanged=True)
+        return replace(self, args=args, kwargs=kwargs)
+
     def elements(self) -> int:
         """Return the number of elements in all the input tensors together."""
         given = self.named.values()

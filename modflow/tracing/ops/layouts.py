@@ -42,12 +42,13 @@ def is_row_major(tensor: Tensor) -> bool:
     return True
 
 
-def miniature(tensor: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
-    """Return real ones of a smaller shape, with the tensor's order of dimensions in memory."""
+def miniature(tensor: Tensor, shape: Sequence[int], device: torch.device, value: int) -> Tensor:
+    """Return a smaller real tensor full of `value`, with the same order of dimensions in memory."""
     if is_row_major(tensor):
-        return torch.ones(shape, dtype=tensor.dtype, device=device)
+        return torch.full(shape, value, dtype=tensor.dtype, device=device)
     strides, length = _strides_like(tensor, shape)
-    return torch.ones(length, dtype=tensor.dtype, device=device).as_strided(shape, strides)
+    memory = torch.full((length,), value, dtype=tensor.dtype, device=device)
+    return memory.as_strided(shape, strides)
 
 
 def enlarged(small: Tensor, shape: Sequence[int]) -> Tensor:

@@ -14,6 +14,10 @@ kernel gives the shape (8, 64, 112, 112). The real kernel runs on a channels-las
 is a meta tensor with the shape from the first kernel, and the dtype and memory order from the
 second.
 
+On a GPU, an index that is out of range is a device-side assert, after which the process cannot use
+the device. So a substitute for an index holds zeros, which fit any size, and an op that may take
+indices is tried on the CPU, whose kernels raise an ordinary error.
+
 If no method gives a reliable answer, `NeedsValues` is raised, and `run="auto"` starts a real run.
 """
 
@@ -46,6 +50,7 @@ from modflow.tracing.torch_compat import storage_of
 # The most elements that an op's operands and results may have together, to use dummies.
 LARGEST_DUMMY = 2**20
 _SHRUNK_SIZE = 8  # The size in a larger miniature, which has room for a kernel or padding.
+_CPU = torch.device("cpu")
 _MOST_DIMENSIONS = 10  # A miniature with more dimensions would no longer be small.
 
 Shrink = Callable[[Sequence[int]], list[int]]
@@ -106,7 +111,7 @@ class ResultInference:
     """Works out the results of ops as meta tensors. It keeps no state between calls.
 
     Args:
-        home: The device on which the model would run, and on which real kernels are tried.
+        home: The device on which the model would run, and on which most real kernels are tried.
         could_be_real: Whether a real run can take over. If so, an answer that cannot be checked
             raises `NeedsValues`. If not, the meta kernel is trusted.
     """
@@ -177,10 +182,13 @@ class ResultInference:
         """
         if any(0 in shape or len(shape) > _MOST_DIMENSIONS for shape in shapes):
             return None
+        device = self._trial_device(call)
+
+        def shrunk(tensor: Tensor, at: int) -> Tensor:
+            return miniature(tensor, shrink(tensor.shape), device, int(not _may_be_index(call, at)))
+
         try:
-            small, operands = self._run_on(
-                call, lambda tensor, _: miniature(tensor, shrink(tensor.shape), self._home)
-            )
+            small, operands = self._run_on(call, shrunk)
         except Exception:
             return None
         made = nested.tensors_in(small, objects=False)
@@ -228,10 +236,12 @@ class ResultInference:
             return self._checked_without_dummies(call, result, shares_memory)
         try:
             real, operands = self._run_on(call, partial(self._dummy, call))
-        except Exception:
+        except Exception as error:
             # With a single float dtype the call is probably valid: the dummies' values are to
             # blame, or only a GPU has the kernel. That is assumed only if no real run can tell.
-            if self._could_be_real or not _has_one_float_dtype(call):
+            is_elsewhere = self._trial_device(call) != self._home
+            lacks_kernel = is_elsewhere and isinstance(error, NotImplementedError)
+            if self._could_be_real or not (lacks_kernel or _has_one_float_dtype(call)):
                 raise
             return result
         return result if shares_memory else self._laid_out_as(call, real, operands)
@@ -309,12 +319,23 @@ class ResultInference:
         args, kwargs = nested.map_operands((call.args, call.kwargs), lambda _: next(remaining))
         return call.func(*args, **kwargs), operands
 
+    def _trial_device(self, call: OpCall) -> torch.device:
+        """Return the device for a call's miniatures and dummies: the CPU, if it may take indices.
+
+        Zeros alone are not enough. An index may be a Python list or have known values, and some
+        kernels assert on other integers, such as offsets or the count of a mask.
+        """
+        takes_indices = call.op.values.check_indices or not (
+            call.op.shapes.broadcasts or all(spec.is_floating for spec in call.specs)
+        )
+        return _CPU if takes_indices else self._home
+
     def _dummy(self, call: OpCall, tensor: Tensor, at: int) -> Tensor:
         """Return a real tensor with an operand's layout, and its values if they are known integers.
 
         Otherwise the dummy holds ones, or zeros if it could be an index.
         """
-        memory = torch.empty(_span(tensor), dtype=tensor.dtype, device=self._home)
+        memory = torch.empty(_span(tensor), dtype=tensor.dtype, device=self._trial_device(call))
         is_floating = call.values[at].spec.is_floating
         dummy = memory.fill_(is_floating or call.op.shapes.broadcasts).as_strided(
             tensor.shape, tensor.stride()
@@ -351,6 +372,12 @@ def _was_meta_before_run(tensor: Tensor, value: Value) -> bool:
 def _is_known_integer(tensor: Tensor, value: Value) -> bool:
     """Tell whether a tensor holds integers or booleans whose true values are available."""
     return not (value.spec.is_floating or tensor.is_meta or value.memory.is_stale)
+
+
+def _may_be_index(call: OpCall, at: int) -> bool:
+    """Tell whether an operand holds integers, in an op that is not elementwise."""
+    spec = call.specs[at]
+    return not (spec.is_floating or spec.dtype is torch.bool or call.op.shapes.broadcasts)
 
 
 def _has_one_float_dtype(call: OpCall) -> bool:

@@ -80,7 +80,8 @@ def moved(
     tensor, here = args[0], device_of(args[0])
     move = op.shapes.changes_device(device_of, *args, **kwargs)
     if move is None:  # `x.type()` only names the tensor's type.
-        return func(torch.empty(0, dtype=tensor.dtype, device=here)), here
+        name = func(torch.empty(0, dtype=tensor.dtype, device=META))  # "torch.meta.FloatTensor"
+        return name.replace(".meta.", "." if here.type == "cpu" else f".{here.type}."), here
     device, options = move
     device = here if device is None else torch_compat.with_index(device)
     options["copy"] = options.get("copy", False) or device != here

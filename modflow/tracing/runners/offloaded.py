@@ -24,11 +24,8 @@ class OffloadedRunner(Runner):
 
     def compute(self, call: OpCall) -> Any:
         tensors = [self._loaded(tensor) for tensor in call.tensors]
-        # Under a device map, the removed hooks moved activations to the device of the next weights.
-        # That has to happen here instead.
-        devices = [tensor.device for tensor in tensors if not tensor.is_cpu]
-        if devices and not call.signature.written and not call.op.shapes.changes_device:
-            tensors = [tensor.to(devices[-1]) if tensor.ndim else tensor for tensor in tensors]
+        if not call.op.shapes.changes_device:
+            tensors = _on_one_device(tensors, (*call.signature.written, *call.signature.updated))
         if all(new is old for new, old in zip(tensors, call.tensors, strict=True)):
             return call.run()
         replacements = iter(tensors)
@@ -55,3 +52,21 @@ class OffloadedRunner(Runner):
         if load is None:
             return tensor
         return load().to(tensor.dtype, copy=True).requires_grad_(tensor.requires_grad)
+
+
+def _on_one_device(tensors: list[Tensor], written: tuple[int, ...]) -> list[Tensor]:
+    """Return an op's operands on one device, where accelerate's removed hooks would have put them.
+
+    That is the last accelerator among them, since weights follow activations in an op's arguments.
+    But the operands at the positions `written` must stay, as the write would be lost on a copy. In
+    `x += block(x)` the block's result therefore moves to `x`.
+    """
+    devices = [tensor.device for tensor in tensors if not tensor.is_cpu]
+    if not devices:
+        return tensors
+    device = tensors[written[0]].device if written else devices[-1]
+    return [
+        # Every kernel takes a scalar from the CPU.
+        tensor if at in written or (tensor.is_cpu and not tensor.ndim) else tensor.to(device)
+        for at, tensor in enumerate(tensors)
+    ]
