@@ -3,6 +3,7 @@ from contextlib import ExitStack
 import hypothesis
 import pytest
 import torch
+from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import modflow
@@ -32,14 +33,20 @@ def pytest_configure(config):
 def gpus(request):
     """A function that gives a number of CUDA devices: real ones under `--device cuda`, or fakes.
 
-    Fake tensors have no values, but their ops raise if devices are mixed.
+    Fake tensors have no values, but their ops raise if devices are mixed. Where torch cannot fake
+    CUDA, they are on the device type "lazy".
     """
     wants_real = (request.config.getoption("--device") or "").startswith("cuda")
 
     def devices(count):
+        kind = "cuda"
         if not wants_real or torch.cuda.device_count() < count:
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
-        return [torch.device("cuda", index) for index in range(count)]
+            try:
+                nn.Linear(1, 1, device="cuda:0")
+            except RuntimeError:  # An old torch without CUDA cannot even fake it.
+                kind = "lazy"
+        return [torch.device(kind, index) for index in range(count)]
 
     with ExitStack() as stack:
         yield devices

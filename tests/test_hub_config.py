@@ -8,7 +8,7 @@ import torch
 import modflow
 from modflow.cli.main import main
 
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 
 SIZES = {
     "hidden_size": 16,
@@ -66,15 +66,29 @@ def test_weights_have_the_configs_dtype(show, config, flags, size):
         ),
         (llava(text={"quantization_config": {"load_in_4bit": True}}), "quantization_config"),
         (LLAMA | {"dtype": "float8_e4m3fn"}, "those of float32"),
-        (LLAMA | {"attn_implementation": "flash_attention_2"}, "flash_attention_2"),
-        (LLAMA | {"attn_implementation": "flash_attention_3"}, "flash_attention_3"),
-        (llava(attn_implementation="flash_attention_2"), "flash_attention_2"),
-        (llava(attn_implementation={"vision_config": "flash_attention_2"}), "flash_attention_2"),
     ],
 )
 def test_what_is_not_applied_gets_a_note(show, config, told):
     (note,) = show(config)["notes"]
     assert told in note
+
+
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
+@pytest.mark.parametrize(
+    ("outer", "setting"),
+    [
+        (LLAMA, "flash_attention_2"),
+        (llava(), "flash_attention_3"),
+        (llava(), {"vision_config": "flash_attention_2"}),
+    ],
+)
+def test_flash_attention_is_replaced(show, tmp_path, key, outer, setting):
+    totals = show(outer | {key: setting})
+    # Each version of transformers reads only one of the two keys from a file.
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    kernel = getattr(config, "vision_config", config)._attn_implementation
+    assert [note.split()[-1] for note in totals["notes"]] == ([kernel] if kernel else [])
+    assert totals["macs"] == show(outer)["macs"]
 
 
 def test_a_mistyped_dtype(show, capsys):

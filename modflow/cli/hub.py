@@ -86,6 +86,9 @@ def build_from_hub(
             "If you trust it, add --trust-remote-code."
         )
     trust = {"trust_remote_code": trust_remote_code}
+    # Versions of transformers differ in whether they take these two as overrides.
+    overrides = dict(overrides)
+    dtype = overrides.pop("dtype", overrides.pop("torch_dtype", None))
 
     def build(config: Any, log: UndoLog) -> Any:
         log.add(partial(torch.set_default_dtype, torch.get_default_dtype()))
@@ -107,7 +110,7 @@ def build_from_hub(
             raise ModflowError(f"The config of {name} has no setting {wrong[0]!r}.{hint}")
         # Trigger this lazy import now: on older torch it fails under `torch.device("meta")`.
         transformers.PreTrainedModel  # noqa: B018
-        notes = hub_config.adapt(config)
+        notes = hub_config.adapt(config, dtype)
         return undoing(partial(build, config)), notes
     except ModflowError:
         raise

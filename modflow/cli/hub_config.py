@@ -16,15 +16,16 @@ from modflow.errors import ModflowError
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # torch's valid defaults
 
 
-def adapt(config: Any) -> list[str]:
+def adapt(config: Any, override: Any) -> list[str]:
     """Change a config and its sub-configs in place, and return notes for the graph.
 
     Afterwards they all have one `dtype`, which the model is to be built in, and name no attention
-    kernel from outside torch.
+    kernel from outside torch. `override` is the dtype that the user asked for, or None.
     """
     configs = list(_with_sub_configs(config))
     # As in `from_pretrained`, the outermost dtype holds for all parts.
-    stored = next(filter(None, map(_dtype_of, (config, config.get_text_config(), *configs))), None)
+    named = [getattr(each, "dtype", None) for each in (config, config.get_text_config(), *configs)]
+    stored = next(filter(None, map(_as_dtype, (override, *named))), None)
     dtype = stored if stored in _DTYPES else torch.get_default_dtype()
     built_in = str(dtype).removeprefix("torch.")
     notes = []
@@ -54,9 +55,8 @@ def _with_sub_configs(config: Any) -> Iterator[Any]:
             yield from _with_sub_configs(inner)
 
 
-def _dtype_of(config: Any) -> torch.dtype | None:
-    """Return the dtype that a config names, or None. transformers reads `torch_dtype` into it."""
-    named = getattr(config, "dtype", None)
+def _as_dtype(named: Any) -> torch.dtype | None:
+    """Return the dtype for a config's `dtype`, into which transformers also reads `torch_dtype`."""
     if isinstance(named, dict):  # It has a dtype for each part, and under "" the model's own.
         named = named.get("")
     if named is None or named == "auto":
