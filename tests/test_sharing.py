@@ -283,3 +283,28 @@ def test_ctrl_c_leaves_gradients_on(action):
         assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled(), at
         at += 1
     assert at > 10
+
+
+class CopiesItself:
+    def __init__(self, step):
+        self.step = step
+
+    def __deepcopy__(self, memo):
+        return CopiesItself(copy.deepcopy(self.step, memo))
+
+
+def test_a_closure_inside_an_object_that_copies_itself():
+    model = through(lambda model: lambda y: model.holder.step(y))
+    model.holder = CopiesItself(ROUTES["closure"](model))
+    modflow.trace(model, SIZE).prune(keep={})(torch.randn(SIZE)).sum().backward()
+    assert model.gate.grad is None
+
+
+def test_converting_writes_to_no_global_of_the_users():
+    space = {"other": None}
+    exec("def make(gate):\n    return lambda y, gate=gate: y * gate if other is None else y", space)
+    model = through(lambda model: space["make"](model.gate))
+    part = modflow.trace(model, SIZE).extract("b")
+    space["other"] = model.gate
+    part.double()
+    assert space["other"] is model.gate

@@ -32,6 +32,8 @@ from modflow.undo import UndoLog, undoing
 
 # The built-in classes whose instances `refill` can fill, each before its own bases.
 _BASES = (OrderedDict, defaultdict, dict, list, set, deque, types.SimpleNamespace, object)
+# It marks the globals of a copied function. Any others are the user's, and must not be written to.
+_OWN_GLOBALS = "__modflow_copy__"
 
 
 class UncopyableError(ModflowError):
@@ -79,6 +81,9 @@ class ModelCopier:
                 False, log
             )  # A tensor made in it is unfit for training.
             modules = list(map(self.copy_of, self.reach.modules))
+            for each in self.reach.to_copy.values():
+                if type(each) is types.FunctionType:  # `deepcopy` must find these in its memo too.
+                    self.copy_of(each)
             while self._unfilled:
                 self._fill(*self._unfilled.pop())
             return modules
@@ -141,8 +146,9 @@ class ModelCopier:
             return types.CellType()
         if kind is types.FunctionType:
             space = value.__globals__
-            if any(id(each) in self.reach.to_copy for each in globals_of(value).values()):
-                space = dict(space)
+            named = map(id, globals_of(value).values())
+            if _OWN_GLOBALS in space or any(key in self.reach.to_copy for key in named):
+                space = space | {_OWN_GLOBALS: True}
             cells = tuple(map(of, value.__closure__ or ()))
             function = types.FunctionType(value.__code__, space, value.__name__, None, cells)
             function.__qualname__, function.__module__ = value.__qualname__, value.__module__
@@ -238,7 +244,8 @@ def refill(target: Any, source: Any, change: Callable[[Any], Any]) -> None:
     if isinstance(target, types.FunctionType):
         target.__defaults__ = source.__defaults__ and tuple(map(change, source.__defaults__))
         target.__kwdefaults__ = _changed_values(source.__kwdefaults__ or {}, change) or None
-        target.__globals__.update(_changed_values(globals_of(source), change))
+        if _OWN_GLOBALS in target.__globals__:
+            target.__globals__.update(_changed_values(globals_of(source), change))
         vars(target).update(_changed_values(vars(source), change))
         return
     if isinstance(target, partial):

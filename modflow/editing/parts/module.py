@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -92,12 +92,9 @@ class Extracted(bases.RunsAnother):
         extraction = self._extraction
 
         def convert(tensor: Tensor) -> Tensor:
-            is_absent = type(tensor) is Absent
-            return (
-                _convert_absent(cast(Absent, tensor), fn)
-                if is_absent
-                else sharing.converted(tensor, fn)
-            )
+            if type(tensor) is Absent:
+                return _convert_absent(tensor, fn)
+            return sharing.converted(tensor, fn)
 
         listing.sync_to_model(extraction.listings)
         sharing.swap_tensors([extraction.model], convert)

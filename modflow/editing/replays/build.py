@@ -24,7 +24,7 @@ from modflow.editing.replays import program
 from modflow.editing.replays.fallback import Fallback
 from modflow.editing.replays.guard import Guard, layouts_of, traced_conditions
 from modflow.editing.replays.module import Basis, Replay, modes_of, weight_dtype_and_device
-from modflow.editing.replays.retracing import retrace
+from modflow.editing.replays.retracing import Retraced, retrace
 from modflow.errors import ModflowError
 from modflow.tracing import torch_compat
 from modflow.tracing.attempts import Outcome
@@ -92,18 +92,10 @@ def graph_module(traced: fx.Graph, first: Unedited) -> fx.GraphModule:
     models.check_is_loaded(root, "graph_module")
     is_edited = not first.is_same(traced)
     again = retrace(first.outcome, first.digest(), first.conditions.autocast)
-    is_current = again.digest == first.digest()
-    unedited = first
-    if is_current or (again.digest and not is_edited):
-        unedited = Unedited(again.outcome)
-        unedited.conditions = replace(unedited.conditions, autocast=first.conditions.autocast)
-        if not is_current:
-            traced, is_current = again.outcome.graph, True
-            add_public_meta(run_facts(traced))
-    elif again.digest and not first.model_has_changed():
-        # The model's code found something outside the model changed, such as a cache that the first
-        # trace has filled. The first graph is as good as the new one, unless every run differs.
-        is_current = not run_facts(again.outcome.graph).unrecorded.has_state
+    unedited, is_current = _latest_trace(first, again, is_edited=is_edited)
+    if unedited is not first and again.digest != first.digest():
+        traced = again.outcome.graph
+        add_public_meta(run_facts(traced))
     run = run_facts(unedited.outcome.graph)
 
     names = {target: _safe_name(target, at) for at, target in enumerate(unedited.targets)}
@@ -152,6 +144,20 @@ def graph_module(traced: fx.Graph, first: Unedited) -> fx.GraphModule:
     replay._attach(basis, None if models.uses_originals(root) else fallback)
     replay._buffer_links = sharing.BufferLinks(root, [replay, fallback.model])
     return replay
+
+
+def _latest_trace(first: Unedited, again: Retraced, *, is_edited: bool) -> tuple[Unedited, bool]:
+    """Return the trace to take layers and checks from, and whether it holds for the model now."""
+    if again.digest is None:
+        return first, False
+    if again.digest == first.digest() or not is_edited:
+        latest = Unedited(again.outcome)
+        latest.conditions = replace(latest.conditions, autocast=first.conditions.autocast)
+        return latest, True
+    # An unchanged model has found something outside it changed, such as a cache that the first
+    # trace filled. The first graph is then as good as the new one, unless every run differs.
+    has_state = run_facts(again.outcome.graph).unrecorded.has_state
+    return first, not (has_state or first.model_has_changed())
 
 
 def _set_container_modes(replay: Replay, held: Iterable[Any], *, training: bool) -> None:
