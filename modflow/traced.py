@@ -55,7 +55,6 @@ class Trace:
         self._record, self._limits = record, limits
         self._facts, self._example = run_facts(graph), example
         self._unedited = Unedited(graph, example)
-        self._cached_channels: ChannelAnalysis | None = None
 
     def layer_graph(
         self,
@@ -122,8 +121,8 @@ class Trace:
     def channel_groups(self) -> list[ChannelGroup]:
         """Find out which weights must change together when a channel is removed or reordered.
 
-        The first call runs the model once more. The model may be on `meta`, but the trace must
-        have had an input.
+        Each call runs the model again, and so describes the model as it is now. The model may be
+        on `meta`, but the trace must have had an input.
 
         Returns:
             A `ChannelGroup` for each set of units, such as channels or attention heads, that can
@@ -138,7 +137,7 @@ class Trace:
             >>> hidden.name, hidden.size, hidden.members[-1], last.fixed
             ('0', 8, Member(path='2.weight', dim=1), "they are the model's output")
         """
-        return without_collections(lambda: self._channels.public_groups())
+        return without_collections(lambda: self._analyse_channels().public_groups())
 
     def pruning_plan(
         self, ratio: float, *, skip: str | Collection[str] = ()
@@ -165,7 +164,7 @@ class Trace:
         """
         from modflow.editing.pruning import plans
 
-        return plans.plan_by_norm(self._channels.groups, ratio, skip)
+        return plans.plan_by_norm(self._analyse_channels().groups, ratio, skip)
 
     def prune(
         self, ratio: float | None = None, *, keep: Mapping[str, Sequence[int]] | None = None
@@ -201,19 +200,15 @@ class Trace:
                 "prune takes either ratio=, such as 0.25, or keep=, such as the result of "
                 "pruning_plan(). Give exactly one of them."
             )
-        keep = keep if ratio is None else self.pruning_plan(ratio)
-        return prune(self._channels, plans.validate_plan(self._channels.groups, keep))
+        analysis = self._analyse_channels()
+        keep = keep if ratio is None else plans.plan_by_norm(analysis.groups, ratio, ())
+        return prune(analysis, plans.validate_plan(analysis.groups, keep))
 
-    @property
-    def _channels(self) -> ChannelAnalysis:
-        """The cached channel analysis, which is redone if the model's tensors were replaced."""
-        from modflow.editing.pruning.groups import ChannelAnalysis
+    def _analyse_channels(self) -> ChannelAnalysis:
+        from modflow.editing.pruning.prune import analyse
 
         self._record.require_ops("Finding channel groups")
-        if self._cached_channels is None or self._cached_channels.is_outdated():
-            arguments = self._facts, self._example, self._limits
-            self._cached_channels = without_collections(lambda: ChannelAnalysis(*arguments))
-        return self._cached_channels
+        return without_collections(lambda: analyse(self._facts, self._example, self._limits))
 
     def __repr__(self) -> str:
         return f"<Trace {self._record.name}: {len(self.graph.nodes)} nodes>"

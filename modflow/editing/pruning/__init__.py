@@ -46,7 +46,7 @@ below splits the 6 outputs of layer `a` into 3 heads of 2 channels:
     (2, 2, Linear(in_features=8, out_features=4, bias=True))
 
 6. **Check.** Before the copy is returned, it is traced on the example input. It must run the same
-   ops as the original, with the shapes that the axes predict.
+   ops as the original, with the shapes that the axes predict and otherwise the same arguments.
 
 The files, in the order in which they are used:
 
@@ -55,9 +55,14 @@ The files, in the order in which they are used:
     following.py      step 1: applies the rule of each op, from `tracing/ops/channels/`
     units.py          step 2, and which units are alike
     equations.py      step 4: solves for attributes, and restricts groups where that fails
+    branches.py       tells a check of values from a branch to layers that did not run
     groups.py         runs all of the above, and gives each group its name, members and cost
     plans.py          chooses the units to keep, or validates the user's choice
-    prune.py          step 5
+    surgery.py        step 5
     descriptive.py    new values for attributes that `forward` does not use, such as `out_features`
-    checks.py         step 6, and the warning about layers that did not run
+    constructors.py   finds such attributes by the constructor argument that set them
+    comparison.py     compares the run of a pruned copy with the original's
+    scales.py         fixes the groups whose size becomes a number that step 4 cannot see
+    checks.py         step 6, and the warning about layers and tensors that were not used
+    prune.py          the entry points
 """

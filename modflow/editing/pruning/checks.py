@@ -1,27 +1,30 @@
-"""Check a pruned model before it is returned, and warn of the layers that could not be checked.
+"""Check a pruned model before it is returned, and warn of the tensors that could not be checked.
 
 The analysis cannot see everything that a model's code does with a size: `if channels != 3:` takes
 another branch only once a group shrinks to 3. So the pruned model is traced on the example input,
-and compared op by op with the shapes that the analysis predicts.
+and `comparison.py` compares that run with the original's.
 """
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from itertools import zip_longest
 from typing import Any
 
-from torch import fx, nn
+from torch import Tensor, nn
 
+from modflow.editing import copying
+from modflow.editing.pruning.comparison import compare_runs
 from modflow.editing.pruning.groups import ChannelAnalysis
 from modflow.editing.pruning.plans import Plan
 from modflow.errors import ModflowError
-from modflow.tracing.dependencies import controls_a_branch, downstream
-from modflow.tracing.facts import OpFacts, RunFacts, WeightFacts, facts_of, run_facts, shapes_of
+from modflow.tracing import torch_compat
+from modflow.tracing.dependencies import enclosing
+from modflow.tracing.facts import AttributeFacts, OpFacts, RunFacts, facts_of, run_facts
+from modflow.tracing.modules.sites import Site
 from modflow.tracing.ops.channels.system import Axis
 from modflow.tracing.start import trace_again
-from modflow.wording import shapes_text, some
+from modflow.wording import some
 
 _ADVICE = "Keep another number of units in the groups that this code uses, or skip those groups."
 
@@ -29,71 +32,73 @@ _ADVICE = "Keep another number of units in the groups that this code uses, or sk
 def check_pruned_model(
     pruned: nn.Module, analysis: ChannelAnalysis, new_size: Callable[[Axis], int]
 ) -> None:
-    """Trace the pruned model, and raise unless it runs the original's ops with predicted shapes.
-
-    The comparison ends where the values of weights first decide a branch or a shape, since pruning
-    changes those values. The rest of the run only has to succeed.
+    """Trace the pruned model, and raise unless it runs the original's ops on tensors of its own.
 
     Args:
         new_size: Returns the size of an axis after pruning.
     """
     run_axes = analysis.run_axes
     outcome = trace_again(pruned, analysis.example, run_axes.run, analysis.limits)
+    _check_is_independent(run_facts(outcome.graph), analysis.model)
     if outcome.error:
         cause = str(outcome.error).partition("\n")[0]
         raise ModflowError(f"The pruned model fails: {cause} {_ADVICE}") from outcome.error
-    unpredictable = _unpredictable_nodes(run_axes.run)
-    for old, new in zip_longest(_ops_of(run_axes.run), _ops_of(run_facts(outcome.graph))):
-        if old in unpredictable:
-            return
-        expected = old and [tuple(map(new_size, axes)) for axes in run_axes.results[old]]
-        actual = new and list(shapes_of(facts_of(new).results))
-        if expected != actual or old.target != new.target:
+    found = compare_runs(run_axes, run_facts(outcome.graph), new_size)
+    if found.other_branch:
+        raise ModflowError(f"The pruned model takes another branch {found.other_branch}. {_ADVICE}")
+    if not found.changed:
+        return
+    # A number that differs in every run, such as the time, does not come from a size.
+    again = trace_again(analysis.model, analysis.example, run_axes.run, analysis.limits)
+    stable = compare_runs(run_axes, run_facts(again.graph), run_axes.system.sizes.__getitem__)
+    for node, (old, new) in found.changed.items():
+        if node not in stable.changed:
             raise ModflowError(
-                f"The pruned model takes another branch in {facts_of(old or new).call.scope}: it "
-                f"runs {_op_text(new, actual)} where {_op_text(old, expected)} was expected. "
-                f"{_ADVICE}"
+                f"The code in {run_axes.places[node]} computes a number from a size that was "
+                f"pruned: {node.name} gets {_text(new)} where it got {_text(old)}. Compute that "
+                "number in __init__, or skip the groups that this code uses."
             )
 
 
-def _ops_of(run: RunFacts) -> list[fx.Node]:
-    """Return the ops of a run in execution order, without its value reads."""
-    return [node for node in run.nodes if type(facts_of(node)) is OpFacts]
+def _text(argument: Any) -> str:
+    return " ".join(str(argument).split())[:60]
 
 
-def _op_text(node: fx.Node | None, shapes: Any) -> str:
-    """Describe an op and the shapes of its results. `node` is None past the end of a run."""
-    facts = node and facts_of(node)
-    if not isinstance(facts, OpFacts):
-        return "no op"
-    return f"{facts.signature.op.name} with output {shapes_text(shapes)}"
+def _check_is_independent(run: RunFacts, original: nn.Module) -> None:
+    """Raise if a pruned model's run read the memory of one of the original's tensors."""
+    tensors = {id(tensor): tensor for _, _, tensor in copying.slots(original)}
+    owners = {torch_compat.storage_of(tensor): key for key, tensor in tensors.items()}
+    owners.pop(None, None)
+    for facts in map(facts_of, run.nodes):
+        if isinstance(facts, AttributeFacts) and isinstance(facts.value, Tensor):
+            key = owners.get(torch_compat.storage_of(facts.value), id(facts.value))
+            if key in tensors:
+                raise ModflowError(
+                    f"The pruned model would still use the original's "
+                    f"{copying.tensor_paths(original)[key]} in {facts.call.scope}, so training it "
+                    "would change the original. The code reaches that tensor through something "
+                    "that a copy shares, such as a global or a class. Reach it through self."
+                )
 
 
-def _unpredictable_nodes(run: RunFacts) -> set[fx.Node]:
-    """Return the first node at which weights decide a branch or a shape, and all later nodes."""
-    depends_on_weights = downstream(run.nodes, lambda facts: type(facts) is WeightFacts)
-    for position, node in enumerate(run.nodes):
-        facts = facts_of(node)
-        is_sized_by_values = isinstance(facts, OpFacts) and facts.sized_by_values
-        if node in depends_on_weights and (is_sized_by_values or controls_a_branch(facts)):
-            return set(run.nodes[position:])
-    return set()
+def warn_of_unused_tensors(analysis: ChannelAnalysis, plan: Plan) -> None:
+    """Warn of the layers and tensors that the run did not use and that may depend on the plan.
 
-
-def warn_of_unused_layers(analysis: ChannelAnalysis, plan: Plan) -> None:
-    """Warn of the layers that did not run and may depend on channels that the plan changes.
-
-    Their axes are unknown, so a layer is named if one of its tensors has the old size of an axis
-    that changed.
+    Their axes are unknown, so a tensor is named if it has the old size of an axis in which units
+    were removed or reordered. A buffer or a plain tensor is passed over if its module ran and
+    never met such an axis, as a table of positions does not.
     """
-    if not analysis.unused_tensors:
+    unused = [*analysis.unused_tensors, *analysis.unused_plain_tensors()]
+    if not unused:
         return
-    changed_sizes = _sizes_of_changed_axes(analysis, plan)
+    changed = _changed_axes(analysis, plan)
+    changed_sizes = {analysis.run_axes.system.sizes[axis] for axis in changed}
     called = {call.site for call in analysis.run_axes.run.calls}
+    unaffected = called - _sites_that_use(analysis, changed)
     paths: dict[str, None] = {}
-    for site, name, tensor in analysis.unused_tensors:
-        is_spare_buffer = site in called and not isinstance(tensor, nn.Parameter)
-        if is_spare_buffer or changed_sizes.isdisjoint(tensor.shape):
+    for site, name, tensor in unused:
+        is_spare = site in unaffected and not isinstance(tensor, nn.Parameter)
+        if is_spare or tensor.is_nested or changed_sizes.isdisjoint(tensor.shape):
             continue
         # Name the outermost module that did not run, or the tensor itself if its module did.
         path = site.join(name)
@@ -104,16 +109,25 @@ def warn_of_unused_layers(analysis: ChannelAnalysis, plan: Plan) -> None:
         warnings.warn(
             f"{some(list(paths))} did not run in the trace, and may depend on the channels that "
             "changed. They were left as they are. To prune them too, trace with an input and a "
-            "mode in which they run, such as mode='train'.",
+            "mode in which they run, such as mode='train'. Clear any that is a cache.",
             stacklevel=4,  # the caller of `Trace.prune`
         )
 
 
-def _sizes_of_changed_axes(analysis: ChannelAnalysis, plan: Plan) -> set[int]:
-    """Return the old sizes of the axes in which the plan removes or reorders units."""
+def _changed_axes(analysis: ChannelAnalysis, plan: Plan) -> set[Axis]:
+    """Return the axes in which the plan removes or reorders units."""
     changed = {group.number for group, units in plan.items() if units != list(range(group.size))}
-    return {
-        size
-        for axis, size in enumerate(analysis.run_axes.system.sizes)
-        if not changed.isdisjoint(analysis.units.groups_in(axis))
-    }
+    axes = range(len(analysis.run_axes.system.sizes))
+    return {axis for axis in axes if not changed.isdisjoint(analysis.units.groups_in(axis))}
+
+
+def _sites_that_use(analysis: ChannelAnalysis, axes: set[Axis]) -> set[Site]:
+    """Return the modules in whose calls an op takes or makes a tensor with one of these axes."""
+    run_axes, calls = analysis.run_axes, set()
+    for node in run_axes.run.nodes:
+        facts = facts_of(node)
+        if isinstance(facts, OpFacts) and any(
+            not axes.isdisjoint(run_axes.axes_of(each)) for each in (node, *facts.operands)
+        ):
+            calls.add(facts.call)
+    return {outer.site for call in calls for outer in enclosing(call)}

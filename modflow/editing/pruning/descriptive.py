@@ -1,116 +1,148 @@
-"""Find new values for attributes that only describe a module's sizes, such as `out_features`.
+"""Update the attributes that only describe a module's sizes, such as `out_features`.
 
 `forward` does not use these attributes, so no equation tells what they mean. They still show in a
-module's `repr`, and other code may read them. So they are matched to axes by name and value: if
-`out_features` is 64, and the module's last op that mixes channels produces an axis of 64 that
-shrinks to 48, then `out_features` becomes 48.
+module's `repr`, and other code may read them. An attribute is known in one of two ways:
 
-This is a guess, but it cannot change what the traced code computes: where an equation gives a value
-for the same attribute, `prune.py` takes that one.
+- By its class. The `out_features` of any `nn.Linear` is the number of rows of its weight.
+- By the constructor argument that set it, which `constructors.py` follows to a layer or a weight.
+
+Any other attribute keeps its value, whatever it is called and whichever size it happens to equal.
 """
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
+from modflow.editing.pruning.constructors import Change, ConstructorReader
 from modflow.editing.pruning.following import RunAxes
 from modflow.editing.pruning.tracked_int import Attribute
-from modflow.tracing import torch_compat
-from modflow.tracing.dependencies import enclosing
 from modflow.tracing.facts import facts_of
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.ops.channels.system import Axis
 
-_WIDTH = re.compile(r"(channels?|chs|chans|features|planes|parameters|dims?|size|width|embd)$")
-_NOT_A_WIDTH = re.compile(
-    r"(kernel|patch|window|img|image|block|chunk|vocab|pool|grid|group|^head)_|_head_dim"
-)
-_HEAD_COUNT = re.compile(r"heads?$")
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+_TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+_NORMS = *_BATCH_NORMS, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
+
+# Each row has classes, an attribute, and the tensor and dimension whose size the attribute follows.
+# Where several rows name one attribute, the first whose tensor exists applies.
+_WEIGHT_SIZES: list[tuple[Any, str, str, int]] = [
+    ((nn.Linear, nn.Bilinear), "out_features", "weight", 0),
+    (nn.Linear, "in_features", "weight", 1),
+    (nn.Bilinear, "in1_features", "weight", 1),
+    (nn.Bilinear, "in2_features", "weight", 2),
+    (_CONVOLUTIONS, "out_channels", "weight", 0),
+    (_CONVOLUTIONS, "in_channels", "weight", 1),
+    (_TRANSPOSED, "in_channels", "weight", 0),
+    (_TRANSPOSED, "out_channels", "weight", 1),
+    (_NORMS, "num_features", "weight", 0),
+    (_NORMS, "num_features", "running_mean", 0),
+    (nn.GroupNorm, "num_channels", "weight", 0),
+    (nn.PReLU, "num_parameters", "weight", 0),
+    ((nn.Embedding, nn.EmbeddingBag), "embedding_dim", "weight", 1),
+    (nn.RNNBase, "input_size", "weight_ih_l0", 1),
+    (nn.RNNBase, "hidden_size", "weight_ih_l0", 0),
+    (nn.RNNCellBase, "input_size", "weight_ih", 1),
+    (nn.RNNCellBase, "hidden_size", "weight_hh", 1),
+    (nn.MultiheadAttention, "embed_dim", "in_proj_weight", 1),
+    (nn.MultiheadAttention, "embed_dim", "q_proj_weight", 1),
+    (nn.MultiheadAttention, "kdim", "in_proj_weight", 1),
+    (nn.MultiheadAttention, "kdim", "k_proj_weight", 1),
+    (nn.MultiheadAttention, "vdim", "in_proj_weight", 1),
+    (nn.MultiheadAttention, "vdim", "v_proj_weight", 1),
+]
+# These layers may have no weights. The attribute is the size of dimension 1 of their result.
+_RESULT_SIZES: list[tuple[Any, str]] = [
+    (_BATCH_NORMS, "num_features"),
+    (nn.GroupNorm, "num_channels"),
+]
 
 
-def descriptive_attributes(
-    modules: list[nn.Module], run_axes: RunAxes, new_size: Callable[[Axis], int]
-) -> dict[Attribute, int]:
-    """Return the new value of each attribute that is named like a size, where just one value fits.
+def update_descriptive_attributes(
+    pruned: nn.Module,
+    originals: list[nn.Module],
+    solved: Mapping[Attribute, int],
+    run_axes: RunAxes,
+    new_size: Callable[[Axis], int],
+) -> None:
+    """Give the descriptive attributes of a pruned copy the values that fit its tensors.
 
     Args:
-        modules: The model's modules, in the order that `Attribute.module` refers to.
+        originals: The original's modules, in the order that `Attribute.module` refers to.
+        solved: The attributes that `forward` uses. The copy has their values, and keeps them.
         new_size: Returns the size of an axis after pruning.
     """
-    matcher, values = _AxisMatcher(run_axes, new_size), {}
-    for position, module in enumerate(modules):
-        for name, value in vars(module).items():
-            if isinstance(value, int) and _is_named_like_a_size(name):
-                new_value = matcher.new_value(module, name, int(value))
-                if new_value is not None:
-                    values[Attribute(position, name, None, int(value))] = new_value
-    return values
+    copies = list(walk(pruned))
+    known: dict[int, dict[str, Change]] = {id(module): {} for module in originals}
+    for (position, name, item, old), new in solved.items():
+        if item in (None, 0):  # `LayerNorm(8)` stores its argument as `(8,)`.
+            known[id(originals[position])][name] = Change(old, new)
+    last_results = {
+        id(facts_of(node).call.site.module): results[0]
+        for node, results in run_axes.results.items()
+        if results
+    }
+    for original, copied in zip(originals, copies, strict=True):
+        changes = known[id(original)]
+        for name, change in _changes_by_class(original, copied).items():
+            changes.setdefault(name, change)
+        for classes, name in _RESULT_SIZES:
+            if (
+                isinstance(original, classes)
+                and len(axes := last_results.get(id(original), ())) > 1
+            ):
+                changes.setdefault(name, Change(run_axes.system.sizes[axes[1]], new_size(axes[1])))
+
+    reader = ConstructorReader(known, dict(zip(map(id, originals), copies, strict=True)))
+    for original, copied in reversed(list(zip(originals, copies, strict=True))):
+        for name, (old, new) in reader.attributes(original).items():
+            if type(value := vars(original).get(name)) is int and value == old:
+                vars(copied)[name] = new
 
 
-def _is_named_like_a_size(name: str) -> bool:
-    is_width = _WIDTH.search(name) and not _NOT_A_WIDTH.search(name)
-    return bool(is_width or _HEAD_COUNT.search(name))
+def _changes_by_class(original: nn.Module, copied: nn.Module) -> dict[str, Change]:
+    """Return the old and new values of the attributes that torch's own layers define."""
+    changes: dict[str, Change] = {}
+    for classes, name, tensor_name, dim in _WEIGHT_SIZES:
+        if name in changes or not isinstance(original, classes):
+            continue
+        shape, old = _shape_of(copied, tensor_name), vars(original).get(name)
+        if shape is None or len(shape) <= dim or type(old) is not int:
+            continue
+        new = shape[dim] * _multiplier(copied, dim)
+        if isinstance(original, nn.RNNBase) and dim == 0:  # The rows hold each gate in turn.
+            new //= {"LSTM": 4, "GRU": 3}.get(original.mode, 1)
+        elif not parametrize.is_parametrized(original, tensor_name):
+            old_shape = _shape_of(original, tensor_name)
+            if old_shape is None or old_shape[dim] * _multiplier(original, dim) != old:
+                continue  # A subclass gives the attribute or the weight another meaning.
+        changes[name] = Change(old, new)
+    return changes
 
 
-class _AxisMatcher:
-    """Finds the axes that an attribute of a module may describe."""
+def _multiplier(module: nn.Module, dim: int) -> int:
+    """Return how many channels an index of a weight stands for: one in each group, or just one."""
+    return module.groups if dim == 1 and isinstance(module, _CONVOLUTIONS + _TRANSPOSED) else 1
 
-    def __init__(self, run_axes: RunAxes, new_size: Callable[[Axis], int]) -> None:
-        self._state, self._system, self._new_size = run_axes.state, run_axes.system, new_size
-        root, products = self._system.root, self._system.products
-        self._factors = {root(axis) for _, factors in products for axis in factors}
-        self._wholes = {root(whole) for whole, _ in products}
 
-        # These are keyed by a module's id, and list axes in execution order. A module's input and
-        # output channels include those of its submodules.
-        self._result_axes = defaultdict[int, list[Axis]](list)
-        self._in_channels = defaultdict[int, list[Axis]](list)
-        self._out_channels = defaultdict[int, list[Axis]](list)
-        for node, results in run_axes.results.items():
-            call = facts_of(node).call
-            self._result_axes[id(call.site.module)] += [axis for axes in results for axis in axes]
-            if node in run_axes.out_channels:
-                for outer in enclosing(call):
-                    self._in_channels[id(outer.site.module)] += run_axes.in_channels[node]
-                    self._out_channels[id(outer.site.module)] += run_axes.out_channels[node]
-
-    def new_value(self, module: nn.Module, name: str, value: int) -> int | None:
-        """Return the new size of the axes that match an attribute; None if none do or they differ.
-
-        The matching axes are those of size `value` in the first list of candidates that has any.
-        """
-        for axes in self._candidates(module, name, value):
-            sizes = {self._new_size(axis) for axis in axes if self._system.sizes[axis] == value}
-            if sizes:
-                return sizes.pop() if len(sizes) == 1 else None
-        return None
-
-    def _candidates(self, module: nn.Module, name: str, value: int) -> list[list[Axis]]:
-        """Return lists of the axes that an attribute of this name may mean, the likeliest first."""
-        root = self._system.root
-        if _HEAD_COUNT.search(name):  # such as `num_heads`: a factor whose size changes
-            factors = [a for a in self._result_axes[id(module)] if root(a) in self._factors]
-            return [[axis for axis in factors if self._new_size(axis) != value]]
-        weight_axes = self._weight_axes(module)
-        if "head" in name:  # such as `all_head_size`: an axis that is split into heads
-            return [[axis for axis in weight_axes if root(axis) in self._wholes]]
-        in_channels, out_channels = self._in_channels[id(module)], self._out_channels[id(module)]
-        if name.startswith("in"):
-            return [in_channels[:1], weight_axes]
-        if name.startswith(("out", "num_features")):
-            return [out_channels[-1:], weight_axes]
-        return [weight_axes, out_channels + in_channels]
-
-    def _weight_axes(self, module: nn.Module) -> list[Axis]:
-        """Return the axes of the used parameters and buffers of a module and its submodules."""
-        return [
-            axis
-            for submodule in walk(module)
-            for _, _, tensor in torch_compat.own_slots(submodule)
-            if id(tensor) in self._state
-            for axis in self._state[id(tensor)].axes
-        ]
+def _shape_of(module: nn.Module, name: str) -> torch.Size | None:
+    """Return the shape of a module's tensor, which may be parametrized, or None if it has none."""
+    parts = list(walk(module)) if parametrize.is_parametrized(module, name) else []
+    flags = [part.training for part in parts]
+    tensor = None
+    try:
+        for part in parts:
+            part.training = False  # In training mode, a spectral norm would update its buffers.
+        with torch.no_grad(), suppress(Exception):  # The check of the pruned model reports it.
+            tensor = getattr(module, name)
+    finally:
+        for part, flag in zip(parts, flags, strict=True):
+            part.training = flag
+    return tensor.shape if isinstance(tensor, Tensor) else None

@@ -20,7 +20,8 @@ Otherwise its axes are fixed. This repeats until no unsolved equation involves a
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from math import gcd
 
 from modflow.editing.pruning.following import RunAxes, SizeEquation
 from modflow.editing.pruning.tracked_int import Attribute, Leaf, TensorSize, evaluate, leaves_of
@@ -44,20 +45,56 @@ def find_units(run_axes: RunAxes, fixed: Mapping[Axis, str]) -> Units:
         solver = AttributeSolver(run_axes, units, _trial_sizes(units))
         if not any(map(solver.free_axes_involved, solver.unsolved)):
             return units
-        restricted: set[int] = set()
+        fixed_groups: set[int] = set()
+        merges = _Merges(units.group_sizes)
         for index in solver.unsolved:
             equation, axes = run_axes.equations[index], solver.free_axes_involved(index)
             groups = sorted({group for axis in axes for group in units.groups_in(axis)})
-            if not restricted.isdisjoint(groups):
-                continue  # The change made for an earlier equation may solve this one too.
-            restricted.update(groups)
-            may_merge = len(groups) > 1 and index not in merged_for
-            if may_merge and (new_ties := units.ties_to_merge(groups)):
+            # The change made for an earlier equation may solve this one too, so it waits for the
+            # next round. A pair of groups need not wait for the merges of either with others: all
+            # blocks of a transformer join its residual stream in one round.
+            is_touched = any(group in merges.sets for group in groups)
+            if not fixed_groups.isdisjoint(groups) or (is_touched and len(groups) != 2):
+                continue
+            if len(groups) > 1 and index not in merged_for and merges.add(groups):
                 merged_for.add(index)
-                ties += new_ties
-            else:
+            elif not is_touched:
+                fixed_groups.update(groups)
                 own_axes = [axis for axis in equation.axes if units.groups_in(axis)]
                 fixed.update(dict.fromkeys(own_axes or axes, _reason(equation)))
+        for merged in merges.distinct_sets():
+            ties += units.ties_to_merge(merged)
+
+
+class _Merges:
+    """The sets of groups that one round of `find_units` merges.
+
+    Attributes:
+        sets: For each group that is merged, the list of all groups in its set.
+    """
+
+    def __init__(self, group_sizes: list[int]) -> None:
+        self.sets: dict[int, list[int]] = {}
+        self._sizes = list(group_sizes)  # A set's number of units is kept under its first group.
+
+    def add(self, groups: list[int]) -> bool:
+        """Unite the sets of some groups, unless they are one or a single unit would be left.
+
+        Returns whether they were united.
+        """
+        parts = {part[0]: part for part in (self.sets.get(group, [group]) for group in groups)}
+        size = gcd(*(self._sizes[first] for first in parts))
+        if len(parts) == 1 or size == 1:
+            return False
+        largest, *others = sorted(parts.values(), key=len, reverse=True)
+        self.sets[largest[0]], self._sizes[largest[0]] = largest, size
+        for part in others:
+            largest += part
+            self.sets |= dict.fromkeys(part, largest)
+        return True
+
+    def distinct_sets(self) -> list[list[int]]:
+        return [sorted(groups) for first, groups in self.sets.items() if groups[0] == first]
 
 
 def _trial_sizes(units: Units) -> dict[int, int]:
@@ -131,18 +168,26 @@ class AttributeSolver:
             self.values[attribute] = attribute.value
         return False
 
-    def _candidates(self, attribute: Attribute, equation: SizeEquation) -> Iterator[int]:
-        """Yield positive values of an attribute that may solve an equation.
+    def _candidates(self, attribute: Attribute, equation: SizeEquation) -> list[int]:
+        """Return positive values of an attribute that may solve an equation.
 
         Code usually multiplies, divides, adds or subtracts a size. So the candidates are the old
         value scaled by the ratio of the two sides, or shifted by their difference, both ways.
+        Before those, it is scaled as each other number in the equation was. In `width // heads`,
+        the division rounds, and only that gives the exact `width`.
         """
+        old, sizes, candidates = attribute.value, self._run_axes.system.sizes, []
+        for leaf in _leaves(equation) - {attribute}:
+            before = leaf.value if isinstance(leaf, Attribute) else sizes[self._axis(leaf)]
+            proportional, remainder = divmod(old * self._leaf_value(leaf), before)
+            if not remainder:
+                candidates.append(proportional)
+        candidates.sort()
         left, right = self._sides(equation)
         if left and right:
-            old = attribute.value
-            scaled = old * right // left, old * left // right
-            shifted = old + right - left, old + left - right
-            yield from (candidate for candidate in (*scaled, *shifted) if candidate > 0)
+            candidates += old * right // left, old * left // right
+            candidates += old + right - left, old + left - right
+        return [candidate for candidate in candidates if candidate > 0]
 
     def _holds(self, equation: SizeEquation) -> bool:
         left, right = self._sides(equation)

@@ -44,7 +44,7 @@ from modflow.tracing.facts import (
     WeightViewFacts,
     facts_of,
 )
-from modflow.tracing.inputs import example
+from modflow.tracing.inputs.example import Example, Generated, parameters_of
 from modflow.tracing.modules.sites import Site
 from modflow.tracing.ops.channels import apply_rule
 from modflow.tracing.ops.channels.moving import Axes
@@ -74,6 +74,14 @@ class StateTensor:
     name: str
 
 
+class WeightNorm(NamedTuple):
+    """The tensors of a weight that is `magnitude * direction / |direction|`."""
+
+    direction: Tensor
+    magnitude: Tensor
+    dims: list[int]  # the dimensions of the direction that its length is taken over
+
+
 class _IntArgument(int):
     """An integer argument of an op that knows its position among the op's integer arguments.
 
@@ -95,9 +103,14 @@ class RunAxes:
         in_channels: For each op that mixes channels, such as `linear`, the axes that it consumes.
         out_channels: For the same ops, the axes that they produce.
         input_names: For each axis of one of the model's inputs, that input's name.
+        places: For each op, where the model calls it, such as "blocks.0.attn at model.py:88".
+        size_positions: For each op, which of its integer arguments are sizes, by their positions.
+        weight_norms: The normalized weights that the run computes, by the id of their magnitude.
+        recomputed: The tensors in ordinary attributes that the run replaces by new ones of the
+            same shape, as a hook does with a weight, each with the axes of its replacement.
     """
 
-    def __init__(self, numbers: NumberTrace, model: nn.Module) -> None:
+    def __init__(self, numbers: NumberTrace, model: nn.Module, example: Example) -> None:
         self.system, self.run, self._numbers = AxisSystem(), numbers.run, numbers
         self.results: dict[fx.Node, list[Axes]] = {}
         self.state: dict[int, StateTensor] = {}
@@ -105,11 +118,19 @@ class RunAxes:
         self.in_channels: dict[fx.Node, list[Axis]] = {}
         self.out_channels: dict[fx.Node, list[Axis]] = {}
         self.input_names: dict[Axis, str] = {}
+        self.places: dict[fx.Node, str] = {}
+        self.size_positions: dict[fx.Node, set[int]] = {}
+        self.weight_norms: dict[int, WeightNorm] = {}
         self._model_tensor_ids = {id(tensor) for _, _, tensor in copying.slots(model)}
         self._with_positions = cache(_with_int_positions)
         for node in self.run.nodes:
             self.results[node] = self._follow(node, facts_of(node))
-        self._fix_outputs(model)
+        self.recomputed = [
+            (tensor, self.axes_of(node))
+            for tensor, node in numbers.replaced
+            if [tuple(tensor.shape)] == [spec.type.shape for spec in facts_of(node).results]
+        ]
+        self._fix_outputs(model, example)
         self._fix_shared_memory(model)
 
     def axes_of(self, node: fx.Node) -> Axes:
@@ -176,6 +197,7 @@ class RunAxes:
         system = self.system
         line = self._numbers.lines.get(node)
         place = f"{facts.call.scope} at {line}" if line else facts.call.scope
+        self.places[node] = place
         system.reason = f"{facts.signature.op.name} pins them, in {place}"
         # The rule reports through these three lists. `reason` goes with each axis that it fixes.
         system.size_arguments, system.in_channels, system.out_channels = [], [], []
@@ -192,12 +214,16 @@ class RunAxes:
         )
         size_positions: set[int] = set()
         if results is None:
-            # A value read that can only raise or warn, as in an assertion, fixes nothing.
-            if not (isinstance(facts, ValueReadFacts) and facts.is_check):
+            if _is_truth_of_equal_shapes(facts):
+                # The answer, as of `torch.equal`, does not depend on the order of the channels.
+                system.broadcast(*(operand.axes for operand in operands))
+            else:
                 system.fix(*(axis for operand in operands for axis in operand.axes))
             results = self._new_fixed_axes(facts.results)
         else:
-            size_positions = self._add_size_equations(integers, place)
+            size_positions = self.size_positions[node] = self._add_size_equations(integers, place)
+            if facts.signature.op.name.strip("_") == "weight_norm":
+                self._note_weight_norm(facts, operands)
             if system.in_channels or system.out_channels:
                 self.in_channels[node], self.out_channels[node] = (
                     system.in_channels,
@@ -208,6 +234,23 @@ class RunAxes:
             if type(number) is TrackedInt and position not in size_positions:
                 self.equations.append(SizeEquation(number, (), 1, int(number), place))
         return results
+
+    def _note_weight_norm(self, facts: OpFacts, operands: list[Dims]) -> None:
+        """Record a weight norm, whose magnitude must be adjusted if its direction loses inputs.
+
+        Only tensors that the model stores can be adjusted. For any others, the inputs are fixed.
+        """
+        direction, magnitude = operands
+        dims = [at for at in range(direction.ndim) if magnitude.shape[at : at + 1] in ((), (1,))]
+        sources = map(origin_facts, facts.operands)
+        stored = [each.value for each in sources if isinstance(each, StateFacts)]
+        if len(stored) == 2 and all(id(tensor) in self.state for tensor in stored):
+            norm = WeightNorm(stored[0], stored[1], dims)
+            first = self.weight_norms.setdefault(id(norm.magnitude), norm)
+            if first.direction is norm.direction:
+                return
+            self.system.fix(*(self.state[id(first.direction)].axes[at] for at in first.dims))
+        self.system.fix(*(direction.axes[at] for at in dims))
 
     def _add_size_equations(self, integers: list[int], place: str) -> set[int]:
         """Add an equation for each argument that the latest rule reported to be a size.
@@ -252,13 +295,17 @@ class RunAxes:
         shapes = [tuple([self.system.sizes[axis] for axis in axes]) for axes in results]
         return shapes == [spec.type.shape for spec in specs]
 
-    def _fix_outputs(self, model: nn.Module) -> None:
+    def _fix_outputs(self, model: nn.Module, example: Example) -> None:
         """Fix the axes of the model's outputs, except for state that the model takes back.
 
         An output counts as such state if it holds several tensors and has the name of an argument
-        of `forward`, as the cache `past_key_values` does.
+        of the traced method, as the cache `past_key_values` does. An argument that the example
+        gives a single tensor cannot take it back.
         """
-        argument_names = {parameter.name for parameter in example.parameters_of(model, None)}
+        argument_names = {parameter.name for parameter in parameters_of(model, example.method)}
+        argument_names -= {
+            name for name, given in example.named.items() if isinstance(given, Tensor | Generated)
+        }
         for label, nodes in self.run.outputs:
             if label not in argument_names or len(nodes) == 1:
                 self.system.reason = "they are the model's output" + f" {label!r}" * bool(label)
@@ -275,6 +322,20 @@ class RunAxes:
             for used in (self.state[key] for key in ids if len(ids) > 1 and key in self.state):
                 self.system.reason = f"{used.site.join(used.name)} shares another tensor's memory"
                 self.system.fix(*used.axes)
+
+
+def origin_facts(node: fx.Node) -> Facts:
+    """Return the facts of the node that made a tensor, behind any further names for the tensor."""
+    facts = facts_of(node)
+    while isinstance(facts, AliasFacts):
+        facts = facts_of(facts.origin[0])
+    return facts
+
+
+def _is_truth_of_equal_shapes(facts: OpFacts) -> bool:
+    """Tell whether an op hands Python one truth value about tensors that all have one shape."""
+    shapes = {spec.type.shape for spec in facts.operand_specs}
+    return facts.signature.op.kind is ops.Kind.TRUTH and len(shapes) == 1
 
 
 def _is_later_result(node: fx.Node) -> bool:

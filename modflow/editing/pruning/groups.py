@@ -17,9 +17,8 @@ group too, with one unit for each index, so that users can see why they cannot c
 
 from __future__ import annotations
 
-import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -30,15 +29,15 @@ from torch import Tensor, fx, nn
 
 from modflow.channels import ChannelGroup, Member
 from modflow.editing import copying
+from modflow.editing.pruning.branches import may_lead_to, value_reads
 from modflow.editing.pruning.equations import find_units
 from modflow.editing.pruning.following import RunAxes, StateTensor
 from modflow.editing.pruning.number_trace import trace_numbers
 from modflow.editing.pruning.units import FIXED, Array
 from modflow.options import Limits
 from modflow.record import Ids
-from modflow.tracing import torch_compat
-from modflow.tracing.dependencies import controls_a_branch
-from modflow.tracing.facts import OpFacts, RunFacts, facts_of
+from modflow.tracing import nested, torch_compat
+from modflow.tracing.facts import AttributeFacts, OpFacts, RunFacts, facts_of
 from modflow.tracing.inputs.example import Example
 from modflow.tracing.lowering.operations import macs_of
 from modflow.tracing.modules.sites import Site
@@ -46,6 +45,8 @@ from modflow.tracing.ops.channels.system import ONE, Axis
 
 # A free group goes by its number. Fixed indices go by their axis and the unit of the first one.
 GroupKey = int | tuple[Axis, int]
+
+_MODULE_FIELDS = frozenset(vars(nn.Module()))  # torch's own tables of weights, children and hooks
 
 
 class GroupMember(NamedTuple):
@@ -86,19 +87,30 @@ class ChannelAnalysis:
     def __init__(self, run: RunFacts, example: Example, limits: Limits) -> None:
         self.model, self.example, self.limits = run.model, example, limits
         copying.check_can_be_copied(self.model, "Finding channel groups")
-        self._tensors = [tensor for _, _, tensor in copying.slots(self.model)]
         self.numbers = trace_numbers(run, example, limits)
-        self.run_axes = RunAxes(self.numbers, self.model)
-        self.units = find_units(self.run_axes, dict(self._axes_of_untaken_branches()))
+        self.run_axes = RunAxes(self.numbers, self.model, example)
+        self._fixed = dict(self._axes_of_untaken_branches())
+        self._find_groups()
+
+    def fix_groups(self, reasons: Mapping[Group, str]) -> None:
+        """Fix some free groups, each for its reason, and find all groups anew."""
+        by_number = {group.number: reason for group, reason in reasons.items()}
+        axes: dict[int, list[Axis]] = defaultdict(list)
+        for axis in range(len(self.run_axes.system.sizes)):
+            for number in self.units.groups_in(axis).keys() & by_number.keys():
+                axes[number].append(axis)
+        for number, found in axes.items():
+            # An axis that the group shares, as after `cat`, would fix the other groups too.
+            own = [axis for axis in found if len(self.units.groups_in(axis)) == 1]
+            self._fixed |= dict.fromkeys(own or found, by_number[number])
+        self._find_groups()
+
+    def _find_groups(self) -> None:
+        self.units = find_units(self.run_axes, self._fixed)
         self._layouts: dict[Axis, dict[GroupKey, Array]] = {}
         groups = self._name_groups(self._members_by_group())
         self._add_macs(groups)
         self.groups = list(groups.values())
-
-    def is_outdated(self) -> bool:
-        """Tell whether a parameter or buffer was added, removed or replaced since the analysis."""
-        now = [tensor for _, _, tensor in copying.slots(self.model)]
-        return len(now) != len(self._tensors) or any(map(operator.is_not, now, self._tensors))
 
     def public_groups(self) -> list[ChannelGroup]:
         """Return the groups as plain data, for `Trace.channel_groups`."""
@@ -132,6 +144,21 @@ class ChannelAnalysis:
             if id(tensor) not in self.run_axes.state
         ]
 
+    def unused_plain_tensors(self) -> Iterator[tuple[Site, str, Tensor]]:
+        """Yield the tensors in ordinary attributes that the run neither read nor replaced.
+
+        Each comes with its module and its attribute, which may be a container or another object.
+        """
+        run_axes = self.run_axes
+        read = (facts_of(node) for node in run_axes.run.nodes)
+        seen = {id(facts.value) for facts in read if isinstance(facts, AttributeFacts)}
+        seen |= {id(tensor) for tensor, _ in run_axes.recomputed} | self._paths.keys()
+        for site in _sites_under(run_axes.run.calls[0].site):
+            for name, value in vars(site.module).items():
+                if name not in _MODULE_FIELDS and type(value) not in nested.LITERALS:
+                    tensors = nested.tensors_in(value)
+                    yield from ((site, name, each) for each in tensors if id(each) not in seen)
+
     @cached_property
     def _paths(self) -> dict[int, str]:
         """The path of each tensor by its id. A tied weight has its name in `named_parameters`."""
@@ -147,8 +174,14 @@ class ChannelAnalysis:
         unused = {id(tensor): site for site, _, tensor in self.unused_tensors}
         if not unused:
             return
-        state = self.run_axes.state
-        for site in _sites_that_branch(self.run_axes.run):
+        run, state = self.run_axes.run, self.run_axes.state
+        reads_by_site = defaultdict(list)
+        for read in value_reads(run):
+            reads_by_site[facts_of(read).call.site].append(read)
+        read_sizes = {read.reader.site for read in run.unrecorded.sizes_from_values}
+        for site in dict.fromkeys(call.site for call in run.calls):
+            if site not in read_sizes and site not in reads_by_site:
+                continue
             tensors = [tensor for _, _, tensor in _tensors_under(site)]
             unused_by_size = {
                 size: unused[id(tensor)]
@@ -156,18 +189,25 @@ class ChannelAnalysis:
                 if id(tensor) in unused
                 for size in tensor.shape
             }
-            for used in (state[id(tensor)] for tensor in tensors if id(tensor) in state):
-                for axis, size in zip(used.axes, used.tensor.shape, strict=True):
-                    if size in unused_by_size:
-                        path = unused_by_size[size].path
-                        yield axis, f"{path} may use them, and values chose not to run it"
+            at_risk = [
+                (axis, f"{unused_by_size[size].path} may use them, and values chose not to run it")
+                for used in (state[id(tensor)] for tensor in tensors if id(tensor) in state)
+                for axis, size in zip(used.axes, used.tensor.shape, strict=True)
+                if size in unused_by_size
+            ]
+            branches = (
+                may_lead_to(unused, read, run, self.example, self.limits)
+                for read in reads_by_site[site]
+            )
+            if at_risk and (site in read_sizes or any(branches)):
+                yield from at_risk
 
     def _members_by_group(self) -> dict[GroupKey, list[GroupMember]]:
         """Return the members of each group, in the order in which the run first uses them."""
         members = defaultdict(list)
         for state in self.run_axes.state.values():
             for dim, axis in enumerate(state.axes):
-                for key, rows in self._layout(axis).items():
+                for key, rows in self.layout(axis).items():
                     members[key].append(GroupMember(state, dim, rows))
         return members
 
@@ -176,7 +216,7 @@ class ChannelAnalysis:
         ids = Ids()
         groups: dict[GroupKey, Group] = {}
         for node, axis, input_name in self._channel_axes():
-            for key in self._layout(axis):
+            for key in self.layout(axis):
                 if key not in members or key in groups:
                     continue
                 if input_name is None:
@@ -227,13 +267,13 @@ class ChannelAnalysis:
             axes = {axis for each in (*facts.operands, node) for axis in run_axes.axes_of(each)}
             shares: dict[GroupKey, float] = {}
             for axis in axes:
-                for key, rows in self._layout(axis).items():
+                for key, rows in self.layout(axis).items():
                     shares[key] = max(shares.get(key, 0), rows.size / run_axes.system.sizes[axis])
             macs = macs_of(facts) or 0
             for key in shares.keys() & groups.keys():
                 groups[key].macs += round(macs * shares[key])
 
-    def _layout(self, axis: Axis) -> dict[GroupKey, Array]:
+    def layout(self, axis: Axis) -> dict[GroupKey, Array]:
         """Return the groups in an axis, each with a row of indices for each of its units.
 
         Free groups come in the order of their first index, and the fixed indices come last.
@@ -269,18 +309,16 @@ def _count_parameters(group: Group) -> int:
     )
 
 
-def _sites_that_branch(run: RunFacts) -> list[Site]:
-    """Return the modules that branch on values, or read a size that depends on values."""
-    calls = {facts.call for facts in map(facts_of, run.nodes) if controls_a_branch(facts)}
-    calls |= {read.reader for read in run.unrecorded.sizes_from_values}
-    return list(dict.fromkeys(call.site for call in run.calls if call in calls))
+def _sites_under(root: Site) -> Iterator[Site]:
+    """Yield a module and its submodules, each under every name that it has."""
+    pending = [root]
+    while pending:
+        yield (site := pending.pop())
+        pending += reversed(site.children.values())
 
 
 def _tensors_under(root: Site) -> Iterator[tuple[Site, str, Tensor]]:
     """Yield each parameter and buffer of a module and its submodules, with its module and name."""
-    pending = [root]
-    while pending:
-        site = pending.pop()
+    for site in _sites_under(root):
         for _, name, tensor in torch_compat.own_slots(site.module):
             yield site, name, tensor
-        pending += reversed(site.children.values())

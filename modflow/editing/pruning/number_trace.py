@@ -14,9 +14,11 @@ Sizes and attributes below 2 are not tracked, since pruning cannot shrink them.
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
@@ -30,9 +32,10 @@ from modflow.editing.pruning.tracked_int import (
 )
 from modflow.options import Limits
 from modflow.tracing import ops, torch_compat
-from modflow.tracing.facts import OpFacts, RunFacts, facts_of, run_facts
+from modflow.tracing.facts import ConstantFacts, OpFacts, RunFacts, facts_of, run_facts
 from modflow.tracing.inputs.example import Example
 from modflow.tracing.observer import Arguments, LiveRun, Observer, OpEvent
+from modflow.tracing.ops.channels import computing
 from modflow.tracing.recording import call_site
 from modflow.tracing.start import trace_again
 
@@ -47,6 +50,10 @@ class NumberTrace:
         int_arguments: For each op, its integer arguments in the order of `map_ints`.
         lines: For each op, the line of the user's code that called it, such as "model.py:88".
         equalities: Pairs of integers that must stay equal, each with the place that requires it.
+        replaced: Each tensor in an ordinary attribute that the run replaced, with the node of the
+            op that made its replacement.
+        has_computed_numbers: Whether an op got a number that Python may have computed from a size
+            without a `TrackedInt` seeing it.
     """
 
     run: RunFacts
@@ -54,6 +61,8 @@ class NumberTrace:
     int_arguments: dict[fx.Node, list[int]] = field(default_factory=dict)
     lines: dict[fx.Node, str] = field(default_factory=dict)
     equalities: list[tuple[int, int, str]] = field(default_factory=list)
+    replaced: list[tuple[Tensor, fx.Node]] = field(default_factory=list)
+    has_computed_numbers: bool = False
 
 
 def trace_numbers(run: RunFacts, example: Example, limits: Limits) -> NumberTrace:
@@ -69,6 +78,7 @@ def trace_numbers(run: RunFacts, example: Example, limits: Limits) -> NumberTrac
         outcome = trace_again(run.model, example, run, limits, observer)
         if outcome.error is None:
             observer.trace.run = run_facts(outcome.graph)
+            observer.trace.has_computed_numbers |= observer.saw_a_new_tensor()
             return observer.trace
     raise outcome.error  # type: ignore[misc]
 
@@ -79,14 +89,30 @@ class _NumberObserver(Observer):
     def __init__(self, trace: NumberTrace, allow_hashing: bool) -> None:
         self.trace, self._allow_hashing = trace, allow_hashing
         self._run: LiveRun | None = None
+        self._stored: dict[int, Any] = {}  # the floats and tensors in attributes before the run
+        self._plain_tensors: list[tuple[nn.Module, str, Tensor]] = []
+        self._makers: dict[int, tuple[weakref.ref[Tensor], fx.Node]] = {}  # by the tensor's id
 
     def start(self, run: LiveRun) -> None:
         self._run, self.trace = run, NumberTrace(self.trace.run, list(run.modules))
+        self._stored, self._plain_tensors, self._makers = {}, [], {}
         for position, module in enumerate(run.modules):
             self._track_attributes(position, module)
 
     def stop(self) -> None:
         self._run = None
+        for module, name, old in self._plain_tensors:
+            new = vars(module).get(name)
+            maker = self._makers.get(id(new))
+            if new is not old and maker and maker[0]() is new:
+                self.trace.replaced.append((old, maker[1]))
+
+    def saw_a_new_tensor(self) -> bool:
+        """Tell whether the finished run read a tensor that no op made and no attribute held."""
+        return any(
+            isinstance(facts, ConstantFacts) and facts.kind and id(facts.value) not in self._stored
+            for facts in map(facts_of, self.trace.run.nodes)
+        )
 
     def before_op(self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         if _is_bare_query(op, args, kwargs):
@@ -106,7 +132,29 @@ class _NumberObserver(Observer):
         if op.kind is ops.Kind.SIZE:
             return self._track_size(args[0], result, int(integers[0]) if integers else None)
         self._record_arguments(event, integers)
+        if self._plain_tensors and event.nodes and isinstance(result, Tensor):
+            self._makers[id(result)] = weakref.ref(result), event.nodes[-1]
+        if event.nodes and not self.trace.has_computed_numbers:
+            takes_a_scalar = op.channels in (computing.pointwise, None)
+            is_computed = self._may_be_computed((args, event.kwargs), takes_a_scalar)
+            self.trace.has_computed_numbers = is_computed
         return result
+
+    def _may_be_computed(self, value: Any, counts_integers: bool) -> bool:
+        """Tell whether an argument holds a number that may have been computed from a size.
+
+        A float that is the very object in one of the modules' attributes, such as `eps`, was not.
+        Plain integers count only on request, since most are dimensions. This only spares most
+        models a further trace: `prune` compares all arguments in any case.
+        """
+        if isinstance(value, tuple | list | dict):
+            items = value.values() if isinstance(value, dict) else value
+            return any(self._may_be_computed(item, counts_integers) for item in items)
+        if isinstance(value, float):
+            return value != 0 and id(value) not in self._stored
+        if type(value) is int:
+            return counts_integers and abs(value) > 2
+        return isinstance(value, np.number | np.ndarray)
 
     def _record_arguments(self, event: OpEvent, integers: list[int]) -> None:
         """Store an op's source line and its integer arguments under its node."""
@@ -121,7 +169,10 @@ class _NumberObserver(Observer):
                 self._require_equal(number, int(number))
 
     def _track_attributes(self, position: int, module: nn.Module) -> None:
-        """Replace a module's integer attributes by tracked ones. The tracer restores them."""
+        """Replace a module's integer attributes by tracked ones, and note its floats and tensors.
+
+        The tracer restores the attributes after the run.
+        """
 
         def track(name: str, item: int | None, value: Any) -> Any:
             if type(value) is not int or value < 2:
@@ -134,6 +185,10 @@ class _NumberObserver(Observer):
                 state[name] = type(value)([track(name, *pair) for pair in enumerate(value)])
             elif type(value) is int:
                 state[name] = track(name, None, value)
+            elif isinstance(value, float | Tensor):
+                self._stored[id(value)] = value
+                if type(value) is Tensor:
+                    self._plain_tensors.append((module, name, value))
 
     def _track_size(self, tensor: Any, result: Any, dim: int | None) -> Any:
         """Return the tracked form of `result`, which the model got by asking for a tensor's size.

@@ -1,7 +1,7 @@
 """Choose the units to keep by their weight norm, and validate a choice that a user made.
 
 Users see a plan as plain data, such as `{"conv1": [0, 2, 3]}`: the units that stay in each group,
-in their new order. `validate_plan` turns that into the `Plan` that `prune.py` carries out.
+in their new order. `validate_plan` turns that into the `Plan` that `surgery.py` carries out.
 """
 
 from __future__ import annotations

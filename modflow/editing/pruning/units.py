@@ -126,13 +126,10 @@ class Units:
         """Return the ties that merge several groups into one, so that they shrink in proportion.
 
         Groups of 4 and 6 units become one group of 2, whose units hold 2 of the first and 3 of the
-        second. If the sizes have no common divisor, a single unit would be left, and no ties are
-        returned.
+        second.
         """
         units_by_group = [np.flatnonzero(self.group_of == group) for group in groups]
         merged_size = gcd(*map(len, units_by_group))
-        if merged_size == 1:
-            return []
         first = units_by_group[0]
         axis, anchors = self._locate(first[:: len(first) // merged_size])  # one per merged unit
         return [

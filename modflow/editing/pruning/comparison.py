@@ -1,0 +1,163 @@
+"""Compare the run of a pruned model with the original's, op by op.
+
+The pruned model must run the same ops, with the shapes that the axes predict. Its arguments must be
+the same too, apart from those that a channel rule knows as sizes:
+
+    original    view(2, 8)   mul(_, 0.354)
+    pruned      view(2, 4)   mul(_, 0.5)
+
+The 4 is a size and was predicted. The 0.5 shows that Python computed a number from a size, as in
+`1 / np.sqrt(n)`, where a `TrackedInt` cannot see it.
+
+Pruning changes the values of activations, and so may rightly change what a value read returns or
+how many elements a mask selects. The comparison ends at the first such difference.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from itertools import count, zip_longest
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from modflow.editing.pruning.following import RunAxes, origin_facts
+from modflow.editing.pruning.tracked_int import map_ints
+from modflow.tracing.dependencies import downstream
+from modflow.tracing.facts import (
+    ConstantFacts,
+    Facts,
+    OpFacts,
+    RunFacts,
+    StateFacts,
+    ValueReadFacts,
+    facts_of,
+    shapes_of,
+)
+from modflow.tracing.ops.channels.system import Axis
+from modflow.wording import shapes_text
+
+
+@dataclass
+class Comparison:
+    """How a second run differs from the original's. All nodes are the original's.
+
+    Attributes:
+        unchanged: The ops that were compared and have the same arguments.
+        changed: For each op with another argument that is no size, its old and its new value.
+        other_branch: Where and how the runs part, if they do so for no good reason.
+    """
+
+    unchanged: set[fx.Node] = field(default_factory=set)
+    changed: dict[fx.Node, tuple[Any, Any]] = field(default_factory=dict)
+    other_branch: str | None = None
+
+
+def compare_runs(run_axes: RunAxes, other: RunFacts, new_size: Callable[[Axis], int]) -> Comparison:
+    """Return the differences between the analysed run and that of a pruned copy.
+
+    Args:
+        new_size: Returns the size of an axis in the copy.
+    """
+    found, may_vary = Comparison(), downstream(run_axes.run.nodes, _is_changed_by_pruning)
+    for old, new in zip_longest(_ops_of(run_axes.run), _ops_of(other)):
+        expected = old and [tuple(map(new_size, axes)) for axes in run_axes.results[old]]
+        actual = new and list(shapes_of(facts_of(new).results))
+        before: Any = old and facts_of(old)
+        after: Any = new and facts_of(new)
+        is_same_op = old and new and old.target == new.target
+        if not is_same_op or expected != actual:
+            if not (is_same_op and old in may_vary and before.sized_by_values):
+                found.other_branch = (
+                    f"in {(before or after).call.scope}: it runs {_op_text(after, actual)} where "
+                    f"{_op_text(before, expected)} was expected"
+                )
+            break
+        if old in may_vary and isinstance(before, ValueReadFacts):
+            answer = getattr(after, "answer", None)
+            if before.answer is None or before.answer != answer:
+                break
+        if change := _changed_argument(before, after, run_axes.size_positions.get(old, ())):
+            found.changed[old] = change
+        else:
+            found.unchanged.add(old)
+    return found
+
+
+def _is_changed_by_pruning(facts: Facts) -> bool:
+    """Tell whether a node's values may differ in a pruned model even on the same input.
+
+    Random numbers may, since an earlier op such as dropout draws fewer of them on fewer channels.
+    """
+    return isinstance(facts, StateFacts) or (isinstance(facts, OpFacts) and facts.signature.draws)
+
+
+def _ops_of(run: RunFacts) -> list[fx.Node]:
+    """Return the ops and value reads of a run in execution order."""
+    return [node for node in run.nodes if isinstance(facts_of(node), OpFacts)]
+
+
+def _op_text(facts: OpFacts | None, shapes: Any) -> str:
+    """Describe an op and the shapes of its results. `facts` is None past the end of a run."""
+    if facts is None:
+        return "no op"
+    return facts.signature.op.name + f" with output {shapes_text(shapes)}" * bool(shapes)
+
+
+def _changed_argument(old: OpFacts, new: OpFacts, sizes: Collection[int]) -> tuple[Any, Any] | None:
+    """Return the old and new value of the first argument or constant operand that differs.
+
+    Args:
+        sizes: The positions, among the op's integer arguments, of those that may differ.
+    """
+    pairs = list(zip(map(_constant, old.operands), map(_constant, new.operands), strict=False))
+    if old.signature is not new.signature:
+        pairs += zip_longest(_arguments(old, sizes), _arguments(new, sizes))
+    return next((pair for pair in pairs if not _are_equal(*pair)), None)
+
+
+def _constant(node: fx.Node) -> Any:
+    """Return an operand's tensor if no op made it, as for `torch.from_numpy`, and else None."""
+    facts = origin_facts(node)
+    return facts.value if isinstance(facts, ConstantFacts) else None
+
+
+def _arguments(facts: OpFacts, sizes: Collection[int]) -> Iterator[Any]:
+    """Yield each number, text and array among an op's arguments, with None for each size."""
+    positions = count()
+    arguments = facts.signature.spelled([None] * len(facts.operands), lambda value: value)
+    pending = [map_ints(arguments, lambda number: None if next(positions) in sizes else number)]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, tuple | list):
+            pending += reversed(value)
+        elif isinstance(value, dict):
+            pending += reversed(value.values())
+        elif isinstance(value, slice):
+            pending += value.step, value.stop, value.start
+        else:
+            yield value if isinstance(value, Number | str | range | np.ndarray) else None
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    """Tell whether two arguments are equal. NaN equals NaN, and tensors without values all do."""
+    if first is second:
+        return True
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        if any(
+            each.is_meta or each.is_nested or each.is_quantized or each.layout is not torch.strided
+            for each in (first, second)
+        ):
+            return True
+        return first.shape == second.shape and bool(
+            ((first == second) | (first.isnan() & second.isnan())).all()
+        )
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return True  # Only one is a constant, as when a cache was filled between the two runs.
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return first.shape == second.shape and first.tobytes() == second.tobytes()
+    return type(first) is type(second) and (first == second or str(first) == str(second))

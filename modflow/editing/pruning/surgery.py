@@ -1,0 +1,143 @@
+"""Copy a model with sliced tensors and with the attributes that fit them. Nothing is checked here.
+
+`prune.py` checks such a copy before a user gets it, and `scales.py` makes some only to trace them.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from modflow.editing import copying
+from modflow.editing.pruning.descriptive import update_descriptive_attributes
+from modflow.editing.pruning.equations import AttributeSolver
+from modflow.editing.pruning.following import WeightNorm
+from modflow.editing.pruning.groups import ChannelAnalysis
+from modflow.editing.pruning.plans import Plan
+from modflow.editing.pruning.tracked_int import Attribute
+from modflow.editing.pruning.units import Array
+from modflow.errors import ModflowError
+from modflow.tracing.modules.layers import walk
+from modflow.tracing.ops.channels.system import Axis
+from modflow.wording import some
+
+
+def pruned_copy(analysis: ChannelAnalysis, plan: Plan) -> nn.Module:
+    """Return a copy of the model in which the plan's groups have only the listed units."""
+    solved, run_axes = _solve_attributes(analysis, plan), analysis.run_axes
+    units_by_group = {group.number: units for group, units in plan.items()}
+    kept_along = cache(partial(_kept_indices, analysis, units_by_group))
+    axes = {key: state.axes for key, state in run_axes.state.items()}
+    originals = {id(tensor): tensor for _, _, tensor in copying.slots(analysis.model)}
+    for tensor, tensor_axes in run_axes.recomputed:
+        originals[id(tensor)], axes[id(tensor)] = tensor, tensor_axes
+    kept = {
+        key: {dim: at for dim, axis in enumerate(each) if (at := kept_along(axis)) is not None}
+        for key, each in axes.items()
+    }
+    tensors = {key: _sliced_copy(tensor, kept.get(key, {})) for key, tensor in originals.items()}
+    for norm in run_axes.weight_norms.values():
+        _keep_scale(norm, tensors, kept[id(norm.magnitude)])
+    pruned = copying.ModelCopier(tensors).copy(analysis.model)
+    _set_attributes(pruned, solved)
+    new_size = new_sizes(analysis, plan)
+    update_descriptive_attributes(pruned, analysis.numbers.modules, solved, run_axes, new_size)
+    return pruned
+
+
+def new_sizes(analysis: ChannelAnalysis, plan: Plan) -> Callable[[Axis], int]:
+    """Return a function that gives the size of an axis after a plan is carried out."""
+    return cache(partial(analysis.units.new_size, unit_counts=_unit_counts(plan)))
+
+
+def _unit_counts(plan: Plan) -> dict[int, int]:
+    return {group.number: len(units) for group, units in plan.items()}
+
+
+def _solve_attributes(analysis: ChannelAnalysis, plan: Plan) -> dict[Attribute, int]:
+    """Return new values for the attributes that `forward` uses, or raise if no values fit."""
+    solver = AttributeSolver(analysis.run_axes, analysis.units, _unit_counts(plan))
+    if solver.unsolved:
+        index = solver.unsolved[0]
+        axes = solver.free_axes_involved(index)
+        involved = {group for axis in axes for group in analysis.units.groups_in(axis)}
+        names = [repr(group.name) for group in plan if group.number in involved]
+        raise ModflowError(
+            f"The code in {analysis.run_axes.equations[index].place} does not work with the new "
+            f"sizes of {some(names)}. Keep another number of units in these groups, or skip them."
+        )
+    return solver.values
+
+
+def _kept_indices(
+    analysis: ChannelAnalysis, units_by_group: Mapping[int, list[int]], axis: Axis
+) -> Array | None:
+    """Return the indices of an axis to keep, in their new order; None if no planned group is in it.
+
+    An axis may hold several groups. So the kept units of a group fill the positions that they
+    had before, in their new order. If a group has the indices 0 to 2 of five, keeping its units
+    [2, 0] gives [2, 0, 3, 4].
+    """
+    planned = [group for group in analysis.units.groups_in(axis) if group in units_by_group]
+    if not planned:
+        return None
+    removed, source = -1, np.arange(analysis.run_axes.system.sizes[axis])
+    for group in planned:
+        rows, units = analysis.layout(axis)[group], units_by_group[group]
+        source[rows] = removed
+        source[rows[sorted(units)]] = rows[units]
+    kept: Array = source[source != removed]
+    return kept
+
+
+def _sliced_copy(tensor: Tensor, indices_by_dim: Mapping[int, Array]) -> Tensor:
+    """Return a copy of a tensor that has only these indices along these dimensions."""
+    if not indices_by_dim:
+        # `deepcopy` refuses a tensor that has an autograd history.
+        return copy.deepcopy(tensor) if tensor.is_leaf else tensor.detach().clone()
+    sliced = tensor.detach()
+    for dim, indices in indices_by_dim.items():
+        sliced = sliced.index_select(dim, torch.from_numpy(indices).to(tensor.device))
+    if tensor.ndim == 4 and not tensor.is_contiguous():
+        sliced = sliced.contiguous(memory_format=torch.channels_last)
+    if isinstance(tensor, nn.Parameter):
+        sliced = nn.Parameter(sliced, tensor.requires_grad)
+    vars(sliced).update(vars(tensor))  # Libraries mark weights with attributes of their own.
+    return sliced
+
+
+def _keep_scale(norm: WeightNorm, copies: Mapping[int, Tensor], kept: Mapping[int, Array]) -> None:
+    """Adjust the sliced tensors of a weight norm so that the remaining weights keep their values.
+
+    The weight is `magnitude * direction / |direction|`. Removing an input shortens the direction,
+    so the magnitude must shrink by the same factor.
+
+    Args:
+        copies: The sliced tensors, by the ids of the originals.
+        kept: The indices that the magnitude has kept, by dimension.
+    """
+    direction, magnitude = copies[id(norm.direction)].data, copies[id(norm.magnitude)].data
+    dims = norm.dims
+    if direction.is_meta or all(direction.shape[at] == norm.direction.shape[at] for at in dims):
+        return
+    dtype = torch.promote_types(direction.dtype, torch.float32)
+    length = partial(torch.linalg.vector_norm, dim=dims, keepdim=True, dtype=dtype)
+    before, after = _sliced_copy(length(norm.direction.detach()), kept), length(direction)
+    magnitude.mul_((after / before).reshape(magnitude.shape))
+    direction.masked_fill_(after == 0, 1)  # The magnitude is 0 there, and 0 / 0 would be NaN.
+
+
+def _set_attributes(model: nn.Module, values: Mapping[Attribute, int]) -> None:
+    """Write new values to the integer attributes of a model's modules."""
+    modules = list(walk(model))
+    for (position, name, item, old), new in values.items():
+        state = vars(modules[position])
+        if item is None:
+            state[name] = new
+        elif new != old:
+            state[name] = type(state[name])([*state[name][:item], new, *state[name][item + 1 :]])
