@@ -42,7 +42,7 @@ class Block(nn.Module):
         self.layers = nn.Sequential(nn.Linear(width, inner), nn.Linear(inner, out_features=width))
 
     def forward(self, x):
-        return self.layers(x)
+        return x + self.layers(x)
 
 
 class Scaled(nn.Linear):
@@ -79,6 +79,38 @@ def test_an_attribute_follows_the_constructor_argument_that_set_it():
     assert (pruned.a.made, pruned.a.out_features, pruned.gain.count) == (6, 6, 6)
     assert pruned.inner == 8  # Its layers now have 3 and 8 channels.
     assert traced.prune(0.5).width == traced.prune(0.5).inner == 4
+
+
+class Heads(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.heads, self.head_dim = heads, width // heads
+        self.a, self.b = nn.Linear(width, width), nn.Linear(width, width)
+
+    def forward(self, x):
+        return self.b(self.a(x).unflatten(-1, (-1, self.head_dim)).softmax(-1).flatten(-2))
+
+
+class Stage(nn.Sequential):
+    def __init__(self, given, made):
+        layers = [nn.Linear(given, made)]
+        layers.append(nn.ReLU())
+        super().__init__(*layers)
+        self.made = made
+
+
+def test_a_head_count_that_forward_does_not_use():
+    traced = modflow.trace(nn.Sequential(Stage(4, 8), Heads(8, 4)), SIZE)
+    narrow, fewer = traced.prune(keep={"0.0": range(4)}), traced.prune(keep={"1.a": range(3)})
+    assert [(each[0].made, each[1].heads) for each in (narrow, fewer)] == [(4, 4), (8, 3)]
+
+
+def test_a_convolution_whose_weight_is_used_without_a_call():
+    def op(m, y):
+        return F.conv1d(y[..., None], m.conv.weight, m.conv.bias, groups=y.shape[1])[..., 0]
+
+    pruned = modflow.trace(hidden(op, conv=nn.Conv1d(8, 8, 1, groups=8)), SIZE).prune(0.5)
+    assert repr(pruned.conv) == repr(nn.Conv1d(4, 4, 1, groups=4))
 
 
 def test_a_name_and_an_equal_value_prove_nothing():
@@ -180,9 +212,7 @@ class Attention(nn.Module):
 
 def test_a_width_that_is_divided_by_the_heads():
     model = nn.Sequential(nn.Linear(4, 32), Attention(32, 4, False), nn.Linear(32, 2))
-    assert prove(model, torch.randn(TOKENS)) == {"0": 32, "1.a": 4} or free(
-        modflow.trace(model, TOKENS)
-    )
+    assert prove(model, torch.randn(TOKENS)) == {"0": 32, "1.a": 4}
     pruned = modflow.trace(model, TOKENS).prune(0.25)[1]
     assert (pruned.width, pruned.heads) == (24, 3)
 
@@ -256,9 +286,10 @@ def test_a_normalized_row_that_loses_all_its_weights_is_zero():
 def test_a_spectral_norm_keeps_its_weight(wrap):
     model = linears(in_turn, a=(4, 8), b=(8, 8), c=wrap(nn.Linear(8, 6)), d=(6, 2)).eval()
     model(torch.randn(SIZE))
-    pruned = modflow.trace(model, SIZE).prune(0.5)
-    assert pruned.a.out_features == 4
-    assert_close(pruned.c.weight, model.c.weight)
+    pruned = modflow.trace(model, SIZE).prune(keep={"b": [6, 1, 3]})
+    assert_close(pruned.c.weight, model.c.weight[:, [6, 1, 3]])
+    pruned(torch.randn(SIZE))
+    assert_close(pruned.c.weight, model.c.weight[:, [6, 1, 3]])
 
 
 @pytest.mark.parametrize("view", [lambda bias: bias, lambda bias: bias.detach()[:1]])
@@ -279,7 +310,7 @@ def test_the_outputs_of_a_traced_method_keep_their_sizes():
             self.a, self.b = nn.Linear(4, 8), nn.Linear(4, 6)
 
         def forward(self, x, states=None):
-            return {"states": (self.a(x), self.b(x))}
+            return {"states": types.SimpleNamespace(keys=self.a(x), values=self.b(x))}
 
         def encode(self, x):
             return self.forward(x)
@@ -340,7 +371,8 @@ def test_a_branch_that_looks_like_a_check():
 
 def test_values_that_are_checked_and_then_used():
     def weigh(m, y):
-        assert (first := y[0].tolist())
+        if not (first := y[0].tolist()):
+            raise ValueError("no values")
         return y * first[0]
 
     assert not free(modflow.trace(hidden(weigh), SIZE))

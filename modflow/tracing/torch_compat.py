@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch._C import _functorch
 from torch.fx import _symbolic_trace
+from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from modflow.undo import UndoLog
@@ -88,6 +89,24 @@ def own_slots(module: nn.Module) -> list[tuple[Any, str, Tensor]]:
     """
     tables = module._parameters, module._buffers
     return [(table, name, tensor) for table in tables for name, tensor in _non_none_items(table)]
+
+
+def spectral_norms(module: nn.Module) -> list[tuple[Tensor, Tensor, Tensor, int]]:
+    """Return the raw weight, the vectors u and v and the `dim` of each spectral norm of a module.
+
+    For the parametrized form, the module to ask is the `ParametrizationList`.
+    """
+    held = {name: tensor for _, name, tensor in own_slots(module)}
+    found = [
+        (*(held.get(f"{hook.name}_{part}") for part in ("orig", "u", "v")), hook.dim)
+        for hook in module._forward_pre_hooks.values()
+        if isinstance(hook, SpectralNorm)
+    ]
+    first = next(iter(module._modules.values()), None)
+    if isinstance(first, nn.utils.parametrizations._SpectralNorm):
+        vectors = first._buffers.get("_u"), first._buffers.get("_v")
+        found.append((held.get("original"), *vectors, first.dim))
+    return [each for each in found if all(part is not None for part in each)]  # type: ignore[misc]
 
 
 def all_tensors(modules: Iterable[nn.Module], table: str) -> list[Tensor]:

@@ -22,6 +22,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -49,12 +50,17 @@ class _Constructor(NamedTuple):
 
     assignments: list[tuple[str, ast.expr]]  # each attribute of `self`, with the value it is given
     base_calls: list[ast.Call]  # the calls of `super().__init__`
+    variables: dict[str, list[ast.expr]]  # the values that each local variable is given
     self_name: str
 
     def key(self, expression: ast.expr) -> str:
         """Return the name under which an expression's uses are collected."""
         text = ast.unparse(expression)
         return text.removeprefix(self.self_name) if text.startswith(f"{self.self_name}.") else text
+
+    def values_of(self, expression: ast.expr) -> list[ast.expr]:
+        """Return the values that a local variable is given. Any other expression is its own."""
+        return self.variables.get(ast.unparse(expression), [expression])
 
 
 class ConstructorReader:
@@ -63,12 +69,17 @@ class ConstructorReader:
     Args:
         known: For each original module by id, the attributes whose change is already known.
         copies: The pruned copy of each original module, by the original's id.
+        piece_counts: For a module's id and an attribute such as `head_dim`, the number of pieces of
+            that size into which `forward` splits an axis.
     """
 
     def __init__(
-        self, known: Mapping[int, dict[str, Change]], copies: Mapping[int, nn.Module]
+        self,
+        known: Mapping[int, dict[str, Change]],
+        copies: Mapping[int, nn.Module],
+        piece_counts: Mapping[tuple[int, str], set[Change]],
     ) -> None:
-        self._known, self._copies = known, copies
+        self._known, self._copies, self._piece_counts = known, copies, piece_counts
         self._constructors: dict[type, _Constructor | None] = {}
         self._results: dict[tuple[int, type], dict[str, Change]] = {}
 
@@ -112,9 +123,17 @@ class ConstructorReader:
         for base in classes[classes.index(cls) + 1 :][:1]:
             for call in constructor.base_calls:
                 yield from self._arguments(call, module, base)
+                if base is nn.Sequential:  # Further layers may have been appended to the list.
+                    layers = (layer for _, layer in torch_compat.children(module))
+                    for item, layer in zip(_first_items(call, constructor), layers, strict=False):
+                        yield from self._sizes_in(item, layer, self._copies[id(layer)])
         held, copied = _members(module), _members(self._copies[id(module)])
         for name, value in constructor.assignments:
-            yield from self._sizes_in(value, held.get(name), copied.get(name))
+            for made in constructor.values_of(value):
+                yield from self._sizes_in(made, held.get(name), copied.get(name))
+            if divisor := _divisor(value):  # `self.head_dim = width // heads`
+                counts = self._piece_counts.get((id(module), name), ())
+                yield from ((divisor, count) for count in counts)
 
     def _sizes_in(self, value: ast.expr, old: Any, new: Any) -> Iterator[tuple[ast.expr, Change]]:
         """Yield the sizes within the expression that made `old`, whose pruned copy is `new`."""
@@ -185,7 +204,7 @@ def _read_constructor(cls: type) -> _Constructor | None:
     if not isinstance(function, ast.FunctionDef):
         return None
     parameters = [each.arg for each in (*function.args.posonlyargs, *function.args.args)]
-    constructor = _Constructor([], [], parameters[0] if parameters else "self")
+    constructor = _Constructor([], [], {}, parameters[0] if parameters else "self")
     for node in ast.walk(function):
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
@@ -195,6 +214,8 @@ def _read_constructor(cls: type) -> _Constructor | None:
                 for name, value in pairs:
                     if (key := constructor.key(name)).startswith("."):
                         constructor.assignments.append((key[1:], value))
+                    elif isinstance(name, ast.Name):
+                        constructor.variables.setdefault(key, []).append(value)
         elif isinstance(node, ast.Call) and _BASE_CALL.fullmatch(ast.unparse(node.func)):
             constructor.base_calls.append(node)
     return constructor
@@ -217,6 +238,26 @@ def _shapes_in(value: ast.expr) -> Iterator[list[ast.expr]]:
         if isinstance(call, ast.Call) and call.args and _FACTORY.fullmatch(ast.unparse(call.func)):
             first = call.args[0]
             yield first.elts if isinstance(first, ast.Tuple | ast.List) else call.args
+
+
+def _divisor(value: ast.expr) -> ast.expr | None:
+    """Return the `b` of `a // b` or `int(a / b)`, or None for any other expression."""
+    if isinstance(value, ast.Call) and ast.unparse(value.func) == "int" and value.args:
+        value = value.args[0]
+    if isinstance(value, ast.BinOp) and isinstance(value.op, ast.FloorDiv | ast.Div):
+        return value.right
+    return None
+
+
+def _first_items(call: ast.Call, constructor: _Constructor) -> Iterator[ast.expr]:
+    """Yield the arguments of a call, up to the end of the list that a `*layers` began as."""
+    for argument in call.args:
+        if isinstance(argument, ast.Starred):
+            first, *others = constructor.values_of(argument.value)
+            if isinstance(first, ast.List) and not others:
+                yield from takewhile(lambda item: not isinstance(item, ast.Starred), first.elts)
+            return
+        yield argument
 
 
 def _items(call: ast.Call, layers: list[nn.Module]) -> list[tuple[ast.expr, nn.Module]]:

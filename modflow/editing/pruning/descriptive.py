@@ -11,6 +11,7 @@ Any other attribute keeps its value, whatever it is called and whichever size it
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -20,8 +21,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from modflow.editing.pruning.constructors import Change, ConstructorReader
-from modflow.editing.pruning.following import RunAxes
-from modflow.editing.pruning.tracked_int import Attribute
+from modflow.editing.pruning.following import RunAxes, SizeEquation
+from modflow.editing.pruning.tracked_int import Attribute, leaves_of, tracked_leaf
+from modflow.tracing import torch_compat
 from modflow.tracing.facts import facts_of
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.ops.channels.system import Axis
@@ -65,6 +67,32 @@ _RESULT_SIZES: list[tuple[Any, str]] = [
 ]
 
 
+def equations_by_class(modules: list[nn.Module], run_axes: RunAxes) -> list[SizeEquation]:
+    """Return an equation with its weight's size for each attribute of torch's that the code uses.
+
+    Without it, `math.sqrt(self.fc.out_features)` would be satisfied by leaving that attribute as
+    it is while the layer shrinks.
+    """
+    leaves = {
+        leaf
+        for equation in run_axes.equations
+        for leaf in leaves_of(equation.number) | leaves_of(equation.offset)
+        if isinstance(leaf, Attribute) and leaf.item is None
+    }
+    equations = []
+    for leaf in sorted(leaves):
+        module = modules[leaf.module]
+        used = {name: run_axes.state.get(id(t)) for _, name, t in torch_compat.own_slots(module)}
+        for classes, name, tensor_name, dim in _WEIGHT_SIZES:
+            state = used.get(tensor_name) if name == leaf.name else None
+            if state and isinstance(module, classes) and _multiplier(module, dim) == 1:
+                if state.tensor.shape[dim : dim + 1] == (leaf.value,):
+                    number, place = tracked_leaf(leaf, leaf.value), str(state.site.join(name))
+                    equations.append(SizeEquation(number, [state.axes[dim]], 1, 0, place))
+                break
+    return equations
+
+
 def update_descriptive_attributes(
     pruned: nn.Module,
     originals: list[nn.Module],
@@ -91,6 +119,8 @@ def update_descriptive_attributes(
     }
     for original, copied in zip(originals, copies, strict=True):
         changes = known[id(original)]
+        if "groups" not in changes:
+            _update_groups(original, copied)
         for name, change in _changes_by_class(original, copied).items():
             changes.setdefault(name, change)
         for classes, name in _RESULT_SIZES:
@@ -100,11 +130,33 @@ def update_descriptive_attributes(
             ):
                 changes.setdefault(name, Change(run_axes.system.sizes[axes[1]], new_size(axes[1])))
 
-    reader = ConstructorReader(known, dict(zip(map(id, originals), copies, strict=True)))
+    copy_of = dict(zip(map(id, originals), copies, strict=True))
+    reader = ConstructorReader(known, copy_of, _piece_counts(originals, run_axes, new_size))
     for original, copied in reversed(list(zip(originals, copies, strict=True))):
         for name, (old, new) in reader.attributes(original).items():
             if type(value := vars(original).get(name)) is int and value == old:
                 vars(copied)[name] = new
+
+
+def _piece_counts(
+    modules: list[nn.Module], run_axes: RunAxes, new_size: Callable[[Axis], int]
+) -> dict[tuple[int, str], set[Change]]:
+    """Return how many pieces the run splits an axis into, where an attribute gives a piece's size.
+
+    For `view(-1, self.head_dim)` that is the number of heads. The keys are a module's id and the
+    attribute's name.
+    """
+    system, outer_factors = run_axes.system, defaultdict(list)
+    for _, factors in system.products:
+        outer_factors[system.root(factors[-1])].append(factors[-2])
+    counts = defaultdict(set)
+    for number, axes, *_ in run_axes.equations:
+        leaf, *others = leaves_of(number) or [None]
+        if isinstance(leaf, Attribute) and not others and len(axes) == 1:
+            for axis in outer_factors[system.root(axes[0])]:
+                change = Change(system.sizes[axis], new_size(axis))
+                counts[id(modules[leaf.module]), leaf.name].add(change)
+    return counts
 
 
 def _changes_by_class(original: nn.Module, copied: nn.Module) -> dict[str, Change]:
@@ -125,6 +177,17 @@ def _changes_by_class(original: nn.Module, copied: nn.Module) -> dict[str, Chang
                 continue  # A subclass gives the attribute or the weight another meaning.
         changes[name] = Change(old, new)
     return changes
+
+
+def _update_groups(original: nn.Module, copied: nn.Module) -> None:
+    """Set the `groups` of a convolution whose weight the model uses without calling the layer."""
+    if isinstance(original, _CONVOLUTIONS + _TRANSPOSED) and original.groups > 1:
+        old, new = (
+            dict(torch_compat.parameters(each)).get("weight") for each in (original, copied)
+        )
+        if old is not None and new is not None and old.shape[1] == new.shape[1]:
+            groups, remainder = divmod(original.groups * len(new), len(old))
+            vars(copied)["groups"] = original.groups if remainder else groups
 
 
 def _multiplier(module: nn.Module, dim: int) -> int:

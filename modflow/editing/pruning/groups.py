@@ -30,6 +30,7 @@ from torch import Tensor, fx, nn
 from modflow.channels import ChannelGroup, Member
 from modflow.editing import copying
 from modflow.editing.pruning.branches import may_lead_to, value_reads
+from modflow.editing.pruning.descriptive import equations_by_class
 from modflow.editing.pruning.equations import find_units
 from modflow.editing.pruning.following import RunAxes, StateTensor
 from modflow.editing.pruning.number_trace import trace_numbers
@@ -89,6 +90,7 @@ class ChannelAnalysis:
         copying.check_can_be_copied(self.model, "Finding channel groups")
         self.numbers = trace_numbers(run, example, limits)
         self.run_axes = RunAxes(self.numbers, self.model, example)
+        self.run_axes.equations += equations_by_class(self.numbers.modules, self.run_axes)
         self._fixed = dict(self._axes_of_untaken_branches())
         self._find_groups()
 

@@ -29,6 +29,7 @@ from modflow.editing.pruning.tracked_int import (
     TrackedInt,
     leaves_of,
     map_ints,
+    tracked_leaf,
 )
 from modflow.options import Limits
 from modflow.tracing import ops, torch_compat
@@ -215,10 +216,7 @@ class _NumberObserver(Observer):
             return elements * (result // tensor.numel()) if tensor.numel() else result
 
     def _track(self, leaf: Leaf, value: int) -> TrackedInt:
-        """Return a tracked integer that stands for one size or attribute."""
-        return TrackedInt.make(
-            value, lambda leaf_values: leaf_values(leaf), frozenset([leaf]), self._require_equal
-        )
+        return tracked_leaf(leaf, value, self._require_equal)
 
     def _require_equal(self, first: int, second: int, *, is_key: bool = False) -> None:
         """Record that two integers must stay equal, with the place in the model that needs it."""

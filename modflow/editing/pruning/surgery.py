@@ -22,6 +22,7 @@ from modflow.editing.pruning.plans import Plan
 from modflow.editing.pruning.tracked_int import Attribute
 from modflow.editing.pruning.units import Array
 from modflow.errors import ModflowError
+from modflow.tracing import torch_compat
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.ops.channels.system import Axis
 from modflow.wording import some
@@ -43,6 +44,9 @@ def pruned_copy(analysis: ChannelAnalysis, plan: Plan) -> nn.Module:
     tensors = {key: _sliced_copy(tensor, kept.get(key, {})) for key, tensor in originals.items()}
     for norm in run_axes.weight_norms.values():
         _keep_scale(norm, tensors, kept[id(norm.magnitude)])
+    for module in analysis.numbers.modules:
+        for weight, left, right, dim in torch_compat.spectral_norms(module):
+            _keep_singular_value(weight, left, right, dim, tensors)
     pruned = copying.ModelCopier(tensors).copy(analysis.model)
     _set_attributes(pruned, solved)
     new_size = new_sizes(analysis, plan)
@@ -130,6 +134,23 @@ def _keep_scale(norm: WeightNorm, copies: Mapping[int, Tensor], kept: Mapping[in
     before, after = _sliced_copy(length(norm.direction.detach()), kept), length(direction)
     magnitude.mul_((after / before).reshape(magnitude.shape))
     direction.masked_fill_(after == 0, 1)  # The magnitude is 0 there, and 0 / 0 would be NaN.
+
+
+def _keep_singular_value(
+    weight: Tensor, left: Tensor, right: Tensor, dim: int, copies: Mapping[int, Tensor]
+) -> None:
+    """Scale the sliced `right` vector of a spectral norm so that the weight keeps its divisor.
+
+    The divisor is `left @ weight @ right`, with `dim` as the weight's rows. The next step of
+    training estimates both vectors anew.
+    """
+
+    def divisor(weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        return left @ weight.detach().movedim(dim, 0).flatten(1) @ right
+
+    sliced = [copies[id(each)] for each in (weight, left, right)]
+    if not weight.is_meta and sliced[0].shape != weight.shape and (after := divisor(*sliced)):
+        sliced[2].mul_(divisor(weight, left, right) / after)
 
 
 def _set_attributes(model: nn.Module, values: Mapping[Attribute, int]) -> None:

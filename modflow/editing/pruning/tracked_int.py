@@ -107,6 +107,13 @@ class TrackedInt(int):
         return int, (int(self),)
 
 
+def tracked_leaf(
+    leaf: Leaf, value: int, require_equal: RequireEqual = lambda *_, **__: None
+) -> TrackedInt:
+    """Return a tracked integer that stands for one size or attribute."""
+    return TrackedInt.make(value, lambda values: values(leaf), frozenset([leaf]), require_equal)
+
+
 def _arithmetic(op: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
     """Return `op(first, second)`, as a `TrackedInt` if the result is an integer.
 
