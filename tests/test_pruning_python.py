@@ -17,6 +17,7 @@ from torch.testing import assert_close
 
 import modflow
 from benchmarks import pruning
+from benchmarks.zoo import fingerprint
 from modflow import ModflowError
 from modflow.editing.pruning import equations
 from tests.helpers import SIZE
@@ -175,6 +176,16 @@ def test_only_the_channels_behind_a_scale_are_fixed(scale, size):
     traced = modflow.trace(linears(body, a=(4, 8), b=(8, 8), c=(8, 8), d=(8, 2)), SIZE)
     assert list(free(traced)) == ["a", "c"]
     assert traced.prune(0.5).b.weight.shape == (8, 4)
+
+
+def test_the_search_for_scales_leaves_the_weights_alone():
+    def op(m, y):
+        m.a.weight.data.mul_(0.5)
+        return y / np.sqrt(y.shape[1])
+
+    before = fingerprint(model := hidden(op))
+    assert not free(modflow.trace(model, SIZE))
+    assert fingerprint(model) == before
 
 
 def test_a_scale_from_two_groups_fixes_both():

@@ -241,9 +241,9 @@ def _shapes_in(value: ast.expr) -> Iterator[list[ast.expr]]:
 
 
 def _divisor(value: ast.expr) -> ast.expr | None:
-    """Return the `b` of `a // b` or `int(a / b)`, or None for any other expression."""
-    if isinstance(value, ast.Call) and ast.unparse(value.func) == "int" and value.args:
-        value = value.args[0]
+    """Return the `b` of `a // b` or `int(a / b)`, also as the default of `getattr`, or None."""
+    if isinstance(value, ast.Call) and ast.unparse(value.func) in ("int", "getattr") and value.args:
+        value = value.args[-1]
     if isinstance(value, ast.BinOp) and isinstance(value.op, ast.FloorDiv | ast.Div):
         return value.right
     return None

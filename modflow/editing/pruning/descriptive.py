@@ -148,12 +148,12 @@ def _piece_counts(
     """
     system, outer_factors = run_axes.system, defaultdict(list)
     for _, factors in system.products:
-        outer_factors[system.root(factors[-1])].append(factors[-2])
+        outer_factors[factors[-1]].append(factors[-2])
     counts = defaultdict(set)
     for number, axes, *_ in run_axes.equations:
         leaf, *others = leaves_of(number) or [None]
         if isinstance(leaf, Attribute) and not others and len(axes) == 1:
-            for axis in outer_factors[system.root(axes[0])]:
+            for axis in outer_factors[axes[0]]:
                 change = Change(system.sizes[axis], new_size(axis))
                 counts[id(modules[leaf.module]), leaf.name].add(change)
     return counts

@@ -39,9 +39,9 @@ def _find_causes(analysis: ChannelAnalysis) -> dict[Group, str]:
     def halve(chosen: tuple[Group, ...]) -> Comparison:
         plan = {group: list(range(group.size // 2)) for group in chosen}
         try:
-            pruned = pruned_copy(analysis, plan)
-        except ModflowError:
-            return Comparison()  # `prune` refuses these sizes too, and gives the reason.
+            pruned = pruned_copy(analysis, plan, only_shapes=True)
+        except (ModflowError, RuntimeError):
+            return Comparison()  # `prune` cannot make this copy either, and gives the reason.
         run = analysis.run_axes.run
         graph = trace_again(pruned, analysis.example, run, analysis.limits).graph
         return compare_runs(analysis.run_axes, run_facts(graph), new_sizes(analysis, plan))

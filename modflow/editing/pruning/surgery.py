@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from math import prod
 
 import numpy as np
 import torch
@@ -28,8 +29,13 @@ from modflow.tracing.ops.channels.system import Axis
 from modflow.wording import some
 
 
-def pruned_copy(analysis: ChannelAnalysis, plan: Plan) -> nn.Module:
-    """Return a copy of the model in which the plan's groups have only the listed units."""
+def pruned_copy(analysis: ChannelAnalysis, plan: Plan, *, only_shapes: bool = False) -> nn.Module:
+    """Return a copy of the model in which the plan's groups have only the listed units.
+
+    Args:
+        only_shapes: Whether the parameters need only have the right shapes. They then borrow the
+            memory of the original's, so the copy is fit for nothing but a trace.
+    """
     solved, run_axes = _solve_attributes(analysis, plan), analysis.run_axes
     units_by_group = {group.number: units for group, units in plan.items()}
     kept_along = cache(partial(_kept_indices, analysis, units_by_group))
@@ -41,12 +47,14 @@ def pruned_copy(analysis: ChannelAnalysis, plan: Plan) -> nn.Module:
         key: {dim: at for dim, axis in enumerate(each) if (at := kept_along(axis)) is not None}
         for key, each in axes.items()
     }
-    tensors = {key: _sliced_copy(tensor, kept.get(key, {})) for key, tensor in originals.items()}
-    for norm in run_axes.weight_norms.values():
-        _keep_scale(norm, tensors, kept[id(norm.magnitude)])
-    for module in analysis.numbers.modules:
-        for weight, left, right, dim in torch_compat.spectral_norms(module):
-            _keep_singular_value(weight, left, right, dim, tensors)
+    make = _borrowing_copy if only_shapes else _sliced_copy
+    tensors = {key: make(tensor, kept.get(key, {})) for key, tensor in originals.items()}
+    if not only_shapes:
+        for norm in run_axes.weight_norms.values():
+            _keep_scale(norm, tensors, kept[id(norm.magnitude)])
+        for module in analysis.numbers.modules:
+            for weight, left, right, dim in torch_compat.spectral_norms(module):
+                _keep_singular_value(weight, left, right, dim, tensors)
     pruned = copying.ModelCopier(tensors).copy(analysis.model)
     _set_attributes(pruned, solved)
     new_size = new_sizes(analysis, plan)
@@ -113,6 +121,20 @@ def _sliced_copy(tensor: Tensor, indices_by_dim: Mapping[int, Array]) -> Tensor:
         sliced = nn.Parameter(sliced, tensor.requires_grad)
     vars(sliced).update(vars(tensor))  # Libraries mark weights with attributes of their own.
     return sliced
+
+
+def _borrowing_copy(tensor: Tensor, indices_by_dim: Mapping[int, Array]) -> Tensor:
+    """Return a parameter of the sliced shape on the start of the original's memory.
+
+    Buffers and parameters of an unusual kind are sliced as usual.
+    """
+    if type(tensor) is not nn.Parameter or tensor.layout is not torch.strided:
+        return _sliced_copy(tensor, indices_by_dim)
+    shape = [len(indices_by_dim.get(dim, range(size))) for dim, size in enumerate(tensor.shape)]
+    borrowed = tensor.detach().flatten()[: prod(shape)].view(shape)
+    parameter = nn.Parameter(borrowed, tensor.requires_grad)
+    vars(parameter).update(vars(tensor))
+    return parameter
 
 
 def _keep_scale(norm: WeightNorm, copies: Mapping[int, Tensor], kept: Mapping[int, Array]) -> None:
