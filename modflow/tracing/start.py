@@ -1,7 +1,7 @@
 """The entry points of tracing: from the user's arguments to a finished trace.
 
 `trace_model` checks the options, decides what to call and on which input, and hands that to
-`attempts.py`. `trace_again` and `watch` repeat a trace on an input that is already known.
+`attempts.py`. `repeat`, `trace_again` and `watch` trace on an input that is already known.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from modflow.tracing.modules import intercept, offload
 from modflow.tracing.modules.layers import LayerChoice, matcher
 from modflow.tracing.modules.random_state import shared_random_state
 from modflow.tracing.observer import Observer
+from modflow.tracing.overrides import torch_overrides
 from modflow.tracing.tracer import TraceOptions
 from modflow.undo import UndoLog, undoing
 
@@ -42,6 +43,7 @@ def trace_model(
     *,
     for_editing: bool,
     modules: Mapping[str, Any] | None = None,
+    gradients: bool = False,
 ) -> Outcome:
     """Trace a model with the arguments of `modflow.trace`, and return the best attempt.
 
@@ -52,12 +54,13 @@ def trace_model(
     Args:
         for_editing: Whether to keep what `extract` and `graph_module` need.
         modules: If `model` is a function, the modules that it calls, by name.
+        gradients: Whether autograd is on from the first attempt.
     """
     root, method = target.resolve(model, modules)
     check_choice("mode", mode, MODES)
     check_choice("run", run, RUNS)
     options = TraceOptions(
-        mode, matcher(layers), limits, keep_bodies=for_editing, for_editing=for_editing
+        mode, matcher(layers), limits, gradients, keep_bodies=for_editing, for_editing=for_editing
     )
     extra = {} if input_kwargs is None else input_kwargs
     given = arguments.given_example(input_size, input_data, extra)
@@ -70,6 +73,8 @@ def trace_model(
         )
 
         def attempt(example: Example, run: str = run) -> Outcome:
+            if example.is_chosen:
+                example = example.on_device_of(claimed, offloaded.devices)
             example = replace(arguments.with_keywords(example, extra), method=method)
             example.fit_to(claimed, dtypes, limits.input_bytes)
             example.device = next(iter(offloaded.devices), example.device)
@@ -104,6 +109,18 @@ def trace_again(
     """
     options = TraceOptions(earlier.mode, limits=limits, keep_bodies=True, observer=observer)
     return _trace_example(model, example, "real" if earlier.runner == "real" else "auto", options)
+
+
+def repeat(earlier: Outcome, *, gradients: bool | None = None) -> Outcome:
+    """Trace the same model, as it is now, with the same input and options as before.
+
+    `gradients` says whether autograd is on. None leaves that as it was.
+    """
+    facts, options = run_facts(earlier.graph), earlier.options
+    if gradients is not None:
+        options = replace(options, gradients=gradients)
+    run = "auto" if facts.runner == "shapes" else facts.runner
+    return _trace_example(facts.model, earlier.example, run, options)
 
 
 def watch(
@@ -147,10 +164,12 @@ def _trace_example(model: nn.Module, example: Example, run: str, options: TraceO
 def _claim_model(root: nn.Module, log: UndoLog) -> tuple[list[nn.Module], offload.Offloaded]:
     """Reserve a model for this thread, save the random state and remove offloading hooks.
 
-    Returns the model's modules and its offloaded weights. `log` undoes all three changes.
+    Returns the model's modules and its offloaded weights. `log` undoes these changes, and the
+    overrides of torch that every trace needs.
     """
     modules = intercept.claim(root, log)
     shared_random_state.hold(log)
+    torch_overrides.hold(log)
     return modules, offload.remove_hooks(modules, log)
 
 

@@ -36,7 +36,7 @@ from modflow.tracing.recording.builder import GraphBuilder
 from modflow.tracing.recording.dataflow import Dataflow
 from modflow.tracing.recording.executor import Executor
 from modflow.tracing.recording.for_editing import EditingRecorder
-from modflow.tracing.recording.limits import Budget, Stop
+from modflow.tracing.recording.limits import Budget, EarlyExit, Stop
 from modflow.tracing.recording.notes import Notes
 from modflow.tracing.recording.observing import Observing
 from modflow.tracing.recording.outside_writes import scopes_with_outside_writes
@@ -200,8 +200,11 @@ class Tracer(fx.Tracer):
                             return result
                     states = self._editing.before_layer(site) if self._editing else None
                     fx_args = self._boundary.start_layer(call, args, kwargs)
+            is_cut_short = False
             try:
                 result = forward(*args, **kwargs)
+            except EarlyExit as early:
+                result, is_cut_short = early.args[0], True
             except Exception:
                 if not (self._proxies and self._proxies.can_replace(call, args, kwargs)):
                     raise
@@ -217,13 +220,15 @@ class Tracer(fx.Tracer):
                     self._editing.after_module(call, result)
                 if self._observing:
                     self._observing.report_module(call, node, args, kwargs, result)
-            return result
         except BaseException as error:
             self._executor.fail(error, list(map(self._dataflow.known, tensors)))
             builder.close_body()
             raise
         finally:
             calls.current = outer
+        if is_cut_short:
+            raise EarlyExit(result)
+        return result
 
     @property
     def work(self) -> float:
@@ -262,16 +267,17 @@ class Tracer(fx.Tracer):
         snapshot.keep((arguments, random_state.generators_in_reach(modules)))
         prepare.replace_lazy_weights(modules)
         prepare.set_mode(modules, options.mode, snapshot)
-        with torch.inference_mode(torch.is_inference_mode_enabled() and not options.gradients):
-            torch.set_grad_enabled(options.gradients)
-            self._make_components(modules)
-            prepare.disable_parallelism(modules, lambda: self._has_finished, log)
-            prepare.wrap_setup_hooks(modules, self._boundary.run_untraced)
-            if self._proxies:
-                arguments = self._proxies.install(arguments, log)
-            log.add(self._disconnect)
-            self._has_started = True
-            return self._run(modules, arguments, positional)
+        is_inference = torch.is_inference_mode_enabled() and not options.gradients
+        torch_compat.set_inference_mode(is_inference, log)
+        torch.set_grad_enabled(options.gradients)
+        self._make_components(modules)
+        prepare.disable_parallelism(modules, lambda: self._has_finished, log)
+        prepare.wrap_setup_hooks(modules, self._boundary.run_untraced)
+        if self._proxies:
+            arguments = self._proxies.install(arguments, log)
+        log.add(self._disconnect)
+        self._has_started = True
+        return self._run(modules, arguments, positional)
 
     def _make_components(self, modules: list[nn.Module]) -> None:
         options, runner = self.options, self.runner

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from modflow.editing import copying
+from modflow.editing import models
 from modflow.editing.pruning.comparison import compare_runs
 from modflow.editing.pruning.groups import ChannelAnalysis
 from modflow.editing.pruning.plans import Plan
@@ -66,7 +66,7 @@ def _text(argument: Any) -> str:
 
 def _check_is_independent(run: RunFacts, original: nn.Module) -> None:
     """Raise if a pruned model's run read the memory of one of the original's tensors."""
-    tensors = {id(tensor): tensor for _, _, tensor in copying.slots(original)}
+    tensors = {id(tensor): tensor for _, _, tensor in models.slots(original)}
     owners = {torch_compat.storage_of(tensor): key for key, tensor in tensors.items()}
     owners.pop(None, None)
     for facts in map(facts_of, run.nodes):
@@ -75,7 +75,7 @@ def _check_is_independent(run: RunFacts, original: nn.Module) -> None:
             if key in tensors:
                 raise ModflowError(
                     f"The pruned model would still use the original's "
-                    f"{copying.tensor_paths(original)[key]} in {facts.call.scope}, so training it "
+                    f"{models.tensor_paths(original)[key]} in {facts.call.scope}, so training it "
                     "would change the original. The code reaches that tensor through something "
                     "that a copy shares, such as a global or a class. Reach it through self."
                 )

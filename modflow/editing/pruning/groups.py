@@ -28,7 +28,7 @@ import numpy as np
 from torch import Tensor, fx, nn
 
 from modflow.channels import ChannelGroup, Member
-from modflow.editing import copying
+from modflow.editing import models
 from modflow.editing.pruning.branches import may_lead_to, value_reads
 from modflow.editing.pruning.descriptive import equations_by_class
 from modflow.editing.pruning.equations import find_units
@@ -87,7 +87,7 @@ class ChannelAnalysis:
 
     def __init__(self, run: RunFacts, example: Example, limits: Limits) -> None:
         self.model, self.example, self.limits = run.model, example, limits
-        copying.check_can_be_copied(self.model, "Finding channel groups")
+        models.check_can_be_copied(self.model, "Finding channel groups")
         self.numbers = trace_numbers(run, example, limits)
         self.run_axes = RunAxes(self.numbers, self.model, example)
         self.run_axes.equations += equations_by_class(self.numbers.modules, self.run_axes)
@@ -164,7 +164,7 @@ class ChannelAnalysis:
     @cached_property
     def _paths(self) -> dict[int, str]:
         """The path of each tensor by its id. A tied weight has its name in `named_parameters`."""
-        return copying.tensor_paths(self.model)
+        return models.tensor_paths(self.model)
 
     def _axes_of_untaken_branches(self) -> Iterator[tuple[Axis, str]]:
         """Yield the axes that a layer on an untaken branch may use, each with a reason to fix it.

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from modflow.editing import copying
+from modflow.editing import copying, models
 from modflow.editing.pruning.descriptive import update_descriptive_attributes
 from modflow.editing.pruning.equations import AttributeSolver
 from modflow.editing.pruning.following import WeightNorm
@@ -40,7 +40,7 @@ def pruned_copy(analysis: ChannelAnalysis, plan: Plan, *, only_shapes: bool = Fa
     units_by_group = {group.number: units for group, units in plan.items()}
     kept_along = cache(partial(_kept_indices, analysis, units_by_group))
     axes = {key: state.axes for key, state in run_axes.state.items()}
-    originals = {id(tensor): tensor for _, _, tensor in copying.slots(analysis.model)}
+    originals = {id(tensor): tensor for _, _, tensor in models.slots(analysis.model)}
     for tensor, tensor_axes in run_axes.recomputed:
         originals[id(tensor)], axes[id(tensor)] = tensor, tensor_axes
     kept = {

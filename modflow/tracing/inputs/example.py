@@ -94,6 +94,22 @@ class Example:
         kwargs = dict(zip(self.kwargs, values[len(self.args) :], strict=True))
         return replace(self, args=tuple(values[: len(self.args)]), kwargs=kwargs)
 
+    def on_device_of(self, modules: list[nn.Module], execution: list[torch.device]) -> Example:
+        """Return the example with its tensors on the model's device, if all are on the CPU.
+
+        An example with a tensor elsewhere was placed on purpose, and may need its other tensors on
+        the CPU, as the lengths of a packed sequence must be.
+
+        Args:
+            execution: The devices on which accelerate's hooks run the model, if it has any.
+        """
+        device = execution[0] if execution else _dtype_and_device(modules)[1]
+        given = self.args, self.kwargs
+        if device is None or not all(tensor.is_cpu for tensor in nested.tensors_in(given)):
+            return self
+        args, kwargs = nested.replace(given, lambda tensor: tensor.to(device), keep_unchanged=True)
+        return replace(self, args=args, kwargs=kwargs)
+
     def elements(self) -> int:
         """Return the number of elements in all the input tensors together."""
         given = self.named.values()
@@ -132,7 +148,7 @@ class Example:
             dtypes: The user's `dtypes` argument.
             byte_limit: The most memory that the generated inputs may take together.
         """
-        self.names = _positional_names(parameters_of(modules[0], self.method), len(self.args))
+        self.names = positional_names(parameters_of(modules[0], self.method), len(self.args))
         if twice := set(self.names) & set(self.kwargs):
             raise ModflowError(f"{min(twice)!r} is given both by position and in input_kwargs.")
         floats, device = _dtype_and_device(modules)
@@ -199,7 +215,7 @@ def signature(model: Any) -> list[inspect.Parameter]:
         return [inspect.Parameter("input", inspect.Parameter.VAR_POSITIONAL)]
 
 
-def _positional_names(parameters: list[inspect.Parameter], count: int) -> list[str]:
+def positional_names(parameters: list[inspect.Parameter], count: int) -> list[str]:
     """Return names for `count` positional arguments. Several in `*args` are args.0, args.1, ..."""
     names = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL][:count]
     rest = next((p.name for p in parameters if p.kind is inspect.Parameter.VAR_POSITIONAL), "args")

@@ -21,6 +21,13 @@ class Stop(BaseException):
     """Ends a run early. It is not an `Exception`, so the model's `except Exception` misses it."""
 
 
+class EarlyExit(BaseException):
+    """Leaves `forward` on purpose, as a part does after its last output. It is no failure.
+
+    Its argument is that output, which counts as the result of each call that it cuts short.
+    """
+
+
 class NeedsValues(Stop):
     """A shape-only run cannot go on. The message says why, and completes a sentence."""
 
