@@ -23,8 +23,6 @@ from modflow.editing.pruning import equations
 from tests.helpers import SIZE
 from tests.test_pruning import TOKENS, free, in_turn, linears, prove
 
-HELD = {}  # a global through which a model can reach a tensor
-
 
 def hidden(op=lambda m, y: y, **members):
     """Two layers with 8 channels between them, to which `op` is applied."""
@@ -304,9 +302,12 @@ def test_a_spectral_norm_keeps_its_weight(wrap):
 
 
 @pytest.mark.parametrize("view", [lambda bias: bias, lambda bias: bias.detach()[:1]])
-def test_a_result_that_reads_the_original_is_refused(view, monkeypatch):
-    model = linears(lambda m, x: m.b(m.a(x)) + HELD["bias"], a=(4, 8), b=(8, 2))
-    monkeypatch.setitem(HELD, "bias", view(model.b.bias))
+def test_a_result_that_reads_the_original_is_refused(view):
+    class Held:  # A copy of the model shares its classes.
+        bias = None
+
+    model = linears(lambda m, x: m.b(m.a(x)) + Held.bias, a=(4, 8), b=(8, 2))
+    Held.bias = view(model.b.bias)
     with pytest.raises(ModflowError, match=r"still use the original's b\.bias in Net"):
         modflow.trace(model, SIZE).prune(0.5)
 

@@ -77,7 +77,7 @@ def _check_is_independent(run: RunFacts, original: nn.Module) -> None:
                     f"The pruned model would still use the original's "
                     f"{models.tensor_paths(original)[key]} in {facts.call.scope}, so training it "
                     "would change the original. The code reaches that tensor through something "
-                    "that a copy shares, such as a global or a class. Reach it through self."
+                    "that a copy shares, such as a class. Reach it through self."
                 )
 
 
