@@ -13,7 +13,6 @@ not, the read counts as a branch from then on, and needs true values.
 
 from __future__ import annotations
 
-import dis
 import logging
 import warnings
 from collections.abc import Iterator
@@ -33,6 +32,7 @@ from modflow.tracing import nested, torch_compat
 from modflow.tracing.modules import intercept, random_state
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.snapshot import Snapshot, same_bytes
+from modflow.tracing.recording.call_site import comes_from_a_raise
 from modflow.undo import UndoLog, undoing
 
 Outcome = list[Tensor] | BaseException  # a run's output tensors, or what ended it
@@ -51,7 +51,7 @@ def verify_checks(extraction: Extraction, call: Call, run: Run) -> None:
         is_harmless = True
         for answer in _other_answers(extraction.answers[key]):
             outcome = trial(extraction, call, extraction.answers | {key: answer})
-            if not _is_raise_statement(outcome):
+            if not (isinstance(outcome, Exception) and comes_from_a_raise(outcome)):
                 expected = trial(extraction, call) if expected is None else expected
                 if not (is_harmless := are_same(outcome, expected)):
                     break
@@ -119,12 +119,3 @@ def _other_answers(answer: Any) -> Iterator[Any]:
 
     for by in (1,) if isinstance(answer, bool) else (-1, 1, -_FAR, _FAR):
         yield shifted(answer, by)
-
-
-def _is_raise_statement(outcome: Outcome) -> bool:
-    """Tell whether a run was ended by a `raise` or an `assert`, and not by an op that failed."""
-    if not isinstance(outcome, Exception) or (entry := outcome.__traceback__) is None:
-        return False
-    while entry.tb_next:
-        entry = entry.tb_next
-    return dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"

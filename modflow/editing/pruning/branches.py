@@ -10,7 +10,6 @@ other answers to try, so it always counts as a branch.
 
 from __future__ import annotations
 
-import dis
 from collections.abc import Collection
 from typing import Any
 
@@ -20,6 +19,7 @@ from modflow.options import Limits
 from modflow.tracing.facts import AttributeFacts, RunFacts, ValueReadFacts, facts_of, run_facts
 from modflow.tracing.inputs.example import Example
 from modflow.tracing.observer import LiveRun, Observer, OpEvent
+from modflow.tracing.recording.call_site import comes_from_a_raise
 from modflow.tracing.start import trace_again
 
 
@@ -48,7 +48,7 @@ def may_lead_to(
     ):
         return True
     if other.failure:  # Any other failure may only come from an answer that the values contradict.
-        return not _comes_from_a_raise(other.failure.error)
+        return not comes_from_a_raise(other.failure.error)
     return len(value_reads(other)) > len(reads)  # A further read may lead elsewhere in turn.
 
 
@@ -67,13 +67,3 @@ class _OppositeAnswer(Observer):
             if self._seen == self._position + 1 and type(event.result) is bool:
                 return not event.result
         return event.result
-
-
-def _comes_from_a_raise(error: BaseException) -> bool:
-    """Tell whether an exception began at a `raise` or an `assert`, and not in a failing call."""
-    entry = error.__traceback__
-    while entry and entry.tb_next:
-        entry = entry.tb_next
-    if entry is None:
-        return False
-    return dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"

@@ -8,6 +8,7 @@ counts as the user's if it lies outside both torch and modflow.
 from __future__ import annotations
 
 import ast
+import dis
 import linecache
 import os
 import sys
@@ -86,6 +87,16 @@ def is_only_a_check() -> bool:
     if not _only_raises(statement, frames[0].f_lineno):
         return False
     return not any(_would_catch(frame) for frame in frames if is_users(frame))
+
+
+def comes_from_a_raise(error: BaseException) -> bool:
+    """Tell whether an exception began at a `raise` or an `assert`, and not in a failing call."""
+    entry = error.__traceback__
+    while entry and entry.tb_next:
+        entry = entry.tb_next
+    if entry is None:
+        return False
+    return dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
 
 
 def is_in_torch_internals() -> bool:
