@@ -58,7 +58,8 @@ def may_be_heavy(name: str) -> bool:
 
 def product(result: Shape, /, **given: Any) -> int:
     """Count a matrix product. The factors are the last two tensors; an earlier one is added."""
-    tensors = [item for name, item in given.items() if type(item) is Extent and name != "out"]
+    others = ("out", "beta", "alpha")  # These may be tensors too.
+    tensors = [item for name, item in given.items() if type(item) is Extent and name not in others]
     require(len(tensors) >= 2, "two factors")
     left = tensors[-2]
     return prod(result) * (left.shape[-1] if left.shape else 0)
@@ -98,17 +99,12 @@ def tensordot(result: Shape, /, **given: Any) -> int:
     return prod(result) * summed
 
 
-def einsum(result: Shape, /, **given: Any) -> int:
+def einsum(result: Shape, /, equation: str, tensors: Sequence[Extent], **_: Any) -> int:
     """Count the operands pair by pair from the left. A pair that sums over nothing is free."""
-    require(len(given) >= 2, "an equation and operands")
-    equation, *rest = given.values()
-    require(isinstance(equation, str), "an equation, and not the sublist form")
-    is_listed = isinstance(rest[0], tuple | list)
-    operands: Sequence[Extent] = rest[0] if is_listed else [t for t in rest if type(t) is Extent]
     inputs, arrow, output = equation.replace(" ", "").partition("->")
-    is_complete = inputs.count(",") + 1 == len(operands)
-    require(is_complete and all(type(t) is Extent for t in operands), "a tensor for each term")
-    sizes = [_sizes_by_letter(*pair) for pair in zip(inputs.split(","), operands, strict=True)]
+    is_complete = inputs.count(",") + 1 == len(tensors)
+    require(is_complete and all(type(t) is Extent for t in tensors), "a tensor for each term")
+    sizes = [_sizes_by_letter(*pair) for pair in zip(inputs.split(","), tensors, strict=True)]
     letters = output if arrow else [letter for letter in inputs if inputs.count(letter) == 1]
     is_batch_kept = not arrow or "..." in output
     kept = {

@@ -54,8 +54,18 @@ class Parameter:
     name: str
     type: str = ""  # As the schema spells it. Empty for a function that is written in Python.
     default: Any = ...  # `...` if it has none.
-    is_positional: bool = True
+    position: int | None = None  # Its place among the positional ones. None if keyword-only.
     is_written: bool = False
+    repeats_a_number: bool = False  # It is a list for which one number may stand, as in `stride=2`.
+
+
+Overload = tuple[Parameter, ...]  # The parameters of one form of call, in the schema's order.
+
+
+def overload_of(*required: str, **defaults: Any) -> Overload:
+    """Return an overload with these positional parameters, for an op that has no schema."""
+    pairs = (dict.fromkeys(required, ...) | defaults).items()
+    return tuple(Parameter(name, "", default, at) for at, (name, default) in enumerate(pairs))
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,7 +127,9 @@ class Spelling:
     """How an op is called from Python, and how an fx node writes that call."""
 
     namespace: str = "aten"  # "aten" for every built-in op.
-    overloads: tuple[tuple[Parameter, ...], ...] = ()  # The parameters of each form of call.
+    overloads: tuple[Overload, ...] = ()  # An entry gives these only if no schema describes the op.
+    is_parsed: bool = False  # Torch's C++ parser reads its arguments; see `binding.py`.
+    has_varargs: bool = False  # It is written in Python and takes `*args`.
     is_reflected: bool = False  # `1 - x` is `x.__rsub__(1)`.
     takes_functions: bool = False  # It is a higher-order op, such as `flex_attention`.
     returns_nothing: bool = False

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from modflow.tracing import torch_compat
-from modflow.tracing.ops import costs, expansions
+from modflow.tracing.ops import binding, costs, expansions
 from modflow.tracing.ops.channels.computing import pointwise
-from modflow.tracing.ops.entry import Op, Parameter, Spelling
+from modflow.tracing.ops.entry import Op, Overload, Parameter, Spelling, overload_of
 from modflow.tracing.ops.table import ENTRIES
 
 _OPERATORS = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
@@ -52,7 +52,7 @@ def lookup_attribute(attribute: str, *, setter: bool = False) -> Op:
             entry.memory, is_view=True, in_place=setter, changes_only_metadata=changes_only_metadata
         ),
         spelling=Spelling(
-            overloads=((Parameter("input"), Parameter("value", default=None)),),
+            overloads=(overload_of("input", "value") if setter else overload_of("input"),),
             fx_target=setattr if setter else getattr,
             attribute=attribute,
         ),
@@ -86,6 +86,14 @@ def _describe(func: Any) -> Op:
     is_foreach = namespace == "aten" and spelled.startswith("_foreach_")
     is_pointwise = namespace == "aten" and torch.Tag.pointwise in tags
     method = _method_name(func, spelled)
+    is_python = inspect.isfunction(inspect.unwrap(func))
+    is_parsed = namespace == "aten" and not (dispatcher_name or is_python)
+    forms = tuple(map(_schema_parameters, schemas))
+    if is_parsed:
+        forms = binding.parser_overloads(name, forms, is_method=bool(method))
+    if not forms and is_operator and name in _OPERATORS:
+        forms = (overload_of("input", "other"),)
+    parameters = inspect.signature(func).parameters.values() if is_python else ()
     is_seeded = torch.Tag.nondeterministic_seeded in tags
     return replace(
         entry,
@@ -103,7 +111,9 @@ def _describe(func: Any) -> Op:
         ),
         spelling=Spelling(
             namespace=namespace,
-            overloads=_python_overloads(func) or tuple(map(_schema_parameters, schemas)),
+            overloads=entry.spelling.overloads or _python_overloads(parameters) or forms,
+            is_parsed=is_parsed,
+            has_varargs=any(each.kind is each.VAR_POSITIONAL for each in parameters),
             is_reflected=reflected,
             takes_functions=torch_compat.is_higher_order(func),
             returns_nothing=entry.spelling.returns_nothing or is_foreach,
@@ -134,31 +144,30 @@ def _returns_view(schema: Any) -> bool:
     return any(item.alias_info and not item.alias_info.is_write for item in schema.returns)
 
 
-def _python_overloads(func: Any) -> tuple[tuple[Parameter, ...], ...]:
+def _python_overloads(parameters: Iterable[inspect.Parameter]) -> tuple[Overload, ...]:
     """Return a Python function's named parameters as its one overload, or () if it has none."""
-    if not inspect.isfunction(inspect.unwrap(func)):
-        return ()
-    parameters = tuple(
+    overload = tuple(
         Parameter(
             "input" if each.name == "self" else each.name,
             default=... if each.default is each.empty else each.default,
-            is_positional=each.kind is not each.KEYWORD_ONLY,
+            position=None if each.kind is each.KEYWORD_ONLY else at,
         )
-        for each in inspect.signature(func).parameters.values()
+        for at, each in enumerate(parameters)
         if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
     )
-    return (parameters,) if parameters else ()
+    return (overload,) if overload else ()
 
 
-def _schema_parameters(schema: Any) -> tuple[Parameter, ...]:
+def _schema_parameters(schema: Any) -> Overload:
     """Return a dispatcher schema's parameters. `self` becomes `input`, as in torch's functions."""
     return tuple(
         Parameter(
             "input" if each.name == "self" else each.name,
-            str(each.type),
+            str(each.real_type),  # `type` would call a dtype or a layout an int.
             each.default_value if each.has_default_value() else ...,
-            not each.kwarg_only,
-            bool(each.alias_info and each.alias_info.is_write),
+            position=None if each.kwarg_only else at,
+            is_written=bool(each.alias_info and each.alias_info.is_write),
+            repeats_a_number=bool(each.N),
         )
-        for each in schema.arguments
+        for at, each in enumerate(schema.arguments)
     )

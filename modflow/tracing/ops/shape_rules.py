@@ -66,7 +66,8 @@ def matmul(input: Tensor, other: Tensor) -> Tensor | None:
 
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, beta: Any, alpha: Any) -> Tensor | None:
     is_usual = mat1.dim() == mat2.dim() == 2 and _floats_match(mat1, mat2.shape[1:], input)
-    return matmul(mat1, mat2) if is_usual else None
+    has_numbers = not any(isinstance(each, Tensor) and each.dim() for each in (beta, alpha))
+    return matmul(mat1, mat2) if is_usual and has_numbers else None
 
 
 def embedding(

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -19,7 +18,8 @@ import torch
 from torch import Tensor
 
 from modflow.tracing.nested import LITERALS, TENSORS, map_operands
-from modflow.tracing.ops.entry import Op, Parameter, Reads
+from modflow.tracing.ops.binding import Operand, bind
+from modflow.tracing.ops.entry import Op, Reads
 
 # 1, 1.0 and True are equal but give different dtypes, so a cache key must include their types.
 _NUMBERS = frozenset({bool, float, complex})
@@ -27,24 +27,6 @@ _KEYED_BY_VALUE = LITERALS - _NUMBERS
 # These arguments say where or how an op runs, and not what it computes.
 _INCIDENTAL = frozenset({"inplace", "device", "non_blocking", "cudnn_enable", "cudnn_enabled"})
 _MOST_KEPT = 2**10  # signatures of one op
-
-
-@dataclass(frozen=True, slots=True)
-class Operand:
-    """Stands for a call's nth tensor, counted in the order in which they were passed."""
-
-    position: int
-
-
-# The Python types that can be passed for each type in a schema.
-_ACCEPTED_TYPES: dict[str, Any] = {
-    "int": (int, np.integer, Operand, torch.dtype, torch.layout, torch.memory_format),
-    "float": (int, float, np.number),
-    "number": (Operand, int, float, complex, np.number),
-    "bool": (bool, int),
-    "str": str,
-    "Device": (str, int, torch.device),
-}
 
 
 class Signature:
@@ -63,7 +45,7 @@ class Signature:
             These writes make no edges.
         patterns: The operands that give only a shape, dtype or device.
         sizes: The operands whose values torch uses as sizes, as in `x[:length]` or `zeros(n)`.
-        has_index_list: Whether an index is a list or a bool, so that indexing makes a copy.
+        has_index_list: Whether an index is a sequence, an array or a bool, so indexing copies.
         draws: Whether the call draws random numbers.
     """
 
@@ -76,7 +58,7 @@ class Signature:
         args = map_operands(tuple(args), operand, operand)
         kwargs = map_operands(kwargs, operand, operand) if kwargs else {}
         every = range(next(positions))
-        parameters, given = _bind(op.spelling.overloads, args, kwargs)
+        parameters, given = bind(op, args, kwargs)
         self.op, self._given, self._pattern = op, given, (args, kwargs)
         self.is_bound = bool(parameters) or op.memory.is_view
         self._defaults = {p.name: p.default for p in parameters if p.default is not ...}
@@ -86,8 +68,8 @@ class Signature:
         self.places = [at for at, a in enumerate(args) if type(a) is Operand] if is_flat else None
 
         first = next(iter(given), "")
-        outs = ["out", *(p.name for p in parameters if p.is_written and not p.is_positional)]
-        targets = [p.name for p in parameters if p.is_written and p.is_positional]
+        outs = ["out", *(p.name for p in parameters if p.is_written and p.position is None)]
+        targets = [p.name for p in parameters if p.is_written and p.position is not None]
         if op.memory.in_place or given.get("inplace"):
             targets = [first, *targets]
         self.written = self._positions([*targets, *outs])
@@ -105,7 +87,7 @@ class Signature:
         self.read = tuple(position for position in every if position not in unread)
         self.patterns = tuple(position for position in unread if position not in self.written)
         self.has_index_list = op.values.check_indices is not None and any(
-            isinstance(part, list | bool)
+            isinstance(part, Sequence | np.ndarray | bool)
             for item in args[1:]
             for part in (item if type(item) is tuple else (item,))
         )
@@ -211,69 +193,6 @@ def _cache_key(values: Iterable[Any], tensors: list[Any], key: list[Any]) -> tup
         else:
             key.append(object())  # It equals nothing else, so this call is never a cache hit.
     return tuple(key)
-
-
-def _bind(
-    overloads: Sequence[Sequence[Parameter]], args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Sequence[Parameter], dict[str, Any]]:
-    """Return the parameters of the overload that fits best, and the arguments by their names.
-
-    If none fits, there are no parameters, and the positional arguments are named "input", "1", "2"
-    and so on.
-    """
-    kwargs = {"input" if name == "self" else name: item for name, item in kwargs.items()}
-    fitting = []
-    for parameters in overloads:
-        positional = [each for each in parameters if each.is_positional]
-        values = list(args)
-        last = len(positional) - 1
-        if 0 <= last < len(values) and positional[last].type.endswith("List[int]"):
-            values[last:] = [_as_sizes(values[last:])]  # `view(2, 3)` is `view((2, 3))`
-        if len(values) > len(positional):
-            continue
-        given = {each.name: value for each, value in zip(positional, values, strict=False)} | kwargs
-        if all(
-            _fits(each, given[each.name]) if each.name in given else each.default is not ...
-            for each in parameters
-        ):
-            ordered = {each.name: given[each.name] for each in parameters if each.name in given}
-            # A tensor can be passed for a number, but an overload that expects a tensor is better.
-            as_numbers = sum(
-                type(given.get(p.name)) is Operand and "Tensor" not in p.type for p in parameters
-            )
-            misfit = len(given) - len(ordered) + as_numbers
-            if not misfit:
-                return parameters, ordered
-            fitting.append((misfit, parameters, ordered | given))
-    if fitting:
-        return min(fitting, key=lambda entry: entry[0])[1:]
-    names = ["input", *map(str, range(1, len(args)))]
-    return (), dict(zip(names, args, strict=False)) | kwargs
-
-
-def _as_sizes(values: list[Any]) -> Any:
-    """Return the trailing arguments of a call such as `view(2, 3)` as one argument."""
-    is_one_argument = len(values) == 1 and (
-        values[0] is None or isinstance(values[0], tuple | list)
-    )
-    return values[0] if is_one_argument else tuple(values)
-
-
-def _fits(parameter: Parameter, value: Any) -> bool:
-    """Return whether a value can be passed for a parameter of this type."""
-    kind = parameter.type.removeprefix("Optional[")
-    if value is None or not kind:
-        return kind != parameter.type or kind in ("", "Tensor") or parameter.default is not ...
-    if kind.startswith("List["):
-        return isinstance(value, tuple | list) or ("Tensor" not in kind and _is_int(value))
-    kind = kind.removesuffix("]")
-    if kind == "Tensor":
-        return isinstance(value, Operand | int | float | complex)
-    return isinstance(value, _ACCEPTED_TYPES.get(kind, object))
-
-
-def _is_int(value: Any) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool)
 
 
 def _flattened(values: Iterable[Any]) -> Iterator[Any]:

@@ -15,7 +15,8 @@ A rule is called as `rule(system, out, **arguments)`. `out` holds the shapes of 
 and `arguments` are the call's own, by name, with a `Dims` in place of each tensor. The rule returns
 the axes of the result, or a list of them for several results. For a form of the call that it does
 not cover, it raises `UnsupportedCall`. The caller then fixes all the channels that the op touches,
-as it does for an op without a rule.
+as it does for an op without a rule, and for an argument that the rule does not name (see
+`arguments.py`). `python -m benchmarks.rules` checks the rules against torch's kernels.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from modflow.tracing.ops.calling import UnsupportedCall, accepts
+from modflow.tracing.ops.channels.arguments import arguments_for
 from modflow.tracing.ops.channels.moving import Axes
 from modflow.tracing.ops.channels.system import AxisSystem, Dims
 
@@ -41,9 +43,12 @@ def apply_rule(
     declined, which is harmless once the caller fixes them. Any exception other than
     `UnsupportedCall` is a bug in the rule, and propagates.
     """
-    if not result_shapes or None in result_shapes or not accepts(rule, arguments, Dims):
+    if not result_shapes or None in result_shapes:
         return None
     try:
+        arguments = arguments_for(rule, arguments)
+        if not accepts(rule, arguments, Dims):
+            return None
         found = rule(system, result_shapes, **arguments)
     except UnsupportedCall:
         return None

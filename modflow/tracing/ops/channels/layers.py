@@ -7,10 +7,9 @@ dimensions that a window slides over. The package's docstring explains how a rul
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from modflow.tracing.ops.calling import UnsupportedCall, require
-from modflow.tracing.ops.channels.arguments import as_dim, as_int, as_sequence, tensors_among
+from modflow.tracing.ops.channels.arguments import as_dim, as_int, as_sequence, knows
 from modflow.tracing.ops.channels.computing import pointwise
 from modflow.tracing.ops.channels.moving import Axes, Shapes, with_axis
 from modflow.tracing.ops.channels.system import AxisSystem, Dims
@@ -26,6 +25,7 @@ def linear(
     return system.broadcast((*input.axes[:-1], made), bias.axes if bias else ())
 
 
+@knows(ignored="padding_idx max_norm norm_type scale_grad_by_freq sparse")
 def embedding(
     system: AxisSystem,
     out: Shapes,
@@ -33,7 +33,6 @@ def embedding(
     weight: Dims,
     input: Dims | None = None,
     indices: Dims | None = None,
-    **_: Any,
 ) -> Axes:
     """Give the result the axis of the weight's columns, and fix the rows, which the ids name."""
     ids = input or indices  # `F.embedding` and `torch.embedding` name this argument differently.
@@ -53,6 +52,7 @@ def convolution(*, is_transposed: bool) -> Callable[..., Axes]:
     product of the groups and the channels in a group, which covers depthwise convolutions too.
     """
 
+    @knows(ignored="stride padding output_padding dilation")
     def rule(
         system: AxisSystem,
         out: Shapes,
@@ -61,7 +61,6 @@ def convolution(*, is_transposed: bool) -> Callable[..., Axes]:
         weight: Dims,
         groups: int,
         bias: Dims | None = None,
-        **_: Any,
     ) -> Axes:
         dim = input.ndim - weight.ndim + 1  # The input may have no batch dimension.
         read, (whole, per_group) = input.axes[dim], weight.axes[:2]
@@ -83,31 +82,37 @@ def convolution(*, is_transposed: bool) -> Callable[..., Axes]:
     return rule
 
 
-def per_channel(system: AxisSystem, out: Shapes, /, input: Dims, **given: Any) -> Axes:
+@knows(
+    operands="weight bias running_mean running_var",
+    ignored="training use_input_stats momentum eps cudnn_enabled",
+)
+def per_channel(system: AxisSystem, out: Shapes, /, input: Dims, operands: Sequence[Dims]) -> Axes:
     """Tie the weights and statistics of a batch norm, instance norm or PReLU to the channels."""
     require(input.ndim, "an input with channels")
     channels = input.axes[min(1, input.ndim - 1)]
-    for each in tensors_among(given):
+    for each in operands:
         require(each.ndim == 1, "weights and statistics that are vectors")
         system.same(channels, each.axes[0])
     return input.axes
 
 
+@knows(operands="weight bias", ignored="eps cudnn_enabled")
 def group_norm(
-    system: AxisSystem, out: Shapes, /, input: Dims, num_groups: int, **given: Any
+    system: AxisSystem, out: Shapes, /, input: Dims, num_groups: int, operands: Sequence[Dims]
 ) -> Axes:
     """Split the channels into equal groups, and tie the weight and the bias to the channels."""
     group_axis = system.new(as_int(num_groups))
     system.count(num_groups, group_axis)
     system.product(input.axes[1], [group_axis, system.new(input.shape[1] // num_groups)])
-    return per_channel(system, out, input, **given)
+    return per_channel(system, out, input, operands)
 
 
+@knows(operands="input weight bias", ignored="eps cudnn_enable")
 def layer_norm(
-    system: AxisSystem, out: Shapes, /, normalized_shape: Sequence[int], **given: Any
+    system: AxisSystem, out: Shapes, /, normalized_shape: Sequence[int], operands: Sequence[Dims]
 ) -> Axes:
     """Tie the weight, the bias and `normalized_shape` to the input's last axes."""
-    axes = pointwise(system, out, **given)
+    axes = pointwise(system, out, operands)
     for size, axis in zip(as_sequence(normalized_shape)[::-1], axes[::-1], strict=False):
         system.count(size, axis)
     return axes
@@ -120,8 +125,12 @@ def spatial(count: int | None) -> Callable[..., list[Axes]]:
         count: How many of the last dimensions are spatial, or None for all after the channels.
     """
 
-    def rule(system: AxisSystem, out: Shapes, /, input: Dims, **given: Any) -> list[Axes]:
-        require(not tensors_among(given), "the input to be the only tensor")
+    @knows(
+        ignored="""kernel_size stride padding dilation ceil_mode count_include_pad divisor_override
+        return_indices norm_type output_size size scale_factor mode align_corners antialias
+        recompute_scale_factor"""
+    )
+    def rule(system: AxisSystem, out: Shapes, /, input: Dims) -> list[Axes]:
         kept = input.ndim - count if count else 2
         system.fix(*input.axes[kept:])
         return [(*input.axes[:kept], *system.new_fixed(out[0][kept:]))] * len(out)
@@ -129,14 +138,20 @@ def spatial(count: int | None) -> Callable[..., list[Axes]]:
     return rule
 
 
-def sampling(system: AxisSystem, out: Shapes, /, input: Dims, **given: Any) -> Axes:
+@knows(
+    operands="grid rois",
+    ignored="""mode padding_mode align_corners spatial_scale pooled_height pooled_width
+    sampling_ratio aligned""",
+)
+def sampling(system: AxisSystem, out: Shapes, /, input: Dims, operands: Sequence[Dims]) -> Axes:
     """Pass the channels through `grid_sample` or an op on regions, and fix every other axis."""
-    others = [axis for each in tensors_among(given) for axis in each.axes]
+    others = [axis for each in operands for axis in each.axes]
     system.fix(input.axes[0], *input.axes[2:], *others)
     return (*system.new_fixed(out[0][:1]), input.axes[1], *system.new_fixed(out[0][2:]))
 
 
-def pad(system: AxisSystem, out: Shapes, /, input: Dims, pad: Sequence[int], **_: Any) -> Axes:
+@knows(ignored="mode value")
+def pad(system: AxisSystem, out: Shapes, /, input: Dims, pad: Sequence[int]) -> Axes:
     """Fix the axes that are padded or cropped, and keep the others."""
     axes = list(input.axes)
     for at in range(len(as_sequence(pad)) // 2):
@@ -146,9 +161,8 @@ def pad(system: AxisSystem, out: Shapes, /, input: Dims, pad: Sequence[int], **_
     return tuple(axes)
 
 
-def sliding_windows(
-    system: AxisSystem, out: Shapes, /, input: Dims, dimension: int, **_: Any
-) -> Axes:
+@knows(ignored="size step")
+def sliding_windows(system: AxisSystem, out: Shapes, /, input: Dims, dimension: int) -> Axes:
     """Fix the axis that `Tensor.unfold` cuts into windows, and the two axes that replace it."""
     dim = as_dim(dimension, input.ndim)
     system.fix(input.axes[dim])
@@ -164,7 +178,10 @@ def patches(spatial_dims: int) -> Callable[..., Axes]:
     follow the channels.
     """
 
-    def rule(system: AxisSystem, out: Shapes, /, input: Dims, **_: Any) -> Axes:
+    @knows(
+        ignored="kernel_size dilation padding stride output_size upscale_factor downscale_factor"
+    )
+    def rule(system: AxisSystem, out: Shapes, /, input: Dims) -> Axes:
         dim = input.ndim - spatial_dims - 1
         system.fix(*input.axes[dim + 1 :])
         channels = system.new(out[0][dim])

@@ -10,20 +10,42 @@ from math import prod
 from typing import Any
 
 from modflow.tracing.ops.calling import require
-from modflow.tracing.ops.channels.arguments import as_dim, as_dims, as_int, as_sequence, as_tensors
+from modflow.tracing.ops.channels.arguments import (
+    as_dim,
+    as_dims,
+    as_int,
+    as_sequence,
+    as_tensors,
+    knows,
+)
 from modflow.tracing.ops.channels.system import ONE, Axis, AxisSystem, Dims
 
 Shapes = Sequence[tuple[int, ...]]  # The shape of each result of an op.
 Axes = tuple[Axis, ...]  # The axis of each dimension of a tensor.
 
+_TENSOR_OPTIONS = "dtype layout device pin_memory memory_format requires_grad fill_value generator"
 
-def unchanged(system: AxisSystem, out: Shapes, /, input: Dims, **_: Any) -> Axes:
-    """Give the result the input's axes, as for a copy, a cast or dropout."""
+
+@knows(
+    ignored=f"""{_TENSOR_OPTIONS} non_blocking copy dim _stacklevel p eps train training inplace
+    lower upper mean std from to"""
+)
+def unchanged(system: AxisSystem, out: Shapes, /, input: Dims, other: Dims | None = None) -> Axes:
+    """Give the result the input's axes, as for a copy, a cast, dropout or softmax.
+
+    `other` is the tensor whose dtype `type_as` takes, which ties no axes.
+    """
     return input.axes
 
 
-def factory(system: AxisSystem, out: Shapes, /, size: Sequence[int], **_: Any) -> Axes:
-    """Give a tensor such as `zeros(size)` new axes, which may shrink if `size` follows them."""
+@knows(ignored=_TENSOR_OPTIONS)
+def factory(
+    system: AxisSystem, out: Shapes, /, size: Sequence[int], input: Dims | None = None
+) -> Axes:
+    """Give a tensor such as `zeros(size)` new axes, which may shrink if `size` follows them.
+
+    `input` is the tensor whose dtype `new_zeros` takes, which ties no axes.
+    """
     axes = tuple(map(system.new, out[0]))
     count_each(system, size, axes)
     return axes
@@ -34,17 +56,22 @@ def permute(system: AxisSystem, out: Shapes, /, input: Dims, dims: Sequence[int]
     return tuple(input.axes[as_dim(dim, input.ndim)] for dim in as_sequence(dims))
 
 
-def transpose(system: AxisSystem, out: Shapes, /, input: Dims, **given: Any) -> Axes:
+def transpose(
+    system: AxisSystem, out: Shapes, /, input: Dims, dim0: int = -2, dim1: int = -1
+) -> Axes:
     """Swap two axes: those that the arguments name, or the last two for `mT`."""
-    dims = [dim for dim in given.values() if dim is not None] or [-2, -1]
-    require(len(dims) == 2, "two dimensions")
-    first, second = (as_dim(dim, input.ndim) for dim in dims)
+    first, second = as_dim(dim0, input.ndim), as_dim(dim1, input.ndim)
     axes = list(input.axes)
     axes[first], axes[second] = axes[second], axes[first]
     return tuple(axes)
 
 
-def reverse_dims(system: AxisSystem, out: Shapes, /, input: Dims, **_: Any) -> Axes:
+def swapaxes(system: AxisSystem, out: Shapes, /, input: Dims, axis0: int, axis1: int) -> Axes:
+    """Follow `transpose` under NumPy's names."""
+    return transpose(system, out, input, axis0, axis1)
+
+
+def reverse_dims(system: AxisSystem, out: Shapes, /, input: Dims) -> Axes:
     """Reverse the order of the axes, as `t()` and `T` do."""
     return input.axes[::-1]
 
@@ -56,37 +83,47 @@ def movedim(system: AxisSystem, out: Shapes, /, input: Dims, source: Any, destin
     return tuple(input.axes[moved[at] if at in moved else next(others)] for at in range(input.ndim))
 
 
-def squeeze(system: AxisSystem, out: Shapes, /, input: Dims, **_: Any) -> Axes:
+@knows(ignored="dim")
+def squeeze(system: AxisSystem, out: Shapes, /, input: Dims) -> Axes:
     """Keep the input's axes in order, while dimensions of size 1 are added or dropped."""
     others = [axis for axis in input.axes if axis != ONE]
     require(len(others) == sum(size != 1 for size in out[0]), "only sizes of 1 to come or go")
     return tuple(ONE if size == 1 else others.pop(0) for size in out[0])
 
 
+@knows(ignored="start_dim end_dim dtype")
 def reshape(
-    system: AxisSystem, out: Shapes, /, input: Dims, other: Dims | None = None, **given: Any
+    system: AxisSystem,
+    out: Shapes,
+    /,
+    input: Dims,
+    other: Dims | None = None,
+    size: Sequence[int] = (),
+    shape: Sequence[int] = (),
+    sizes: Sequence[int] = (),
+    dim: int | None = None,
 ) -> Axes:
     """Tie the dimensions that a reshape merges or splits, as factors of one axis.
 
     From (8, 197, 768) to (8, 197, 12, 64), the first two axes pass through, and the third is the
-    product of two new ones. `other` is the tensor whose shape `view_as` takes.
+    product of two new ones. `other` is the tensor whose shape `view_as` takes. `view` calls the new
+    sizes `size`, and `reshape` calls them `shape`. The `sizes` of `unflatten` describe only the
+    dimensions from `dim` on.
     """
+    start = 0 if dim is None else as_dim(dim, input.ndim)
     axes = [ONE] * len(out[0])
     for before, after in _matching_runs(input.shape, out[0]):
         factors = [input.axes[dim] for dim in before]
         whole = factors[0]
         if len(factors) > 1:
             whole = system.product(system.new(prod(input.shape[dim] for dim in before)), factors)
-        for dim in after:
-            axes[dim] = whole if len(after) == 1 else system.new(out[0][dim])
+        for at in after:
+            axes[at] = whole if len(after) == 1 else system.new(out[0][at])
         if len(after) > 1:
             system.product(whole, [axes[dim] for dim in after])
     if other:
         system.broadcast(axes, other.axes)
-    sizes = given.get("size", given.get("shape", given.get("sizes", ())))
-    # The `sizes` of `unflatten` describe only the dimensions from `dim` on.
-    start = as_dim(given.get("dim"), input.ndim) if "sizes" in given else 0
-    count_each(system, sizes, axes[start:])
+    count_each(system, size or shape or sizes, axes[start:])
     return tuple(axes)
 
 
@@ -107,15 +144,16 @@ def _matching_runs(
         yield first, second
 
 
+@knows(ignored="implicit")
 def expand(
-    system: AxisSystem, out: Shapes, /, input: Dims, other: Dims | None = None, **given: Any
+    system: AxisSystem, out: Shapes, /, input: Dims, other: Dims | None = None, size: Any = None
 ) -> Axes:
     """Keep the input's axes. An expanded dimension gets a new axis, or that of `other`."""
     if other:
         return system.broadcast(other.axes, input.axes)
     padded = (ONE,) * (len(out[0]) - input.ndim) + input.axes
-    axes = tuple(axis or system.new(size) for axis, size in zip(padded, out[0], strict=True))
-    count_each(system, given.get("size"), axes)
+    axes = tuple(axis or system.new(count) for axis, count in zip(padded, out[0], strict=True))
+    count_each(system, size, axes)
     return axes
 
 
@@ -129,7 +167,13 @@ def repeat(system: AxisSystem, out: Shapes, /, input: Dims, repeats: Sequence[in
 
 
 def repeat_interleave(
-    system: AxisSystem, out: Shapes, /, input: Dims, repeats: int, dim: int, **given: Any
+    system: AxisSystem,
+    out: Shapes,
+    /,
+    input: Dims,
+    repeats: int,
+    dim: int,
+    output_size: int | None = None,
 ) -> Axes:
     """Make the result's axis at `dim` the product of the input's axis and, innermost, the copies.
 
@@ -138,16 +182,14 @@ def repeat_interleave(
     copies, dim = system.new(as_int(repeats)), as_dim(dim, input.ndim)
     system.count(repeats, copies)
     whole = system.product(system.new(out[0][dim]), [input.axes[dim], copies])
-    if given.get("output_size") is not None:
-        system.count(given["output_size"], whole)
+    if output_size is not None:
+        system.count(output_size, whole)
     return with_axis(input.axes, dim, whole)
 
 
-def cat(
-    system: AxisSystem, out: Shapes, /, tensors: Sequence[Dims], dim: int = 0, **given: Any
-) -> Axes:
+def cat(system: AxisSystem, out: Shapes, /, tensors: Sequence[Dims], dim: int = 0) -> Axes:
     """Lay the tensors' axes at `dim` end to end, and merge their other axes."""
-    dim = as_dim(given.get("axis", dim), len(out[0]))
+    dim = as_dim(dim, len(out[0]))
     # Torch skips tensors of shape (0,), whatever the shape of the others.
     parts = [tensor.axes for tensor in as_tensors(tensors) if tensor.shape != (0,)]
     require(parts, "a tensor that is not skipped")
@@ -156,12 +198,10 @@ def cat(
     return with_axis(others, dim, whole)
 
 
-def stack(
-    system: AxisSystem, out: Shapes, /, tensors: Sequence[Dims], dim: int = 0, **given: Any
-) -> Axes:
+def stack(system: AxisSystem, out: Shapes, /, tensors: Sequence[Dims], dim: int = 0) -> Axes:
     """Merge the tensors' axes, and insert a fixed axis with one index for each tensor."""
     axes = system.broadcast(*(tensor.axes for tensor in as_tensors(tensors)))
-    dim = as_dim(given.get("axis", dim), len(out[0]))
+    dim = as_dim(dim, len(out[0]))
     return (*axes[:dim], *system.new_fixed([len(tensors)]), *axes[dim:])
 
 

@@ -9,6 +9,7 @@ were removed, so it fixes the axis. The package's docstring explains how a rule 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from modflow.tracing.ops.channels.arguments import (
     as_dims,
     as_int,
     as_sequence,
-    tensors_among,
+    knows,
 )
 from modflow.tracing.ops.channels.moving import Axes, Shapes, count_each, with_axis
 from modflow.tracing.ops.channels.system import ONE, Axis, AxisSystem, Dims
@@ -42,12 +43,23 @@ def glu(system: AxisSystem, out: Shapes, /, input: Dims, dim: int = -1) -> Axes:
     return chunk(system, out, input, 2, dim)[0]
 
 
-def split(system: AxisSystem, out: Shapes, /, dim: int = 0, **given: Any) -> list[Axes]:
-    """Cut an axis into parts of one given size, or of a list of sizes."""
-    # The function, the method and the dispatcher op each have other names for these two.
-    require(len(given) == 2, "only a tensor, the sizes and `dim`")
-    input, sizes = given.values()
-    require(isinstance(input, Dims), "a tensor to split")
+@knows(operands="input tensor")
+def split(
+    system: AxisSystem,
+    out: Shapes,
+    /,
+    operands: Sequence[Dims],
+    dim: int = 0,
+    split_size: Any = None,
+    split_sizes: Any = None,
+    split_size_or_sections: Any = None,
+) -> list[Axes]:
+    """Cut an axis into parts of one given size, or of a list of sizes.
+
+    The function, the method and `split_with_sizes` have different names for the same arguments.
+    """
+    require(len(operands) == 1, "a tensor to split")
+    input, sizes = operands[0], split_size or split_sizes or split_size_or_sections
     dim = as_dim(dim, input.ndim)
     if isinstance(sizes, int):
         results = chunk(system, out, input, len(out), dim)
@@ -60,13 +72,17 @@ def split(system: AxisSystem, out: Shapes, /, dim: int = 0, **given: Any) -> lis
 
 
 def tensor_split(
-    system: AxisSystem, out: Shapes, /, input: Dims, dim: int = 0, **given: Any
+    system: AxisSystem,
+    out: Shapes,
+    /,
+    input: Dims,
+    dim: int = 0,
+    sections: int | None = None,
+    indices: Any = None,
 ) -> list[Axes]:
     """Cut an axis into a number of equal parts, or at a list of positions."""
-    require(len(given) == 1, "only a tensor, the positions and `dim`")
-    (indices,) = given.values()
-    if isinstance(indices, int):
-        return chunk(system, out, input, indices, dim)
+    if sections is not None:
+        return chunk(system, out, input, sections, dim)
     dim = as_dim(dim, input.ndim)
     parts = [system.new(shape[dim]) for shape in out]
     system.join(input.axes[dim], parts)
@@ -75,7 +91,8 @@ def tensor_split(
     return [with_axis(input.axes, dim, part) for part in parts]
 
 
-def unbind(system: AxisSystem, out: Shapes, /, input: Dims, dim: int = 0, **_: Any) -> list[Axes]:
+@knows(ignored="index")
+def unbind(system: AxisSystem, out: Shapes, /, input: Dims, dim: int = 0) -> list[Axes]:
     """Fix the axis that `unbind` or `select` takes away, and keep the others."""
     axes = list(input.axes)
     system.fix(axes.pop(as_dim(dim, input.ndim)))
@@ -97,20 +114,18 @@ def narrow(
     return with_axis(input.axes, dim, parts[1])
 
 
-def getitem(system: AxisSystem, out: Shapes, /, input: Dims, **given: Any) -> Axes:
-    """Follow `input[index]`. The dimensions that index tensors produce get fixed axes."""
-    require(given, "an index")
-    axes = _subscript(system, input, next(iter(given.values())))
+def getitem(system: AxisSystem, out: Shapes, /, input: Dims, key: Any) -> Axes:
+    """Follow `input[key]`. The dimensions that index tensors produce get fixed axes."""
+    axes = _subscript(system, input, key)
     require(len(axes) == len(out[0]), "an index whose effect on the dimensions is known")
     pairs = zip(axes, out[0], strict=True)
     return tuple(system.new_fixed([size])[0] if axis is None else axis for axis, size in pairs)
 
 
-def setitem(system: AxisSystem, out: Shapes, /, input: Dims, **given: Any) -> Axes:
-    """Follow `input[index] = value`, by merging the value's axes with those of `input[index]`."""
-    require(len(given) == 2, "an index and a value")
-    index, value = given.values()
-    axes = _subscript(system, input, index)
+def setitem(system: AxisSystem, out: Shapes, /, input: Dims, key: Any, value: Any) -> Axes:
+    """Follow `input[key] = value`, by merging the value's axes with those of `input[key]`."""
+    require(isinstance(value, Dims | Number), "a tensor or a number as the value")
+    axes = _subscript(system, input, key)
     if isinstance(value, Dims):
         for target, axis in zip(axes[::-1], value.axes[::-1], strict=False):
             if target is None:
@@ -122,8 +137,7 @@ def setitem(system: AxisSystem, out: Shapes, /, input: Dims, **given: Any) -> Ax
 
 def _subscript(system: AxisSystem, input: Dims, index: Any) -> list[Axis | None]:
     """Return the axes of `input[index]`, with None for each that index tensors or lists produce."""
-    parts = list(index) if type(index) is tuple else [index]
-    require(not any(isinstance(part, bool) for part in parts), "an index without True or False")
+    parts = [_as_part(part) for part in (index if _has_parts(index) else [index])]
     remaining = list(input.axes)
     under_ellipsis = len(remaining) - sum(map(_dims_consumed, parts))
     axes: list[Axis | None] = []
@@ -137,9 +151,9 @@ def _subscript(system: AxisSystem, input: Dims, index: Any) -> list[Axis | None]
             require(remaining, "a dimension for each slice")
             axes.append(_slice(system, remaining.pop(0), part))
         else:
-            system.fix(*remaining[: _dims_consumed(part)], *getattr(part, "axes", ()))
+            system.fix(*remaining[: _dims_consumed(part)], *part.axes)
             remaining = remaining[_dims_consumed(part) :]
-            if count := _dims_produced(part):
+            if count := 1 if _is_mask(part) else part.ndim:
                 places.append(len(axes))
                 produced = max(produced, count)
     # Adjacent index tensors put their dimensions where they stand, and separated ones first.
@@ -147,27 +161,53 @@ def _subscript(system: AxisSystem, input: Dims, index: Any) -> list[Axis | None]
     return [*axes[:at], *[None] * produced, *axes[at:], *remaining]
 
 
+def _has_parts(index: Any) -> bool:
+    """Return whether torch reads a subscript as one index for each dimension.
+
+    That holds for a tuple, and for any other short sequence that has more than numbers in it:
+    `x[[rows, columns]]` is `x[rows, columns]`, while `x[[0, 1]]` picks two rows.
+    """
+    if type(index) is tuple:
+        return True
+    is_short = isinstance(index, Sequence) and len(index) < 32
+    return is_short and not all(isinstance(item, Number | np.generic) for item in index)
+
+
+def _as_part(part: Any) -> Any:
+    """Return one part of a subscript as None, `...`, a slice, or the `Dims` of an index tensor.
+
+    Torch makes a tensor of a sequence or an array, and an integer acts as a 0-d tensor does. No
+    axes are made for these, since their values are constants.
+    """
+    require(not isinstance(part, bool | np.bool_), "an index without True or False")
+    if part is None or part is ... or isinstance(part, slice | Dims):
+        return part
+    array = np.asarray(_with_numbers(part))
+    require(array.dtype.kind in "biuf", "an index that is made of numbers")
+    # Torch takes uint8 for a mask, as it does bool.
+    dtype = torch.bool if array.dtype in (np.bool_, np.uint8) else torch.int64
+    return Dims((ONE,) * array.ndim, array.shape, dtype)
+
+
+def _with_numbers(indices: Any) -> Any:
+    """Return nested sequences as lists, with a number in place of each one-element tensor."""
+    if isinstance(indices, Dims):
+        require(set(indices.axes) <= {ONE}, "only tensors of one element in a list of indices")
+        return False if _is_mask(indices) else 0
+    if isinstance(indices, Sequence) and not isinstance(indices, str):
+        return [_with_numbers(item) for item in indices]
+    return indices
+
+
+def _is_mask(index: Dims) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
+
+
 def _dims_consumed(part: Any) -> int:
     """Return how many of the input's dimensions one part of a subscript applies to."""
-    is_mask = isinstance(part, Dims) and part.dtype is torch.bool
-    return part.ndim if is_mask else 0 if part is None or part is ... else 1
-
-
-def _dims_produced(part: Any) -> int:
-    """Return how many dimensions an integer, tensor, array or list in a subscript produces."""
-    if isinstance(part, Dims):
-        return 1 if part.dtype is torch.bool else part.ndim
-    return _nesting_depth(part)
-
-
-def _nesting_depth(indices: Any) -> int:
-    if isinstance(indices, tuple | list | range):
-        return 1 + max(map(_nesting_depth, indices), default=0)
-    if isinstance(indices, np.ndarray):
-        return indices.ndim
-    # Torch reads a list with tensors or slices in it as if it were a tuple.
-    require(isinstance(indices, int | float | np.generic), "a list of plain numbers")
-    return 0
+    if isinstance(part, Dims) and _is_mask(part):
+        return part.ndim
+    return 0 if part is None or part is ... else 1
 
 
 def _slice(system: AxisSystem, axis: Axis, part: slice) -> Axis:
@@ -215,15 +255,27 @@ def along(*default_dims: int) -> Callable[..., list[Axes]]:
         default_dims: The dimensions of an op that has no `dim` argument, such as `tril`.
     """
 
-    def rule(system: AxisSystem, out: Shapes, /, input: Dims, **given: Any) -> list[Axes]:
-        dims = as_dims(given.get("dim", given.get("dims", default_dims)), input.ndim)
+    @knows(
+        operands="index source src value",
+        ignored="""alpha sparse_grad reduce include_self shifts dtype descending stable diagonal k
+        largest sorted""",
+    )
+    def rule(
+        system: AxisSystem,
+        out: Shapes,
+        /,
+        input: Dims,
+        operands: Sequence[Dims],
+        dim: Any = None,
+        dims: Any = default_dims,
+    ) -> list[Axes]:
+        dims = as_dims(dims if dim is None else dim, input.ndim)
         require(dims and len(out[0]) == input.ndim, "a call that does not flatten its input")
         axes = list(input.axes)
-        others = tensors_among(given)
-        for dim in dims:
-            system.fix(axes[dim], *(each.axes[dim] for each in others if each.ndim == input.ndim))
-            (axes[dim],) = system.new_fixed([out[0][dim]])
-        for other in others:
+        for at in dims:
+            system.fix(axes[at], *(each.axes[at] for each in operands if each.ndim == input.ndim))
+            (axes[at],) = system.new_fixed([out[0][at]])
+        for other in operands:
             if other.ndim != input.ndim:
                 system.fix(*other.axes)
                 continue

@@ -25,7 +25,12 @@ _ARITHMETIC = ShapeInference(broadcasts=True, rule=shape_rules.arithmetic)
 _pointwise("add sub", mixes_data=True, shapes=_ARITHMETIC)
 _pointwise("mul", shapes=_ARITHMETIC)
 _pointwise("torch.rsub", name="sub", mixes_data=True)
-_pointwise("where", mixes_data=True, values=ValueUse(decide_shape=_has_only_a_condition))
+_pointwise(
+    "where",
+    mixes_data=True,
+    values=ValueUse(decide_shape=_has_only_a_condition),
+    channels=computing.where,
+)
 _pointwise("div truediv", name="div")
 _pointwise("floordiv", name="floordiv")
 _pointwise("mod", name="remainder")

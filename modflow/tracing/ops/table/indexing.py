@@ -7,7 +7,14 @@ from torch import Tensor
 
 from modflow.tracing.ops import axes, index_checks
 from modflow.tracing.ops.channels import computing, slicing
-from modflow.tracing.ops.entry import Arguments, MemoryUse, ShapeInference, Spelling, ValueUse
+from modflow.tracing.ops.entry import (
+    Arguments,
+    MemoryUse,
+    ShapeInference,
+    Spelling,
+    ValueUse,
+    overload_of,
+)
 from modflow.tracing.ops.table.registry import always, define
 
 
@@ -33,6 +40,7 @@ def _infers_class_count(arguments: Arguments) -> bool:
 _SUBSCRIPT = ValueUse(decide_shape=_has_mask_index, check_indices=index_checks.subscript)
 define(
     "getitem",
+    spelling=Spelling(overloads=(overload_of("input", "key"),)),
     rearranges=axes.by_strides,
     memory=MemoryUse(is_view=True),
     values=_SUBSCRIPT,
@@ -41,7 +49,7 @@ define(
 define("aten::index", values=_SUBSCRIPT)
 define(
     "setitem",
-    spelling=Spelling(returns_nothing=True),
+    spelling=Spelling(overloads=(overload_of("input", "key", "value"),), returns_nothing=True),
     shapes=ShapeInference(meta_is_exact=True),
     memory=MemoryUse(overwrites=_selects_everything),
     values=ValueUse(check_indices=index_checks.subscript),

@@ -12,7 +12,9 @@ from modflow.tracing.ops.entry import (
     MemoryUse,
     Reads,
     ShapeInference,
+    Spelling,
     ValueUse,
+    overload_of,
 )
 from modflow.tracing.ops.table.registry import always, define
 
@@ -54,10 +56,16 @@ _copy("Tensor.data", memory=_VIEW, autograd=_DETACHES)
 _cast = partial(_copy, memory=_VIEW)
 _cast("Tensor.float Tensor.half Tensor.double Tensor.bfloat16 Tensor.long")
 _cast("to type_as", reads=Reads.FIRST, shapes=ShapeInference(changes_device=devices.to))
-_cast("Tensor.type", shapes=ShapeInference(changes_device=devices.cast))
+_TYPE = Spelling(overloads=(overload_of("input", dtype=None, non_blocking=False),))
+_cast("Tensor.type", spelling=_TYPE, shapes=ShapeInference(changes_device=devices.cast))
 _cast("Tensor.pin_memory", shapes=ShapeInference(changes_device=devices.pin), channels=None)
-for _type in ("cpu", "cuda", "xpu"):
-    _cast(f"Tensor.{_type}", shapes=ShapeInference(changes_device=devices.to_type(_type)))
+_cast("Tensor.cpu", shapes=ShapeInference(changes_device=devices.to_type("cpu")))
+for _type in ("cuda", "xpu"):
+    _cast(
+        f"Tensor.{_type}",
+        spelling=Spelling(overloads=(overload_of("input", device=None, non_blocking=False),)),
+        shapes=ShapeInference(changes_device=devices.to_type(_type)),
+    )
 define("Tensor.int Tensor.bool", channels=moving.unchanged)
 
 # Writes
@@ -76,7 +84,8 @@ _strided = partial(define, rearranges=axes.by_strides)
 _strided("permute", channels=moving.permute)
 _strided("transpose", channels=moving.transpose)
 _strided("mT", memory=_VIEW, channels=moving.transpose)
-define("swapaxes swapdims", channels=moving.transpose)
+define("swapdims", channels=moving.transpose)
+define("swapaxes", channels=moving.swapaxes)
 _strided("t", channels=moving.reverse_dims)
 _strided("T", memory=_VIEW, channels=moving.reverse_dims)
 _strided("movedim", channels=moving.movedim)
