@@ -20,11 +20,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatch
 from functools import reduce
+from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import resolve_name
 from torch.utils._pytree import tree_leaves, tree_map
 
 import modflow
@@ -38,6 +40,7 @@ RAISED = "raise an error"
 FAILURES = WRONG, INCONSISTENT, RAISED
 
 NUMPY_NAMES = {"dim": "axis", "keepdim": "keepdims", "input": "x", "other": "x2"}
+MOST_WITHOUT_GROUPS = 4  # If its first samples have no free group, an op likely has no rule.
 UNINITIALIZED = ("*empty*", "resize_*")  # These ops return whatever their memory held before.
 
 
@@ -66,7 +69,7 @@ class Call(NamedTuple):
         return [result for result in results if isinstance(result, Tensor)]
 
     def __str__(self):
-        name = getattr(self.function, "__qualname__", self.function)
+        name = resolve_name(self.function) or self.function
         keywords = (f"{name}={value!r}" for name, value in self.kwargs.items())
         return f"{name}({', '.join([*map(repr, self.args), *keywords])})"
 
@@ -83,7 +86,11 @@ class Probed(nn.Module):
     def forward(self):
         results = zip(self.call(self.operands), self.probes, strict=False)
         # `asinh` keeps one huge value from hiding the others.
-        return [(y.double().nan_to_num(3, 5, -7).asinh() * probe).sum() for y, probe in results]
+        weighted = [y.double().nan_to_num(3, 5, -7).asinh() * probe for y, probe in results]
+        # Only the dimensions that a layer sums over or produces are listed as groups, and `einsum`
+        # counts as a layer. So the operands are summed too.
+        tensors = [*weighted, *self.operands]
+        return [torch.einsum(f"{ascii_lowercase[: each.dim()]}->", each) for each in tensors]
 
 
 def check(call, tensors, used=None):
@@ -102,7 +109,7 @@ def check(call, tensors, used=None):
     except Exception as error:
         return RAISED, f"{type(error).__name__}: {error}"
     pairs = zip(found, model(), strict=True)
-    is_same = all(torch.allclose(*pair, rtol=1e-5, atol=1e-5) for pair in pairs)
+    is_same = all(torch.allclose(*pair, rtol=1e-5, atol=1e-5, equal_nan=True) for pair in pairs)
     spans = sorted(sorted((each.path, each.dim) for each in group.members) for group in free)
     return SAME if is_same else WRONG, spans
 
@@ -228,10 +235,13 @@ def check_op(info, most, most_respelled):
         most: How many samples to check.
         most_respelled: How many of them to check in each other kind of spelling.
     """
-    respelled = Counter()
+    respelled, verdicts = Counter(), Counter()
     for call, tensors, results in calls_of(info, most):
+        if verdicts == {FIXED: MOST_WITHOUT_GROUPS}:
+            break
         shapes = [tuple(each.shape) for each in tensors]
         verdict, groups = check(call, tensors)
+        verdicts[verdict] += 1
         yield "as given", verdict, f"{call} on {shapes}: {groups}"
         if len(results) > 1:  # Unused indices, as from `max`, leave more groups free.
             yield "first result only", check(call, tensors, 1)[0], f"{call} on {shapes}"

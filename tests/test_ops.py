@@ -66,9 +66,8 @@ def projected_lstm(y):
         ("repeat_interleave", lambda y: y.repeat_interleave(2)),
         ("repeat_interleave", lambda y: y.repeat_interleave(torch.tensor([1, 2, 1]), 0)),
         ("getitem", lambda y: y[True]),
-        ("getitem", lambda y: y[[torch.tensor(0), torch.tensor(1)], :]),
+        ("where", lambda y: torch.where(y[0] == y[0])[0]),
         ("prelu", lambda y: functional.prelu(y, torch.tensor(0.5))),
-        ("sum", lambda y: y.sum(np.int64(1))),
         ("gru", packed_gru),
         ("lstm", projected_lstm),
     ],
@@ -81,6 +80,8 @@ def test_a_form_that_a_rule_does_not_cover_fixes_the_channels(name, function):
     "function",
     [
         lambda y: y.argmax(0),
+        lambda y: y.sum(np.int64(1)),
+        lambda y: y[[torch.tensor(0), torch.tensor(1)], :],
         lambda y: y.chunk(2, 1)[0],
         lambda y: y[np.array([0, 2])],
         lambda y: y.sum().sum(0).transpose(0, 0),
@@ -110,7 +111,7 @@ def test_channels_are_followed_through_movedim(move):
 
 
 def test_a_bug_in_a_rule_is_not_taken_for_fixed_channels(monkeypatch):
-    def broken(system, out, /, input, **_):
+    def broken(system, out, /, input):
         return input.axes + 1
 
     monkeypatch.setattr(ops.lookup(torch.relu), "channels", broken)

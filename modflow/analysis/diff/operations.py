@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+from modflow.analysis.diff.spellings import usual_spelling, without_brackets
 from modflow.analysis.diff.tolerance import Tolerance
 from modflow.record import Operation, Record, Result
 from modflow.wording import shapes_text, shorten
@@ -50,6 +51,7 @@ class _Op:
     """An op with the origins of its operands, and of the in-place writes that it reads."""
 
     row: Operation
+    arguments: dict[str, Any]  # In their usual spelling, and without those that are ignored.
     operands: list[_Origin]
     writers: list[_Origin]
 
@@ -123,15 +125,18 @@ class _ComparableOps:
             if any(owners[each.call] != owner or each.kind == "output" for each in readers):
                 self._exports[at] = counts[owner] = counts.get(owner, 0) + 1
             if owner is not None and row.kind in ("op", "function", "output"):
-                operands = [
-                    each for place, each in enumerate(row.operands) if place not in row.patterns
-                ]
+                arguments, order = usual_spelling(row, rows)
+                arguments = {
+                    k: v for k, v in arguments.items() if k not in tolerance.ignored_arguments
+                }
+                by_place = dict(enumerate(row.operands))
+                operands = [by_place.get(place) for place in order if place not in row.patterns]
                 sources = (
                     [self._origin(each, owner) for each in part] for part in (operands, row.writers)
                 )
                 ops = self.ops.setdefault(owner, [])
                 self._places[at] = len(ops)
-                ops.append(_Op(row, next(sources), next(sources)))
+                ops.append(_Op(row, arguments, next(sources), next(sources)))
 
     def _used_rows(self) -> set[int]:
         """Return the rows that contribute to an output or to a layer's result.
@@ -221,10 +226,9 @@ def _describe_difference(
     before, after, name = old.row, new.row, _name(new)
     if _name(old) != name:
         return _name(old), name
-    arguments = [_compared_arguments(row, tolerance) for row in (before, after)]
-    for key in arguments[0] | arguments[1]:
-        values = [each.get(key, "default") for each in arguments]
-        if not tolerance.same(*values):
+    for key in old.arguments | new.arguments:
+        values = [each.arguments.get(key, "default") for each in (old, new)]
+        if not tolerance.same(*map(without_brackets, values)):
             return (
                 f"{name} {key}={_argument_text(values[0])}",
                 f"{name} {key}={_argument_text(values[1])}",
@@ -260,11 +264,6 @@ def _name(op: _Op | None) -> str:
 
 def _with_gradients(row: Operation) -> str:
     return row.name + ("" if row.grad_enabled and not row.detaches else " without gradients")
-
-
-def _compared_arguments(row: Operation, tolerance: Tolerance) -> dict[str, Any]:
-    """Return an op's arguments without those that this comparison ignores."""
-    return {k: v for k, v in (row.arguments or {}).items() if k not in tolerance.ignored_arguments}
 
 
 def _argument_text(value: Any) -> str:

@@ -80,11 +80,10 @@ define("max min", channels=computing.max_or_min)
 _product = partial(define, cost=costs.product, shapes=_EXACT)
 _MATMUL = ShapeInference(rule=shape_rules.matmul, meta_is_exact=True)
 _product(
-    "torch.matmul linalg.matmul Tensor.matmul Tensor.__matmul__",
+    "torch.matmul linalg.matmul Tensor.matmul Tensor.__matmul__ aten::matmul",
     shapes=_MATMUL,
     channels=computing.matmul,
 )
-_product("aten::matmul", shapes=_MATMUL)
 _product(
     "addmm",
     shapes=ShapeInference(rule=shape_rules.addmm, meta_is_exact=True),
