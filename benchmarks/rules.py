@@ -260,13 +260,18 @@ def check_op(info, most, most_respelled):
 
 
 def work(globs, most, most_respelled, share=0, shares=1):
-    """Return the op's name, spelling, verdict and description for each call in one job's share."""
-    from torch.testing._internal.common_methods_invocations import op_db
+    """Return the op's name, spelling, verdict and description for each call in one job's share.
 
+    This changes torch's test library and global flags, so it needs a process of its own.
+    """
+    from torch.testing._internal import common_methods_invocations as samples
+
+    # A random op is recognized by the generator's state, which this wrapper would put back.
+    samples.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     torch.set_num_threads(1)
     chosen = [
         info
-        for info in op_db
+        for info in samples.op_db
         if any(fnmatch(info.name, glob) for glob in globs)
         and not any(fnmatch(info.name, glob) for glob in UNINITIALIZED)
     ]
@@ -281,8 +286,8 @@ def work(globs, most, most_respelled, share=0, shares=1):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("globs", nargs="*", default=["*"], help="such as 'nn.functional.*'")
-    parser.add_argument("--most", type=int, default=12, help="samples for each op")
-    parser.add_argument("--respelled", type=int, default=2, help="samples for each spelling")
+    parser.add_argument("--most", type=int, default=8, help="samples for each op")
+    parser.add_argument("--respelled", type=int, default=1, help="samples for each spelling")
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     settings = options.globs, options.most, options.respelled

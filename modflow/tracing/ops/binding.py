@@ -65,11 +65,11 @@ _DEPRECATED_ORDERS = {
     },
 }
 
-_NUMBERS = (int, float, complex, np.number, np.bool_)
+_NUMBERS = (int, float, complex, np.number, np.bool_, torch.SymInt, torch.SymFloat)
 # The Python types that can be passed for each type in a schema. Any other type takes anything.
 _PYTHON_TYPES: dict[str, Any] = {
     "Tensor": Operand,
-    "int": int,
+    "int": (int, torch.SymInt),
     "float": _NUMBERS,
     "complex": _NUMBERS,
     "number": _NUMBERS,

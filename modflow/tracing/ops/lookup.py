@@ -84,7 +84,11 @@ def _describe(func: Any) -> Op:
     schemas = list(map(torch_compat.schema, overloads))
     tags = {tag for overload in overloads for tag in overload.tags}
     is_foreach = namespace == "aten" and spelled.startswith("_foreach_")
-    is_pointwise = namespace == "aten" and torch.Tag.pointwise in tags
+    # Some in-place forms, such as `abs_`, lack the tag that their op has.
+    forms_of_op = torch_compat.aten_overloads(name) if in_place and namespace == "aten" else []
+    is_pointwise = namespace == "aten" and any(
+        torch.Tag.pointwise in each.tags for each in (*overloads, *forms_of_op)
+    )
     method = _method_name(func, spelled)
     is_python = inspect.isfunction(inspect.unwrap(func))
     is_parsed = namespace == "aten" and not (dispatcher_name or is_python)

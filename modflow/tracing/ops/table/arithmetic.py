@@ -51,10 +51,19 @@ define(
     multiply divide subtract negative""",
     channels=computing.pointwise,
 )
+# Torch does not tag these other names of pointwise ops.
+define(
+    """absolute arccos arccosh arcsin arcsinh arctan arctanh arctan2 fix greater greater_equal less
+    less_equal not_equal aten::log_sigmoid special.digamma special.erf special.erfc special.erfinv
+    special.exp2 special.expit special.expm1 special.gammainc special.gammaincc special.gammaln
+    special.i0 special.log1p special.logit special.multigammaln special.polygamma special.psi
+    special.round special.sinc special.xlogy""",
+    channels=computing.pointwise,
+)
 
 # Normalizing along a dimension
 define("softmax log_softmax normalize", shapes=_BROADCASTS, channels=moving.unchanged)
-define("softmin", channels=moving.unchanged)
+define("softmin special.softmax special.log_softmax", channels=moving.unchanged)
 
 # Randomness
 define(
@@ -71,7 +80,7 @@ define("multinomial", values=ValueUse(can_be_invalid=True))
 define("mean sum", shapes=ShapeInference(rule=shape_rules.reduction), channels=computing.reduction)
 define(
     """var std var_mean std_mean amax amin norm linalg.norm linalg.vector_norm logsumexp any all
-    prod""",
+    prod special.logsumexp""",
     channels=computing.reduction,
 )
 define("max min", channels=computing.max_or_min)

@@ -82,7 +82,7 @@ define("grid_sample", channels=layers.sampling)
 # Without `is_vetted`, ops from outside torch count as having an unknown cost.
 define("torchvision::roi_align torchvision::roi_pool", is_vetted=True, channels=layers.sampling)
 define("pad", shapes=_EXACT, channels=layers.pad)
-define("Tensor.unfold", channels=layers.sliding_windows)
+define("Tensor.unfold aten::unfold", channels=layers.sliding_windows)
 define(
     "nn.functional.unfold pixel_shuffle pixel_unshuffle", shapes=_EXACT, channels=layers.patches(2)
 )

@@ -27,7 +27,8 @@ def define(names: str, **facts: Any) -> None:
     Args:
         names: Op names, separated by spaces. `add` means every spelling: the function, method,
             operator, in-place form and dispatcher op. `Tensor.float` means that one object,
-            `Tensor.data=` an attribute's setter, and `aten::index` a dispatcher op.
+            `Tensor.data=` an attribute's setter, and `aten::index` a dispatcher op. A name in
+            `linalg` or `special` means the function and its dispatcher op.
     """
     facts.setdefault("is_vetted", facts.keys() != {"channels"})
     entry = Op(**facts)
@@ -47,6 +48,8 @@ def _keys(name: str) -> Iterator[Any]:
     if "::" in name:
         yield name
     elif "." in name:
+        if name.startswith(("linalg.", "special.")):
+            yield f"aten::{name.replace('.', '_')}"
         found: Any = torch
         for part in name.removeprefix("torch.").removesuffix("=").split("."):
             found = getattr(found, part, None)
