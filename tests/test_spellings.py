@@ -116,6 +116,8 @@ ALL = slice(None)
         (lambda y: torch.max(y, 2)[0], [0, 1, 2]),
         (lambda y: torch.max(y, 2)[1], [0, 1]),
         (lambda y: y.var(1), [0, 1, 2]),
+        (lambda y: y.swapaxes(0, 2).cumsum(0), [0, 1]),
+        (lambda y: torch.special.erf(y.abs_()), [0, 1, 2]),
         (lambda y: y.sort(axis=1)[0], [0, 2]),
         (lambda y: y.cumsum(axis=np.int32(0)), [1, 2]),
         (lambda y: torch.addmm(y[0], y[1], y[2], beta=torch.tensor(2.0)), [1, 2]),
