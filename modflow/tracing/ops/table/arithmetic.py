@@ -25,7 +25,12 @@ _ARITHMETIC = ShapeInference(broadcasts=True, rule=shape_rules.arithmetic)
 _pointwise("add sub", mixes_data=True, shapes=_ARITHMETIC)
 _pointwise("mul", shapes=_ARITHMETIC)
 _pointwise("torch.rsub", name="sub", mixes_data=True)
-_pointwise("where", mixes_data=True, values=ValueUse(decide_shape=_has_only_a_condition))
+_pointwise(
+    "where",
+    mixes_data=True,
+    values=ValueUse(decide_shape=_has_only_a_condition),
+    channels=computing.where,
+)
 _pointwise("div truediv", name="div")
 _pointwise("floordiv", name="floordiv")
 _pointwise("mod", name="remainder")
@@ -46,10 +51,19 @@ define(
     multiply divide subtract negative""",
     channels=computing.pointwise,
 )
+# Torch does not tag these other names of pointwise ops.
+define(
+    """absolute arccos arccosh arcsin arcsinh arctan arctanh arctan2 fix greater greater_equal less
+    less_equal not_equal aten::log_sigmoid special.digamma special.erf special.erfc special.erfinv
+    special.exp2 special.expit special.expm1 special.gammainc special.gammaincc special.gammaln
+    special.i0 special.log1p special.logit special.multigammaln special.polygamma special.psi
+    special.round special.sinc special.xlogy""",
+    channels=computing.pointwise,
+)
 
 # Normalizing along a dimension
 define("softmax log_softmax normalize", shapes=_BROADCASTS, channels=moving.unchanged)
-define("softmin", channels=moving.unchanged)
+define("softmin special.softmax special.log_softmax", channels=moving.unchanged)
 
 # Randomness
 define(
@@ -66,7 +80,7 @@ define("multinomial", values=ValueUse(can_be_invalid=True))
 define("mean sum", shapes=ShapeInference(rule=shape_rules.reduction), channels=computing.reduction)
 define(
     """var std var_mean std_mean amax amin norm linalg.norm linalg.vector_norm logsumexp any all
-    prod""",
+    prod special.logsumexp""",
     channels=computing.reduction,
 )
 define("max min", channels=computing.max_or_min)
@@ -75,11 +89,10 @@ define("max min", channels=computing.max_or_min)
 _product = partial(define, cost=costs.product, shapes=_EXACT)
 _MATMUL = ShapeInference(rule=shape_rules.matmul, meta_is_exact=True)
 _product(
-    "torch.matmul linalg.matmul Tensor.matmul Tensor.__matmul__",
+    "torch.matmul linalg.matmul Tensor.matmul Tensor.__matmul__ aten::matmul",
     shapes=_MATMUL,
     channels=computing.matmul,
 )
-_product("aten::matmul", shapes=_MATMUL)
 _product(
     "addmm",
     shapes=ShapeInference(rule=shape_rules.addmm, meta_is_exact=True),
