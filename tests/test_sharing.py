@@ -8,6 +8,7 @@ import threading
 import types
 import weakref
 from collections import defaultdict, deque
+from pathlib import Path
 
 import pytest
 import torch
@@ -308,3 +309,13 @@ def test_converting_writes_to_no_global_of_the_users():
     space["other"] = model.gate
     part.double()
     assert space["other"] is model.gate
+
+
+@each_result
+def test_keys_that_hash_by_their_contents(make):
+    def body(m, x):
+        return m.a(x) * m.scales[Path("a"), m.a] * (Path("b") in m.known)
+
+    model, x = large(body, known=frozenset([Path("b")])), torch.randn(SIZE)
+    model.scales = {(Path("a"), model.a): 2}
+    assert_close(make(modflow.trace(model, SIZE)).train()(x), model(x))

@@ -121,7 +121,9 @@ class ModelCopier:
             return kind(of(target_of(value)))
         if kind in weakref.ProxyTypes:
             return weakref.proxy(of(target_of(value)))
-        if kind in (tuple, frozenset) or (issubclass(kind, tuple) and hasattr(kind, "_make")):
+        if kind is frozenset:
+            return _changed_key(value, of)
+        if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make")):
             return getattr(kind, "_make", kind)(map(of, value))
         if kind is types.MethodType:
             return kind(of(value.__func__), of(value.__self__))
@@ -267,12 +269,7 @@ def refill(target: Any, source: Any, change: Callable[[Any], Any]) -> None:
 
 def _refill_items(target: Any, source: Any, change: Callable[[Any], Any]) -> None:
     """Refill a container through its built-in base class, since a subclass may forbid changes."""
-
-    def changed_key(key: Any) -> Any:
-        # A key that hashes by its contents cannot be an empty copy.
-        is_by_value = isinstance(type(key).__hash__, types.FunctionType)
-        return key if is_by_value and not isinstance(key, Tensor) else change(key)
-
+    changed_key = partial(_changed_key, change=change)
     if isinstance(target, dict):
         base: Any = OrderedDict if isinstance(target, OrderedDict) else dict
         items = [(changed_key(key), change(item)) for key, item in base.items(source)]
@@ -290,6 +287,14 @@ def _refill_items(target: Any, source: Any, change: Callable[[Any], Any]) -> Non
         items = list(map(change, base.__iter__(source)))
         base.clear(target)
         base.extend(target, items)
+
+
+def _changed_key(key: Any, change: Callable[[Any], Any]) -> Any:
+    """Return `change(key)`, unless the key hashes by its contents: its copy may still be empty."""
+    if type(key) in (tuple, frozenset):
+        return type(key)(_changed_key(item, change) for item in key)
+    is_by_value = isinstance(type(key).__hash__, types.FunctionType) or isinstance(key, tuple)
+    return key if is_by_value and not isinstance(key, Tensor) else change(key)
 
 
 def _changed_values(items: Mapping[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:

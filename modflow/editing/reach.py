@@ -42,7 +42,10 @@ _IMMUTABLE: tuple[type, ...] = (
     *(tuple, frozenset, slice, partial, property, *_WEAK),
     *(types.FunctionType, types.MethodType, types.BuiltinMethodType, types.CellType),
 )
-_CONSTANT = (type, types.ModuleType, types.CodeType, enum.Enum, str, bytes, int, float, np.generic)
+_CONSTANT = (
+    *(str, bytes, int, float, np.generic, enum.Enum),
+    *(type, types.ModuleType, types.CodeType, types.FrameType, types.TracebackType),
+)
 # The objects of these packages stand for something outside Python, or for the whole process.
 _LIVE_PACKAGES = (
     *("logging.", "threading.", "_thread.", "queue.", "io.", "_io.", "socket.", "tempfile."),
@@ -141,6 +144,9 @@ class Reach:
             for held in (*(value.__closure__ or ()), *defaults, *vars(value).values()):
                 yield held, True
             yield from ((held, False) for held in globals_of(value).values())
+        elif kind is types.GeneratorType:
+            variables = value.gi_frame.f_locals if value.gi_frame else {}
+            yield from ((held, False) for held in variables.values())
         elif kind is CACHED_FUNCTION:
             yield value.__wrapped__, True
         else:
