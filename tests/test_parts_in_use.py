@@ -2,6 +2,7 @@
 
 import copy
 import types
+from collections import defaultdict
 from functools import partial
 
 import pytest
@@ -327,3 +328,44 @@ def test_a_cut_and_a_checkpoint(cut, reentrant):
 def test_a_part_that_ends_inside_a_closed_layer():
     head = modflow.trace(Tower(), SIZE).extract("blocks.1.norm")
     assert "blocks.1>out" in edges(modflow.layer_graph(head, SIZE, layers=(Residual, nn.Linear)))
+
+
+def test_an_argument_that_the_head_left_out_has_its_default():
+    model, x = Masking(None), torch.randn(SIZE)
+    head, tail = halves(model, "a", input_kwargs={"mask": torch.rand(SIZE), "scale": 3.0})
+    assert_close(tail(head(x)), model(x))
+
+
+def test_a_trial_leaves_no_update_in_a_parameter():
+    def body(m, x):
+        m.steps.data += 1
+        assert x.isfinite().all()
+        return m.b(m.a(x)) * m.steps
+
+    model = Net(body, steps=nn.Parameter(torch.zeros(())))
+    halves(model, "a")[1](torch.randn(SIZE))
+    assert model.steps == 1
+
+
+def test_a_warm_up_on_zeros_settles_nothing():
+    tail = halves(large(lambda m, x: m.a(x.mean(1)) * x.size(1)), "a", size=(2, 5, 4))[1]
+    tail(torch.zeros(SIZE))
+    with pytest.raises(ModflowError, match="Pass x= too"):
+        tail(torch.ones(SIZE))
+
+
+def test_lists_that_a_hook_makes_later_get_no_absent_tensor():
+    model, seen = Net(chain), defaultdict(list)
+    model.b.register_forward_hook(lambda module, args, y: seen["b"].append(y))
+    tail = halves(model, "b")[1]
+    seen.clear()
+    model(torch.randn(SIZE))
+    tail(torch.randn(SIZE))
+    assert list(map(type, seen["b"])) == [torch.Tensor]
+
+
+@pytest.mark.skipif(not hasattr(torch.compiler, "is_exporting"), reason="needs a newer torch")
+def test_an_exported_output_is_safe_from_later_writes():
+    model, x = Net(lambda m, x: m.b(m.a(x).relu_())), torch.randn(8, 4)
+    head = modflow.trace(model, SIZE).extract("a")
+    assert_close(torch.export.export(head, (x,)).module()(x), model.a(x))

@@ -341,3 +341,25 @@ def test_an_edited_graph_of_a_model_with_a_global_cache():
     traced = modflow.trace(model, SIZE)
     next(node for node in traced.graph.nodes if node.target == "relu").target = "tanh"
     assert_close(traced.graph_module()(x), model.a(x).tanh() + table())
+
+
+def test_an_argument_that_is_left_out_shifts_no_other():
+    class Optional(Net):
+        def forward(self, x, scale=1, shift=0):
+            return self.a(x) * scale + shift
+
+    model, x = Optional(None), torch.randn(SIZE)
+    replay = modflow.trace(model, input_data=(x, 2, 3)).graph_module()
+    assert_close(replay(x, shift=5), model(x, shift=5))
+
+
+def test_a_train_that_merges_weights_does_not_reach_the_model():
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            self.weight.data += self.training - mode
+            return super().train(mode)
+
+    model = nn.Sequential(Merging(4, 4)).eval()
+    before = model[0].weight.clone()
+    assert modflow.trace(model, SIZE).graph_module().train().get_submodule("0").training
+    assert torch.equal(model[0].weight, before)

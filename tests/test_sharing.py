@@ -3,6 +3,7 @@
 import copy
 import functools
 import logging
+import random
 import sys
 import threading
 import types
@@ -10,6 +11,7 @@ import weakref
 from collections import defaultdict, deque
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import fx, nn
@@ -319,3 +321,23 @@ def test_keys_that_hash_by_their_contents(make):
     model, x = large(body, known=frozenset([Path("b")])), torch.randn(SIZE)
     model.scales = {(Path("a"), model.a): 2}
     assert_close(make(modflow.trace(model, SIZE)).train()(x), model(x))
+
+
+@each_result
+def test_a_global_generator_still_follows_its_seed(make):
+    model = large(
+        lambda m, x: m.a(x) * m.draw() + m.other(), draw=np.random.rand, other=random.random
+    )
+    result, x, results = make(modflow.trace(model, SIZE)), torch.randn(SIZE), []
+    for each in (result, model):
+        np.random.seed(0)
+        random.seed(0)
+        results.append(each(x))
+    assert_close(*results)
+
+
+@sharing_results
+def test_a_converted_norm_counts_its_own_batches(make):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    make(modflow.trace(model, SIZE, mode="train")).double()(torch.randn(SIZE).double())
+    assert model[1].num_batches_tracked == 0

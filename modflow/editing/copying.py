@@ -9,6 +9,7 @@ those, and fills it afterwards. That handles cycles, and models too deep for rec
 from __future__ import annotations
 
 import copy
+import struct
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -158,11 +159,11 @@ class ModelCopier:
         if issubclass(kind, partial):
             return partial.__new__(kind, of(value.func))
         base: Any = next(each for each in _BASES if issubclass(kind, each))
-        if hasattr(kind, "__deepcopy__"):
+        if hasattr(kind, "__deepcopy__") or _has_state_in_c(kind, base):
             return None
         try:
             empty = base.__new__(kind)
-        except TypeError:  # The class keeps part of its state in C.
+        except TypeError:  # Only a constructor in C can make an instance.
             return None
         if base is deque:
             deque.__init__(empty, (), value.maxlen)
@@ -287,6 +288,19 @@ def _refill_items(target: Any, source: Any, change: Callable[[Any], Any]) -> Non
         items = list(map(change, base.__iter__(source)))
         base.clear(target)
         base.extend(target, items)
+
+
+def _has_state_in_c(kind: type, base: type) -> bool:
+    """Tell whether an instance has more memory than its built-in base and its attributes need."""
+    slots = sum(
+        isinstance(member, types.MemberDescriptorType)
+        for cls in kind.__mro__
+        if "__slots__" in vars(cls)
+        for member in vars(cls).values()
+    )
+    offsets = ("__dictoffset__", "__weakrefoffset__")
+    slots += sum(getattr(kind, name) > 0 >= getattr(base, name) for name in offsets)
+    return kind.__basicsize__ > base.__basicsize__ + slots * struct.calcsize("P")
 
 
 def _changed_key(key: Any, change: Callable[[Any], Any]) -> Any:

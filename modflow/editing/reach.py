@@ -18,6 +18,7 @@ from __future__ import annotations
 import dis
 import enum
 import gc
+import random
 import sys
 import types
 import weakref
@@ -45,6 +46,10 @@ _IMMUTABLE: tuple[type, ...] = (
 _CONSTANT = (
     *(str, bytes, int, float, np.generic, enum.Enum),
     *(type, types.ModuleType, types.CodeType, types.FrameType, types.TracebackType),
+)
+# `self.draw = np.random.rand` is a method of such a generator, and must go on following its seed.
+_GLOBAL_GENERATORS = frozenset(
+    map(id, (random.random.__self__, np.random.rand.__self__, torch.default_generator))  # type: ignore[attr-defined]
 )
 # The objects of these packages stand for something outside Python, or for the whole process.
 _LIVE_PACKAGES = (
@@ -85,7 +90,10 @@ class Reach:
         self.outside_functions = [each for each in shared if type(each) is types.FunctionType]
 
     def keep(self, snapshot: Snapshot, *, owned: bool) -> None:
-        """Save the owned objects, or all others. A snapshot alone does not look into functions."""
+        """Add the owned objects to `snapshot` if `owned`, and otherwise the rest.
+
+        A snapshot would not find those that lie behind a function by itself.
+        """
         for key, value in self._found.items():
             if (key in self._is_owned) == owned and not issubclass(type(value), nn.Module):
                 snapshot.keep(value, depth=1)
@@ -213,7 +221,7 @@ def _is_importable(value: Any) -> bool:
 def _is_never_copied(value: Any) -> bool:
     """Tell whether a value is a constant, a live resource, or a marker that code tests by `is`."""
     kind: Any = type(value)
-    if _is_shared_kind(kind):
+    if _is_shared_kind(kind) or id(value) in _GLOBAL_GENERATORS:
         return True
     if kind.__new__ is not object.__new__ or attributes(value):
         return False

@@ -29,7 +29,7 @@ from modflow.tracing.modules.layers import walk
 
 Convert = Callable[[Tensor], Tensor]
 
-_lent: Any = WeakIdKeyDictionary()  # Its keys are the parameters that some result shares.
+_lent: Any = WeakIdKeyDictionary()  # Its keys are the tensors that some result shares.
 
 
 def protect(modules: Iterable[nn.Module], weight_holders: Sequence[Any]) -> None:
@@ -39,11 +39,11 @@ def protect(modules: Iterable[nn.Module], weight_holders: Sequence[Any]) -> None
     """
     for module in modules:
         vars(module)[torch_compat.APPLY] = _ApplyToOwnWeights(module, weight_holders)
-        lend(weight for _, weight in torch_compat.parameters(module))
+        lend(tensor for _, _, tensor in torch_compat.own_slots(module))
 
 
 def lend(weights: Iterable[Tensor]) -> None:
-    """Note that a result shares these parameters, so that `converted` replaces them."""
+    """Note that a result shares these tensors, so that `converted` replaces them."""
     for weight in weights:
         _lent[weight] = None
 
@@ -72,7 +72,7 @@ class _ApplyToOwnWeights:
 
 
 def unshare(roots: Sequence[nn.Module], fn: Convert) -> None:
-    """Replace each shared parameter that `fn` would change with a converted one."""
+    """Replace each shared tensor that `fn` would change with a converted one."""
     swap_tensors(roots, lambda tensor: converted(tensor, fn) if tensor in _lent else tensor)
 
 
@@ -80,6 +80,10 @@ def converted(tensor: Tensor, fn: Convert) -> Tensor:
     """Return `fn(tensor)`. A parameter that is not shared is converted in place, as in torch."""
     with torch.no_grad():
         new = fn(tensor)
+    if new is tensor and tensor in _lent and not tensor.is_floating_point():
+        # A counter must not stay shared when the statistics that it counts get another dtype.
+        probe = torch.empty(0, device=tensor.device)
+        new = tensor if fn(probe) is probe or isinstance(tensor, nn.Parameter) else tensor.clone()
     if new is tensor or not isinstance(tensor, nn.Parameter):
         return new
     if tensor in _lent or new.is_meta != tensor.is_meta:

@@ -21,7 +21,7 @@ from modflow.tracing.recording.call_site import MODEL_BOUNDARY
 
 
 def loses_gradient(*, is_input: bool, is_op: bool) -> bool:
-    """Tell whether a cut at the running code gets no right gradient.
+    """Tell whether cutting at the current call would give wrong gradients.
 
     That is so inside an `autograd.Function`, which a reentrant checkpoint is. For any other
     checkpoint, a tail that starts at a module finds out in the backward pass; see `hooks.py`.

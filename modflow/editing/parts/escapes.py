@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -57,7 +57,7 @@ class CallersArguments:
             self._log.run()
 
     def check(self, lacks_values: Callable[[Tensor], object]) -> None:
-        """Raise if an object now holds a tensor that is absent, or that missed a write."""
+        """Raise if an object now holds a tensor that is absent, or whose update was skipped."""
         for name, each in self._mutable.items():
             if any(type(x) is Absent or lacks_values(x) for x in nested.tensors_in(each)):
                 raise ModflowError(
@@ -105,9 +105,12 @@ def outside_stores(reach: Reach) -> list[Any]:
 
 
 @contextmanager
-def removing_absent_tensors(stores: Iterable[Any]) -> Iterator[None]:
+def removing_absent_tensors(stores: Sequence[Any]) -> Iterator[None]:
     """Take out of these objects whatever the enclosed code adds that holds an absent tensor."""
-    cleanups = list(filter(None, map(_cleanup_for, stores)))
+    # A `defaultdict(list)` may have gained lists since the part was made.
+    inner = (each for store in stores if isinstance(store, dict) for each in store.values())
+    lists = [each for each in inner if type(each) in (list, dict)]
+    cleanups = list(filter(None, map(_cleanup_for, {id(x): x for x in (*lists, *stores)}.values())))
     try:
         yield
     finally:

@@ -10,6 +10,7 @@ import inspect
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,7 +30,7 @@ from modflow.saved import Fields, Saved
 from modflow.tracing.inputs.example import signature, unwrap
 from modflow.tracing.nested import tensors_in
 
-_UNSAVED = ("originals", "outside", "buffers", "cache", "verdicts")
+_UNSAVED = ("originals", "outside", "buffers", "cache", "verdicts", "model_name")
 
 
 @dataclass(eq=False, repr=False)
@@ -59,10 +60,11 @@ class Extraction(Saved):
     cache: ResultCache = field(default_factory=ResultCache)
     verdicts: dict[Hashable, bool] = field(default_factory=dict)  # See `trials.py`.
 
-    @property
+    @cached_property
     def model_name(self) -> str:
         """A name that the parts of one model have in common, even after saving and loading."""
-        return f"{type(self.model).__module__}.{type(self.model).__qualname__}"
+        cls, names = type(self.model), ", ".join(each.name for each in self.parameters())
+        return f"{cls.__module__}.{cls.__qualname__}({names})"
 
     def _saved_fields(self) -> Fields:
         return {name: item for name, item in vars(self).items() if name not in _UNSAVED}

@@ -24,7 +24,8 @@ _calls: Any = WeakIdKeyDictionary()  # for each storage: pairs of a result's sha
 class HeadCall:
     """The model's arguments in the run that made a tensor."""
 
-    model: str  # the name of the model's class
+    model: str  # see `Extraction.model_name`
+    names: frozenset[str]  # of all arguments that were passed
     positional: Sequence[str]  # the names of the arguments that were passed by position
     # The tensors that the trace had too, as absent ones. They are not kept alive, since a tail
     # knows to ask for them if it needs their values.
@@ -44,7 +45,7 @@ def describe(
                 sizes[name] = absent
             else:
                 others[name] = given
-    return HeadCall(model, positional, sizes, others)
+    return HeadCall(model, frozenset(arguments), positional, sizes, others)
 
 
 def remember(results: Any, call: HeadCall) -> None:

@@ -74,6 +74,8 @@ class Extracted(bases.RunsAnother):
         """Set the mode of the whole copy of the model, whose code may read any module's flag."""
         extraction = self._extraction
         listing.sync_to_model(extraction.listings)
+        if mode != extraction.model.training:
+            extraction.verdicts.clear()  # Other code may run in this mode.
         models.set_training(extraction.model, mode)
         listing.sync_from_model(extraction.listings)
         return self

@@ -182,11 +182,12 @@ class Run:
         if sources := self.executor.sources_of_all(tensors):
             raise ValuesNeeded(sources)
         is_last = len(self.results) + 1 == self._output_count
+        is_exporting = getattr(torch.compiler, "is_exporting", bool)()
         # Later ops may write to an output in place, and the user must not get an `Absent`.
-        if not is_last or Absent in map(type, tensors):
+        if not is_last or is_exporting or Absent in map(type, tensors):
             result = models.map_tensors(result, lambda tensor: absent.resolve(tensor).clone())
         self.results[point.name] = result
-        if is_last and getattr(torch.compiler, "is_exporting", bool)():
+        if is_last and is_exporting:
             # `torch.export` cannot leave a module by an exception, so the rest runs as skipped.
             self.executor.skip_depth += 1
         elif is_last:

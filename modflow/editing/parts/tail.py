@@ -45,7 +45,7 @@ class TailCall:
         self._placeholders = {
             name: placeholder
             for name, placeholder in extraction.arguments.items()
-            if name not in self._model_kwargs
+            if name not in self._model_kwargs and (not self._head or name in self._head.names)
         }
         # The shapes of all that was passed, in the trace and now. Guesses come from the difference.
         self._traced_shapes = _traced_input_shapes(extraction)
@@ -83,9 +83,12 @@ class TailCall:
                 self._extraction.cache[self._guess_key] = guess
                 if run.executor.size_was_read and trials.are_possible():
                     self._check_guess_is_unambiguous(placeholders)
-            # A further part may go on from these results. It must not take a guess for a fact.
-            known = self._model_kwargs | (placeholders if guess is None else {})
-            heads.remember(run.results, self._extraction.describe_call(self._positional, known))
+            note = self._extraction.describe_call(
+                self._positional, placeholders | self._model_kwargs
+            )
+            for name in () if guess is None else placeholders:
+                note.sizes.pop(name, None)  # A further part must not take a guess for a fact.
+            heads.remember(run.results, note)
             return run.results
         raise ModflowError(self._explain_no_size_fits(cause)) from cause
 
@@ -146,8 +149,7 @@ class TailCall:
             outcome = trials.trial(extraction, self._call(other))
             if isinstance(outcome, BaseException):
                 return False
-            # Empty results, as from a detector that found nothing, are equal at any size.
-            is_conclusive &= all(tensor.numel() for tensor in outcome)
+            is_conclusive &= trials.is_telling(outcome)
             return not trials.are_same(own(), outcome)
 
         problem = (

@@ -21,14 +21,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from modflow.editing import models
 from modflow.editing.parts.absent import Absent, ValuesNeeded, WrongPlaceholderSize
 from modflow.editing.parts.absent_ops import ResultCache, verdict_key
 from modflow.editing.parts.extraction import Extraction
 from modflow.editing.parts.run import Call, Run
-from modflow.tracing import nested, torch_compat
+from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.modules import intercept, random_state
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.snapshot import Snapshot, same_bytes
@@ -55,7 +56,8 @@ def verify_checks(extraction: Extraction, call: Call, run: Run) -> None:
                 expected = trial(extraction, call) if expected is None else expected
                 if not (is_harmless := are_same(outcome, expected)):
                     break
-        extraction.verdicts[verdict_key(key)] = is_harmless
+        if not is_harmless or expected is None or is_telling(expected):
+            extraction.verdicts[verdict_key(key)] = is_harmless
         if not is_harmless:
             extraction.cache.clear()  # Some of its results may rest on the assumption.
             raise needed
@@ -88,7 +90,8 @@ def trial(extraction: Extraction, call: Call, answers: dict[str, Any] | None = N
         run = other.new_run()
         try:
             args, kwargs = models.map_tensors((call.args, call.kwargs), _fresh)
-            run.start(Call(call.given, args, kwargs))
+            with _KeepWeights(extraction.model, snapshot):
+                run.start(Call(call.given, args, kwargs))
         except (Exception, ValuesNeeded, WrongPlaceholderSize) as error:
             return error
         return nested.tensors_in(models.map_tensors(run.results, Tensor.clone))
@@ -103,6 +106,31 @@ def are_same(first: Outcome, second: Outcome) -> bool:
     if isinstance(first, BaseException) or isinstance(second, BaseException):
         return False
     return len(first) == len(second) and all(map(same_bytes, first, second))
+
+
+def is_telling(outcome: Outcome) -> bool:
+    """Tell whether two runs with these outputs say anything about later calls by being equal.
+
+    Zeros do not, as from a warm-up, and nor do the empty results of a detector that found nothing.
+    """
+    if isinstance(outcome, BaseException):
+        return False
+    return all(x.numel() for x in outcome) and any(x.is_quantized or x.any() for x in outcome)
+
+
+class _KeepWeights(TorchFunctionMode):
+    """Saves a parameter just before an op writes to it, as the update of a codebook does."""
+
+    def __init__(self, model: nn.Module, snapshot: Snapshot) -> None:
+        weights = (each for each in model.parameters() if isinstance(each, nn.Parameter))
+        self._storages, self._snapshot = set(map(torch_compat.storage_of, weights)), snapshot
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        signature, tensors = ops.signature_of(ops.lookup(func), args, kwargs or {})
+        for tensor in map(tensors.__getitem__, signature.written):
+            if type(tensor) is not Absent and torch_compat.storage_of(tensor) in self._storages:
+                self._snapshot.keep_tensor(tensor)
+        return func(*args, **(kwargs or {}))
 
 
 def _fresh(tensor: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ class Comparison:
     Attributes:
         unchanged: The ops that were compared and have the same arguments.
         changed: For each op with another argument that is no size, its old and its new value.
-        other_branch: Where and how the runs part, if they do so for no good reason.
+        other_branch: Where and how the runs diverge, unless changed activations explain it.
     """
 
     unchanged: set[fx.Node] = field(default_factory=set)

@@ -7,7 +7,8 @@ groups halved is traced, and `comparison.py` lists the ops whose other arguments
 If there are any, further copies tell which groups are the cause. Each halves the groups whose
 position has a certain bit set or clear, and a group is cleared of an op that stays the same while
 the group is halved. Of four groups, an op that changes with {1, 3} and {2, 3} but not with {0, 2}
-or {0, 1} depends on group 3. So 1,000 groups take 20 traces, however many of them are causes.
+or {0, 1} depends on group 3. So 1,000 groups take about 20 traces, and one more for each group that
+stays a suspect because an op depends on several.
 """
 
 from __future__ import annotations

@@ -111,7 +111,9 @@ def _sliced_copy(tensor: Tensor, indices_by_dim: Mapping[int, Array]) -> Tensor:
     """Return a copy of a tensor that has only these indices along these dimensions."""
     if not indices_by_dim:
         # `deepcopy` refuses a tensor that has an autograd history.
-        return copy.deepcopy(tensor) if tensor.is_leaf else tensor.detach().clone()
+        whole = copy.deepcopy(tensor) if tensor.is_leaf else tensor.detach().clone()
+        vars(whole).update(vars(tensor) | vars(whole))  # It also drops a parameter's attributes.
+        return whole
     sliced = tensor.detach()
     for dim, indices in indices_by_dim.items():
         sliced = sliced.index_select(dim, torch.from_numpy(indices).to(tensor.device))

@@ -103,7 +103,7 @@ class Guard(Saved):
     checks: list[program.Instruction]  # the ops that repeat the value reads on new inputs
     answers: dict[str, Any]  # what each of those value reads gave in the trace, by its node's name
     layouts: list[Any] | None  # `layouts_of` the traced inputs, if the model asked for any layout
-    late_checks: LateChecks | None  # if they can stand in for the `obstacle`
+    late_checks: LateChecks | None  # They run in place of a missing fallback, if there are any.
     grad_modes: frozenset[str] | None = None  # those in which the graph holds; None if all
 
     @classmethod

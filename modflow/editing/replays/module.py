@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -76,7 +77,9 @@ class Replay(fx.GraphModule):
         self._buffer_links = sharing.BufferLinks()
 
     def train(self, mode: bool = True) -> Replay:
-        super().train(mode)
+        self.training = mode
+        for child in self.children():  # A layer's own `train` might write to the shared weights.
+            models.set_training(child, mode)
         self._basis.is_in_mode = mode == self._basis.mode
         if self._fallback:
             models.set_training(self._fallback.model, mode)
@@ -161,9 +164,8 @@ class Replay(fx.GraphModule):
         self, arguments: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Split named arguments into the `args` and `kwargs` in which the traced model got them."""
-        positional = self._basis.names[: self._basis.positional]
-        args = tuple(arguments[name] for name in positional if name in arguments)
-        return args, {name: item for name, item in arguments.items() if name not in positional}
+        kwargs, positional = dict(arguments), self._basis.names[: self._basis.positional]
+        return tuple(map(kwargs.pop, takewhile(arguments.__contains__, positional))), kwargs
 
     def _explain_refusal(self, objection: str) -> str:
         """Return the error message for a call that neither the graph nor the fallback can take."""

@@ -53,7 +53,7 @@ def retrace(first: Outcome, digest: str, autocast: Sequence[Any]) -> Retraced:
     """Trace the model of an earlier trace in each grad mode.
 
     Args:
-        digest: That of the earlier graph.
+        digest: The hash of the earlier trace's graph.
         autocast: The autocast settings of the earlier trace.
     """
     reach = Reach(run_facts(first.graph).model)
