@@ -460,3 +460,11 @@ def test_removing_dead_channels_from_a_random_model(seed):
         assert layer.weight.shape == (layer.out_features, layer.in_features)
     assert_close(pruned(x), model(x))
     assert pruned.batch_size == widths[1]
+
+
+def test_a_scale_after_a_module_whose_read_pruning_changes():
+    router = linears(lambda m, x: (y := m.b(m.a(x))) * y.sum().item(), a=(4, 8), b=(8, 4))
+    later = linears(lambda m, x: m.b((y := m.a(x)) / np.sqrt(y.size(-1))), a=(4, 8), b=(8, 2))
+    groups = modflow.trace(nn.Sequential(router, later), (2, 4)).channel_groups()
+    fixed = {group.name: group.fixed for group in groups}
+    assert "computed from their count" in fixed["1.a"] and fixed["0.a"] is None

@@ -10,16 +10,19 @@ The 4 is a size and was predicted. The 0.5 shows that Python computed a number f
 `1 / np.sqrt(n)`, where a `TrackedInt` cannot see it.
 
 Pruning changes the values of activations, and so may rightly change what a value read returns or
-how many elements a mask selects. The comparison ends at the first such difference.
+how many elements a mask selects. From the first such difference on, the runs cannot be compared in
+step. Arguments are then compared only in the module calls that read no values, and lie in none that
+does: in the attention of later blocks, say, but not in their mixtures of experts.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, zip_longest
 from numbers import Number
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -27,7 +30,7 @@ from torch import Tensor, fx
 
 from modflow.editing.pruning.following import RunAxes, origin_facts
 from modflow.editing.pruning.tracked_int import map_ints
-from modflow.tracing.dependencies import downstream
+from modflow.tracing.dependencies import downstream, enclosing
 from modflow.tracing.facts import (
     ConstantFacts,
     Facts,
@@ -81,11 +84,40 @@ def compare_runs(run_axes: RunAxes, other: RunFacts, new_size: Callable[[Axis], 
             answer = getattr(after, "answer", None)
             if before.answer is None or before.answer != answer:
                 break
-        if change := _changed_argument(before, after, run_axes.size_positions.get(old, ())):
-            found.changed[old] = change
-        else:
-            found.unchanged.add(old)
+        _compare_arguments(old, new, run_axes, found)
+    else:
+        return found
+    news = {} if found.other_branch else _ops_apart_from_reads(other)
+    for key, old in _ops_apart_from_reads(run_axes.run).items():
+        if key in news and old not in found.unchanged and old not in found.changed:
+            _compare_arguments(old, news[key], run_axes, found)
     return found
+
+
+def _compare_arguments(old: fx.Node, new: fx.Node, run_axes: RunAxes, found: Comparison) -> None:
+    """Add an op of the original's run to `found.changed` or to `found.unchanged`."""
+    before, after = cast(OpFacts, facts_of(old)), cast(OpFacts, facts_of(new))
+    if change := _changed_argument(before, after, run_axes.size_positions.get(old, ())):
+        found.changed[old] = change
+    else:
+        found.unchanged.add(old)
+
+
+def _ops_apart_from_reads(run: RunFacts) -> dict[Hashable, fx.Node]:
+    """Return the ops that no value read in their call, or in one around it, can have affected.
+
+    An op's key is the same in another run: its module's path, its name, and its number among those.
+    """
+    reading = {facts.call for facts in map(facts_of, run.nodes) if type(facts) is ValueReadFacts}
+    reading |= {read.reader for read in run.unrecorded.sizes_from_values}
+    affected = {call.site.path for call in run.calls if not reading.isdisjoint(enclosing(call))}
+    ops: dict[Hashable, fx.Node] = {}
+    counts = Counter[Hashable]()
+    for node in _ops_of(run):
+        if (path := facts_of(node).call.site.path) is not None and path not in affected:
+            counts[place := (path, node.target)] += 1
+            ops[place, counts[place]] = node
+    return ops
 
 
 def _is_changed_by_pruning(facts: Facts) -> bool:
