@@ -369,3 +369,47 @@ def test_an_exported_output_is_safe_from_later_writes():
     model, x = Net(lambda m, x: m.b(m.a(x).relu_())), torch.randn(8, 4)
     head = modflow.trace(model, SIZE).extract("a")
     assert_close(torch.export.export(head, (x,)).module()(x), model.a(x))
+
+
+def initializing(m, x):
+    y = m.a(x)
+    if not m.is_ready:
+        m.gain.data.copy_(1 / y.std(0))
+        m.is_ready = True
+    return m.b(y * m.gain)
+
+
+def counting_before_another_branch(m, x):
+    m.calls += 1
+    y = m.c(x) * m.total.add_(1)
+    return m.a(x) * m.calls * m.total if len(x) == 2 else m.a(y) * m.calls
+
+
+@pytest.mark.parametrize("body", [initializing, counting_before_another_branch])
+def test_a_state_changes_once_in_each_call(body):
+    members = {"gain": nn.Parameter(torch.ones(4)), "total": nn.Buffer(torch.zeros(()))}
+    model = large(body, is_ready=False, calls=0, **members)
+    twin, part = copy.deepcopy(model), modflow.trace(model, SIZE).extract("<output>")
+    for x in (torch.randn(SIZE), torch.randn(5, 4)):
+        assert_close(part(x), twin(x))
+
+
+def test_an_update_after_the_last_output_is_warned_of():
+    def body(m, x):
+        y = m.b(x - m.mean)
+        m.mean.lerp_(x.mean(0), 0.5)
+        return y
+
+    traced = modflow.trace(Net(body, mean=nn.Buffer(torch.zeros(4))), SIZE)
+    traced.extract(["b", "<output>"])
+    with pytest.warns(UserWarning, match="updates mean after this part's last output"):
+        traced.extract("b")
+
+
+def test_an_attribute_that_is_set_on_a_part():
+    block = Net(lambda m, x: m.b(m.a(x) / m.heat), heat=1.0)
+    model, x = Net(lambda m, x: m.block(x / m.heat), block=block, heat=1.0), torch.randn(SIZE)
+    part = modflow.trace(model, SIZE).extract("block.b")
+    part.heat, part.block.heat = 2.0, 4.0
+    assert_close(part(x), block.b(block.a(x / 2) / 4))
+    assert model.heat == block.heat == 1

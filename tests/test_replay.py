@@ -363,3 +363,24 @@ def test_a_train_that_merges_weights_does_not_reach_the_model():
     before = model[0].weight.clone()
     assert modflow.trace(model, SIZE).graph_module().train().get_submodule("0").training
     assert torch.equal(model[0].weight, before)
+
+
+@pytest.mark.skipif(not hasattr(torch.compiler, "is_exporting"), reason="needs a newer torch")
+def test_exporting_for_another_mode_or_size_warns():
+    replay, x = modflow.trace(large(flattened), SIZE).graph_module(), torch.randn(SIZE)
+    torch.export.export(replay, (x,))
+    with pytest.warns(UserWarning, match="an input size differs"):
+        torch.export.export(replay, (torch.randn(4, 4),))
+    with pytest.warns(UserWarning, match="its mode"):
+        torch.export.export(replay.train(), (x,))
+    plain = modflow.trace(nn.Sequential(nn.Linear(4, 4)), SIZE).graph_module()
+    exported = torch.export.export(plain, (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
+    assert exported.module()(torch.randn(7, 4)).shape == (7, 4)
+
+
+def test_a_jagged_input():
+    x = torch.nested.nested_tensor([torch.randn(3, 4), torch.randn(5, 4)], layout=torch.jagged)
+    model = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 2))
+    traced = modflow.trace(model, input_data=x)
+    for result in (traced.graph_module(), traced.extract("2")):
+        assert_close(result(x).values(), model(x).values())

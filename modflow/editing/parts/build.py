@@ -23,7 +23,7 @@ from modflow.editing.parts.hooks import CallHook, HookedForward, Point
 from modflow.editing.parts.module import Extracted
 from modflow.editing.parts.needs import Needs
 from modflow.editing.parts.places import Place, Places
-from modflow.editing.parts.weights import WeightChoice
+from modflow.editing.parts.weights import WeightChoice, warn_of_missed_updates
 from modflow.errors import ModflowError
 from modflow.record import Record, Shape
 from modflow.tracing import torch_compat
@@ -72,6 +72,7 @@ def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | Non
     if run.mode is not None:
         models.set_training(model, run.mode == "train")
     weights = WeightChoice(run, needs, starts, copier)
+    warn_of_missed_updates(run, needs, end=max(place.end for place in ends))
     source_names: dict[int, str] = {}
     originals = _make_weights_absent(run.model, model, weights.left_out, source_names)
     bits = {name: _add_source(source_names, name) for name in example.named}
@@ -93,6 +94,7 @@ def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | Non
         answers=_traced_answers(run),
         listings=[],
         originals=originals,
+        has_state=run.unrecorded.has_state,
         outside=outside_stores(copier.reach),
         buffers=sharing.BufferLinks(run.model, [model]),
     )

@@ -40,7 +40,7 @@ def describe(
     sizes, others = {}, {}
     with torch_compat.no_function_modes():
         for name, given in arguments.items():
-            absent = nested.replace(given, lambda tensor: Absent(spec_of(tensor), 0))
+            absent = nested.replace(given, lambda x: x if x.is_nested else Absent(spec_of(x), 0))
             if name in traced and set(map(type, nested.tensors_in(absent))) == {Absent}:
                 sizes[name] = absent
             else:

@@ -29,6 +29,9 @@ from modflow.tracing.modules.layers import walk
 
 # The dicts in which an `nn.Module` registers things, which are called tables here.
 _TABLES = (torch_compat.CHILDREN, torch_compat.PARAMETERS, torch_compat.BUFFERS)
+_NOT_SYNCED = frozenset(
+    {*vars(nn.Module()), "forward", torch_compat.APPLY, torch_compat.COMPILED_CALL}
+)
 
 Listed = set[tuple[int, str]]  # entries of the copy: the id of a table, and a name in that table
 Listings = list[tuple[nn.Module, nn.Module]]  # pairs of a module of the copy and its listing
@@ -79,12 +82,20 @@ def sync_from_model(listings: Listings) -> None:
 
 
 def _sync(listings: Listings, *, to_model: bool) -> None:
-    """Copy the training flag, and the entries that both have, between modules and listings."""
+    """Copy the flag, attributes and entries that both have between modules and listings."""
     listing_ids = {id(listing) for _, listing in listings}
     for module, listing in listings:
         source, target = (listing, module) if to_model else (module, listing)
         if target.training != source.training:
             target.training = source.training
+        for name in vars(listing).keys() - _NOT_SYNCED:
+            item = vars(source).get(name, vars(listing)[name])
+            if (
+                vars(target).get(name) is not item
+                and type(item) is not Absent
+                and hasattr(module, name)
+            ):
+                vars(target)[name] = item
         for kind in _TABLES:
             shown, own = getattr(listing, kind), getattr(module, kind)
             for name, item in shown.items():

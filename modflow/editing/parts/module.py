@@ -65,7 +65,7 @@ class Extracted(bases.RunsAnother):
             raise ModflowError(
                 f"{some(list(map(repr, missing)))} did not run for this input in "
                 f"{'train' if self.training else 'eval'} mode: the model took another branch "
-                "than in the trace."
+                "than in the trace, or that module was replaced in this part."
             )
         ordered = {name: results[name] for name in extraction.outputs}
         return ordered if extraction.as_dict else ordered[extraction.outputs[0]]
@@ -143,8 +143,9 @@ class Extracted(bases.RunsAnother):
             names += positional_names(extraction.parameters(), len(args))[len(names) :]
         arguments = dict(zip(names, args, strict=False)) | kwargs
         run, call = extraction.new_run(), Call({}, args, kwargs)
-        run.start(call, escapes.CallersArguments(arguments))
-        trials.verify_checks(extraction, call, run)
+        with trials.undone_if_repeated(extraction):
+            run.start(call, escapes.CallersArguments(arguments))
+            trials.verify_checks(extraction, call, run)
         heads.remember(run.results, extraction.describe_call(names[: len(args)], arguments))
         return run.results
 

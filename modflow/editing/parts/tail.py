@@ -64,7 +64,9 @@ class TailCall:
             heads_own = self._head.others.values() if self._head else ()
             callers = CallersArguments(self._model_kwargs, heads_own)
             try:
-                run.start(call, callers)
+                with trials.undone_if_repeated(self._extraction):
+                    run.start(call, callers)
+                    trials.verify_checks(self._extraction, call, run)
             except WrongPlaceholderSize:
                 continue
             except Exception as error:
@@ -78,7 +80,6 @@ class TailCall:
                     f"{unused[0]!r} did not run for this input, so the result that was passed for "
                     "it cannot be used: the model took another branch than in the trace."
                 )
-            trials.verify_checks(self._extraction, call, run)
             if guess is not None:
                 self._extraction.cache[self._guess_key] = guess
                 if run.executor.size_was_read and trials.are_possible():

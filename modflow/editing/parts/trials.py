@@ -16,6 +16,7 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -37,6 +38,7 @@ from modflow.tracing.recording.call_site import comes_from_a_raise
 from modflow.undo import UndoLog, undoing
 
 Outcome = list[Tensor] | BaseException  # a run's output tensors, or what ended it
+_HAS_RUN = "has run"  # a key among a part's verdicts
 _FAR = 2**20  # a change of a number that is meant to cross any threshold
 
 
@@ -63,6 +65,36 @@ def verify_checks(extraction: Extraction, call: Call, run: Run) -> None:
             raise needed
 
 
+@contextmanager
+def undone_if_repeated(extraction: Extraction) -> Iterator[None]:
+    """Undo a run that ends because it needs more weights or other placeholders.
+
+    The next run must find a flag such as `self.initialized` as it was. Saving the state takes time,
+    so that is done only for a part's first call in a mode, and for models that keep a state.
+    """
+    log = UndoLog()
+    if are_possible() and (extraction.has_state or _HAS_RUN not in extraction.verdicts):
+        _keep_state(extraction, log)
+    try:
+        yield
+    except (ValuesNeeded, WrongPlaceholderSize):
+        log.run()
+        raise
+    extraction.verdicts[_HAS_RUN] = True
+
+
+def _keep_state(extraction: Extraction, log: UndoLog) -> Snapshot:
+    """Have `log` restore a part's attributes and buffers, and what its hooks fill."""
+    modules, snapshot = list(walk(extraction.model)), Snapshot(log)
+    snapshot.keep_modules(modules)
+    snapshot.keep((*extraction.outside, *random_state.generators_in_reach(modules)))
+    for _, _, tensor in models.slots(extraction.model):
+        # A buffer, such as running statistics. One that `vmap` or `grad` has wrapped is left alone.
+        if type(tensor) is Tensor and not torch_compat.is_transformed(tensor):
+            snapshot.keep_tensor(tensor)
+    return snapshot
+
+
 def trial(extraction: Extraction, call: Call, answers: dict[str, Any] | None = None) -> Outcome:
     """Run a part on copies of its arguments, and undo all that the run does.
 
@@ -71,17 +103,12 @@ def trial(extraction: Extraction, call: Call, answers: dict[str, Any] | None = N
     """
 
     def attempt(log: UndoLog) -> Outcome:
-        modules, snapshot = list(walk(extraction.model)), Snapshot(log)
         torch_compat.keep_thread_state(log)
         torch.set_grad_enabled(False)
         random_state.shared_random_state.hold(log)
         log.add(partial(logging.disable, logging.root.manager.disable))
         logging.disable(logging.WARNING)
-        snapshot.keep_modules(modules)
-        snapshot.keep((*extraction.outside, *random_state.generators_in_reach(modules)))
-        for _, _, tensor in models.slots(extraction.model):
-            if type(tensor) is Tensor:  # a buffer, such as running statistics
-                snapshot.keep_tensor(tensor)
+        snapshot = _keep_state(extraction, log)
         other = (
             extraction
             if answers is None

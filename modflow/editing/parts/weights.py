@@ -13,8 +13,10 @@ to `b` lists the weights of `b`, keeps those of `aux`, and leaves out those of `
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, fx
@@ -25,8 +27,17 @@ from modflow.editing.parts.needs import Needs, is_data_input
 from modflow.editing.parts.places import Place
 from modflow.tracing import torch_compat
 from modflow.tracing.dependencies import upstream
-from modflow.tracing.facts import AttributeFacts, RunFacts, StateFacts, WeightFacts, facts_of
+from modflow.tracing.facts import (
+    AttributeFacts,
+    Facts,
+    OpFacts,
+    RunFacts,
+    StateFacts,
+    WeightFacts,
+    facts_of,
+)
 from modflow.tracing.modules.sites import Site
+from modflow.wording import some
 
 
 @dataclass(frozen=True)
@@ -53,9 +64,9 @@ class WeightChoice:
         self._branching_sites = {
             call.site for node, call in needs.python_reads if _depends_on_data_or_weights(node)
         }
-        self._needed_slots = {
-            facts.holder for facts in map(facts_of, needs.nodes) if isinstance(facts, StateFacts)
-        }
+        # A weight that needed code overwrites is needed too, although its old values are not.
+        needed = (*map(facts_of, needs.nodes), *_written_by(needs.nodes))
+        self._needed_slots = {facts.holder for facts in needed if isinstance(facts, StateFacts)}
         self._used = _attribute_ids(run.nodes)
         self._used_before_inputs = _attribute_ids(
             upstream(node for place in inputs for node in place.nodes)
@@ -111,6 +122,37 @@ class WeightChoice:
     def _is_spare(self, around: _Surroundings, tensor: Tensor) -> bool:
         """Tell whether a tensor lies in a needed module, and the trace did not use it at all."""
         return around.nearest_called in self._needed_sites and id(tensor) not in self._used
+
+
+def warn_of_missed_updates(run: RunFacts, needs: Needs, end: int) -> None:
+    """Warn of tensors that a part reads, and that the model updates after its last output."""
+    read = _attribute_ids(needs.nodes)
+    missed = (each.holder for each in _written_by(run.nodes[end:]) if id(each.value) in read)
+    if paths := list(dict.fromkeys(str(site.join(name)) for site, name in filter(None, missed))):
+        warnings.warn(
+            f"The model updates {some(paths)} after this part's last output, so calls of the part "
+            "will not make that update. To have it made, add '<output>' to the outputs.",
+            stacklevel=2,
+        )
+
+
+def _written_by(nodes: Iterable[fx.Node]) -> Iterator[StateFacts]:
+    """Yield the parameters and buffers that these nodes write to, directly or through a view."""
+    for writer in map(facts_of, nodes):
+        for at in writer.signature.written if isinstance(writer, OpFacts) else ():
+            facts = facts_of(cast(OpFacts, writer).operands[at])
+            while base := _viewed_by(facts):
+                facts = facts_of(base)
+            if isinstance(facts, StateFacts):
+                yield facts
+
+
+def _viewed_by(facts: Facts) -> fx.Node | None:
+    """Return the node whose memory a node's result shares, or None if it has its own."""
+    if isinstance(facts, OpFacts) and facts.operands:
+        memory = facts.signature.op.memory
+        return facts.operands[0] if memory.is_view or memory.in_place else None
+    return facts.origin[0] if facts.origin else None
 
 
 def _attribute_ids(nodes: Iterable[fx.Node]) -> set[int]:

@@ -39,6 +39,7 @@ The guard is not in the graph, so that fx's passes and TorchScript can take the 
 - `build.py` is the entry point. It makes the runnable graph, the fallback and the guard.
 - `module.py` has the replay itself: the steps above, and saving and copying.
 - `guard.py` decides whether the graph holds for a call, from what `retracing.py` has found.
+- `exporting.py` warns if `torch.export` bypasses the guard where that would object.
 - `fallback.py` runs and saves the copy of the model.
 - `program.py` turns a graph into a flat list of instructions, to save, run or compare it.
 

@@ -21,6 +21,7 @@ from torch import Tensor, fx, nn
 
 from modflow.editing import models, sharing
 from modflow.editing.replays import fallback, program
+from modflow.editing.replays.exporting import ExportWatch
 from modflow.editing.replays.fallback import Fallback
 from modflow.editing.replays.guard import OTHER_VALUE, Guard, layouts_of
 from modflow.errors import ModflowError
@@ -75,6 +76,7 @@ class Replay(fx.GraphModule):
         forward.__wrapped__ = type(self).forward  # type: ignore[attr-defined]  # for its signature
         vars(self).update(_basis=basis, _fallback=copied, forward=types.MethodType(forward, self))
         self._buffer_links = sharing.BufferLinks()
+        self.graph.set_codegen(ExportWatch(self._objection_to_export))
 
     def train(self, mode: bool = True) -> Replay:
         self.training = mode
@@ -159,6 +161,16 @@ class Replay(fx.GraphModule):
         if layouts is not None and layouts_of(list(self.parameters())) != layouts:
             return "the model asks for strides or requires_grad, and a weight's have changed"
         return self._basis.guard.objection(arguments, checks_late=checks_late)
+
+    def _objection_to_export(self, args: tuple[Any, ...]) -> str | None:
+        """Like `_objection`, for tensors that have no values and may have symbolic sizes."""
+        basis, tensors = self._basis, nested.tensors_in(args)
+        if len(args) != len(basis.names):
+            return None
+        # Comparing a symbolic size would make it a constant.
+        if basis.guard.reads_sizes and any(type(n) is not int for x in tensors for n in x.shape):
+            return "the model reads sizes, which are constants in the graph"
+        return self._objection(dict(zip(basis.names, args, strict=True)), checks_late=True)
 
     def _passed_as_traced(
         self, arguments: dict[str, Any]

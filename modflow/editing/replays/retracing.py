@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -76,14 +76,17 @@ def retrace(first: Outcome, digest: str, autocast: Sequence[Any]) -> Retraced:
             stack.enter_context(torch.autocast(device_type, dtype or None, enabled=bool(dtype)))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # The first trace has shown them.
-        outcomes = {mode: undoing(partial(trace_in, mode)) for mode in GRAD_MODES}
+        outcomes = {own_mode: undoing(partial(trace_in, own_mode))}
+        for mode in filter(own_mode.__ne__, GRAD_MODES):
+            with suppress(RuntimeError):  # A jagged input cannot even be copied in every mode.
+                outcomes[mode] = undoing(partial(trace_in, mode))
     summaries = {mode: _summary(outcome) for mode, outcome in outcomes.items()}
     own = summaries[own_mode]
     runs = [run_facts(outcome.graph) for outcome in outcomes.values()]
     return Retraced(
         outcomes[own_mode],
         digest=own and own[0],
-        grad_modes=frozenset(mode for mode in GRAD_MODES if summaries[mode] == own),
+        grad_modes=frozenset(mode for mode, summary in summaries.items() if summary == own),
         controls_gradients=any(map(_controls_gradients, runs)),
     )
 
