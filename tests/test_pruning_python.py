@@ -468,3 +468,19 @@ def test_a_scale_after_a_module_whose_read_pruning_changes():
     groups = modflow.trace(nn.Sequential(router, later), (2, 4)).channel_groups()
     fixed = {group.name: group.fixed for group in groups}
     assert "computed from their count" in fixed["1.a"] and fixed["0.a"] is None
+
+
+class Widening(nn.Module):
+    def __init__(self, dim, dim_out):
+        super().__init__()
+        self.dim, self.dim_out = dim, dim_out
+        self.proj, self.fc = nn.Linear(dim, dim_out), nn.Linear(dim_out, 2)
+
+    def forward(self, x):
+        return self.fc(self.proj(x) if self.dim != self.dim_out else x)
+
+
+def test_attributes_that_forward_finds_unequal_stay_unequal():
+    traced = modflow.trace(Widening(4, 8), (2, 4))
+    assert traced.prune(keep={"proj": range(6)}).dim_out == 6
+    assert traced.prune(0.5).proj.out_features == 4

@@ -51,6 +51,7 @@ class NumberTrace:
         int_arguments: For each op, its integer arguments in the order of `map_ints`.
         lines: For each op, the line of the user's code that called it, such as "model.py:88".
         equalities: Pairs of integers that must stay equal, each with the place that requires it.
+        differences: Pairs of integers that the model compared and found unequal.
         replaced: Each tensor in an ordinary attribute that the run replaced, with the node of the
             op that made its replacement.
         has_computed_numbers: Whether an op got a number that Python may have computed from a size
@@ -62,6 +63,7 @@ class NumberTrace:
     int_arguments: dict[fx.Node, list[int]] = field(default_factory=dict)
     lines: dict[fx.Node, str] = field(default_factory=dict)
     equalities: list[tuple[int, int, str]] = field(default_factory=list)
+    differences: list[tuple[int, int]] = field(default_factory=list)
     replaced: list[tuple[Tensor, fx.Node]] = field(default_factory=list)
     has_computed_numbers: bool = False
 
@@ -221,6 +223,9 @@ class _NumberObserver(Observer):
     def _require_equal(self, first: int, second: int, *, is_key: bool = False) -> None:
         """Record that two integers must stay equal, with the place in the model that needs it."""
         if self._run is None or not leaves_of(first):
+            return
+        if int(first) != int(second):
+            self.trace.differences.append((first, second))
             return
         if not leaves_of(second) and call_site.is_in_torch_internals():
             return  # torch's own code tests a size against a constant only to choose a kernel.

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache, partial
 from math import prod
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +22,7 @@ from modflow.editing.pruning.equations import AttributeSolver
 from modflow.editing.pruning.following import WeightNorm
 from modflow.editing.pruning.groups import ChannelAnalysis
 from modflow.editing.pruning.plans import Plan
-from modflow.editing.pruning.tracked_int import Attribute
+from modflow.editing.pruning.tracked_int import Attribute, evaluate, leaves_of
 from modflow.editing.pruning.units import Array
 from modflow.errors import ModflowError
 from modflow.tracing import torch_compat
@@ -59,7 +61,32 @@ def pruned_copy(analysis: ChannelAnalysis, plan: Plan, *, only_shapes: bool = Fa
     _set_attributes(pruned, solved)
     new_size = new_sizes(analysis, plan)
     update_descriptive_attributes(pruned, analysis.numbers.modules, solved, run_axes, new_size)
+    _keep_differences(pruned, analysis.numbers.differences, solved)
     return pruned
+
+
+def _keep_differences(
+    pruned: nn.Module, differences: list[tuple[int, int]], solved: Mapping[Attribute, int]
+) -> None:
+    """Give descriptive attributes their old values back if the new ones would flip a comparison.
+
+    `if self.dim != self.dim_out:` must still choose the projection when pruning makes them equal.
+    """
+    modules = list(walk(pruned))
+
+    def present(leaf: Any) -> int:
+        value = vars(modules[leaf.module]).get(leaf.name, leaf.value)
+        return int(value if leaf.item is None else value[leaf.item])
+
+    for first, second in differences:
+        leaves = leaves_of(first) | leaves_of(second)
+        attributes = [leaf for leaf in leaves if isinstance(leaf, Attribute)]
+        with suppress(ArithmeticError, TypeError):
+            if len(attributes) == len(leaves) and evaluate(first, present) == evaluate(
+                second, present
+            ):
+                changed = (leaf for leaf in attributes if leaf not in solved and leaf.item is None)
+                _set_attributes(pruned, {leaf: leaf.value for leaf in changed})
 
 
 def new_sizes(analysis: ChannelAnalysis, plan: Plan) -> Callable[[Axis], int]:

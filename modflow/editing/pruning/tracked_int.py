@@ -48,7 +48,10 @@ class RequireEqual(Protocol):
     """A callback that records that two integers must still be equal after pruning."""
 
     def __call__(self, first: int, second: int, *, is_key: bool = False) -> None:
-        """Record the equality. `is_key` says that `first` is being hashed, as for a dict key."""
+        """Record the equality. `is_key` says that `first` is being hashed, as for a dict key.
+
+        If the two differ, they are recorded as a pair that should go on differing.
+        """
 
 
 class TrackedInt(int):
@@ -81,9 +84,9 @@ class TrackedInt(int):
         self.require_equal(self, int(self))
 
     def __eq__(self, other: object) -> bool:
-        """Compare as an `int` does. Integers that the model finds equal must stay equal."""
+        """Compare as an `int` does. Pruning must not change the answer."""
         is_equal = int(self) == (int(other) if type(other) is TrackedInt else other)
-        if is_equal is True and isinstance(other, int):
+        if isinstance(other, int):
             self.require_equal(self, other)
         return is_equal
 
