@@ -94,6 +94,11 @@ def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks or on_all)
 
 
+def is_exporting() -> bool:
+    """Tell whether `torch.export` is running. torch 2.6 cannot tell, and the answer is False."""
+    return getattr(torch.compiler, "is_exporting", bool)()
+
+
 def is_in_backward() -> bool:
     """Tell whether this thread is running a backward pass."""
     return torch._C._current_graph_task_id() != -1

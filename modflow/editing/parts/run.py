@@ -182,7 +182,7 @@ class Run:
         if sources := self.executor.sources_of_all(tensors):
             raise ValuesNeeded(sources)
         is_last = len(self.results) + 1 == self._output_count
-        is_exporting = getattr(torch.compiler, "is_exporting", bool)()
+        is_exporting = torch_compat.is_exporting()
         # Later ops may write to an output in place, and the user must not get an `Absent`.
         if not is_last or is_exporting or Absent in map(type, tensors):
             result = models.map_tensors(result, lambda tensor: absent.resolve(tensor).clone())

@@ -23,16 +23,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from modflow.editing import models
 from modflow.editing.parts.absent import Absent, ValuesNeeded, WrongPlaceholderSize
 from modflow.editing.parts.absent_ops import ResultCache, verdict_key
 from modflow.editing.parts.extraction import Extraction
 from modflow.editing.parts.run import Call, Run
-from modflow.tracing import nested, ops, torch_compat
+from modflow.tracing import nested, torch_compat
 from modflow.tracing.modules import intercept, random_state
 from modflow.tracing.modules.layers import walk
+from modflow.tracing.modules.prepare import WriteGuard
 from modflow.tracing.modules.snapshot import Snapshot, same_bytes
 from modflow.tracing.recording.call_site import comes_from_a_raise
 from modflow.undo import UndoLog, undoing
@@ -117,7 +117,7 @@ def trial(extraction: Extraction, call: Call, answers: dict[str, Any] | None = N
         run = other.new_run()
         try:
             args, kwargs = models.map_tensors((call.args, call.kwargs), _fresh)
-            with _KeepWeights(extraction.model, snapshot):
+            with _keep_weights(extraction.model, snapshot):
                 run.start(Call(call.given, args, kwargs))
         except (Exception, ValuesNeeded, WrongPlaceholderSize) as error:
             return error
@@ -145,19 +145,13 @@ def is_telling(outcome: Outcome) -> bool:
     return all(x.numel() for x in outcome) and any(x.is_quantized or x.any() for x in outcome)
 
 
-class _KeepWeights(TorchFunctionMode):
-    """Saves a parameter just before an op writes to it, as the update of a codebook does."""
-
-    def __init__(self, model: nn.Module, snapshot: Snapshot) -> None:
-        weights = (each for each in model.parameters() if isinstance(each, nn.Parameter))
-        self._storages, self._snapshot = set(map(torch_compat.storage_of, weights)), snapshot
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        signature, tensors = ops.signature_of(ops.lookup(func), args, kwargs or {})
-        for tensor in map(tensors.__getitem__, signature.written):
-            if type(tensor) is not Absent and torch_compat.storage_of(tensor) in self._storages:
-                self._snapshot.keep_tensor(tensor)
-        return func(*args, **(kwargs or {}))
+def _keep_weights(model: nn.Module, snapshot: Snapshot) -> WriteGuard:
+    """Return a mode that saves a parameter before an op writes to it, as to update a codebook."""
+    weights = (each for each in model.parameters() if isinstance(each, nn.Parameter))
+    storages = set(map(torch_compat.storage_of, weights))
+    return WriteGuard(
+        snapshot, lambda x: type(x) is not Absent and torch_compat.storage_of(x) in storages
+    )
 
 
 def _fresh(tensor: Tensor) -> Tensor:

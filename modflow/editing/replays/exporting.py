@@ -11,8 +11,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import fx
+
+from modflow.tracing import torch_compat
 
 
 class ExportWatch(fx.graph.CodeGen):
@@ -27,7 +28,7 @@ class ExportWatch(fx.graph.CodeGen):
         self._objection = weakref.WeakMethod(objection)
 
     def process_inputs(self, *args: Any) -> Any:
-        ask = self._objection() if getattr(torch.compiler, "is_exporting", bool)() else None
+        ask = self._objection() if torch_compat.is_exporting() else None
         if ask and (objection := ask(args)):
             warnings.warn(
                 "torch.export takes this graph module's graph as it was traced, which may not give "

@@ -45,9 +45,7 @@ class Basis(Saved):
     code: str | None  # the replay's source code when unedited; None if it was edited from the start
     weights: tuple[Any, ...]  # the result of `weight_dtype_and_device` when the replay was made
     mode: bool | None  # the traced `training` flag; None if the modules' flags were mixed
-    modes: list[
-        tuple[str, nn.Module, bool]
-    ]  # `modes_of` the replay, after its last `train` or `eval`
+    modes: list[tuple[str, nn.Module, bool]]  # `modes_of` it, after its last `train` or `eval`
     weight_layouts: list[Any] | None  # `layouts_of` its weights, if the model asked for any layout
     is_in_mode: bool = True  # `train` and `eval` have left the replay in the traced mode.
     is_converted: bool = False  # `to` or the like has changed the weights' dtype or device.

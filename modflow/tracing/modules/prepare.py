@@ -55,7 +55,7 @@ def set_mode(modules: list[nn.Module], mode: str | None, snapshot: Snapshot) -> 
                 overriding.append(module)
     # An override may keep a norm frozen or merge weights. The outermost module's runs last, so that
     # it has the final say.
-    with (guard := _WriteGuard(snapshot)), torch.no_grad():
+    with (guard := WriteGuard(snapshot)), torch.no_grad():
         for module in reversed(overriding):
             # `train` recurses endlessly if a module refers to its parent. The flags are already
             # set, so a failure can be ignored.
@@ -144,16 +144,19 @@ def _is_setup_hook(hook: Any) -> bool:
     return origin.startswith(("torch.nn.modules.lazy", "torch.distributed.fsdp"))
 
 
-class _WriteGuard(torch.overrides.TorchFunctionMode):
-    """A mode that saves each tensor to the snapshot just before an op writes to it."""
+class WriteGuard(torch.overrides.TorchFunctionMode):
+    """A mode that saves each tensor to the snapshot just before an op writes to it.
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
+    `only` tells which tensors to save. By default all are.
+    """
+
+    def __init__(self, snapshot: Snapshot, only: Callable[[Any], bool] = lambda _: True) -> None:
+        self._snapshot, self._only = snapshot, only
         self.saw_write = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         signature, tensors = ops.signature_of(ops.lookup(func), args, kwargs or {})
-        for position in signature.written:
-            self._snapshot.keep_tensor(tensors[position])
+        for tensor in filter(self._only, (tensors[at] for at in signature.written)):
+            self._snapshot.keep_tensor(tensor)
             self.saw_write = True
         return func(*args, **(kwargs or {}))
