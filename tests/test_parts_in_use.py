@@ -1,6 +1,7 @@
 """A part keeps its absent tensors to itself, assumes nothing in silence, and is a usual module."""
 
 import copy
+import queue
 import types
 from collections import defaultdict
 from functools import partial
@@ -101,6 +102,26 @@ def test_a_global_gets_no_absent_tensor():
     assert not TABLES and latest is None
 
 
+class Log:
+    items, last = [], None
+
+
+def test_a_class_a_queue_and_a_global_hook_get_no_absent_tensor():
+    def body(m, x):
+        Log.items.append(y := m.a(x))
+        Log.last = y
+        m.jobs.put(y)
+        return m.c(m.b(y))
+
+    model, seen = Net(body, jobs=queue.Queue()), []
+    tail = halves(model, "b")[1]
+    before = len(Log.items), Log.last, model.jobs.qsize(), model.jobs.unfinished_tasks
+    with nn.modules.module.register_module_forward_hook(lambda m, args, y: seen.append(y)):
+        tail(torch.randn(SIZE))
+    assert (len(Log.items), Log.last, model.jobs.qsize(), model.jobs.unfinished_tasks) == before
+    assert seen and all(type(y) is torch.Tensor for y in seen)
+
+
 def test_a_hook_collects_only_real_results():
     model, seen, by_name = Net(chain), [], {}
     for name, layer in model.named_children():
@@ -114,10 +135,10 @@ def test_a_hook_collects_only_real_results():
 
 
 def test_an_absent_tensor_that_gets_out_all_the_same_raises():
-    tail, hidden = halves(Net(chain), "b")[1], []
-    with nn.modules.module.register_module_forward_hook(lambda m, args, y: hidden.append(y)):
+    tail, hidden = halves(Net(chain), "b")[1], queue.SimpleQueue()  # It is written in C.
+    with nn.modules.module.register_module_forward_hook(lambda m, args, y: hidden.put(y)):
         tail(torch.randn(SIZE))
-    (absent,) = [y for y in hidden if type(y) is not torch.Tensor]
+    absent = hidden.get()
     with pytest.raises(ModflowError, match="has no values"):
         absent + 1
 

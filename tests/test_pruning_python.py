@@ -484,3 +484,33 @@ def test_attributes_that_forward_finds_unequal_stay_unequal():
     traced = modflow.trace(Widening(4, 8), (2, 4))
     assert traced.prune(keep={"proj": range(6)}).dim_out == 6
     assert traced.prune(0.5).proj.out_features == 4
+
+
+def mixture(scale):
+    """Each token goes to one of three experts, by a router behind a layer that can be pruned."""
+
+    def expert():
+        return linears(lambda m, x: m.b(scale(m.a(x))), a=(8, 6), b=(6, 2))
+
+    def body(m, x):
+        choice, out = m.router(x := m.stem(x)).argmax(-1), torch.zeros(len(x), 2)
+        for at, count in enumerate(torch.bincount(choice, minlength=3).tolist()):
+            if count:
+                out[choice == at] = m.experts[at](x[choice == at]) / count
+        return out
+
+    torch.manual_seed(0)
+    experts = nn.ModuleList(expert() for _ in range(3))
+    return modflow.trace(linears(body, stem=(4, 8), router=(8, 3), experts=experts), (200, 4))
+
+
+def test_a_scale_inside_a_mixture_of_experts():
+    groups = mixture(lambda y: y * (1.0 / y.size(-1))).channel_groups()
+    fixed = {group.name: group.fixed for group in groups}
+    assert all("computed from their count" in fixed[f"experts.{at}.a"] for at in range(3))
+    assert fixed["stem"] is None
+
+
+def test_a_number_from_the_routing_is_no_scale():
+    pruned = mixture(lambda y: y * 0.5).prune(0.5)
+    assert (pruned.stem.out_features, pruned.experts[2].a.out_features) == (4, 3)

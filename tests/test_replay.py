@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 
 import pytest
 import torch
@@ -368,6 +369,8 @@ def test_a_train_that_merges_weights_does_not_reach_the_model():
 @pytest.mark.skipif(not hasattr(torch.compiler, "is_exporting"), reason="needs a newer torch")
 def test_exporting_for_another_mode_or_size_warns():
     replay, x = modflow.trace(large(flattened), SIZE).graph_module(), torch.randn(SIZE)
+    copy.copy(replay)  # The copy must not take the check with it.
+    gc.collect()
     torch.export.export(replay, (x,))
     with pytest.warns(UserWarning, match="an input size differs"):
         torch.export.export(replay, (torch.randn(4, 4),))

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import logging
 import random
 import sys
@@ -341,3 +342,35 @@ def test_a_converted_norm_counts_its_own_batches(make):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
     make(modflow.trace(model, SIZE, mode="train")).double()(torch.randn(SIZE).double())
     assert model[1].num_batches_tracked == 0
+
+
+class Doubled(nn.Module):
+    def forward(self, weight):
+        return 2 * weight
+
+
+@sharing_results
+def test_removing_a_parametrization_leaves_the_models(make):
+    model, x = Net(chain).eval(), torch.randn(SIZE)
+    parametrize.register_parametrization(model.b, "weight", Doubled())
+    expected, result = model(x), make(modflow.trace(model, SIZE))
+    assert_close(result(x), expected)
+    assert result.b.parametrizations.weight.original is model.b.parametrizations.weight.original
+    parametrize.remove_parametrizations(result.b, "weight")
+    assert_close((model(x), result(x), copy.deepcopy(result)(x)), (expected,) * 3)
+
+
+@sharing_results
+def test_converting_without_recursion_leaves_the_children(make):
+    model = Net(chain)
+    result = make(modflow.trace(model, SIZE)).to_empty(device="meta", recurse=False)
+    assert result.a.weight is model.a.weight
+
+
+@pytest.mark.parametrize("make_steps", [itertools.count, lambda: itertools.cycle([0, 1, 2, 3, 4])])
+@each_result
+def test_an_iterator_is_not_advanced(make, make_steps):
+    model = Net(lambda m, x: chain(m, x) + next(m.steps), steps=make_steps())
+    result, x = make(modflow.trace(model, SIZE)), torch.randn(SIZE)
+    for step in range(3):
+        assert_close((model(x), result(x)), (chain(model, x) + step,) * 2)

@@ -1,5 +1,6 @@
 """The model, the caller's tensors and the process are as they were."""
 
+import collections
 import pickle
 import random
 import threading
@@ -198,3 +199,13 @@ def test_threads_that_trace_one_model_take_turns():
         graphs = list(pool.map(lambda _: modflow.layer_graph(model, input_data=x), range(12)))
     assert all(contents(graph) == contents(graphs[0]) for graph in graphs)
     assert state(model, x) == before
+
+
+def test_a_dict_that_computes_its_items_keeps_what_it_stores():
+    class Factories(collections.OrderedDict):
+        def __getitem__(self, key):
+            return super().__getitem__(key)()
+
+    model = Net(lambda m, x: m.factories["act"](m.a(x)), factories=Factories(act=nn.ReLU))
+    modflow.layer_graph(model, SIZE)
+    assert dict.__getitem__(model.factories, "act") is nn.ReLU

@@ -69,12 +69,14 @@ class Reach:
         to_copy: By id, the weights and the objects that a copy must not share.
         outside: The mutable objects that a copy does share, such as the list that a hook fills.
         outside_functions: The functions that a copy shares, such as that hook.
+        uncopied: The objects that are shared without being searched, such as a lock or a queue.
     """
 
     def __init__(
         self, root: nn.Module, state_of: Callable[[nn.Module], Mapping[str, Any]] = vars
     ) -> None:
         self.modules: list[nn.Module] = []
+        self.uncopied: list[Any] = []
         self._state_of = state_of
         self._found: dict[int, Any] = {}
         self._holders: dict[int, list[int]] = defaultdict(list)  # of each object, by ids
@@ -125,9 +127,13 @@ class Reach:
             if issubclass(kind, _WEAK):  # It follows its target, but does not keep one alive.
                 self._holders[id(target_of(value))].append(key)
             for held, stays_owned in self._held_by(value):
-                if type(held) not in LITERALS and not _is_never_copied(held):
+                if type(held) in LITERALS:
+                    continue
+                if not _is_never_copied(held):
                     self._holders[id(held)].append(key)
                     pending.append((held, is_owned and stays_owned))
+                elif not isinstance(held, _CONSTANT):
+                    self.uncopied.append(held)
 
     def _held_by(self, value: Any) -> Iterator[tuple[Any, bool]]:
         """Yield each object that a value refers to, and whether it is owned if the value is."""

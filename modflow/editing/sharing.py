@@ -1,15 +1,18 @@
 """Lets a part or a replay share the model's weights without harming the model.
 
-Two things that torch does to a module get in the way of sharing:
+Three things that torch does to a module get in the way of sharing:
 
 - `module.double()` converts each parameter in place, which would convert the model's too. So the
   modules of a result first replace the parameters that they share, and convert those.
+- `remove_parametrizations` overwrites the raw weight with the computed one, on which the model
+  would then compute again. So that weight is replaced first too.
 - `self.mean = 0.9 * self.mean + ...` puts a new tensor into one module only. `BufferLinks` passes
   such a buffer on between the model and the result.
 """
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +22,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.utils.weak import WeakIdKeyDictionary
 
 from modflow.editing.copying import refill
@@ -40,6 +44,8 @@ def protect(modules: Iterable[nn.Module], weight_holders: Sequence[Any]) -> None
     for module in modules:
         vars(module)[torch_compat.APPLY] = _ApplyToOwnWeights(module, weight_holders)
         lend(tensor for _, _, tensor in torch_compat.own_slots(module))
+        if isinstance(module, parametrize.ParametrizationList) and module.is_tensor:
+            vars(module)["is_tensor"] = _UnshareOnRemoval(module)
 
 
 def lend(weights: Iterable[Tensor]) -> None:
@@ -63,7 +69,7 @@ class _ApplyToOwnWeights:
     weight_holders: Sequence[Any]
 
     def __call__(self, fn: Convert, *args: Any, **kwargs: Any) -> Any:
-        unshare([self.module], fn)
+        unshare([self.module], fn, recurse=args[0] if args else kwargs.get("recurse", True))
         return getattr(type(self.module), torch_compat.APPLY)(self.module, fn, *args, **kwargs)
 
     def __reduce__(self) -> Any:
@@ -71,9 +77,29 @@ class _ApplyToOwnWeights:
         return partial, (getattr(type(self.module), torch_compat.APPLY), self.module)
 
 
-def unshare(roots: Sequence[nn.Module], fn: Convert) -> None:
+@dataclass(eq=False, repr=False)
+class _UnshareOnRemoval:
+    """Takes the place of the True in a `ParametrizationList`'s `is_tensor`.
+
+    torch has no hook for `remove_parametrizations`, but that function tests this flag just before
+    it overwrites the raw weight.
+    """
+
+    parametrizations: nn.Module
+
+    def __bool__(self) -> bool:
+        removal = parametrize.remove_parametrizations.__code__
+        if not torch.compiler.is_compiling() and sys._getframe(1).f_code is removal:
+            unshare([self.parametrizations], Tensor.clone, recurse=False)
+        return True
+
+    def __reduce__(self) -> Any:
+        return bool, (True,)
+
+
+def unshare(roots: Sequence[nn.Module], fn: Convert, *, recurse: bool = True) -> None:
     """Replace each shared tensor that `fn` would change with a converted one."""
-    swap_tensors(roots, lambda tensor: converted(tensor, fn) if tensor in _lent else tensor)
+    swap_tensors(roots, lambda x: converted(x, fn) if x in _lent else x, recurse=recurse)
 
 
 def converted(tensor: Tensor, fn: Convert) -> Tensor:
@@ -95,10 +121,14 @@ def converted(tensor: Tensor, fn: Convert) -> Tensor:
     return tensor
 
 
-def swap_tensors(roots: Sequence[nn.Module], change: Convert) -> None:
-    """Replace each parameter and buffer with `change(tensor)`. Tied tensors stay tied."""
+def swap_tensors(roots: Sequence[nn.Module], change: Convert, *, recurse: bool = True) -> None:
+    """Replace each parameter and buffer with `change(tensor)`. Tied tensors stay tied.
+
+    Without `recurse`, only the tensors that the roots hold themselves are replaced.
+    """
     places = [place for root in roots for place in slots(root)]
-    before = {id(held): held for _, _, held in places}
+    own_places = (place for root in roots for place in torch_compat.own_slots(root))
+    before = {id(held): held for _, _, held in (places if recurse else own_places)}
     changed = {key: new for key, held in before.items() if (new := change(held)) is not held}
     if not changed:
         return

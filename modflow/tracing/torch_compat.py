@@ -87,6 +87,12 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def global_forward_hooks() -> list[Any]:
+    """Return the hooks that run before or after the `forward` of every module."""
+    hooks = nn.modules.module
+    return [*hooks._global_forward_pre_hooks.values(), *hooks._global_forward_hooks.values()]
+
+
 def has_backward_hooks(module: nn.Module) -> bool:
     """Tell whether a hook, on this module or on all, sees or changes the module's gradients."""
     hooks = nn.modules.module

@@ -17,12 +17,12 @@ from modflow.editing import bases, copying, models, sharing
 from modflow.editing.parts.absent import UNKNOWN_SHAPE, Absent, spec_of
 from modflow.editing.parts.absent_ops import answer_key
 from modflow.editing.parts.cuts import Cuts
-from modflow.editing.parts.escapes import outside_stores
 from modflow.editing.parts.extraction import Extraction
 from modflow.editing.parts.hooks import CallHook, HookedForward, Point
 from modflow.editing.parts.module import Extracted
 from modflow.editing.parts.needs import Needs
 from modflow.editing.parts.places import Place, Places
+from modflow.editing.parts.stores import outside_stores
 from modflow.editing.parts.weights import WeightChoice, warn_of_missed_updates
 from modflow.errors import ModflowError
 from modflow.record import Record, Shape

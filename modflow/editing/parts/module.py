@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from modflow.editing import bases, models, sharing
-from modflow.editing.parts import escapes, heads, listing, trials
+from modflow.editing.parts import escapes, heads, listing, stores, trials
 from modflow.editing.parts.absent import Absent, ValuesNeeded, spec_of
 from modflow.editing.parts.extraction import Extraction
 from modflow.editing.parts.run import Call
@@ -56,7 +56,7 @@ class Extracted(bases.RunsAnother):
         try:
             with (
                 extraction.buffers.following(),
-                escapes.removing_absent_tensors(extraction.outside),
+                stores.removing_absent_tensors(extraction.outside),
             ):
                 results = self._run_with_retries(args, kwargs)
         finally:
@@ -99,7 +99,7 @@ class Extracted(bases.RunsAnother):
             return sharing.converted(tensor, fn)
 
         listing.sync_to_model(extraction.listings)
-        sharing.swap_tensors([extraction.model], convert)
+        sharing.swap_tensors([extraction.model], convert, recurse=recurse)
         extraction.arguments = models.map_tensors(extraction.arguments, convert)
         extraction.cache.clear()
         listing.sync_from_model(extraction.listings)

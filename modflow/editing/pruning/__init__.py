@@ -62,6 +62,7 @@ The files, in the order in which they are used:
     descriptive.py    new values for attributes that `forward` does not use, such as `out_features`
     constructors.py   finds such attributes by the constructor argument that set them
     comparison.py     compares the run of a pruned copy with the original's
+    decisions.py      keeps those two runs in step where the model branches on values
     scales.py         fixes the groups whose size becomes a number that step 4 cannot see
     checks.py         step 6, and the warning about layers and tensors that were not used
     prune.py          the entry points

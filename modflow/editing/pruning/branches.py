@@ -10,8 +10,9 @@ other answers to try, so it always counts as a branch.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 from torch import fx
 
@@ -49,7 +50,12 @@ def may_lead_to(
         return True
     if other.failure:  # Any other failure may only come from an answer that the values contradict.
         return not comes_from_a_raise(other.failure.error)
-    return len(value_reads(other)) > len(reads)  # A further read may lead elsewhere in turn.
+    # A further read, or one on another line, may lead elsewhere in turn.
+    return bool(Counter(map(_line_of, value_reads(other))) - Counter(map(_line_of, reads)))
+
+
+def _line_of(read: fx.Node) -> str:
+    return cast(ValueReadFacts, facts_of(read)).line
 
 
 class _OppositeAnswer(Observer):

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from modflow.editing import models
-from modflow.editing.pruning.comparison import compare_runs
+from modflow.editing.pruning.comparison import compare_with_copy
 from modflow.editing.pruning.groups import ChannelAnalysis
 from modflow.editing.pruning.plans import Plan
 from modflow.errors import ModflowError
@@ -23,7 +23,6 @@ from modflow.tracing.dependencies import enclosing
 from modflow.tracing.facts import AttributeFacts, OpFacts, RunFacts, facts_of, run_facts
 from modflow.tracing.modules.sites import Site
 from modflow.tracing.ops.channels.system import Axis
-from modflow.tracing.start import trace_again
 from modflow.wording import some
 
 _ADVICE = "Keep another number of units in the groups that this code uses, or skip those groups."
@@ -38,19 +37,17 @@ def check_pruned_model(
         new_size: Returns the size of an axis after pruning.
     """
     run_axes = analysis.run_axes
-    outcome = trace_again(pruned, analysis.example, run_axes.run, analysis.limits)
+    outcome, found = compare_with_copy(analysis, pruned, new_size)
     _check_is_independent(run_facts(outcome.graph), analysis.model)
     if outcome.error:
         cause = str(outcome.error).partition("\n")[0]
         raise ModflowError(f"The pruned model fails: {cause} {_ADVICE}") from outcome.error
-    found = compare_runs(run_axes, run_facts(outcome.graph), new_size)
     if found.other_branch:
         raise ModflowError(f"The pruned model takes another branch {found.other_branch}. {_ADVICE}")
     if not found.changed:
         return
     # A number that differs in every run, such as the time, does not come from a size.
-    again = trace_again(analysis.model, analysis.example, run_axes.run, analysis.limits)
-    stable = compare_runs(run_axes, run_facts(again.graph), run_axes.system.sizes.__getitem__)
+    _, stable = compare_with_copy(analysis, analysis.model, run_axes.system.sizes.__getitem__)
     for node, (old, new) in found.changed.items():
         if node not in stable.changed:
             raise ModflowError(

@@ -11,8 +11,9 @@ The 4 is a size and was predicted. The 0.5 shows that Python computed a number f
 
 Pruning changes the values of activations, and so may rightly change what a value read returns or
 how many elements a mask selects. From the first such difference on, the runs cannot be compared in
-step. Arguments are then compared only in the module calls that read no values, and lie in none that
-does: in the attention of later blocks, say, but not in their mixtures of experts.
+step. So the copy is run again with the original's decisions (see `decisions.py`). A kernel such as
+`nms` may still select another number of elements. After it, arguments are compared only in the
+module calls that read no values, and lie in none that does.
 """
 
 from __future__ import annotations
@@ -26,10 +27,13 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
+from modflow.editing.pruning.decisions import RecordDecisions, RepeatDecisions
 from modflow.editing.pruning.following import RunAxes, origin_facts
+from modflow.editing.pruning.groups import ChannelAnalysis
 from modflow.editing.pruning.tracked_int import map_ints
+from modflow.tracing.attempts import Outcome
 from modflow.tracing.dependencies import downstream, enclosing
 from modflow.tracing.facts import (
     ConstantFacts,
@@ -39,9 +43,12 @@ from modflow.tracing.facts import (
     StateFacts,
     ValueReadFacts,
     facts_of,
+    run_facts,
     shapes_of,
 )
+from modflow.tracing.observer import Observer
 from modflow.tracing.ops.channels.system import Axis
+from modflow.tracing.start import trace_again
 from modflow.wording import shapes_text
 
 
@@ -53,18 +60,50 @@ class Comparison:
         unchanged: The ops that were compared and have the same arguments.
         changed: For each op with another argument that is no size, its old and its new value.
         other_branch: Where and how the runs diverge, unless changed activations explain it.
+        is_cut_short: Whether changed activations kept the runs from being compared to their end.
     """
 
     unchanged: set[fx.Node] = field(default_factory=set)
     changed: dict[fx.Node, tuple[Any, Any]] = field(default_factory=dict)
     other_branch: str | None = None
+    is_cut_short: bool = False
 
 
-def compare_runs(run_axes: RunAxes, other: RunFacts, new_size: Callable[[Axis], int]) -> Comparison:
-    """Return the differences between the analysed run and that of a pruned copy.
+def compare_with_copy(
+    analysis: ChannelAnalysis, copied: nn.Module, new_size: Callable[[Axis], int]
+) -> tuple[Outcome, Comparison]:
+    """Trace a pruned copy, and return that trace and its differences from the analysed run.
 
     Args:
         new_size: Returns the size of an axis in the copy.
+    """
+    run_axes = analysis.run_axes
+
+    def trace(model: nn.Module, observer: Observer | None = None) -> Outcome:
+        return trace_again(model, analysis.example, run_axes.run, analysis.limits, observer)
+
+    outcome = trace(copied)
+    found = _compare_runs(run_axes, run_facts(outcome.graph), new_size)
+    if found.is_cut_short:
+        trace(analysis.model, recorded := RecordDecisions())
+        in_step = run_facts(trace(copied, RepeatDecisions(recorded)).graph)
+        further = _compare_runs(run_axes, in_step, new_size, has_same_answers=True)
+        found.changed |= further.changed
+        found.unchanged = (found.unchanged | further.unchanged) - found.changed.keys()
+    return outcome, found
+
+
+def _compare_runs(
+    run_axes: RunAxes,
+    other: RunFacts,
+    new_size: Callable[[Axis], int],
+    *,
+    has_same_answers: bool = False,
+) -> Comparison:
+    """Return the differences between the analysed run and that of a pruned copy.
+
+    Args:
+        has_same_answers: Whether the copy's value reads were given the original's answers.
     """
     found, may_vary = Comparison(), downstream(run_axes.run.nodes, _is_changed_by_pruning)
     for old, new in zip_longest(_ops_of(run_axes.run), _ops_of(other)):
@@ -80,13 +119,14 @@ def compare_runs(run_axes: RunAxes, other: RunFacts, new_size: Callable[[Axis], 
                     f"{_op_text(before, expected)} was expected"
                 )
             break
-        if old in may_vary and isinstance(before, ValueReadFacts):
+        if old in may_vary and isinstance(before, ValueReadFacts) and not has_same_answers:
             answer = getattr(after, "answer", None)
             if before.answer is None or before.answer != answer:
                 break
         _compare_arguments(old, new, run_axes, found)
     else:
         return found
+    found.is_cut_short = not found.other_branch
     news = {} if found.other_branch else _ops_apart_from_reads(other)
     for key, old in _ops_apart_from_reads(run_axes.run).items():
         if key in news and old not in found.unchanged and old not in found.changed:

@@ -17,12 +17,10 @@ from functools import cache
 
 from torch import fx
 
-from modflow.editing.pruning.comparison import Comparison, compare_runs
+from modflow.editing.pruning.comparison import Comparison, compare_with_copy
 from modflow.editing.pruning.groups import ChannelAnalysis, Group
 from modflow.editing.pruning.surgery import new_sizes, pruned_copy
 from modflow.errors import ModflowError
-from modflow.tracing.facts import run_facts
-from modflow.tracing.start import trace_again
 
 
 def fix_groups_behind_numbers(analysis: ChannelAnalysis) -> None:
@@ -43,9 +41,7 @@ def _find_causes(analysis: ChannelAnalysis) -> dict[Group, str]:
             pruned = pruned_copy(analysis, plan, only_shapes=True)
         except (ModflowError, RuntimeError):
             return Comparison()  # `prune` cannot make this copy either, and gives the reason.
-        run = analysis.run_axes.run
-        graph = trace_again(pruned, analysis.example, run, analysis.limits).graph
-        return compare_runs(analysis.run_axes, run_facts(graph), new_sizes(analysis, plan))
+        return compare_with_copy(analysis, pruned, new_sizes(analysis, plan))[1]
 
     if not groups or not halve(groups).changed:
         return {}

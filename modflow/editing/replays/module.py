@@ -89,9 +89,9 @@ class Replay(fx.GraphModule):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Convert the fallback too, and not the model. torch calls this for `to` and the like."""
         trees = [self, self._fallback.model] if self._fallback else [self]
-        sharing.unshare(trees, fn)
+        sharing.unshare(trees, fn, recurse=recurse)
         for tree in trees:
-            nn.Module._apply(tree, fn)
+            nn.Module._apply(tree, fn, recurse)
         self._basis.is_converted = weight_dtype_and_device(self) != self._basis.weights
         return self
 
@@ -253,7 +253,8 @@ class Replay(fx.GraphModule):
 
     def __copy__(self) -> Replay:
         state = {name: copy.copy(item) for name, item in self._plain_state().items()}
-        replay = _assemble(self.graph, state, self._fallback)
+        # A graph asks one replay's guard during an export, so it cannot be shared.
+        replay = _assemble(copy.deepcopy(self.graph), state, self._fallback)
         replay._buffer_links = self._buffer_links
         return replay
 

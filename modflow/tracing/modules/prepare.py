@@ -6,9 +6,11 @@ comes before the snapshot, because its effect has to last.
 
 from __future__ import annotations
 
+import copy
 import inspect
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -89,6 +91,29 @@ def replace_lazy_weights(modules: list[nn.Module]) -> None:
                     if is_lazy(held):
                         cls: Any = type(held)
                         table[name] = cls(held.requires_grad, held.device, held.dtype)
+
+
+def replace_iterators(modules: list[nn.Module], attribute_types: set[type]) -> None:
+    """Give the run copies of iterators such as `itertools.count()`, which cannot be wound back."""
+    kinds = {kind for kind in attribute_types if kind.__module__ in ("itertools", "builtins")}
+    kinds = {kind for kind in kinds if hasattr(kind, "__next__")}
+    for state in map(vars, modules) if kinds else ():
+        for name in [name for name, value in state.items() if type(value) in kinds]:
+            # Newer versions of Python warn of such a copy, and a generator has none.
+            with warnings.catch_warnings(), suppress(TypeError):
+                warnings.simplefilter("ignore", DeprecationWarning)
+                state[name] = _independent_copy(state[name])
+
+
+def _independent_copy(iterator: Any) -> Any:
+    """Return a copy of an iterator and of those inside it, which yields the very same items."""
+    make, args, *state = iterator.__reduce__()
+    copied = make(*(_independent_copy(x) if isinstance(x, Iterator) else x for x in args))
+    if state:
+        copied.__setstate__(
+            tuple(map(copy.copy, state[0])) if type(state[0]) is tuple else state[0]
+        )
+    return copied
 
 
 def disable_parallelism(

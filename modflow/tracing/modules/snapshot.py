@@ -177,7 +177,7 @@ class Snapshot:
 
     def _keep_dict(self, value: dict[Any, Any]) -> Iterable[Any]:
         """Save a dict shallowly, and return its values."""
-        saved = dict(value)
+        saved = stored_items(value)
         self.on_restore(partial(_reset_dict, value, saved))
         self._contents.append((value, saved))
         return saved.values()
@@ -242,6 +242,14 @@ _OWN_TABLES = torch_compat.HOOK_TABLES | {
 }
 
 
+def stored_items(container: dict[Any, Any]) -> dict[Any, Any]:
+    """Return a shallow copy of a dict, whatever a subclass makes of an item when it is read."""
+    if type(container) is dict:
+        return container.copy()
+    base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+    return {key: dict.__getitem__(container, key) for key in base.__iter__(container)}
+
+
 def same_bytes(first: Tensor, second: Tensor) -> bool:
     """Tell whether two tensors are equal bit for bit, so that NaN equals NaN."""
     if first.shape != second.shape or first.is_quantized:
@@ -297,7 +305,8 @@ def _refill(container: Any, saved: list[Any]) -> None:
 
 def _reset_dict(container: dict[Any, Any], saved: dict[Any, Any]) -> None:
     """Restore a dict's items and their order in place."""
-    if not (_same_items(container.values(), saved.values()) and _same_items(container, saved)):
+    now = stored_items(container)
+    if not (_same_items(now.values(), saved.values()) and _same_items(now, saved)):
         base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
         base.clear(container)  # A subclass may forbid or redefine these methods.
         for key, value in saved.items():
