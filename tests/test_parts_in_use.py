@@ -1,9 +1,11 @@
 """A part keeps its absent tensors to itself, assumes nothing in silence, and is a usual module."""
 
 import copy
+import dataclasses
 import queue
+import threading
 import types
-from collections import defaultdict
+from collections import defaultdict, deque
 from functools import partial
 
 import pytest
@@ -434,3 +436,64 @@ def test_an_attribute_that_is_set_on_a_part():
     part.heat, part.block.heat = 2.0, 4.0
     assert_close(part(x), block.b(block.a(x / 2) / 4))
     assert model.heat == block.heat == 1
+
+
+@dataclasses.dataclass(slots=True)
+class Meter:
+    total: object = 0
+    count: int = 0
+
+
+METERS, RECENT, LOCAL = {"a": Meter()}, deque([1, 2], maxlen=2), threading.local()
+
+
+def log_activation(y):
+    METERS["a"].total = METERS["a"].total + y.detach().mean()
+    METERS["a"].count += 1
+    RECENT.append(y)
+    LOCAL.last = y
+
+
+class Logging(Net):
+    average = 0
+
+    def forward(self, x):
+        log_activation(y := self.a(x))
+        type(self).average = 0.9 * self.average + y.detach().mean()
+        return self.c(self.b(y))
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda traced: traced.extract("c", inputs="b")(torch.randn(SIZE)),
+        lambda traced: traced.prune(0.5),
+        lambda traced: traced.graph_module(),
+    ],
+)
+def test_what_a_helper_function_logs_is_put_back(work):
+    def state():
+        return [METERS["a"].total, METERS["a"].count, *RECENT, LOCAL.last, Logging.average]
+
+    traced = modflow.trace(Logging(None), SIZE)
+    before = state()
+    work(traced)
+    assert list(map(id, state())) == list(map(id, before))
+
+
+def test_a_tail_blames_only_the_argument_that_changed():
+    class Model(Net):
+        def forward(self, x, options=None, log=None):
+            (log if log is not None else []).append(1)
+            return self.b(self.a(x)) * (options or {}).get("scale", 1)
+
+    model, options, x = Model(None), {"scale": 2}, torch.randn(SIZE)
+    head, tail = halves(model, "a")
+    assert_close(tail(head(x, options, []), log=[]), model(x, options))
+
+
+def test_a_logged_value_that_prevents_a_cut_is_named():
+    model = Net(chain)
+    model.a.register_forward_hook(lambda module, args, y: [].append(y.mean().item()))
+    with pytest.raises(ModflowError, match=r"code at test_parts_in_use.py:\d+ reads into Python"):
+        halves(model, "b")

@@ -514,3 +514,12 @@ def test_a_scale_inside_a_mixture_of_experts():
 def test_a_number_from_the_routing_is_no_scale():
     pruned = mixture(lambda y: y * 0.5).prune(0.5)
     assert (pruned.stem.out_features, pruned.experts[2].a.out_features) == (4, 3)
+
+
+def test_a_branch_that_needs_two_other_answers():
+    def body(m, x):
+        high, low = bool((y := m.a(x)).max() > 50), bool(y.min() < -50)
+        return m.c(y) if high and low else m.b(y)
+
+    group = modflow.trace(linears(body, a=(4, 8), b=(8, 2), c=(8, 2)), SIZE).channel_groups()[0]
+    assert "values chose not to run it" in group.fixed

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import torch
 from torch import fx, nn
-from torch.nn.utils import parametrizations, parametrize
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
 
 import modflow
@@ -374,3 +374,23 @@ def test_an_iterator_is_not_advanced(make, make_steps):
     result, x = make(modflow.trace(model, SIZE)), torch.randn(SIZE)
     for step in range(3):
         assert_close((model(x), result(x)), (chain(model, x) + step,) * 2)
+
+
+@sharing_results
+def test_removing_a_mask_leaves_the_models_raw_weight(make):
+    model, x = Net(chain).eval(), torch.randn(SIZE)
+    prune.l1_unstructured(model.b, "weight", 0.5)
+    result = make(modflow.trace(model, SIZE))
+    prune.remove(result.b, "weight")
+    assert model.b.weight_orig.all() and not result.b.weight.all()
+    assert_close(result(x), model(x))
+
+
+def test_a_train_method_of_its_own_keeps_a_norm_frozen():
+    class Frozen(Net):
+        def train(self, flag=True):
+            super().train(flag).norm.eval()
+            return self
+
+    model = Frozen(lambda m, x: m.norm(m.a(x)), norm=nn.BatchNorm1d(4))
+    assert not modflow.trace(model, SIZE, mode="train").extract("norm").norm.training

@@ -8,6 +8,7 @@ Unlike the questions in `analysis/`, these need the model itself.
 - `copying.py` makes the copy of the model that each of the three starts from, and `reach.py`
   decides what that copy may share.
 - `sharing.py` keeps the model safe while a part or a replay shares its weights.
+- `stores.py` finds the objects outside a model to which its code and its hooks may write.
 - `models.py` and `bases.py` have the helpers and the base classes that the three have in common.
 """
 

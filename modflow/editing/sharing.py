@@ -1,17 +1,20 @@
 """Lets a part or a replay share the model's weights without harming the model.
 
+In this file a *result* is such a module, as `extract` or `graph_module` returns it.
+
 Three things that torch does to a module get in the way of sharing:
 
 - `module.double()` converts each parameter in place, which would convert the model's too. So the
   modules of a result first replace the parameters that they share, and convert those.
-- `remove_parametrizations` overwrites the raw weight with the computed one, on which the model
-  would then compute again. So that weight is replaced first too.
+- `remove_parametrizations` and `prune.remove` overwrite the raw weight with the computed one. So
+  that weight is replaced first too.
 - `self.mean = 0.9 * self.mean + ...` puts a new tensor into one module only. `BufferLinks` passes
   such a buffer on between the model and the result.
 """
 
 from __future__ import annotations
 
+import copy
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,7 +25,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrize, prune
 from torch.utils.weak import WeakIdKeyDictionary
 
 from modflow.editing.copying import refill
@@ -39,13 +42,19 @@ _lent: Any = WeakIdKeyDictionary()  # Its keys are the tensors that some result 
 def protect(modules: Iterable[nn.Module], weight_holders: Sequence[Any]) -> None:
     """Make sure that converting any of these modules leaves their present parameters as they are.
 
-    `weight_holders` are the closures and containers in which the modules keep weights besides.
+    `weight_holders` are the closures and containers that refer to those weights too, and that must
+    be updated when one is replaced.
     """
     for module in modules:
         vars(module)[torch_compat.APPLY] = _ApplyToOwnWeights(module, weight_holders)
         lend(tensor for _, _, tensor in torch_compat.own_slots(module))
         if isinstance(module, parametrize.ParametrizationList) and module.is_tensor:
             vars(module)["is_tensor"] = _UnshareOnRemoval(module)
+        hooks = vars(module).get(torch_compat.FORWARD_HOOKS[0], {})
+        for key, hook in hooks.items():
+            if isinstance(hook, prune.BasePruningMethod):
+                hooks[key] = own = copy.copy(hook)
+                vars(own)["remove"] = _UnshareAndRemoveMask(own)
 
 
 def lend(weights: Iterable[Tensor]) -> None:
@@ -55,7 +64,7 @@ def lend(weights: Iterable[Tensor]) -> None:
 
 
 def protect_like(twin: nn.Module, module: nn.Module) -> None:
-    """Protect a shallow copy of a module, which must not go on converting that module."""
+    """Rebind `_apply` on the shallow copy `twin`, so that it converts `twin` and not `module`."""
     if (own := vars(module).get(torch_compat.APPLY)) is not None:
         holders = getattr(own, "weight_holders", ())
         vars(twin)[torch_compat.APPLY] = _ApplyToOwnWeights(twin, holders)
@@ -73,7 +82,7 @@ class _ApplyToOwnWeights:
         return getattr(type(self.module), torch_compat.APPLY)(self.module, fn, *args, **kwargs)
 
     def __reduce__(self) -> Any:
-        """A saved or deep-copied module shares no weights, so it gets its class's method back."""
+        """A saved or deep-copied module shares no weights, so it calls its class's method."""
         return partial, (getattr(type(self.module), torch_compat.APPLY), self.module)
 
 
@@ -97,13 +106,28 @@ class _UnshareOnRemoval:
         return bool, (True,)
 
 
+@dataclass(eq=False, repr=False)
+class _UnshareAndRemoveMask:
+    """Takes the place of the method of a mask's hook that `torch.nn.utils.prune.remove` calls."""
+
+    hook: prune.BasePruningMethod
+
+    def __call__(self, module: nn.Module) -> None:
+        raw = getattr(module, f"{torch_compat.masked_name(self.hook)}_orig")
+        unshare([module], lambda x: x.clone() if x is raw else x, recurse=False)
+        type(self.hook).remove(self.hook, module)
+
+    def __reduce__(self) -> Any:
+        return partial, (type(self.hook).remove, self.hook)
+
+
 def unshare(roots: Sequence[nn.Module], fn: Convert, *, recurse: bool = True) -> None:
     """Replace each shared tensor that `fn` would change with a converted one."""
     swap_tensors(roots, lambda x: converted(x, fn) if x in _lent else x, recurse=recurse)
 
 
 def converted(tensor: Tensor, fn: Convert) -> Tensor:
-    """Return `fn(tensor)`. A parameter that is not shared is converted in place, as in torch."""
+    """Return `fn(tensor)`: a new parameter for a shared one, and any other converted in place."""
     with torch.no_grad():
         new = fn(tensor)
     if new is tensor and tensor in _lent and not tensor.is_floating_point():

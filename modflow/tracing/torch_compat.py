@@ -138,6 +138,11 @@ def spectral_norms(module: nn.Module) -> list[tuple[Tensor, Tensor, Tensor, int]
     return [each for each in found if all(part is not None for part in each)]  # type: ignore[misc]
 
 
+def masked_name(hook: Any) -> str:
+    """Return the name of the tensor that a hook of `torch.nn.utils.prune` masks."""
+    return str(hook._tensor_name)
+
+
 def all_tensors(modules: Iterable[nn.Module], table: str) -> list[Tensor]:
     """Return the `PARAMETERS` or the `BUFFERS` that these modules hold themselves."""
     tables = filter(None, map(operator.attrgetter(table), modules))

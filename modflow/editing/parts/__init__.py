@@ -52,7 +52,7 @@ Calling a part:
 - `trials.py` tests what a run has assumed, by running the part again.
 - `hooks.py` intercepts the module calls, and `run.py` decides what happens at each.
 - `absent.py` has the absent tensor, and `absent_ops.py` carries out the ops on it.
-- `escapes.py` and `stores.py` keep absent tensors from the caller.
+- `arguments.py` and `cleanup.py` keep absent tensors from the caller.
 - `checkpoints.py` refuses wrong gradients.
 
 Users save parts with `torch.save`. Read `modflow/saved.py` before you move or rename a class that

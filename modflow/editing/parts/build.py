@@ -22,8 +22,8 @@ from modflow.editing.parts.hooks import CallHook, HookedForward, Point
 from modflow.editing.parts.module import Extracted
 from modflow.editing.parts.needs import Needs
 from modflow.editing.parts.places import Place, Places
-from modflow.editing.parts.stores import outside_stores
 from modflow.editing.parts.weights import WeightChoice, warn_of_missed_updates
+from modflow.editing.stores import outside_stores
 from modflow.errors import ModflowError
 from modflow.record import Record, Shape
 from modflow.tracing import torch_compat

@@ -11,7 +11,7 @@ The inputs form a *cut* if the outputs need no other activation from before them
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from torch import fx
@@ -55,7 +55,26 @@ class Cuts:
                     "autograd.Function, whose gradient needs the tensors from before it. Cut "
                     "outside of it, or turn checkpointing off and trace again."
                 )
+            if latest not in upstream(self._output_nodes, self._until(inputs)) and (
+                read := next((x for x, _ in needs.python_reads if latest in upstream([x])), None)
+            ):
+                line = getattr(facts_of(read), "line", facts_of(read).call.scope)
+                raise ModflowError(
+                    f"Cutting at {_quoted(inputs)} leaves out values that the code at {line} reads "
+                    "into Python, and may branch on. If it only logs them, remove that line or its "
+                    "hook, and trace again. Otherwise cut before it."
+                )
             raise ModflowError(self._explain_skip(inputs, latest))
+
+    @property
+    def _output_nodes(self) -> list[fx.Node]:
+        return [node for place in self._outputs for node in place.nodes]
+
+    @staticmethod
+    def _until(inputs: Sequence[Place]) -> Callable[[fx.Node], Sequence[fx.Node]]:
+        """Return a step for `upstream` that does not go past the results of these inputs."""
+        given = {node for place in inputs for node in place.nodes}
+        return lambda node: () if node in given else facts_of(node).sources
 
     def _is_operand_of_a_function_around(
         self, inputs: Sequence[Place], skip: fx.Node, needs: Needs

@@ -55,7 +55,7 @@ class Extraction(Saved):
     # that was left out. A part that was copied or loaded has none.
     originals: dict[int, weakref.ref[Tensor]]
     has_state: bool = False  # The traced run changed Python objects.
-    # These two tie the part to the model as well. See `stores.py` and `sharing.py`.
+    # These two tie the part to the model as well. See `cleanup.py` and `sharing.py`.
     outside: list[Any] = field(default_factory=list)
     buffers: BufferLinks = field(default_factory=BufferLinks)
     cache: ResultCache = field(default_factory=ResultCache)

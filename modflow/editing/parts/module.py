@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from modflow.editing import bases, models, sharing
-from modflow.editing.parts import escapes, heads, listing, stores, trials
+from modflow.editing.parts import cleanup, heads, listing, trials
 from modflow.editing.parts.absent import Absent, ValuesNeeded, spec_of
+from modflow.editing.parts.arguments import CallersArguments, is_mutable
 from modflow.editing.parts.extraction import Extraction
 from modflow.editing.parts.run import Call
 from modflow.editing.parts.tail import TailCall
@@ -56,7 +57,7 @@ class Extracted(bases.RunsAnother):
         try:
             with (
                 extraction.buffers.following(),
-                stores.removing_absent_tensors(extraction.outside),
+                cleanup.removing_absent_tensors(extraction.outside),
             ):
                 results = self._run_with_retries(args, kwargs)
         finally:
@@ -117,7 +118,7 @@ class Extracted(bases.RunsAnother):
         Retrying is safe only if the first attempt did not modify the arguments.
         """
         extraction = self._extraction
-        has_mutable = any(map(escapes.is_mutable, (*args, *kwargs.values())))
+        has_mutable = any(map(is_mutable, (*args, *kwargs.values())))
         tensors = [] if has_mutable else nested.tensors_in((args, kwargs), objects=False)
         versions = list(map(torch_compat.version, tensors))  # An in-place write adds to these.
         while True:
@@ -144,7 +145,7 @@ class Extracted(bases.RunsAnother):
         arguments = dict(zip(names, args, strict=False)) | kwargs
         run, call = extraction.new_run(), Call({}, args, kwargs)
         with trials.undone_if_repeated(extraction):
-            run.start(call, escapes.CallersArguments(arguments))
+            run.start(call, CallersArguments(arguments))
             trials.verify_checks(extraction, call, run)
         heads.remember(run.results, extraction.describe_call(names[: len(args)], arguments))
         return run.results

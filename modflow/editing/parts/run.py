@@ -29,7 +29,7 @@ from modflow.editing import models
 from modflow.editing.parts import absent, checkpoints, hooks
 from modflow.editing.parts.absent import Absent, ValuesNeeded, WrongPlaceholderSize
 from modflow.editing.parts.absent_ops import AbsentExecutor, ResultCache
-from modflow.editing.parts.escapes import CallersArguments
+from modflow.editing.parts.arguments import CallersArguments
 from modflow.editing.parts.hooks import CallHook, Point
 from modflow.errors import ModflowError
 from modflow.tracing import nested, ops, torch_compat

@@ -20,7 +20,7 @@ from typing import Any
 
 from modflow.editing.parts import heads, sizes, trials
 from modflow.editing.parts.absent import WrongPlaceholderSize, spec_of, with_sources
-from modflow.editing.parts.escapes import CallersArguments
+from modflow.editing.parts.arguments import CallersArguments
 from modflow.editing.parts.extraction import Extraction
 from modflow.editing.parts.run import Call
 from modflow.errors import ModflowError

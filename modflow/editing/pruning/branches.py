@@ -30,39 +30,49 @@ def value_reads(run: RunFacts) -> list[fx.Node]:
 
 
 def may_lead_to(
-    unused: Collection[int], read: fx.Node, run: RunFacts, example: Example, limits: Limits
+    unused: Collection[int], reads: list[fx.Node], run: RunFacts, example: Example, limits: Limits
 ) -> bool:
-    """Tell whether another answer to a value read may make the model use one of some tensors.
+    """Tell whether other answers to some value reads could make the model use an unused tensor.
+
+    Each read is negated alone. Those that the model survives are then negated together, for code
+    such as `if p and q:`.
 
     Args:
         unused: The ids of the parameters and buffers that `run` did not use.
-        read: The node of the value read in `run`.
+        reads: The nodes of the value reads in `run`.
     """
-    facts, reads = facts_of(read), value_reads(run)
-    if not isinstance(facts, ValueReadFacts) or type(facts.answer) is not bool:
+    if any(type(cast(ValueReadFacts, facts_of(read)).answer) is not bool for read in reads):
         return True
-    observer = _OppositeAnswer(reads.index(read))
-    other = run_facts(trace_again(run.model, example, run, limits, observer).graph)
-    if any(
-        isinstance(each, AttributeFacts) and id(each.value) in unused
-        for each in map(facts_of, other.nodes)
-    ):
+    all_reads, survived = value_reads(run), set()
+
+    def leads_there(positions: set[int]) -> bool:
+        observer = _OppositeAnswers(positions)
+        other = run_facts(trace_again(run.model, example, run, limits, observer).graph)
+        used = (each for each in map(facts_of, other.nodes) if isinstance(each, AttributeFacts))
+        if any(id(each.value) in unused for each in used):
+            return True
+        if other.failure:
+            # A `raise` or an `assert` ends the branch. Any other error may come from the forced
+            # answer alone, so the branch must be taken for real.
+            return not comes_from_a_raise(other.failure.error)
+        survived.update(positions)
+        # A further read, or one on another line, may lead elsewhere in turn.
+        return bool(Counter(map(_line_of, value_reads(other))) - Counter(map(_line_of, all_reads)))
+
+    if any(leads_there({all_reads.index(read)}) for read in reads):
         return True
-    if other.failure:  # Any other failure may only come from an answer that the values contradict.
-        return not comes_from_a_raise(other.failure.error)
-    # A further read, or one on another line, may lead elsewhere in turn.
-    return bool(Counter(map(_line_of, value_reads(other))) - Counter(map(_line_of, reads)))
+    return len(survived) > 1 and leads_there(set(survived))
 
 
 def _line_of(read: fx.Node) -> str:
     return cast(ValueReadFacts, facts_of(read)).line
 
 
-class _OppositeAnswer(Observer):
-    """Negates the answer of the value read at one position among a run's value reads."""
+class _OppositeAnswers(Observer):
+    """Negates the answers at some positions among a run's value reads."""
 
-    def __init__(self, position: int) -> None:
-        self._position, self._seen = position, 0
+    def __init__(self, positions: set[int]) -> None:
+        self._positions, self._seen = positions, 0
 
     def start(self, run: LiveRun) -> None:
         self._seen = 0
@@ -70,6 +80,6 @@ class _OppositeAnswer(Observer):
     def after_op(self, event: OpEvent) -> Any:
         if any(isinstance(facts_of(node), ValueReadFacts) for node in event.nodes):
             self._seen += 1
-            if self._seen == self._position + 1 and type(event.result) is bool:
+            if self._seen - 1 in self._positions and type(event.result) is bool:
                 return not event.result
         return event.result

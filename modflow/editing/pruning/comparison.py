@@ -13,7 +13,7 @@ Pruning changes the values of activations, and so may rightly change what a valu
 how many elements a mask selects. From the first such difference on, the runs cannot be compared in
 step. So the copy is run again with the original's decisions (see `decisions.py`). A kernel such as
 `nms` may still select another number of elements. After it, arguments are compared only in the
-module calls that read no values, and lie in none that does.
+module calls that contain no value read and are not nested in a call that does.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ class Comparison:
 
     Attributes:
         unchanged: The ops that were compared and have the same arguments.
-        changed: For each op with another argument that is no size, its old and its new value.
+        changed: Maps each op in which an argument other than a size changed to `(old, new)`.
         other_branch: Where and how the runs diverge, unless changed activations explain it.
         is_cut_short: Whether changed activations kept the runs from being compared to their end.
     """

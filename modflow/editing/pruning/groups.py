@@ -197,11 +197,10 @@ class ChannelAnalysis:
                 for axis, size in zip(used.axes, used.tensor.shape, strict=True)
                 if size in unused_by_size
             ]
-            branches = (
-                may_lead_to(unused, read, run, self.example, self.limits)
-                for read in reads_by_site[site]
-            )
-            if at_risk and (site in read_sizes or any(branches)):
+            if at_risk and (
+                site in read_sizes
+                or may_lead_to(unused, reads_by_site[site], run, self.example, self.limits)
+            ):
                 yield from at_risk
 
     def _members_by_group(self) -> dict[GroupKey, list[GroupMember]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from torch import nn
 
 from modflow.editing.pruning.checks import check_pruned_model, warn_of_unused_tensors
@@ -9,6 +11,7 @@ from modflow.editing.pruning.groups import ChannelAnalysis
 from modflow.editing.pruning.plans import Plan
 from modflow.editing.pruning.scales import fix_groups_behind_numbers
 from modflow.editing.pruning.surgery import new_sizes, pruned_copy
+from modflow.editing.stores import sparing_stores
 from modflow.options import Limits
 from modflow.tracing.facts import RunFacts
 from modflow.tracing.inputs.example import Example
@@ -20,14 +23,19 @@ def analyse(run: RunFacts, example: Example, limits: Limits) -> ChannelAnalysis:
     The result holds only until the model, anything that its code reads or the random state
     changes. Not all of that can be watched, so an analysis is never kept for a later call.
     """
-    analysis = ChannelAnalysis(run, example, limits)
-    fix_groups_behind_numbers(analysis)
-    return analysis
+
+    def find_groups() -> ChannelAnalysis:
+        analysis = ChannelAnalysis(run, example, limits)
+        fix_groups_behind_numbers(analysis)
+        return analysis
+
+    return sparing_stores(run.model, find_groups)
 
 
 def prune(analysis: ChannelAnalysis, plan: Plan) -> nn.Module:
     """Return a checked copy of the model in which the plan's groups have only the listed units."""
     pruned = pruned_copy(analysis, plan)
-    check_pruned_model(pruned, analysis, new_sizes(analysis, plan))
+    check = partial(check_pruned_model, pruned, analysis, new_sizes(analysis, plan))
+    sparing_stores(analysis.model, check)
     warn_of_unused_tensors(analysis, plan)
     return pruned

@@ -1,14 +1,14 @@
-"""Find the channels whose count Python turns into a number, such as a scale, and fix them.
+"""Mark as fixed the channels whose count Python turns into a number, such as a scale.
 
 A `TrackedInt` sees `n ** -0.5` and `math.sqrt(n)`, but Python and NumPy evaluate `1.0 / n` and
 `np.sqrt(n)` without asking it. Such uses are found by experiment: a copy of the model with all free
 groups halved is traced, and `comparison.py` lists the ops whose other arguments changed.
 
 If there are any, further copies tell which groups are the cause. Each halves the groups whose
-position has a certain bit set or clear, and a group is cleared of an op that stays the same while
-the group is halved. Of four groups, an op that changes with {1, 3} and {2, 3} but not with {0, 2}
-or {0, 1} depends on group 3. So 1,000 groups take about 20 traces, and one more for each group that
-stays a suspect because an op depends on several.
+position has a certain bit set or clear. A group is ruled out as the cause if an op stays the same
+while the group is halved. Of four groups, an op that changes with {1, 3} and {2, 3} but not with
+{0, 2} or {0, 1} depends on group 3. So 1,000 groups take about 20 traces, and one more for each
+group that stays a suspect because an op depends on several.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def _find_causes(analysis: ChannelAnalysis) -> dict[Group, str]:
 
     if not groups or not halve(groups).changed:
         return {}
-    # A number that differs even in a whole copy, such as the time, does not come from a size.
+    # A number that differs even in an unpruned copy, such as the time, does not come from a size.
     suspects: dict[fx.Node, set[Group]] = {
         node: set(groups) for node in halve(groups).changed if node in halve(()).unchanged
     }

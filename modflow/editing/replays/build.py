@@ -25,6 +25,7 @@ from modflow.editing.replays.fallback import Fallback
 from modflow.editing.replays.guard import Guard, layouts_of, traced_conditions
 from modflow.editing.replays.module import Basis, Replay, modes_of, weight_dtype_and_device
 from modflow.editing.replays.retracing import Retraced, retrace
+from modflow.editing.stores import sparing_stores
 from modflow.errors import ModflowError
 from modflow.tracing import torch_compat
 from modflow.tracing.attempts import Outcome
@@ -91,7 +92,9 @@ def graph_module(traced: fx.Graph, first: Unedited) -> fx.GraphModule:
     root, example = run_facts(first.outcome.graph).model, first.outcome.example
     models.check_is_loaded(root, "graph_module")
     is_edited = not first.is_same(traced)
-    again = retrace(first.outcome, first.digest(), first.conditions.autocast)
+    again = sparing_stores(
+        root, partial(retrace, first.outcome, first.digest(), first.conditions.autocast)
+    )
     unedited, is_current = _latest_trace(first, again, is_edited=is_edited)
     if unedited is not first and again.digest != first.digest():
         traced = again.outcome.graph

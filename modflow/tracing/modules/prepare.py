@@ -43,7 +43,8 @@ def set_mode(modules: list[nn.Module], mode: str | None, snapshot: Snapshot) -> 
     does. The snapshot saves such tensors first.
     """
     training = mode == "train"
-    if mode is None or all(module.training == training for module in modules):
+    # A model is built with all flags set to train, before its own `train` has frozen anything.
+    if mode is None or not (training or any(module.training for module in modules)):
         return False
     overriding = []
     for module in modules:
@@ -73,7 +74,8 @@ def _overrides_train(cls: type[nn.Module]) -> bool:
     """
     if cls.train is nn.Module.train or not inspect.isfunction(cls.train):
         return False
-    return list(inspect.signature(cls.train).parameters)[1:2] == ["mode"]
+    first = list(inspect.signature(cls.train).parameters.values())[1:2]
+    return any(p.name == "mode" or p.default is True or p.kind is p.VAR_POSITIONAL for p in first)
 
 
 def replace_lazy_weights(modules: list[nn.Module]) -> None:

@@ -105,7 +105,7 @@ class Snapshot:
         elif _is_plain_data(value):
             saved = attributes(value)
             held = saved.values()
-            self.on_restore(partial(_reset_attributes, value, saved))
+            self.on_restore(partial(reset_attributes, value, saved))
             self._contents.append((value, saved))
         for item in held:
             if type(item) not in _IGNORED:
@@ -338,11 +338,11 @@ def _reset_modules(
             module.__class__ = cls
 
 
-def _reset_attributes(value: Any, saved: dict[str, Any]) -> None:
+def reset_attributes(value: Any, saved: dict[str, Any]) -> None:
     """Restore an object's attributes, bypassing any `__setattr__` of its class."""
     state = getattr(value, "__dict__", {})
     for name in attributes(value).keys() - saved.keys():
-        object.__delattr__(value, name)
+        state.pop(name) if name in state else object.__delattr__(value, name)
     for name, item in saved.items():
         if name in state:
             state[name] = item

@@ -2,7 +2,7 @@
 
 The model's code may store a tensor in an argument such as a key-value cache, and a skipped call
 stores absent ones. The caller relies on the argument's contents, so the call is undone and refused.
-`stores.py` deals with the objects that the model reaches in other ways.
+`cleanup.py` deals with the objects that the model reaches in other ways.
 """
 
 from __future__ import annotations
@@ -26,20 +26,22 @@ class CallersArguments:
 
     Args:
         arguments: What the caller passed, by name.
-        heads: The arguments that the head was given, if this run is a tail's.
+        head_arguments: The arguments that the head was given, if this run is a tail's.
     """
 
-    def __init__(self, arguments: Mapping[str, Any], heads: Iterable[Any] = ()) -> None:
+    def __init__(self, arguments: Mapping[str, Any], head_arguments: Iterable[Any] = ()) -> None:
         self._mutable = {name: each for name, each in arguments.items() if is_mutable(each)}
-        self._heads = list(heads)
+        self._head_ids = set(map(id, head_arguments))
         self._log = UndoLog()
-        self._snapshot = Snapshot(self._log)
-        self._snapshot.keep(tuple(self._mutable.values()))
+        self._snapshots = {name: Snapshot(self._log) for name in self._mutable}
+        for name, each in self._mutable.items():
+            self._snapshots[name].keep(each, depth=5)
+        counters = Snapshot(self._log)
         with torch_compat.no_function_modes():
             for tensor in nested.tensors_in(self._mutable):
                 is_integer = type(tensor) is Tensor and not tensor.is_floating_point()
                 if is_integer and tensor.numel() <= _LARGEST_SAVED:
-                    self._snapshot.keep_tensor(tensor)
+                    counters.keep_tensor(tensor)
 
     def restore(self) -> None:
         """Undo the run's changes to the objects, and to the counters in them."""
@@ -47,7 +49,10 @@ class CallersArguments:
             self._log.run()
 
     def check(self, lacks_values: Callable[[Tensor], object]) -> None:
-        """Raise if an object now holds a tensor that is absent, or whose update was skipped."""
+        """Raise if an object now holds a tensor that is absent, or whose update was skipped.
+
+        `lacks_values` tells whether a real tensor is one of the latter.
+        """
         for name, each in self._mutable.items():
             if any(type(x) is Absent or lacks_values(x) for x in nested.tensors_in(each)):
                 raise ModflowError(
@@ -60,7 +65,7 @@ class CallersArguments:
         """Like `check`, and raise if a tail has repeated a change that its head made already."""
         self.check(lacks_values)
         for name, each in self._mutable.items():
-            if any(each is other for other in self._heads) and self._snapshot.has_changed():
+            if id(each) in self._head_ids and self._snapshots[name].has_changed():
                 raise ModflowError(
                     f"The model changes its argument {name!r} before the cut. The head has done "
                     "that already, and this part would do it again. Pass it a copy of that "
@@ -69,7 +74,7 @@ class CallersArguments:
 
 
 def is_mutable(value: Any) -> bool:
-    """Tell whether a run can change an argument in another way than by writing to a tensor."""
+    """Tell whether an argument is a container or an object that `forward` could modify."""
     if type(value) is tuple:
         return any(map(is_mutable, value))
     return not (type(value) in nested.LITERALS or isinstance(value, Tensor))

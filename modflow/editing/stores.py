@@ -1,0 +1,150 @@
+"""Find the objects outside a model in which its code may keep something, called *stores*.
+
+    features = []
+    model.layer1.register_forward_hook(lambda module, args, y: features.append(y))
+
+Here `features` is a store. So is a global dict, a queue or a class that `forward` writes to, itself
+or through a helper function. Stores are found by the names in the code, so some are never written
+to. `sparing_stores` hides modflow's own runs from them, and `parts/cleanup.py` takes absent tensors
+out of them.
+"""
+
+from __future__ import annotations
+
+import queue
+import sys
+import sysconfig
+import threading
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from modflow.editing.reach import Reach, names_used
+from modflow.tracing.modules.snapshot import Snapshot
+from modflow.tracing.nested import LITERALS, attributes
+from modflow.undo import UndoLog, undoing
+
+T = TypeVar("T")
+
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, types.SimpleNamespace)
+_INSTALLED = sysconfig.get_path("purelib")
+
+
+def outside_stores(reach: Reach) -> list[Any]:
+    """Return the stores of the model that `reach` has searched, its hooks' included."""
+    starts = [*reach.outside_functions, *reach.outside, *reach.uncopied]
+    for cls in {cls for module in reach.modules for cls in type(module).__mro__}:
+        if not _is_library(cls):
+            methods = (each for name, each in vars(cls).items() if name != "__init__")
+            starts += [cls, *(filter(_is_function, methods) if "forward" in vars(cls) else ())]
+    found = {id(each): each for each in (*reach.outside, *stores_behind(starts))}
+    return [each for each in found.values() if not isinstance(each, nn.Module)]
+
+
+def sparing_stores(model: nn.Module, work: Callable[[], T]) -> T:
+    """Return `work()`, and put the model's stores back, since the user did not ask for its runs."""
+
+    def spared(log: UndoLog) -> T:
+        snapshot = Snapshot(log)
+        for store in with_entries(outside_stores(Reach(model))):
+            snapshot.keep(vars(store) if isinstance(store, threading.local) else store, depth=1)
+            if isinstance(store, type):
+                log.add(partial(reset_class, store, dict(vars(store))))
+        return work()
+
+    return undoing(spared)
+
+
+def with_entries(stores: list[Any]) -> list[Any]:
+    """Return the stores, and those that are the values of a dict among them, such as meters."""
+    values = (each for store in stores if isinstance(store, dict) for each in dict.values(store))
+    entries = stores_behind(each for each in values if not callable(each))
+    return list({id(each): each for each in (*entries, *stores)}.values())
+
+
+def reset_class(cls: type, before: dict[str, Any]) -> None:
+    """Give a class the attributes that it had, apart from those that Python adds by itself."""
+    for name in {*vars(cls), *before}:
+        if not name.startswith("__") and vars(cls).get(name) is not before.get(name):
+            setattr(cls, name, before[name]) if name in before else delattr(cls, name)
+
+
+def stores_behind(starts: Iterable[Any]) -> Iterator[Any]:
+    """Yield the stores among some objects, among their attributes, and among what their code names.
+
+    For a function with `Log.items.append(y)`, these are the class `Log` and its list `items`.
+    """
+    pending, seen = list(starts), {}
+    while pending:
+        if id(value := pending.pop()) in seen or type(value) in LITERALS:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, types.MethodType):
+            pending += value.__self__, value.__func__
+        elif isinstance(value, partial):
+            pending += value.func, *value.args, *value.keywords.values()
+        elif _is_function(value):
+            pending += _named_by(value)
+            yield from _variables_set_by(value)
+        elif _is_container(value):
+            yield value
+        elif not (isinstance(value, nn.Module | Tensor | types.ModuleType) or _is_library(value)):
+            yield value
+            held = vars(value) if isinstance(value, type) else attributes(value)
+            pending += (x for name, x in held.items() if _is_container(x) and name[:2] != "__")
+
+
+def _named_by(function: types.FunctionType) -> list[Any]:
+    """Return what a function reaches through its globals, its closure and its defaults.
+
+    The helper functions of installed packages are left out. There are too many to follow.
+    """
+    code, space = function.__code__, function.__globals__
+    named = [space[name] for name in names_used(code, "LOAD_GLOBAL") & space.keys()]
+    named += function.__defaults__ or ()
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The cell is empty.
+            named.append(cell.cell_contents)
+    for module in [x for x in named if type(x) is types.ModuleType and not _is_library(x)]:
+        named += (vars(module)[name] for name in code.co_names if name in vars(module))
+        if not names_used(code, "STORE_ATTR").isdisjoint(vars(module)):
+            named.append(vars(module))
+    return [each for each in named if not (_is_function(each) and _is_installed(each))]
+
+
+def _variables_set_by(function: types.FunctionType) -> list[Any]:
+    """Return a function's globals and its closure's cells, as far as it assigns to them."""
+    code = function.__code__
+    found: list[Any] = [function.__globals__] if names_used(code, "STORE_GLOBAL") else []
+    return [*found, *(function.__closure__ or ())] if names_used(code, "STORE_DEREF") else found
+
+
+def _is_container(value: Any) -> bool:
+    return type(value) in _CONTAINERS or isinstance(value, queue.Queue | threading.local)
+
+
+def _is_function(value: Any) -> bool:
+    return type(value) is types.FunctionType
+
+
+def _is_installed(function: types.FunctionType) -> bool:
+    package = str(function.__module__).partition(".")[0]
+    return function.__code__.co_filename.startswith(_INSTALLED) or _is_library_name(package)
+
+
+def _is_library(value: Any) -> bool:
+    """Tell whether a class, a Python module or an object is torch's or the standard library's."""
+    if isinstance(value, types.ModuleType):
+        name = value.__name__
+    else:
+        name = str((value if isinstance(value, type) else type(value)).__module__)
+    return _is_library_name(name.partition(".")[0])
+
+
+def _is_library_name(package: str) -> bool:
+    return package in ("torch", "modflow") or package in sys.stdlib_module_names
