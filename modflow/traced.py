@@ -87,7 +87,10 @@ class Trace:
         return keeping_thread_state(lambda: graph_module(self.graph, self._unedited))
 
     def extract(
-        self, outputs: str | Sequence[str], inputs: str | Sequence[str] | None = None
+        self,
+        outputs: str | Sequence[str],
+        inputs: str | Sequence[str] | None = None,
+        standalone: bool = False,
     ) -> nn.Module:
         """Return a module that runs a part of the model, such as a backbone or a classifier.
 
@@ -98,14 +101,17 @@ class Trace:
             inputs: The calls at which the part starts, named in the same way. The module takes
                 their results, and by keyword any of the model's own inputs that it still needs.
                 By default it takes the same arguments as the model.
+            standalone: Whether to return a plain `torch.fx.GraphModule`, which can be compiled,
+                exported, and loaded without modflow. It takes only the traced tensor arguments.
 
         Returns:
             A module with the parameters and buffers that the outputs need. They are the model's
-            own tensors, so training the part trains the model.
+            own tensors, so training the part trains the model. A standalone part has copies.
 
         Raises:
             ModflowError: If a name is unknown, or the outputs need a result from before `inputs`,
-                as over a skip connection.
+                as over a skip connection. With `standalone`, also if no graph can follow the code
+                around the cut.
 
         Example:
             >>> import modflow, torch
@@ -118,8 +124,10 @@ class Trace:
         """
         from modflow.editing.models import keeping_thread_state
         from modflow.editing.parts.build import extract
+        from modflow.editing.standalone.build import extract_standalone
 
-        return keeping_thread_state(lambda: extract(self._outcome, self._record, outputs, inputs))
+        build = extract_standalone if standalone else extract
+        return keeping_thread_state(lambda: build(self._outcome, self._record, outputs, inputs))
 
     def channel_groups(self) -> list[ChannelGroup]:
         """Find out which weights must change together when a channel is removed or reordered.

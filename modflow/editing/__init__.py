@@ -3,13 +3,15 @@
 Unlike the questions in `analysis/`, these need the model itself.
 
 - `parts/` makes what `Trace.extract` returns.
+- `standalone/` makes the same as a plain `torch.fx.GraphModule`, for `standalone=True`.
 - `replays/` makes what `Trace.graph_module` returns.
 - `pruning/` finds the channel groups, and makes what `Trace.prune` returns.
-- `copying.py` makes the copy of the model that each of the three starts from, and `reach.py`
+- `copying.py` makes the copy of the model that each of these starts from, and `reach.py`
   decides what that copy may share.
 - `sharing.py` keeps the model safe while a part or a replay shares its weights.
+- `dry_runs.py` runs such a copy as a test, and undoes the run.
 - `stores.py` finds the objects outside a model to which its code and its hooks may write.
-- `models.py` and `bases.py` have the helpers and the base classes that the three have in common.
+- `models.py` and `bases.py` have the helpers and the base classes that all have in common.
 """
 
 from modflow import saved

@@ -67,6 +67,7 @@ class Reach:
     Attributes:
         modules: All modules that were found, registered or not.
         to_copy: By id, the weights and the objects that a copy must not share.
+        found: Every object that was met, by id.
         outside: The mutable objects that a copy does share, such as the list that a hook fills.
         outside_functions: The functions that a copy shares, such as that hook.
         uncopied: The objects that are shared without being searched, such as a lock or a queue.
@@ -78,14 +79,14 @@ class Reach:
         self.modules: list[nn.Module] = []
         self.uncopied: list[Any] = []
         self._state_of = state_of
-        self._found: dict[int, Any] = {}
+        self.found: dict[int, Any] = {}
         self._holders: dict[int, list[int]] = defaultdict(list)  # of each object, by ids
         self._is_owned: set[int] = set()
         self._changing: list[int] = []  # the weights, and the owned objects that can change
         self._search(root)
         leading_in = self._with_holders(self._changing)
-        self.to_copy = {key: self._found[key] for key in leading_in}
-        shared = [value for key, value in self._found.items() if key not in leading_in]
+        self.to_copy = {key: self.found[key] for key in leading_in}
+        shared = [value for key, value in self.found.items() if key not in leading_in]
         self.outside = [
             each for each in shared if not issubclass(type(each), (*_IMMUTABLE, Tensor))
         ]
@@ -96,13 +97,13 @@ class Reach:
 
         A snapshot would not find those that lie behind a function by itself.
         """
-        for key, value in self._found.items():
+        for key, value in self.found.items():
             if (key in self._is_owned) == owned and not issubclass(type(value), nn.Module):
                 snapshot.keep(value, depth=1)
 
     def leads_to_model(self, value: Any) -> bool:
         """Tell whether an object refers to a module or a weight, directly or not."""
-        weights = (key for key, each in self._found.items() if _is_trainable(each))
+        weights = (key for key, each in self.found.items() if _is_trainable(each))
         return id(value) in self._with_holders([*map(id, self.modules), *weights])
 
     def _search(self, root: nn.Module) -> None:
@@ -113,9 +114,9 @@ class Reach:
             is_module = issubclass(kind, nn.Module)
             is_owned = is_module or (is_owned and not _is_importable(value))
             # An object that was first met outside is searched again once it turns out to be owned.
-            if key in self._is_owned or (key in self._found and not is_owned):
+            if key in self._is_owned or (key in self.found and not is_owned):
                 continue
-            self._found[key] = value
+            self.found[key] = value
             if is_owned:
                 self._is_owned.add(key)
             if is_module:
@@ -147,7 +148,7 @@ class Reach:
                 is_hooks = name in torch_compat.HOOK_TABLES and isinstance(held, dict)
                 if is_hooks:  # The table is the module's own, but its hooks lead outside.
                     self._changing.append(id(held))
-                    self._found[id(held)] = held
+                    self.found[id(held)] = held
                     yield from ((hook, False) for hook in held.values())
                 else:
                     yield held, True

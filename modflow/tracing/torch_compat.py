@@ -442,12 +442,12 @@ def wrap_custom_functions(wrapper: Callable[..., Any], log: UndoLog) -> None:
                 return wrapper(cls, forward, args, kwargs)
 
             wrapped.add(watched)
-            _replace_attribute(cls, "forward", staticmethod(watched), log)
+            replace_attribute(cls, "forward", staticmethod(watched), log)
 
-    _replace_attribute(context, "__init__", on_new_context, log)
+    replace_attribute(context, "__init__", on_new_context, log)
 
 
-def _replace_attribute(cls: type, name: str, value: Any, log: UndoLog) -> None:
+def replace_attribute(cls: type, name: str, value: Any, log: UndoLog) -> None:
     """Set a class attribute, and have `log` restore or delete it."""
     if name in vars(cls):
         log.add(partial(setattr, cls, name, vars(cls)[name]))

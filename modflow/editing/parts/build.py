@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -47,9 +48,23 @@ from modflow.tracing.start import repeat
 Names = str | Sequence[str]
 
 
-def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | None) -> Extracted:
-    """Return the part that computes `outputs`, from `inputs` or else from the model's arguments."""
-    run, example = run_facts(traced.graph), traced.example
+@dataclass(frozen=True)
+class Request:
+    """The user's outputs and inputs as places in a trace of the model as it is now."""
+
+    traced: Outcome
+    run: RunFacts
+    record: Record
+    ends: list[Place]
+    starts: list[Place]
+    needs: Needs
+    as_dict: bool  # The outputs were given as a list.
+    takes_dict: bool  # The inputs were.
+
+
+def resolve(traced: Outcome, record: Record, outputs: Names, inputs: Names | None) -> Request:
+    """Find the named places and what they need, or raise if they make no part."""
+    run = run_facts(traced.graph)
     models.check_can_be_copied(run.model, "extract")
     if _is_outdated(run):
         if error := (traced := repeat(traced)).error:
@@ -65,7 +80,15 @@ def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | Non
     if starts:
         record.require_ops("extract(inputs=)")
         Cuts(run, places, ends).check(starts, needs)
+    as_dict, takes_dict = (isinstance(names, list | tuple) for names in (outputs, inputs))
+    return Request(traced, run, record, ends, starts, needs, as_dict, takes_dict)
 
+
+def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | None) -> Extracted:
+    """Return the part that computes `outputs`, from `inputs` or else from the model's arguments."""
+    request = resolve(traced, record, outputs, inputs)
+    run, ends, starts, needs = request.run, request.ends, request.starts, request.needs
+    example = traced.example
     copier = copying.ModelCopier(share_weights=True)
     model = copier.copy(run.model)
     sharing.protect(map(copier.copy_of, copier.reach.modules), copier.weight_holders)
@@ -82,7 +105,7 @@ def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | Non
         entry=entry,
         hooks=_install_hooks(run, needs, starts, ends, copier, entry),
         outputs=[place.name for place in ends],
-        as_dict=not isinstance(outputs, str),
+        as_dict=request.as_dict,
         inputs={place.name: _traced_shapes(place) for place in starts},
         arguments={
             name: _placeholder(example, name, bit) if starts else _has_tensors(example.named[name])
@@ -180,31 +203,15 @@ def _install_hooks(
         if call.site.path and id(call.site.module) not in needed and call.end <= end:
             ensure_hook(call).is_skipped = True
 
-    numbers, counts = [], Counter[int]()  # which call of its module each call is
+    numbers = call_numbers(run, lambda call: id(module_of(call)))
     children = defaultdict(list)
     for call in run.calls:
-        counts[key := id(module_of(call))] += 1
-        numbers.append(counts[key])
         children[call.parent].append(call)
 
     for is_input, places in ((True, starts), (False, ends)):
         for place in places:
-            call = place.call
-            if call.site.path is None:
-                raise ModflowError(
-                    f"{place.name!r} lies in a module that is not a registered submodule of the "
-                    "model, and so may be made anew in each run. Name the call around it, or a "
-                    "call inside it."
-                )
-            ensure_hook(call).points.append(
-                Point(
-                    name=place.name,
-                    is_input=is_input,
-                    number=numbers[call.index],
-                    op=place.op,
-                    label=place.label,
-                )
-            )
+            call, point = place.call, point_at(place, numbers, is_input=is_input)
+            ensure_hook(call).points.append(point)
             # An op is found by counting the call's own ops. Hooks on the inner calls let the run
             # tell which ops are theirs.
             for inner in children.pop(call, ()) if place.op else ():
@@ -215,6 +222,25 @@ def _install_hooks(
         hook.install(module)
     reroute_bound_forwards(list(walk(copier.copy_of(run.model))), HookedForward)
     return {hook for _, hook in hooks.values()}
+
+
+def call_numbers(run: RunFacts, module_key: Callable[[ModuleCall], int]) -> list[int]:
+    """Return which call of its module each call is, counted from 1."""
+    numbers, counts = [], Counter[int]()
+    for key in map(module_key, run.calls):
+        counts[key] += 1
+        numbers.append(counts[key])
+    return numbers
+
+
+def point_at(place: Place, numbers: Sequence[int], *, is_input: bool) -> Point:
+    """Return the point by which a later run finds a place. `numbers` are from `call_numbers`."""
+    if place.call.site.path is None:
+        raise ModflowError(
+            f"{place.name!r} lies in a module that is not a registered submodule of the model, "
+            "and so may be made anew in each run. Name the call around it, or a call inside it."
+        )
+    return Point(place.name, is_input, numbers[place.call.index], place.op, place.label)
 
 
 def _has_tensors(argument: Any) -> bool:

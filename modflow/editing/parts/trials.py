@@ -13,29 +13,25 @@ not, the read counts as a branch from then on, and needs true values.
 
 from __future__ import annotations
 
-import logging
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from modflow.editing import models
+from modflow.editing.dry_runs import dry_run, keep_state
 from modflow.editing.parts.absent import Absent, ValuesNeeded, WrongPlaceholderSize
 from modflow.editing.parts.absent_ops import ResultCache, verdict_key
 from modflow.editing.parts.extraction import Extraction
 from modflow.editing.parts.run import Call, Run
-from modflow.tracing import nested, torch_compat
-from modflow.tracing.modules import intercept, random_state
-from modflow.tracing.modules.layers import walk
-from modflow.tracing.modules.prepare import WriteGuard
-from modflow.tracing.modules.snapshot import Snapshot, same_bytes
+from modflow.tracing import nested
+from modflow.tracing.modules import intercept
+from modflow.tracing.modules.snapshot import same_bytes
 from modflow.tracing.recording.call_site import comes_from_a_raise
-from modflow.undo import UndoLog, undoing
+from modflow.undo import UndoLog
 
 Outcome = list[Tensor] | BaseException  # a run's output tensors, or what ended it
 _HAS_RUN = "has run"  # a key among a part's verdicts
@@ -74,25 +70,13 @@ def undone_if_repeated(extraction: Extraction) -> Iterator[None]:
     """
     log = UndoLog()
     if are_possible() and (extraction.has_state or _HAS_RUN not in extraction.verdicts):
-        _keep_state(extraction, log)
+        keep_state(extraction.model, extraction.outside, log)
     try:
         yield
     except (ValuesNeeded, WrongPlaceholderSize):
         log.run()
         raise
     extraction.verdicts[_HAS_RUN] = True
-
-
-def _keep_state(extraction: Extraction, log: UndoLog) -> Snapshot:
-    """Have `log` restore a part's attributes and buffers, and what its hooks fill."""
-    modules, snapshot = list(walk(extraction.model)), Snapshot(log)
-    snapshot.keep_modules(modules)
-    snapshot.keep((*extraction.outside, *random_state.generators_in_reach(modules)))
-    for _, _, tensor in models.slots(extraction.model):
-        # A buffer, such as running statistics. One that `vmap` or `grad` has wrapped is left alone.
-        if type(tensor) is Tensor and not torch_compat.is_transformed(tensor):
-            snapshot.keep_tensor(tensor)
-    return snapshot
 
 
 def trial(extraction: Extraction, call: Call, answers: dict[str, Any] | None = None) -> Outcome:
@@ -103,12 +87,6 @@ def trial(extraction: Extraction, call: Call, answers: dict[str, Any] | None = N
     """
 
     def attempt(log: UndoLog) -> Outcome:
-        torch_compat.keep_thread_state(log)
-        torch.set_grad_enabled(False)
-        random_state.shared_random_state.hold(log)
-        log.add(partial(logging.disable, logging.root.manager.disable))
-        logging.disable(logging.WARNING)
-        snapshot = _keep_state(extraction, log)
         other = (
             extraction
             if answers is None
@@ -117,15 +95,12 @@ def trial(extraction: Extraction, call: Call, answers: dict[str, Any] | None = N
         run = other.new_run()
         try:
             args, kwargs = models.map_tensors((call.args, call.kwargs), _fresh)
-            with _keep_weights(extraction.model, snapshot):
-                run.start(Call(call.given, args, kwargs))
+            run.start(Call(call.given, args, kwargs))
         except (Exception, ValuesNeeded, WrongPlaceholderSize) as error:
             return error
         return nested.tensors_in(models.map_tensors(run.results, Tensor.clone))
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return undoing(attempt)
+    return dry_run(extraction.model, attempt, extraction.outside)
 
 
 def are_same(first: Outcome, second: Outcome) -> bool:
@@ -143,15 +118,6 @@ def is_telling(outcome: Outcome) -> bool:
     if isinstance(outcome, BaseException):
         return False
     return all(x.numel() for x in outcome) and any(x.is_quantized or x.any() for x in outcome)
-
-
-def _keep_weights(model: nn.Module, snapshot: Snapshot) -> WriteGuard:
-    """Return a mode that saves a parameter before an op writes to it, as to update a codebook."""
-    weights = (each for each in model.parameters() if isinstance(each, nn.Parameter))
-    storages = set(map(torch_compat.storage_of, weights))
-    return WriteGuard(
-        snapshot, lambda x: type(x) is not Absent and torch_compat.storage_of(x) in storages
-    )
 
 
 def _fresh(tensor: Tensor) -> Tensor:

@@ -10,8 +10,6 @@ the model was changed, its guard objects to every call.
 
 from __future__ import annotations
 
-import keyword
-import re
 from collections.abc import Container, Iterable
 from dataclasses import replace
 from functools import partial
@@ -26,6 +24,7 @@ from modflow.editing.replays.guard import Guard, layouts_of, traced_conditions
 from modflow.editing.replays.module import Basis, Replay, modes_of, weight_dtype_and_device
 from modflow.editing.replays.retracing import Retraced, retrace
 from modflow.editing.stores import sparing_stores
+from modflow.editing.targets import safe_name
 from modflow.errors import ModflowError
 from modflow.tracing import torch_compat
 from modflow.tracing.attempts import Outcome
@@ -101,7 +100,9 @@ def graph_module(traced: fx.Graph, first: Unedited) -> fx.GraphModule:
         add_public_meta(run_facts(traced))
     run = run_facts(unedited.outcome.graph)
 
-    names = {target: _safe_name(target, at) for at, target in enumerate(unedited.targets)}
+    names = {
+        target: safe_name(target, at, _RESERVED_NAMES) for at, target in enumerate(unedited.targets)
+    }
     graph = _runnable_copy(traced, names)
     copier = copying.ModelCopier(share_weights=True)
     fallback = Fallback(model=copier.copy(root), method=example.method, links=[])
@@ -284,18 +285,3 @@ def _collect_targets(graph: fx.Graph) -> dict[str, Facts]:
 def _referent(facts: Facts) -> object:
     """Return the object that a `get_attr` or `call_module` node stands for."""
     return facts.value if isinstance(facts, AttributeFacts) else facts.call.site
-
-
-def _safe_name(target: str, position: int) -> str:
-    """Return a name for a target that fx can write into source code; the target itself if it can.
-
-    A keyword, a quote or a reserved name would break that code. `position` makes a new name unique.
-    """
-    is_safe = all(
-        (part.isidentifier() or part.isdecimal())
-        and not keyword.iskeyword(part)
-        and not part.startswith("__")
-        and part not in _RESERVED_NAMES
-        for part in target.split(".")
-    )
-    return target if is_safe else f"_{position}_{re.sub(r'[^a-zA-Z0-9]', '_', target)}"

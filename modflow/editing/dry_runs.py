@@ -1,0 +1,67 @@
+"""Run a copy of a model that shares its weights, and undo all that the run does."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from modflow.editing import models
+from modflow.tracing import torch_compat
+from modflow.tracing.modules import random_state
+from modflow.tracing.modules.layers import walk
+from modflow.tracing.modules.prepare import WriteGuard
+from modflow.tracing.modules.snapshot import Snapshot
+from modflow.undo import UndoLog, undoing
+
+T = TypeVar("T")
+
+
+def dry_run(model: nn.Module, work: Callable[[UndoLog], T], stores: Sequence[Any] = ()) -> T:
+    """Return `work(log)`, which runs the model without gradients, warnings or lasting effects.
+
+    Args:
+        stores: Objects outside the model that are to be put back too.
+    """
+
+    def attempt(log: UndoLog) -> T:
+        torch_compat.keep_thread_state(log)
+        torch.set_grad_enabled(False)
+        random_state.shared_random_state.hold(log)
+        log.add(partial(logging.disable, logging.root.manager.disable))
+        logging.disable(logging.WARNING)
+        with _keep_weights(model, keep_state(model, stores, log)):
+            return work(log)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return undoing(attempt)
+
+
+def keep_state(model: nn.Module, stores: Sequence[Any], log: UndoLog) -> Snapshot:
+    """Have `log` restore a model's attributes and buffers, and some objects outside it."""
+    modules, snapshot = list(walk(model)), Snapshot(log)
+    snapshot.keep_modules(modules)
+    snapshot.keep((*stores, *random_state.generators_in_reach(modules)))
+    for _, _, tensor in models.slots(model):
+        # A buffer, such as running statistics. One that `vmap` or `grad` has wrapped is left alone.
+        if type(tensor) is Tensor and not torch_compat.is_transformed(tensor):
+            snapshot.keep_tensor(tensor)
+    return snapshot
+
+
+def _keep_weights(model: nn.Module, snapshot: Snapshot) -> WriteGuard:
+    """Return a mode that saves a parameter before an op writes to it, as to update a codebook."""
+    weights = (each for _, _, each in models.slots(model) if isinstance(each, nn.Parameter))
+    storages = set(map(torch_compat.storage_of, weights))
+
+    def is_a_weight(tensor: Tensor) -> bool:
+        is_plain = type(tensor) in (Tensor, nn.Parameter)
+        return is_plain and torch_compat.storage_of(tensor) in storages
+
+    return WriteGuard(snapshot, is_a_weight)

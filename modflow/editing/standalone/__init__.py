@@ -1,0 +1,36 @@
+"""Make the plain `fx.GraphModule` that `Trace.extract(..., standalone=True)` returns.
+
+Only the modules that enclose a cut are *opened*, and only their code is in the graph. Every other
+submodule is one `call_module` node, and runs its own Python at any size and on any branch.
+
+    >>> import modflow, torch
+    >>> from torch import nn
+    >>> class Net(nn.Module):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.stem = nn.Sequential(nn.Linear(4, 8), nn.ReLU())
+    ...         self.a, self.b = nn.Linear(2, 2), nn.Linear(2, 1)
+    ...
+    ...     def forward(self, x):
+    ...         return self.b(self.a(self.stem(x).view(len(x), -1, 2)))
+    >>> part = modflow.trace(Net(), (1, 4)).extract("a", standalone=True)
+    >>> [node.target for node in part.graph.nodes]
+    ['x', 'stem', 'size', 'view', 'a', 'output']
+
+`Net` is opened, `stem` is whole, and `len(x)` has become a node. The files, in the order of use:
+
+    build.py        the entry point, and the error that names cuts nearby
+    plan.py         which modules to open, and which helper functions to keep whole
+    recorder.py     runs the model, and intercepts what the opened code calls
+    recording.py    ties the values in that run to nodes
+    numbers.py      the sizes that turn arithmetic into nodes, and branches into assertions
+    graph.py        the graph, with each node's origin
+    following.py    records again to find what else the code depends on, such as a dtype
+    rehearsals.py   makes those further recordings cheap
+    tails.py        lets the graph start at a cut
+    modes.py        merges the graphs of train and eval mode
+    assembly.py     makes the module, such that it can be saved and loaded
+    checks.py       runs it beside the model, on the inputs from `samples.py`
+
+Nothing in the result refers to modflow, so `saved.py` has no say in how it is saved.
+"""

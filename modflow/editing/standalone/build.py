@@ -1,0 +1,196 @@
+"""Build a standalone part, or explain why there is none and which cuts nearby would do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from torch import fx, nn
+
+from modflow.editing import models
+from modflow.editing.copying import ModelCopier
+from modflow.editing.dry_runs import dry_run
+from modflow.editing.parts import build as parts
+from modflow.editing.reach import Reach
+from modflow.editing.standalone import modes, tails
+from modflow.editing.standalone.assembly import Assembly
+from modflow.editing.standalone.checks import Expected, Reference
+from modflow.editing.standalone.following import Subject, Take, follow_circumstances, settled_takes
+from modflow.editing.standalone.graph import PartGraph, Unfollowable, placeholder_name
+from modflow.editing.standalone.plan import Plan
+from modflow.editing.standalone.recording import ON_VALUES, Known
+from modflow.editing.standalone.samples import other_sizes
+from modflow.editing.stores import outside_stores, sparing_stores
+from modflow.errors import ModflowError
+from modflow.record import Record
+from modflow.tracing.attempts import Outcome
+from modflow.tracing.dependencies import enclosing
+from modflow.tracing.facts import InputFacts, facts_of
+from modflow.tracing.modules import prepare
+from modflow.tracing.modules.layers import walk
+from modflow.tracing.modules.snapshot import Snapshot
+from modflow.undo import UndoLog
+
+_MAX_CUTS_TRIED = 4  # on each side of a refused one
+
+
+def extract_standalone(
+    traced: Outcome, record: Record, outputs: parts.Names, inputs: parts.Names | None
+) -> fx.GraphModule:
+    """Return the standalone part that computes `outputs`, from `inputs` if there are any."""
+    record.require_ops("extract(standalone=True)")
+    request = parts.resolve(traced, record, outputs, inputs)
+    model = request.run.model
+    if any(tensor.is_meta for _, _, tensor in models.slots(model)):
+        raise ModflowError(
+            "extract(standalone=True) runs the model, but its weights are on the meta device. "
+            "Build the model with weights, random ones if need be, and trace it again."
+        )
+    try:
+        return sparing_stores(model, _Builder(request).build)
+    except Unfollowable as error:
+        nearby = sparing_stores(model, lambda: list(_working_cuts_near(request)))
+        advice = f"Cut at {' or '.join(map(repr, nearby))} instead, or" if nearby else "Instead,"
+        raise ModflowError(
+            f"No plain graph gives {', '.join(repr(each.name) for each in request.ends)} for every "
+            f"input: {error}. {advice} extract without standalone=True."
+        ) from error.__cause__
+
+
+class _Builder:
+    """Makes one standalone part, on a copy of the model that shares its weights."""
+
+    def __init__(self, request: parts.Request) -> None:
+        self._request, run, example = request, request.run, request.traced.example
+        copier = ModelCopier(share_weights=True)
+        model = self._model = copier.copy(run.model)
+        if run.mode is not None:
+            models.set_training(model, run.mode == "train")
+        self._is_training = model.training
+        self._other_mode = "eval" if model.training else "train"
+        self._subject = Subject(
+            known=_known(model, example.named),
+            plan=_plan(request, copier),
+            example=example,
+            outputs=[place.name for place in request.ends],
+            as_dict=request.as_dict,
+            needs_gradients=request.traced.options.gradients,
+        )
+        inputs, paths = [place.name for place in request.starts], self._subject.known.paths
+        head = parts.extract(request.traced, request.record, inputs + self._subject.outputs, None)
+        opened = sorted(paths[key] for key in self._subject.plan.opened)
+        self._reference = Reference(head, head._extraction, opened, inputs, self._subject.outputs)
+        self._arguments = example.make(on_meta=False)
+        self._ways = list(other_sizes(self._arguments))
+
+    def build(self) -> fx.GraphModule:
+        own, other = settled_takes(self._subject, [None, self._other_mode])
+        graph, reason = self._graph_of(own), None
+        try:
+            modes.merge_modes(graph, self._graph_of(other), is_training=self._is_training)
+        except Unfollowable as error:
+            reason = str(error)
+        module = self._assemble(graph)
+        reference = self._reference
+        if (expected := reference.run(self._arguments, None, calls=2)) is None:
+            raise Unfollowable("the model fails when it is called twice on the traced input")
+        reference.compare(module, expected, None)
+        reference.compare_at_other_sizes(module, self._expected_at_other_sizes())
+        if reason := reason or self._difference_in_other_mode(module):
+            modes.require_mode(graph, reason, is_training=self._is_training)
+            module = self._assemble(graph)
+        return module
+
+    def _graph_of(self, take: Take) -> PartGraph:
+        graph = follow_circumstances(self._subject, take)
+        if self._request.starts:
+            needed = map(facts_of, self._request.needs.nodes)
+            names = {each.name for each in needed if isinstance(each, InputFacts)}
+            used = {
+                placeholder_name(name)
+                for name in self._arguments
+                if any(f"{each}.".startswith(f"{name}.") for each in names)
+            }
+            samples = [self._arguments, *(each for way in self._ways for each in way)]
+            inputs = [{placeholder_name(k): x for k, x in each.items()} for each in samples]
+            graph.cuts = {place.name: graph.cuts[place.name] for place in self._request.starts}
+            tails.start_at_cut(graph, self._model, inputs, used)
+            if self._request.takes_dict:
+                tails.accept_a_dict(graph)
+        return graph
+
+    def _assemble(self, graph: PartGraph) -> fx.GraphModule:
+        module = Assembly(graph, self._model).module()
+        modes.keep_frozen(module, *(self._flags_in(mode) for mode in ("train", "eval")))
+        return module
+
+    def _flags_in(self, mode: str) -> dict[str, bool]:
+        """Return each module's `training` flag by path, after the model's own `train` or `eval`."""
+
+        def flags(log: UndoLog) -> dict[str, bool]:
+            prepare.set_mode(list(walk(self._model)), mode, Snapshot(log))
+            return {path: each.training for path, each in nn.Module.named_modules(self._model)}
+
+        return dry_run(self._model, flags)
+
+    def _expected_at_other_sizes(self) -> Iterator[Iterator[Expected]]:
+        for way in self._ways:
+            yield filter(None, (self._reference.run(arguments, None) for arguments in way))
+
+    def _difference_in_other_mode(self, module: fx.GraphModule) -> str | None:
+        """Return how the part differs from the model in the mode that was not traced, or None."""
+        # A batch norm cannot train on one sample, so a larger batch is tried first.
+        candidates = [*(way[0] for way in self._ways[:1]), self._arguments]
+        runs = (self._reference.run(each, self._other_mode, calls=2) for each in candidates)
+        if (expected := next(filter(None, runs), None)) is None:
+            return "the model fails on the traced arguments"
+        try:
+            self._reference.compare(module, expected, self._other_mode)
+        except Unfollowable as error:
+            return None if ON_VALUES in str(error) else str(error)
+        return None
+
+
+def _known(model: nn.Module, arguments: dict[str, object]) -> Known:
+    paths = {id(module): path for path, module in nn.Module.named_modules(model)}
+    reach = Reach(model)
+    stores: list[Any] = [x for x in outside_stores(reach) if isinstance(x, type | dict)]
+    stored = (x for each in stores for x in getattr(each, "__dict__", each).values())
+    others = (*reach.uncopied, *stored, *arguments.values())
+    objects = reach.found | {id(each): each for each in others}
+    return Known(model, paths | models.tensor_paths(model), objects)
+
+
+def _plan(request: parts.Request, copier: ModelCopier) -> Plan:
+    """Return the first plan: which modules of the copy to open, and where the cuts lie."""
+    run = request.run
+    key_of = {call: id(copier.copy_of(call.site.module)) for call in run.calls}
+    numbers = parts.call_numbers(run, key_of.__getitem__)
+    plan = Plan(opened={key_of[run.calls[0]]}, points={}, needed_calls=set())
+    plan.needed_calls = {(key_of[call], numbers[call.index]) for call in request.needs.calls}
+    for is_input, places in ((True, request.starts), (False, request.ends)):
+        for place in places:
+            around = enclosing(place.call if place.op else place.call.parent)
+            plan.opened.update(key_of[call] for call in around if call.site.path)
+            point = parts.point_at(place, numbers, is_input=is_input)
+            plan.points.setdefault(key_of[place.call], []).append(point)
+    return plan
+
+
+def _working_cuts_near(request: parts.Request) -> Iterator[str]:
+    """Yield the nearest call around the last output, and the nearest before it, that do work."""
+    run, last = request.run, max(request.ends, key=lambda place: place.end)
+    around = list(enclosing(last.call if last.op else last.call.parent))
+    # Of the calls directly in each enclosing one: the last that ended before, and the first.
+    earlier = []
+    for outer in around:
+        inside = [x for x in run.calls if x.parent is outer and x.returned and x.end < last.end]
+        earlier += inside[-1:] + inside[:1]
+    inputs = [place.name for place in request.starts] or None
+    for calls in (around, earlier):
+        for call in [each for each in dict.fromkeys(calls) if each.site.path][:_MAX_CUTS_TRIED]:
+            name = request.record.calls[call.index].id
+            with suppress(Unfollowable, ModflowError):
+                _Builder(parts.resolve(request.traced, request.record, name, inputs)).build()
+                yield name
+                break

@@ -1,0 +1,182 @@
+"""Run a standalone part beside the model before it is returned.
+
+The model is run as an ordinary part that returns both the cuts and the outputs. It shares no code
+with the recording, and runs the model's own `forward`. Each comparison calls both twice, which
+shows state that carries over from one call to the next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+
+from modflow.editing import models
+from modflow.editing.dry_runs import dry_run
+from modflow.editing.parts.extraction import Extraction
+from modflow.editing.standalone.graph import ASSERTION_ADVICE, Unfollowable, placeholder_name
+from modflow.editing.standalone.recording import ON_VALUES
+from modflow.editing.standalone.samples import Arguments
+from modflow.tracing import nested, ops
+from modflow.tracing.modules import prepare
+from modflow.tracing.modules.layers import walk
+from modflow.tracing.modules.snapshot import Snapshot
+from modflow.undo import UndoLog
+from modflow.wording import shapes_text
+
+
+class AssertionFailed(Unfollowable):
+    """The part has refused an input that the model takes."""
+
+
+@dataclass
+class Expected:
+    """What the model did on one input."""
+
+    arguments: Arguments
+    results: list[dict[str, Any]]  # of each call: the cuts and the outputs by name
+    buffers: dict[str, Tensor]  # afterwards, by path
+    counter: str | None  # an attribute of an opened module that changed in the second call
+
+
+@dataclass
+class Reference:
+    """The model, as an ordinary part.
+
+    Attributes:
+        opened: The paths of the modules whose code is in the standalone part's graph.
+    """
+
+    part: nn.Module
+    extraction: Extraction
+    opened: list[str]
+    inputs: list[str]
+    outputs: list[str]
+
+    def run(self, arguments: Arguments, mode: str | None, calls: int = 1) -> Expected | None:
+        """Return what the model does, or None if it does not take this input."""
+        model, positional = self.extraction.model, self.extraction.positional
+
+        def run(log: UndoLog) -> Expected:
+            Snapshot(log).keep_modules(walk(self.part))
+            if mode is not None:
+                prepare.set_mode(list(walk(model)), mode, Snapshot(log))
+                for module, listing in self.extraction.listings:
+                    listing.training = module.training
+            results, numbers = [], []
+            for _ in range(calls):
+                kwargs = _cloned(arguments)
+                args = [kwargs.pop(name) for name in list(kwargs)[:positional]]
+                with _SameRandomNumbers():
+                    results.append(_cloned(self.part(*args, **kwargs)))
+                numbers.append(self._numbers())
+            changed = (name for name, value in numbers[-1].items() if numbers[0].get(name) != value)
+            return Expected(arguments, results, _buffers(self.part), next(changed, None))
+
+        try:
+            return dry_run(model, run, self.extraction.outside)
+        except Exception:
+            return None
+
+    def _numbers(self) -> dict[str, Any]:
+        return {
+            f"{path}.{name}".lstrip("."): repr(value)
+            for path in self.opened
+            for name, value in vars(self.extraction.model.get_submodule(path)).items()
+            if type(value) in (bool, int, float)
+        }
+
+    def compare(self, module: fx.GraphModule, expected: Expected, mode: str | None) -> None:
+        """Raise `Unfollowable` unless a standalone part does as the model did."""
+        if expected.counter:
+            raise Unfollowable(f"the model changes its attribute {expected.counter} in every call")
+        names = [str(node.target) for node in module.graph.nodes if node.op == "placeholder"]
+        given = {placeholder_name(name): value for name, value in expected.arguments.items()}
+        sizes = shapes_text(x.shape for x in nested.tensors_in(given, objects=False))
+
+        def run(log: UndoLog) -> None:
+            if mode is not None:
+                with prepare.WriteGuard(Snapshot(log)):
+                    module.train(mode == "train")
+            for results in expected.results:
+                args = [results[name] for name in self.inputs]
+                args += [given[name] for name in names[len(args) :]]
+                with _SameRandomNumbers():
+                    actual = _call(module, _cloned(args), sizes)
+                if not _are_close(actual, [results[name] for name in self.outputs]):
+                    raise Unfollowable(
+                        f"the recorded graph gives another result than the model on an input of "
+                        f"{sizes}, so the code in {self._scopes()} depends on something unseen"
+                    )
+            for path, buffer in _buffers(module).items():
+                if not self.inputs and not _are_close(buffer, expected.buffers.get(path, buffer)):
+                    raise Unfollowable(f"the code in {self._scopes()} replaces the buffer {path}")
+
+        dry_run(module, run)
+
+    def _scopes(self) -> str:
+        return " or ".join(path or type(self.extraction.model).__name__ for path in self.opened)
+
+    def compare_at_other_sizes(
+        self, module: fx.GraphModule, ways: Iterable[Iterable[Expected]]
+    ) -> None:
+        """Raise unless the part matches the model on one of the inputs for each way to resize."""
+        for way in ways:
+            refusal = None
+            for expected in way:
+                try:
+                    self.compare(module, expected, None)
+                except AssertionFailed as error:
+                    refusal = None if ON_VALUES in str(error) else error
+                else:
+                    break
+            else:
+                if refusal:
+                    raise refusal
+
+
+def _call(module: Callable[..., Any], args: list[Any], sizes: str) -> Any:
+    try:
+        return type(module).forward(module, *args)  # type: ignore[attr-defined]
+    except Exception as error:
+        if isinstance(error, AssertionError) and str(error).endswith(ASSERTION_ADVICE):
+            raise AssertionFailed(str(error).removesuffix(ASSERTION_ADVICE)) from None
+        raise Unfollowable(f"the recorded graph fails on an input of {sizes} ({error})") from error
+
+
+class _SameRandomNumbers(TorchFunctionMode):
+    """Seeds torch before each random op, so that a draw which one run skips changes no other."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if ops.lookup(func).values.is_random:
+            torch.manual_seed(0)
+        return func(*args, **(kwargs or {}))
+
+
+def _cloned(value: Any) -> Any:
+    return models.map_tensors(value, Tensor.clone)
+
+
+def _buffers(module: nn.Module) -> dict[str, Tensor]:
+    saved = nn.Module.state_dict(module, keep_vars=True)
+    return {path: x.clone() for path, x in nn.Module.named_buffers(module) if path in saved}
+
+
+def _are_close(actual: Any, expected: Any) -> bool:
+    """Tell whether two results hold the same tensors, but for rounding."""
+    firsts, seconds = nested.tensors_in(actual), nested.tensors_in(expected)
+    if [(x.shape, x.dtype) for x in firsts] != [(x.shape, x.dtype) for x in seconds]:
+        return False
+    for first, second in zip(firsts, seconds, strict=True):
+        if first.is_floating_point() and first.numel():
+            tolerance = max(1e-4, 4 * torch.finfo(first.dtype).eps)
+            scale = float(second.nan_to_num(0, 0, 0).abs().mean())
+            if not first.allclose(second, tolerance, tolerance * scale, equal_nan=True):
+                return False
+        elif not first.equal(second):
+            return False
+    return True

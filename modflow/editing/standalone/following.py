@@ -1,0 +1,271 @@
+"""Record the opened code until the graph follows all that it can, and asserts the rest.
+
+One recording shows sizes and values. What else the code depends on is found by changing one
+circumstance, recording again and comparing the graphs. There are three outcomes:
+
+    the graphs are equal                    the code does not depend on it
+    only some constant arguments differ     those arguments become nodes, as in `.to(x.dtype)`
+    other nodes differ                      the part asserts that the circumstance is as traced
+
+The circumstances are each dtype, device and optional result that the code has looked at, the grad
+mode and autocast. `modes.py` does the same for train and eval mode.
+"""
+
+from __future__ import annotations
+
+import operator
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from modflow.editing.dry_runs import dry_run
+from modflow.editing.standalone.graph import (
+    Origin,
+    PartGraph,
+    Unfollowable,
+    leaves_of,
+    origin_of,
+    set_leaves,
+)
+from modflow.editing.standalone.plan import Plan, trouble_in
+from modflow.editing.standalone.recorder import Recorder
+from modflow.editing.standalone.recording import ALL_LINES, Known, Recording
+from modflow.editing.standalone.rehearsals import Answer, Diverged, Executor, Rehearsal
+from modflow.tracing import torch_compat
+from modflow.tracing.inputs.example import Example
+from modflow.tracing.modules import prepare
+from modflow.tracing.modules.layers import walk
+from modflow.tracing.modules.snapshot import Snapshot
+from modflow.tracing.recording import call_site
+from modflow.undo import UndoLog
+
+_MAX_RECORDINGS = 12  # for one plan to settle
+Difference = tuple[fx.Node, int, Any]  # a node, a position in its `leaves_of`, and the other leaf
+Setup = Callable[[UndoLog], object]
+
+
+@dataclass
+class Subject:
+    """What is recorded: a copy of the model on the traced input."""
+
+    known: Known
+    plan: Plan
+    example: Example
+    outputs: list[str]
+    as_dict: bool
+    needs_gradients: bool
+
+
+@dataclass
+class Take:
+    """One recording, with what is needed to rehearse it."""
+
+    recording: Recording
+    executor: Executor
+    arguments: dict[str, Any]
+    mode: str | None  # that the model was put into; None if it was left as it is
+    error: Exception | None  # what ended the run before its last output
+
+
+def record(
+    subject: Subject,
+    mode: str | None,
+    *,
+    rehearsing: Take | None = None,
+    other_answers: Mapping[int, Any] | None = None,
+    setup: Setup = lambda log: None,
+) -> Take:
+    """Record the model once, with gradients on unless `setup` turns them off."""
+    model, example = subject.known.model, subject.example
+    arguments = rehearsing.arguments if rehearsing else example.make(on_meta=False)
+
+    def run(log: UndoLog) -> Take:
+        Snapshot(log).keep(arguments)
+        prepare.set_mode(list(walk(model)), mode, Snapshot(log))
+        torch_compat.set_inference_mode(False, log)
+        torch.set_grad_enabled(True)
+        setup(log)
+        executor = (
+            Rehearsal(rehearsing.executor, other_answers or {})
+            if rehearsing
+            else Executor(needs_gradients=subject.needs_gradients)
+        )
+        recorder = Recorder(subject.plan, subject.known, executor)
+        take = Take(recorder.recording, executor, arguments, mode, None)
+        try:
+            recorder.record(arguments, len(example.args), example.method, log)
+            if missing := [name for name in subject.outputs if name not in recorder.outputs]:
+                raise Unfollowable(f"{missing[0]!r} does not run")
+        except Exception as error:
+            return replace(take, error=error)
+        outputs = {name: recorder.outputs[name] for name in subject.outputs}
+        result = outputs if subject.as_dict else outputs[subject.outputs[0]]
+        take.recording.add(Origin("", "", is_kept=True), "output", "output", (result,))
+        return take
+
+    return dry_run(model, run)
+
+
+def settled_takes(subject: Subject, modes: list[str | None]) -> list[Take]:
+    """Record the model in each mode until the plan has nothing more to learn."""
+    plan, takes = subject.plan, dict[str | None, Take]()
+    for _ in range(_MAX_RECORDINGS):
+        before = plan.fingerprint()
+        for mode in modes:
+            take = takes[mode] = record(subject, mode)
+            plan.learn(take.recording.troubles)
+            if plan.fingerprint() == before and take.error:
+                _learn_from_failure(plan, take)
+            if plan.fingerprint() != before:
+                break
+        else:
+            return [takes[mode] for mode in modes]
+    raise Unfollowable("the model runs other code in every call")
+
+
+def _learn_from_failure(plan: Plan, take: Take) -> None:
+    """Blame the symbolic numbers: keep the failing helper whole, or else use plain numbers."""
+    assert take.error is not None
+    frames = [frame for frame, _ in traceback.walk_tb(take.error.__traceback__)]
+    lines = frozenset([ALL_LINES] if take.mode is None else [])
+    plan.learn([trouble_in(list(filter(call_site.is_users, reversed(frames))), lines=lines)])
+
+
+def follow_circumstances(subject: Subject, take: Take) -> PartGraph:
+    """Return the graph of a take, with what rehearsals show of its dependence on circumstances."""
+    if isinstance(take.error, Unfollowable):
+        raise take.error
+    if take.error:
+        place = call_site.innermost(traceback.walk_tb(take.error.__traceback__))
+        raise Unfollowable(f"{place} raises {take.error!r}") from take.error
+    graph = take.recording
+    graph.raise_problems()
+    nodes = list(graph.graph.nodes)
+
+    def compare(setup: Setup = lambda log: None, **answers: Any) -> list[Difference] | Exception:
+        """Return the differences from another recording, or what it raised, or `Unfollowable`."""
+        try:
+            other = record(subject, take.mode, rehearsing=real, setup=setup, **answers)
+        except Diverged:
+            return Unfollowable()
+        other_nodes = list(other.recording.graph.nodes)
+        if other.error or any(origin_of(node).problem for node in other.recording.needed()):
+            return other.error or Unfollowable()
+        found = differences(nodes, other_nodes)
+        return Unfollowable() if found is None else found
+
+    real: Take | None = take
+    if compare() != []:  # The whole modules have effects that a rehearsal lacks, as hooks do.
+        real = None
+    changes: list[
+        Callable[[], object]
+    ] = []  # They wait, since all comparisons need the first graph.
+    for position, answer in enumerate(take.executor.answers):
+        rehearse = (lambda value, at=position: compare(other_answers={at: value})) if real else None
+        changes += _follow_answer(graph, answer, rehearse)
+    first = next(node for node in nodes if node.op != "placeholder")
+    for setup, query, traced, what in _settings(subject, can_rehearse=real is not None):
+        if compare(setup) != []:
+            changes.append(partial(_require_setting, graph, first, query, traced, what))
+    for change in changes:
+        change()
+    return graph
+
+
+def differences(nodes: list[fx.Node], others: list[fx.Node]) -> list[Difference] | None:
+    """Return the arguments in which two graphs differ, or None if they differ in more than those.
+
+    A node among the other graph's arguments is given as the one at its position in `nodes`.
+    """
+    if len(nodes) != len(others):
+        return None
+    twins, found = dict(zip(others, nodes, strict=True)), []
+    for other, node in twins.items():
+        if (node.op, node.target, _layout(node)) != (other.op, other.target, _layout(other)):
+            return None
+        for at, (own, leaf) in enumerate(zip(leaves_of(node), leaves_of(other), strict=True)):
+            leaf = twins[leaf] if isinstance(leaf, fx.Node) else leaf
+            if own is not leaf and (type(own), repr(own)) != (type(leaf), repr(leaf)):
+                found.append((node, at, leaf))
+    return found
+
+
+def _layout(node: fx.Node) -> Any:
+    return fx.node.map_aggregate((node.args, node.kwargs), lambda _: None)
+
+
+def _follow_answer(
+    graph: PartGraph, answer: Answer, rehearse: Callable[[Any], Any] | None
+) -> Iterator[Callable[[], object]]:
+    """Yield the changes to the graph that make it right for another answer than the traced one."""
+    node, value = answer
+    others = _other_answers(value)
+    is_followed, uses = bool(others), set()
+    for other in others:
+        found = rehearse(other) if rehearse else Unfollowable()
+        if other is None and isinstance(found, AttributeError | TypeError):
+            continue  # The model itself cannot do without the tensor.
+        stand_in = node if isinstance(other, Tensor) else other
+        if isinstance(found, Exception) or any(leaf != stand_in for _, _, leaf in found):
+            is_followed = False
+        elif other is not None:
+            uses |= {(user, at) for user, at, _ in found}
+    if is_followed:
+        yield from (partial(_set_leaf, user, at, node) for user, at in uses)
+    else:
+        yield partial(_require_answer, graph, answer)
+
+
+def _other_answers(value: Any) -> list[Any]:
+    """Return the answers to try in place of this one."""
+    if isinstance(value, torch.dtype):
+        floats = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+        others = floats if value.is_floating_point else [torch.int32, torch.int64, torch.bool]
+        return [dtype for dtype in others if dtype != value]
+    if isinstance(value, torch.device):
+        return [torch.device("cuda", 0) if value.type == "cpu" else torch.device("cpu")]
+    if isinstance(value, Tensor | None):
+        return [torch.empty(0) if value is None else None]
+    return [not value] if type(value) is bool else []
+
+
+def _set_leaf(node: fx.Node, position: int, leaf: Any) -> None:
+    set_leaves(node, (leaf if at == position else x for at, x in enumerate(leaves_of(node))))
+
+
+def _require_answer(graph: PartGraph, answer: Answer) -> None:
+    node, value = answer
+    origin = origin_of(node)
+    name = node.args[1] if node.target is getattr else getattr(node.target, "__name__", node.target)
+    with graph.graph.inserting_before(node.next):
+        if isinstance(value, Tensor):
+            condition = graph.call(origin, operator.is_not, node, None)
+            graph.require(origin, condition, f"depends on whether {name} returns None")
+        else:
+            graph.require_equal(origin, node, value, f"depends on {name} being {value}")
+
+
+def _settings(subject: Subject, *, can_rehearse: bool) -> Iterator[tuple[Setup, Any, bool, str]]:
+    """Yield how to change each of torch's settings, how to ask for it, its value and its name."""
+    yield lambda log: torch.set_grad_enabled(False), (torch.is_grad_enabled,), True, "the grad mode"
+    if can_rehearse:  # A real run would be slow, and give other dtypes.
+        device = subject.example.device.type
+        is_on = torch.is_autocast_enabled(device)
+
+        def switch_autocast(log: UndoLog) -> None:
+            for each in {device, "cuda"}:  # `is_autocast_enabled()` asks about CUDA.
+                torch.set_autocast_enabled(each, not is_on)
+
+        yield switch_autocast, (torch.is_autocast_enabled, device), is_on, "autocast"
+
+
+def _require_setting(graph: PartGraph, first: fx.Node, query: Any, traced: bool, what: str) -> None:
+    origin = Origin("", "The code around the cut")
+    with graph.graph.inserting_before(first):
+        asked = graph.call(origin, *query)
+        graph.require_equal(origin, asked, traced, f"depends on {what}")

@@ -1,0 +1,150 @@
+"""The graph of a standalone part while it is being made, and what is known of each node."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from modflow.tracing.dependencies import upstream
+
+ASSERTION_ADVICE = (
+    ", and this standalone part holds only what it did in the trace. Trace the model as you now "
+    "call it, or extract without standalone=True."
+)
+_KEY = "origin"  # in `node.meta`
+
+
+@dataclass(eq=False)
+class Origin:
+    """Where a node comes from, and what its arguments do not tell of it.
+
+    Attributes:
+        scope: The path of the opened module whose code made the node.
+        place: The same for messages, such as "layer1.0 at resnet.py:92".
+        after: Nodes that must run first although they are no arguments, such as in-place writes.
+        reads: The arguments whose values it takes. None means all.
+        is_kept: It stays in the part even if no output depends on it.
+        is_helper: It calls a Python function or a class that is no op of torch's.
+        is_skipped: It calls a module whose values the outputs do not need.
+        is_random: It draws random numbers.
+        is_check: It is an assertion, and the model would raise where it fails.
+        problem: Why no graph can do what the model does here.
+    """
+
+    scope: str
+    place: str
+    after: list[fx.Node] = field(default_factory=list)
+    reads: Sequence[fx.Node] | None = None
+    is_kept: bool = False
+    is_helper: bool = False
+    is_skipped: bool = False
+    is_random: bool = False
+    is_check: bool = False
+    problem: str | None = None
+
+
+class Unfollowable(Exception):
+    """No graph can do what the model does. The message is a clause that names the place."""
+
+
+class PartGraph:
+    """An fx graph whose nodes each have an `Origin`, with the objects that its targets name.
+
+    Attributes:
+        held: The module, tensor or other object for each `call_module` and `get_attr` target.
+        cuts: A tail's inputs by name. Until `tails.py` makes them placeholders, each is a node that
+            passes on what the model computed there.
+    """
+
+    def __init__(self) -> None:
+        self.graph = fx.Graph()
+        self.held: dict[str, Any] = {}
+        self.cuts: dict[str, fx.Node] = {}
+
+    def add(
+        self, origin: Origin, op: str, target: Any, args: Any = (), kwargs: Any = None
+    ) -> fx.Node:
+        """Add a node at the graph's insertion point, and return it."""
+        node = self.graph.create_node(op, target, tuple(args), kwargs or {})
+        node.meta[_KEY] = origin
+        return node
+
+    def call(self, origin: Origin, function: Callable[..., Any], *args: Any) -> fx.Node:
+        """Add a call of a function, with a fresh origin at the same place as `origin`."""
+        return self.add(Origin(origin.scope, origin.place), "call_function", function, args)
+
+    def require(self, origin: Origin, condition: fx.Node, what: str) -> fx.Node:
+        """Add an assertion that stays in the part. `what` says what the model's code does there."""
+        message = f"{origin.place} {what}{ASSERTION_ADVICE}"
+        assertion = self.call(origin, torch._assert, condition, message)
+        origin_of(assertion).is_kept = True
+        return assertion
+
+    def require_equal(self, origin: Origin, node: fx.Node, value: Any, what: str) -> fx.Node:
+        """Add an assertion that a node gives this value."""
+        compare = operator.is_ if value is None else operator.eq
+        return self.require(origin, self.call(origin, compare, node, value), what)
+
+    def replace(self, node: fx.Node, other: Any) -> None:
+        """Let the users of a node use another node or a constant. The node is then not needed."""
+        for user in list(node.users):
+            set_leaves(user, (other if leaf is node else leaf for leaf in leaves_of(user)))
+        if isinstance(other, fx.Node) and origin_of(other) is origin_of(node):
+            for origin in map(origin_of, self.graph.nodes):
+                origin.after[:] = [other if each is node else each for each in origin.after]
+            node.meta[_KEY] = Origin("", "")
+
+    def needed(self) -> list[fx.Node]:
+        """Return the nodes that the output and the assertions need, in execution order."""
+        kept = [node for node in self.graph.nodes if origin_of(node).is_kept]
+        found = upstream(kept, prerequisites)
+        return [node for node in self.graph.nodes if node in found]
+
+    def raise_problems(self) -> None:
+        """Raise `Unfollowable` if a needed node stands for something that no graph can do."""
+        for origin in map(origin_of, self.needed()):
+            if origin.problem:
+                raise Unfollowable(f"{origin.place} {origin.problem}")
+
+
+def origin_of(node: fx.Node) -> Origin:
+    return node.meta[_KEY]  # type: ignore[no-any-return]
+
+
+def prerequisites(node: fx.Node) -> list[fx.Node]:
+    return [*node.all_input_nodes, *origin_of(node).after]
+
+
+def is_assertion(node: fx.Node) -> bool:
+    return node.target is torch._assert
+
+
+def leaves_of(node: fx.Node) -> list[Any]:
+    """Return the nodes and constants in a node's arguments, however deeply they are nested."""
+    found: list[Any] = []
+    fx.node.map_aggregate((node.args, node.kwargs), found.append)
+    return found
+
+
+def set_leaves(node: fx.Node, leaves: Iterable[Any]) -> None:
+    """Replace what `leaves_of` returns."""
+    pending = iter(leaves)
+    node.args, node.kwargs = fx.node.map_aggregate(
+        (node.args, node.kwargs), lambda _: next(pending)
+    )
+
+
+def passed_on(value: Any) -> Any:
+    """Return the value. A node that calls this marks one of a tail's inputs."""
+    return value
+
+
+def placeholder_name(name: str) -> str:
+    """Return the name of the part's argument for a model input or a cut, such as "layer1_0"."""
+    return re.sub(r"^(?=\d)|\W+", "_", name)

@@ -1,0 +1,105 @@
+"""Make one graph follow the model in both train and eval mode.
+
+Whole submodules follow their own `training` flags. The opened code is recorded in each mode, and
+the graphs are compared. For `F.dropout(x, 0.1, self.training)` they differ in one constant, which
+becomes a node that reads the mode. If they differ in more, the part asserts the traced mode.
+"""
+
+from __future__ import annotations
+
+import operator
+from functools import partial
+
+from torch import fx, nn
+from torch.nn import functional as F
+
+from modflow.editing.standalone.following import differences
+from modflow.editing.standalone.graph import (
+    Origin,
+    PartGraph,
+    Unfollowable,
+    leaves_of,
+    origin_of,
+    set_leaves,
+)
+from modflow.tracing.modules.layers import walk
+
+ModesByPath = dict[str, bool]
+
+
+def merge_modes(graph: PartGraph, other: PartGraph, *, is_training: bool) -> None:
+    """Make a graph give the arguments of `other` when the part is in the other mode.
+
+    Args:
+        is_training: Whether `graph` was recorded in train mode.
+    """
+    nodes, others = graph.needed(), other.needed()
+    found = differences(nodes, others)
+    if found is None or any(
+        isinstance(each, fx.Node)
+        for node, at, leaf in found
+        for each in (leaf, leaves_of(node)[at])
+    ):
+        extra = set(map(_place, nodes)) ^ set(map(_place, others))
+        places = (_place(node) for node in (*others, *nodes) if _place(node) in extra)
+        raise Unfollowable(f"{next(places, ('the code around the cut',))[0]} runs other ops")
+    for node, at, leaf in found:
+        origin, leaves = origin_of(node), leaves_of(node)
+        by_flag = (leaf, leaves[at]) if is_training else (leaves[at], leaf)
+        is_flag = all(map(operator.is_, by_flag, (False, True)))
+        if is_flag and node.target is F.dropout and sum(each is node for each, *_ in found) == 1:
+            _use_dropout_layer(graph, node, is_training=is_training)
+            continue
+        with graph.graph.inserting_before(node):
+            flag = _flag(graph, origin, is_training=is_training)
+            leaves[at] = flag if is_flag else graph.call(origin, operator.getitem, by_flag, flag)
+        set_leaves(node, leaves)
+
+
+def require_mode(graph: PartGraph, reason: str, *, is_training: bool) -> None:
+    """Add an assertion that the part is in the traced mode. `reason` is a clause that says why."""
+    origin = Origin("", f"In {'eval' if is_training else 'train'} mode,")
+    with graph.graph.inserting_before(next(x for x in graph.graph.nodes if x.op != "placeholder")):
+        graph.require_equal(
+            origin, _flag(graph, origin, is_training=is_training), is_training, reason
+        )
+
+
+def _place(node: fx.Node) -> tuple[str, str]:
+    return origin_of(node).place, str(node.target)
+
+
+def _flag(graph: PartGraph, origin: Origin, *, is_training: bool) -> fx.Node:
+    """Add a node that tells the mode. It calls a module, as loading would freeze an attribute."""
+    target = f"{origin.scope}._is_training".lstrip(".")
+    if target not in graph.held:
+        module = graph.held[target] = nn.Module().train(is_training)
+        vars(module)["forward"] = partial(getattr, module, "training")
+    return graph.add(Origin(origin.scope, origin.place), "call_module", target)
+
+
+def _use_dropout_layer(graph: PartGraph, node: fx.Node, *, is_training: bool) -> None:
+    """Turn a call of `F.dropout` into one of `nn.Dropout`, which TorchScript can compile."""
+    given = dict(zip(("input", "p", "training", "inplace"), node.args, strict=False)) | node.kwargs
+    target = f"{origin_of(node).scope}._{node.name}".lstrip(".")
+    layer = nn.Dropout(given.get("p", 0.5), given.get("inplace", False))  # type: ignore[arg-type]
+    graph.held[target] = layer.train(is_training)
+    with graph.graph.inserting_before(node):
+        call = graph.add(origin_of(node), "call_module", target, (given["input"],))
+    graph.replace(node, call)
+
+
+def keep_frozen(part: nn.Module, in_train: ModesByPath, in_eval: ModesByPath) -> None:
+    """Keep submodules in their mode if the model's own `train` does, as with frozen batch norms.
+
+    Args:
+        in_train, in_eval: The `training` flags in the model, after its `train()` and its `eval()`.
+    """
+    frozen = {path for path, flag in in_train.items() if path and in_eval[path] == flag}
+    for path, module in nn.Module.named_modules(part) if frozen else ():
+        inside = (each for each, _ in nn.Module.named_modules(module, prefix=path))
+        if path in frozen and all(each in frozen or each not in in_train for each in inside):
+            for each in walk(module):
+                each.training = in_eval[path]
+            # The parent's `train(mode)` then only notes the mode here.
+            vars(module)["train"] = partial(setattr, module, "requested_mode")

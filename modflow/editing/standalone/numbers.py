@@ -1,0 +1,211 @@
+"""Numbers that turn Python's arithmetic on sizes into nodes of a graph.
+
+While a standalone part is recorded, `x.shape[0]` gives a `SymbolicInt`. It has the traced value,
+so the model runs as usual, and it has the node that computes that value for any input:
+
+    n = x.shape[1] // 2     # adds the node `floordiv(size, 2)`
+    if n > 4: ...           # answers as for the traced value, and adds an assertion of that answer
+    range(n)                # Python needs a real int, so an assertion fixes `n` at its value
+
+Pruning's `TrackedInt` is a subclass of `int`, which `range` and `1.0 / n` use without asking it.
+These classes derive from `torch.SymInt` and `torch.SymFloat` instead, which torch takes for sizes
+too. Python must ask them for every use, so none goes unseen.
+"""
+
+from __future__ import annotations
+
+import builtins
+import math
+import operator
+import types
+from collections.abc import Callable
+from functools import partial
+from numbers import Real
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from modflow.undo import UndoLog
+
+
+class Follower(Protocol):
+    """The methods of `Recording` that numbers call. `recording.py` imports this file."""
+
+    def compute(self, function: Callable[..., Any], *operands: Any) -> Any: ...
+
+    def fix(self, number: Symbolic, *, is_key: bool = False) -> None: ...
+
+
+class Symbolic:
+    """What symbolic integers and floats have in common.
+
+    Attributes:
+        value: The number in this run.
+        source: The node that computes it.
+        origins: The source lines at which the sizes behind it were read.
+    """
+
+    def __init__(
+        self, value: Any, source: fx.Node, origins: frozenset[str], follower: Follower
+    ) -> None:
+        self.value, self.source, self.origins, self.follower = value, source, origins, follower
+
+    @property
+    def __class__(self) -> type:  # type: ignore[override]
+        """Let `isinstance(n, int)` hold, as it does for the size that this stands for."""
+        return type(self.value)
+
+    def fixed(self) -> Any:
+        """Return the plain number, and add an assertion that it stays as it is."""
+        self.follower.fix(self)
+        return self.value
+
+    def __bool__(self) -> bool:
+        return bool(_apply(operator.ne, self, 0))
+
+    def __index__(self) -> int:
+        return operator.index(self.fixed())
+
+    def __int__(self) -> int:
+        return int(self.fixed())
+
+    def __float__(self) -> float:
+        return float(self.fixed())
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        return np.array(self.fixed(), *args, **kwargs)
+
+    def __hash__(self) -> int:
+        """Equal no other key, so that no cache ever hands this object to a later, ordinary run."""
+        self.follower.fix(self, is_key=True)
+        return id(self)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec)
+
+    def __deepcopy__(self, memo: Any) -> Symbolic:
+        return self
+
+    def __divmod__(self, other: Any) -> Any:
+        return _apply(operator.floordiv, self, other), _apply(operator.mod, self, other)
+
+
+def _apply(function: Callable[..., Any], *operands: Any) -> Any:
+    if not all(isinstance(each, Symbolic | Real) for each in operands):
+        return NotImplemented
+    numbers = [each.item() if isinstance(each, np.generic) else each for each in operands]
+    return next(filter(is_symbolic, numbers)).follower.compute(function, *numbers)
+
+
+def _method(function: Callable[..., Any], *, is_reflected: bool = False) -> Callable[..., Any]:
+    return lambda *operands: _apply(function, *(operands[::-1] if is_reflected else operands))
+
+
+for _name in "add sub mul truediv floordiv mod pow lshift rshift and or xor".split():  # noqa: SIM905
+    _function = getattr(operator, f"__{_name}__")
+    setattr(Symbolic, f"__{_name}__", _method(_function))
+    setattr(Symbolic, f"__r{_name}__", _method(_function, is_reflected=True))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs"):
+    setattr(Symbolic, f"__{_name}__", _method(getattr(operator, _name)))
+for _function in (round, math.ceil, math.floor, math.trunc):
+    setattr(Symbolic, f"__{_function.__name__}__", _method(_function))
+
+
+class SymbolicInt(Symbolic, torch.SymInt):
+    pass
+
+
+class SymbolicFloat(Symbolic, torch.SymFloat):
+    pass
+
+
+def is_symbolic(value: Any) -> bool:
+    return isinstance(value, Symbolic)
+
+
+def plain(value: Any) -> Any:
+    """Return a value with ordinary numbers for its symbolic ones, or itself if it has none."""
+    kind: Any = type(value)
+    if issubclass(kind, Symbolic):
+        return value.value
+    if kind is slice:
+        return slice(*plain((value.start, value.stop, value.step)))
+    if kind not in (tuple, list, dict, torch.Size):
+        return value
+    before = list(value.values() if kind is dict else value)
+    items = list(map(plain, before))
+    if all(map(operator.is_, items, before)):
+        return value
+    return dict(zip(value, items, strict=True)) if kind is dict else kind(items)
+
+
+def shadow_conversions(space: dict[str, Any], log: UndoLog) -> None:
+    """Let the code of one file pass symbolic numbers through `len`, `int`, `min`, `math` and so on.
+
+    Python insists that these return plain numbers, so the file's globals get stand-ins for them
+    until `log` is undone. For any other argument a stand-in acts as the original does.
+    """
+    shadows = {name: each for name, each in _BUILTINS.items() if name not in space}
+    for name, value in space.items():
+        if value is math:
+            shadows[name] = _MATH
+        elif isinstance(value, types.BuiltinFunctionType) and value.__module__ == "math":
+            shadows[name] = getattr(_MATH, value.__name__)
+    for name, shadow in shadows.items():
+        had_it = name in space
+        log.add(partial(space.__setitem__, name, space[name]) if had_it else _remover(space, name))
+        space[name] = shadow
+
+
+def _remover(space: dict[str, Any], name: str) -> Callable[[], object]:
+    return partial(space.pop, name, None)
+
+
+def _following(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_followed = not kwargs and any(map(is_symbolic, args))
+        result = _apply(function, *args) if is_followed else NotImplemented
+        return function(*args, **kwargs) if result is NotImplemented else result
+
+    return call
+
+
+def _length(value: Any) -> Any:
+    return value.size(0) if isinstance(value, Tensor) and value.dim() else len(value)
+
+
+class _Conversion(type):
+    """The class of the stand-ins for `int` and `float`, which code also uses as types."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and isinstance(args[0], Tensor):
+            args = (args[0].item(),)
+        if len(args) == 1 and type(args[0]) is SymbolicInt and cls.__base__ is int:
+            return args[0]
+        return _following(cls.__bases__[0])(*args, **kwargs)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, cls.__bases__[0])
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__base__
+
+    def __hash__(cls) -> int:
+        return hash(cls.__base__)
+
+
+_BUILTINS: dict[str, Any] = {
+    "len": _length,
+    "int": _Conversion("int", (int,), {}),
+    "float": _Conversion("float", (float,), {}),
+    "min": _following(builtins.min),
+    "max": _following(builtins.max),
+}
+_MATH = types.SimpleNamespace(
+    **{name: _following(each) if callable(each) else each for name, each in vars(math).items()}
+)

@@ -1,0 +1,455 @@
+"""Run a copy of the model, and record the code of the modules that enclose a cut.
+
+Those modules are *opened*. Whatever their code calls is one node, and runs unrecorded: an op, any
+other submodule with its hooks, or a helper function that the plan keeps whole.
+
+modflow's tracer cannot serve here. It follows the code of every module, and sees sizes, dtypes and
+helper functions only through their effects on ops.
+"""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial, wraps
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+
+from modflow.editing import models
+from modflow.editing.parts.hooks import Point
+from modflow.editing.standalone import numbers
+from modflow.editing.standalone.graph import origin_of, passed_on, placeholder_name
+from modflow.editing.standalone.numbers import is_symbolic, plain
+from modflow.editing.standalone.plan import Helper, Plan, has_a_module, users_frames
+from modflow.editing.standalone.recording import ON_A_SIZE, ON_VALUES, Known, Recording
+from modflow.editing.standalone.rehearsals import Executor
+from modflow.tracing import nested, ops, torch_compat
+from modflow.tracing.inputs.example import entry
+from modflow.tracing.modules import random_state
+from modflow.tracing.modules.layers import walk
+from modflow.tracing.recording import call_site
+from modflow.tracing.recording.limits import EarlyExit
+from modflow.tracing.runners.real import Runner
+from modflow.undo import UndoLog
+
+
+class Recorder(TorchFunctionMode):
+    """Makes one `Recording`. Use it inside a dry run, whose log takes all interception off again.
+
+    Attributes:
+        outputs: The part's outputs so far by name, as arguments of a node.
+    """
+
+    def __init__(self, plan: Plan, known: Known, executor: Executor) -> None:
+        self.recording = Recording(plan, known, self._alias)
+        self.outputs: dict[str, Any] = {}
+        self._plan, self._known, self._executor = plan, known, executor
+        self._thread = threading.get_ident()
+        self._in_a_module = False  # A whole module is running, as opposed to a helper or an op.
+        self._running: list[nn.Module] = []
+        self._call_counts = Counter[int]()
+        self._op_points: list[tuple[list[Point], Counter[str]]] = []  # of each running opened call
+        self._at_points: list[tuple[str, Any, int]] = []  # a name, a storage and its writes so far
+        self._attributes = {id(each): dict(vars(each)) for each in walk(known.model)}
+        self._drawn = random_state.positions([])
+
+    def record(self, arguments: dict[str, Any], positional: int, method: Any, log: UndoLog) -> None:
+        """Call the model with its arguments by name, until it has made the last output."""
+        recording, given, placeholders = self.recording, dict(arguments), {}
+        for name, value in arguments.items():
+            if nested.tensors_in(value):
+                origin = replace(recording.here(), is_kept=True)
+                placeholders[name] = recording.add(origin, "placeholder", placeholder_name(name))
+        for name, node in placeholders.items():
+            given[name] = recording.track(arguments[name], node)
+        self._intercept(log)
+        args = [given.pop(name) for name in list(given)[:positional]]
+        run = partial(call_site.call_model, entry(self._known.model, method), args, given)
+        with suppress(EarlyExit), self:
+            self._run_opened(self._known.model, 1, run) if method else run()
+        for name, storage, count in self._at_points:
+            if len(recording.writers[storage]) > count:
+                self._plan.cloned.add(name)
+
+    def _intercept(self, log: UndoLog) -> None:
+        """Route the calls of modules, whole helpers, tracked classes and custom functions here."""
+        plan = self._plan
+        for module in walk(self._known.model):
+            for name in (torch_compat.CALL, "forward"):
+                vars(module)[name] = self._module_wrapper(module, getattr(module, name))
+        for helper, references in plan.helpers.items():
+            wrapper = self._wrapper(helper.function, partial(self._call_helper, helper))
+            self.recording.originals[id(wrapper)] = helper.function
+            if helper.owner:
+                torch_compat.replace_attribute(helper.owner, helper.code.co_name, wrapper, log)
+            for table, key in references:
+                if table.get(key) is helper.function:
+                    log.add(partial(table.__setitem__, key, helper.function))
+                    table[key] = wrapper
+        for cls in plan.classes:
+            members = {
+                name: each for base in cls.__mro__[::-1] for name, each in vars(base).items()
+            }
+            for name, function in members.items():
+                if type(function) is FunctionType and (name == "__init__" or name[:2] != "__"):
+                    wrapper = self._wrapper(function, partial(self._call_method, name, function))
+                    torch_compat.replace_attribute(cls, name, wrapper, log)
+        for space in plan.shadowed.values():
+            numbers.shadow_conversions(space, log)
+        torch_compat.wrap_custom_functions(self._call_custom_function, log)
+
+    def _wrapper(self, function: Any, record: Callable[[Any, Any], Any]) -> Any:
+        @wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return record(args, kwargs) if self._is_recording() else function(*args, **kwargs)
+
+        return wrapper
+
+    def _is_recording(self) -> bool:
+        return not self.recording.is_paused and threading.get_ident() == self._thread
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        before, self.recording.is_paused = self.recording.is_paused, True
+        try:
+            yield
+        finally:
+            self.recording.is_paused = before
+
+    def _alias(self, tensor: Tensor) -> Tensor:
+        return self._executor.run("alias", partial(Runner().alias, tensor))  # type: ignore[no-any-return]
+
+    # Modules
+
+    def _module_wrapper(self, module: nn.Module, function: Any) -> Any:
+        """Return a stand-in for a module's call or its `forward`. Only the outer of them counts."""
+
+        @wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self._running and self._running[-1] is module:
+                return function(*args, **kwargs)
+            self._running.append(module)
+            try:
+                return self._call_module(module, function, args, kwargs)
+            finally:
+                self._running.pop()
+
+        return wrapper
+
+    def _call_module(self, module: nn.Module, function: Any, args: Any, kwargs: Any) -> Any:
+        plan, recording = self._plan, self.recording
+        self._call_counts[id(module)] += 1
+        number = self._call_counts[id(module)]
+        if not self._in_a_module:
+            plan.inlined.update(frame.f_code for frame in users_frames())
+        if not self._is_recording():
+            return function(*args, **kwargs)
+        path = self._known.paths[id(module)]
+        if id(module) in plan.opened:
+            return self._run_opened(module, number, partial(function, *args, **kwargs))
+        recording.held[path], settings = module, self._settings_of(module)
+        self._in_a_module = True
+        try:
+            node, result = self._call_whole("call_module", path, function, args, kwargs)
+        finally:
+            self._in_a_module = False
+        self._attributes |= {id(each): dict(vars(each)) for each in walk(module)}
+        origin = origin_of(node)
+        origin.after += settings
+        origin.is_skipped = (id(module), number) not in plan.needed_calls
+        origin.is_kept = not origin.is_skipped  # It may leave something behind for a later call.
+        return self._handle_points(self._points_in(module, number, at_ops=False), result)
+
+    def _run_opened(self, module: nn.Module, number: int, run: Callable[[], Any]) -> Any:
+        recording, outer = self.recording, self.recording.scope
+        recording.scope = self._known.paths[id(module)]
+        if torch_compat.has_backward_hooks(module):
+            recording.problem("has a backward hook", is_kept=True)
+        self._op_points.append((self._points_in(module, number, at_ops=True), Counter()))
+        try:
+            return self._handle_points(self._points_in(module, number, at_ops=False), run())
+        finally:
+            self._op_points.pop()
+            recording.scope = outer
+
+    def _settings_of(self, module: nn.Module) -> list[fx.Node]:
+        """Add a node for each attribute that the opened code has set on a whole module."""
+        recording, nodes = self.recording, []
+        for each in walk(module):
+            before = self._attributes.get(id(each), {})
+            for name, value in list(vars(each).items()):
+                is_data = type(value) in (*nested.LITERALS, tuple) or isinstance(value, Tensor)
+                if (is_data or is_symbolic(value)) and before.get(name, self) is not value:
+                    with self._paused():
+                        args = recording.argument(each), name, recording.argument(value)
+                    nodes.append(recording.call(recording.here(), setattr, *args))
+                    origin_of(nodes[-1]).is_helper = True
+                    vars(each)[name] = plain(value)
+        return nodes
+
+    # Inputs and outputs
+
+    def _points_in(self, module: nn.Module, number: int, *, at_ops: bool) -> list[Point]:
+        points = self._plan.points.get(id(module), ())
+        return [each for each in points if each.number == number and bool(each.op) == at_ops]
+
+    def _handle_points(self, points: Sequence[Point], result: Any) -> Any:
+        """Mark the inputs among these points, then collect the outputs. Returns the result."""
+        recording = self.recording
+        for point in sorted(points, key=lambda point: not point.is_input):
+            self._plan.inlined.update(frame.f_code for frame in users_frames())
+            if point.is_input:
+                with self._paused():
+                    node = recording.call(recording.here(), passed_on, recording.argument(result))
+                    recording.cuts[point.name] = node
+                    result = recording.track(result, node, rebinds=True)
+                result = self._safe_from_writes(point, result)
+                continue
+            found = {nested.label(keys): keys for keys, _ in nested.results(result)}
+            if point.label is None or point.label in found:
+                value = result if point.label is None else nested.pick(result, found[point.label])
+                value = self._safe_from_writes(point, value)
+                with self._paused():
+                    self.outputs[point.name] = recording.argument(value)
+        wanted = sum(not each.is_input for group in self._plan.points.values() for each in group)
+        if len(self.outputs) == wanted:
+            self._note_other_randomness()
+            raise EarlyExit
+        return result
+
+    def _safe_from_writes(self, point: Point, value: Any) -> Any:
+        """Return a copy of a point's value if the model is known to write to it later."""
+        if point.name in self._plan.cloned:
+            return models.map_tensors(value, lambda tensor: tensor.clone())
+        with self._paused():
+            for storage in map(torch_compat.storage_of, nested.tensors_in(value)):
+                self._at_points.append((point.name, storage, len(self.recording.writers[storage])))
+        return value
+
+    # Calls that are one node
+
+    def _call_helper(self, helper: Helper, args: Any, kwargs: Any) -> Any:
+        function = helper.function
+        node, result = self._call_whole("call_function", function, function, args, kwargs)
+        if any(origin_of(each).problem for each in node.all_input_nodes):
+            self._plan.inlined.add(helper.code)
+        is_optional = result is None or isinstance(result, Tensor)
+        return self._executor.answer(self.recording, node, result) if is_optional else result
+
+    def _call_method(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
+        """Record how an object of a tracked class is made, or a call of one of its methods."""
+        instance = args[0]
+        if name == "__init__" and type(instance) in self._plan.classes:
+            with self._paused():
+                function(*plain(args), **plain(kwargs))
+            self._call_whole("call_function", type(instance), None, args[1:], kwargs, instance)
+            return None
+        if name == "__init__" or not self.recording.is_bound(instance):
+            return function(*args, **kwargs)
+        return self._call_whole("call_method", name, function, args, kwargs)[1]
+
+    def _call_custom_function(self, cls: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+        """Record an `autograd.Function` as a call of its `apply`, which keeps its backward pass."""
+        if not self._is_recording():
+            return forward(*args, **kwargs)
+        has_context = isinstance(args[0], torch.autograd.function.FunctionCtx)
+        run = partial(forward, *args[:has_context])
+        return self._call_whole("call_function", cls.apply, run, args[has_context:], kwargs)[1]
+
+    def _call_whole(
+        self, op: str, target: Any, function: Any, args: Any, kwargs: Any, made: Any = None
+    ) -> tuple[fx.Node, Any]:
+        """Run a call unrecorded, and return its node and the result for the model.
+
+        Args:
+            function: What to run, or None if the call has run already and has given `made`.
+        """
+        recording = self.recording
+        self._note_other_randomness()
+        with self._paused():
+            given = [*args, *kwargs.values()]
+            lists = {id(each): (each, each.copy()) for each in given if type(each) in (list, dict)}
+            fx_args, fx_kwargs = recording.argument(tuple(args)), recording.argument(dict(kwargs))
+            tensors = nested.tensors_in(given)
+            versions = list(map(torch_compat.version, tensors))
+            if function is not None:
+                call = partial(function, *plain(tuple(args)), **plain(dict(kwargs)))
+                made = self._executor.run(target, call)
+            node = self._add_call(op, target, fx_args, fx_kwargs, tensors)
+            origin_of(node).is_helper = op == "call_function"
+            for tensor, version in zip(tensors, versions, strict=True):
+                if torch_compat.version(tensor) != version:
+                    recording.writers[torch_compat.storage_of(tensor)].append(node)
+            for at, each in enumerate(given):
+                is_changed = id(each) in lists and not _has_same_items(*lists[id(each)])
+                if is_changed or type(each) in self._plan.classes:
+                    self._note_change(node, at, each)
+            self._drawn = random_state.positions([])
+            # torch itself turns gradients off around the `forward` of a custom function.
+            is_custom = isinstance(getattr(target, "__self__", None), type)
+            is_detached = self._executor.are_gradients_turned_off() and not is_custom
+            return node, self._detached(recording.track(made, node), is_detached=is_detached)
+
+    def _detached(self, value: Any, *, is_detached: bool) -> Any:
+        """Tie the tensors in a value to `detach` nodes. A graph cannot hold a `no_grad` block."""
+        recording = self.recording
+        for tensor in nested.tensors_in(value) if is_detached else ():
+            source = recording.argument(tensor)
+            recording.bind(
+                tensor, recording.add(recording.here(), "call_method", "detach", (source,))
+            )
+        return value
+
+    def _note_change(self, node: fx.Node, position: int, value: Any) -> None:
+        """Note that a whole call may have changed a mutable argument, as by appending to a list."""
+        recording, passed = self.recording, [*node.args, *node.kwargs.values()][position]
+        if not isinstance(passed, fx.Node):  # A literal list needs a node, to be read afterwards.
+            with recording.graph.inserting_before(node):
+                passed = recording.call(origin_of(node), type(value), passed)
+            origin_of(passed).is_helper = True
+            if position < len(node.args):
+                node.update_arg(position, passed)
+            else:
+                node.update_kwarg(list(node.kwargs)[position - len(node.args)], passed)
+        origin_of(node).after += recording.writers[id(value)]
+        recording.writers[id(value)].append(node)
+        recording.bind(value, passed)
+        recording.track_contents(value, passed)
+
+    def _add_call(
+        self, op: str, target: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor]
+    ) -> fx.Node:
+        """Add the node for a call, to run after every write to the tensors that it is passed."""
+        recording, origin = self.recording, self.recording.here()
+        if self._executor.is_autocast_switched():
+            origin.problem = "switches autocast"
+            recording.note_trouble()
+        for storage in filter(None, map(torch_compat.storage_of, tensors)):
+            origin.after += recording.writers[storage]
+        return recording.add(origin, op, target, args, kwargs)
+
+    def _note_other_randomness(self) -> None:
+        if (drawn := random_state.positions([])) != self._drawn:
+            self.recording.problem("follows a random draw outside torch", is_kept=True)
+            self._drawn = drawn
+
+    # Ops
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        run = partial(func, *plain(tuple(args)), **plain(kwargs or {}))
+        if self._in_a_module:
+            return run()
+        if (op := ops.lookup(func)).autograd.sets_grad_mode:
+            if not self.recording.is_paused:
+                self._executor.grad_mode.switch(*args, **kwargs or {})
+            return run()
+        tensors = nested.tensors_in((args, kwargs), objects=False)
+        if any(id(tensor) in self._known.paths for tensor in tensors):
+            self._plan.inlined.update(x.f_code for x in users_frames() if has_a_module(x))
+        if op.kind is ops.Kind.TEXT or op.name == "hash":
+            return run()
+        if self.recording.is_paused:
+            result = run()
+        else:
+            with self._paused():
+                result = self._record_op(op, run, args, kwargs or {})
+        points, counts = self._op_points[-1] if self._op_points else ((), Counter())
+        if points and not (op.is_metadata or op.is_value_read):
+            counts[op.name] += 1
+            with self:
+                due = [each for each in points if each.op == (op.name, counts[op.name])]
+                result = self._handle_points(due, result) if due else result
+        return result
+
+    def _record_op(self, op: ops.Op, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        recording = self.recording
+        fx_args, fx_kwargs = recording.argument(tuple(args)), recording.argument(kwargs)
+        signature, tensors = ops.signature_of(op, plain(tuple(args)), plain(kwargs))
+        result = self._executor.run(op.name, run)
+        if op.kind is ops.Kind.SIZE and isinstance(result, torch.Size):
+            return self._track_shape(fx_args[0], result)
+        if op.kind is ops.Kind.MEMORY or op.kind is ops.Kind.POINTER:
+            recording.problem("hands a tensor's memory to Python", is_kept=True)
+            return result
+        if op.autograd.adds_hook or op.autograd.sets_gradients:
+            recording.problem("works with gradients itself", is_kept=True)
+            return result
+        if self._executor.are_gradients_turned_off() and not op.is_metadata:
+            sources = set(map(recording.argument, tensors))
+            detach = partial(recording.add, recording.here(), "call_method", "detach")
+            fx_args, fx_kwargs = fx.node.map_arg(
+                (fx_args, fx_kwargs), lambda x: detach((x,)) if x in sources else x
+            )
+        node = self._add_call(*_spelling(op, fx_args), fx_kwargs, () if op.is_metadata else tensors)
+        origin = origin_of(node)
+        origin.is_random, origin.is_kept = signature.draws, op.values.asserts
+        if op.is_metadata:
+            origin.reads = ()
+        elif not signature.reads_all:
+            origin.reads = [recording.argument(tensors[at]) for at in signature.read]
+        for at in (*signature.written, *signature.updated):
+            recording.writers[torch_compat.storage_of(tensors[at])].append(node)
+            origin.is_kept |= id(tensors[at]) in self._known.paths
+        if op.is_value_read:
+            recording.note_value_read(node)
+        if op.name == "bool":
+            if not _is_always_false(fx_args[0]):
+                recording.decide(node, result, ON_VALUES)
+            return result
+        if op.is_metadata and op.kind is not ops.Kind.SIZE and not isinstance(result, tuple):
+            return self._executor.answer(recording, node, result)
+        result = recording.track(result, node, rebinds=bool(signature.written))
+        return result.fixed() if op.name in _GIVE_PLAIN_NUMBERS and is_symbolic(result) else result
+
+    def _track_shape(self, tensor: fx.Node, shape: torch.Size) -> torch.Size:
+        """Return a shape of symbolic numbers. Using one asserts the number of dimensions."""
+        recording, origin = self.recording, self.recording.here()
+        origin.reads = ()
+        rank = recording.add(origin, "call_method", "dim", (tensor,))
+        assertion = recording.require_equal(origin, rank, len(shape), ON_A_SIZE)
+        origin_of(assertion).is_kept = False
+        sizes = []
+        for dim, size in enumerate(shape):
+            own = replace(origin, after=[assertion])
+            node = recording.add(own, "call_method", "size", (tensor, dim))
+            sizes.append(recording.track(size, node))
+        return torch.Size(sizes)
+
+
+_GIVE_PLAIN_NUMBERS = ("len", "int", "float", "index")  # Python accepts nothing else from these.
+_CONVERSIONS = {"__len__": len, "__bool__": bool, "__int__": int, "__float__": float}
+
+
+def _spelling(op: ops.Op, args: tuple[Any, ...]) -> tuple[str, Any, tuple[Any, ...]]:
+    """Return the kind, the target and the arguments of an op's node, with operators as such."""
+    spelling = op.spelling
+    target = spelling.fx_target
+    if spelling.attribute:
+        return "call_function", target, (args[0], spelling.attribute, *args[1:])
+    if isinstance(target, str) and target.endswith("__"):
+        if spelling.is_reflected:
+            target, args = f"__{target[3:]}".replace("__div__", "__truediv__"), args[::-1]
+        if function := _CONVERSIONS.get(target) or getattr(operator, target, None):
+            return "call_function", function, args
+    return spelling.fx_op, target, args
+
+
+def _is_always_false(node: fx.Node) -> bool:
+    """Tell whether a node is `torch.rand(...) < 0`, as LayerDrop is when its rate is zero."""
+    if node.target not in ("lt", operator.lt) or len(node.args) != 2:
+        return False
+    drawn, rate = node.args
+    return getattr(drawn, "target", None) is torch.rand and bool(rate == 0)
+
+
+def _has_same_items(now: Any, before: Any) -> bool:
+    now, before = (list(x.values()) if type(x) is dict else x for x in (now, before))
+    return len(now) == len(before) and all(map(operator.is_, now, before))

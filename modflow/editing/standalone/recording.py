@@ -1,0 +1,320 @@
+"""Turn the values of a running model into nodes, and the results of nodes into values.
+
+`recorder.py` intercepts each call that an opened module's code makes. For each, `argument` finds
+the nodes behind what is passed, and `track` ties what comes back to the call's node:
+
+    y, (h, w) = self.embed(x)   # `y` is tied to `embed[0]`; `h` and `w` become symbolic numbers
+
+A value that Python can branch on unseen, such as a bool or the length of a tuple, gets an
+assertion. A value for which there is no node gets one with a `problem`, which matters only if the
+part needs it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import operator
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+from modflow.editing.standalone.graph import Origin, PartGraph, origin_of
+from modflow.editing.standalone.numbers import (
+    Symbolic,
+    SymbolicFloat,
+    SymbolicInt,
+    is_symbolic,
+    plain,
+)
+from modflow.editing.standalone.plan import Plan, Trouble, trouble_in, users_frames
+from modflow.tracing import nested, torch_compat
+from modflow.tracing.dependencies import upstream
+from modflow.tracing.modules.layers import walk
+from modflow.tracing.recording import call_site
+
+ON_A_SIZE, ON_VALUES = "depends on a size", "depends on a tensor's values"
+ALL_LINES = "*"  # in `Plan.fixed_lines`
+
+_SEQUENCES = (tuple, list, torch.Size)
+_UNCHANGING = (type, enum.Enum, range, frozenset, bytes, torch.finfo, torch.iinfo)
+
+
+@dataclasses.dataclass(frozen=True)
+class Known:
+    """What existed before the run."""
+
+    model: nn.Module
+    paths: dict[int, str]  # of the modules, parameters and buffers, by id
+    objects: Mapping[int, Any]  # all else that the model or its arguments lead to, by id
+
+
+class Recording(PartGraph):
+    """The graph of one run, with the node of each value that the model's code holds.
+
+    Args:
+        alias: Returns a second tensor object on a tensor's memory.
+
+    Attributes:
+        scope: The path of the innermost opened module that is running.
+        troubles: What the next recording should avoid; see `plan.py`.
+        writers: For each storage, and the id of each mutable object, the nodes that wrote to it.
+        is_paused: Whether a call is running whose inside is not recorded.
+    """
+
+    def __init__(self, plan: Plan, known: Known, alias: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.scope, self.is_paused = "", False
+        self.troubles: list[Trouble] = []
+        self.writers: dict[Any, list[fx.Node]] = defaultdict(list)
+        self.originals: dict[int, Any] = {}  # the helper behind each stand-in, by the stand-in's id
+        self._plan, self._known, self._alias = plan, known, alias
+        # By id: the value, which keeps the id in use, its node, and a container's items back then.
+        self._nodes: dict[int, tuple[Any, fx.Node, list[Any]]] = {}
+        self._computed: dict[Any, Any] = {}
+        self._value_reads: set[fx.Node] = set()
+
+    def here(self) -> Origin:
+        """Return an origin for the line of the model's code that is running."""
+        name = self.scope or type(self._known.model).__name__
+        return Origin(self.scope, f"{name} at {call_site.users_line()}")
+
+    def note_trouble(self, *, uses_a_number: bool = False, lines: Any = frozenset()) -> None:
+        self.troubles.append(trouble_in(users_frames(), uses_a_number=uses_a_number, lines=lines))
+
+    def problem(self, clause: str, *, is_kept: bool = False) -> fx.Node:
+        """Add a node for something that no graph can do, and return it."""
+        self.note_trouble()
+        origin = dataclasses.replace(self.here(), problem=clause, is_kept=is_kept)
+        return self.add(origin, "call_function", print)
+
+    def decide(self, condition: fx.Node, answer: Any, what: str | None = None) -> None:
+        """Add an assertion that a node gives the answer on which the running code may branch."""
+        self.note_trouble(uses_a_number=True)
+        sources = upstream([condition], lambda node: node.all_input_nodes)
+        what = what or (ON_A_SIZE if sources.isdisjoint(self._value_reads) else ON_VALUES)
+        if what == ON_VALUES and any(origin_of(node).is_random for node in sources):
+            self.problem("branches on random numbers", is_kept=True)
+            return
+        origin = self.here()
+        if type(answer) is bool and (answer or condition.target in _OPPOSITES):
+            if not answer:
+                condition = self.call(origin, _OPPOSITES[condition.target], *condition.args)
+            assertion = self.require(origin, condition, what)
+        else:
+            assertion = self.require_equal(origin, condition, answer, what)
+        origin_of(assertion).is_check = call_site.is_only_a_check()
+
+    def note_value_read(self, node: fx.Node) -> None:
+        self._value_reads.add(node)
+
+    # What symbolic numbers call
+
+    def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Return `function(*operands)`, as a symbolic number or as a truth that is asserted."""
+        value = function(*plain(operands))
+        args = [each.source if is_symbolic(each) else each for each in operands]
+        key = function, *((type(each), each) for each in args)
+        if self.is_paused and type(value) is not bool:
+            return function(*(each.fixed() if is_symbolic(each) else each for each in operands))
+        if key not in self._computed:
+            node = self.call(self.here(), function, *args)
+            origins = frozenset().union(*(each.origins for each in filter(is_symbolic, operands)))
+            self._computed[key] = self._track_literal(value, node, origins)
+        return self._computed[key]
+
+    def fix(self, number: Symbolic, *, is_key: bool = False) -> None:
+        """Add an assertion that a number keeps its value."""
+        if is_key:
+            self.note_trouble(lines=number.origins)
+        if (key := ("fixed", number.source)) not in self._computed:
+            self._computed[key] = True
+            self.decide(number.source, number.value)
+
+    # From values to nodes
+
+    def argument(self, value: Any) -> Any:
+        """Return a value as the argument of a node: a node, a literal, or a container of those."""
+        kind: Any = type(value)
+        if kind in nested.LITERALS:
+            return value
+        if is_symbolic(value):
+            return value.source
+        if isinstance(value, np.generic):
+            return value.item()
+        if (node := self.node_of(value)) is not None:
+            return node
+        if kind is slice:
+            return slice(*self.argument((value.start, value.stop, value.step)))
+        if kind in _SEQUENCES:
+            return (list if kind is list else tuple)(map(self.argument, value))
+        if kind is dict and all(type(key) in (str, int) for key in value):
+            return {key: self.argument(item) for key, item in value.items()}
+        if isinstance(value, Tensor):
+            return self._older_tensor(value)
+        return self._object(self.originals.get(id(value), value))
+
+    def node_of(self, value: Any) -> fx.Node | None:
+        """Return the node that gave a value, unless the model has changed its items since."""
+        _, node, items = self._nodes.get(id(value), (None, None, []))
+        now = _items(value) if node else []
+        return node if len(now) == len(items) and all(map(operator.is_, now, items)) else None
+
+    def _older_tensor(self, tensor: Tensor) -> fx.Node:
+        """Return the node for a tensor that no recorded call has returned."""
+        storage = torch_compat.storage_of(tensor)
+        is_an_array = storage is not None and not storage.resizable()  # from `torch.from_numpy`
+        if id(tensor) in self._known.paths or id(tensor) in self._known.objects or is_an_array:
+            return self._constant(tensor)
+        return self.problem("uses a tensor that it did not get from an op or as a module's result")
+
+    def _object(self, value: Any) -> fx.Node:
+        """Return the node for an object that is neither a tensor nor a plain container."""
+        kind, parts = type(value), nested.fields(value)
+        if isinstance(value, nn.Module):
+            if id(value) in self._plan.opened:
+                return self._constant(value, _without_weights(value))
+            return self._constant(value)
+        is_importable = isinstance(value, FunctionType) and "<" not in value.__qualname__
+        if id(value) in self._known.objects or is_importable or isinstance(value, _UNCHANGING):
+            return self._constant(value)
+        if parts is not None:
+            items = {key: self.argument(item) for (_, key), item in parts}
+            origin = dataclasses.replace(self.here(), is_helper=True)
+            if dataclasses.is_dataclass(value) or hasattr(value, "_make"):
+                return self.add(origin, "call_function", kind, (), items)
+            whole = items if isinstance(value, Mapping) else list(items.values())
+            return self.add(origin, "call_function", kind, (whole,))
+        if isinstance(kind.__init__, FunctionType) and not _is_torchs(kind):
+            self._plan.classes.add(kind)  # The next recording sees how it is made.
+        elif (
+            not (callable(value) or isinstance(value, MethodType) or nested.tensors_in(value))
+            or getattr(torch, getattr(value, "__name__", ""), None) is value
+        ):
+            return self._constant(value)
+        return self.problem(f"passes on a {kind.__name__} that it has made, which no graph can")
+
+    def _constant(self, value: Any, held: Any = None) -> fx.Node:
+        """Return the `get_attr` node for something that is the same in every call."""
+        target = self._known.paths.get(id(value)) if held is None else None
+        if not target:
+            name = "constant" if isinstance(value, Tensor) else type(value).__name__
+            target = f"_{name}_{len(self.held)}".lower()
+            target = f"{self.scope}.{target}" if self.scope else target
+        self.held[target] = value if held is None else held
+        node = self.add(self.here(), "get_attr", target)
+        self.bind(value, node)
+        return node
+
+    # From nodes to values
+
+    def bind(self, value: Any, node: fx.Node) -> None:
+        self._nodes[id(value)] = value, node, _items(value)
+
+    def is_bound(self, value: Any) -> bool:
+        return id(value) in self._nodes
+
+    def track(self, value: Any, node: fx.Node, *, rebinds: bool = False) -> Any:
+        """Tie a call's result to its node, and return what the model is to get in its place.
+
+        Args:
+            rebinds: Whether a tensor that has a node already is tied to this one from now on.
+                Otherwise the model gets an alias, since the call may not return its argument for
+                every input, or in every mode.
+        """
+        if isinstance(value, Tensor):
+            if not rebinds and (self.is_bound(value) or id(value) in self._known.paths):
+                value = self._alias(value)
+            self.bind(value, node)
+            return value
+        if is_symbolic(value) or type(value) in nested.LITERALS:
+            return self._track_literal(plain(value), node, frozenset([call_site.users_line()]))
+        if type(value) in (*_SEQUENCES, dict) or hasattr(value, "_make"):
+            value = self._track_items(value, node, rebinds=rebinds)
+        elif isinstance(value, tuple):  # such as the result of `max`
+            value = type(value)(self._track_items(tuple(value), node, rebinds=rebinds))
+        elif isinstance(value, nn.Module) or id(value) in self._known.objects:
+            return value
+        else:
+            self.track_contents(value, node, rebinds=rebinds)
+        self.bind(value, node)
+        return value
+
+    def track_contents(self, value: Any, node: fx.Node, *, rebinds: bool = False) -> None:
+        """Tie the new tensors inside an object, such as a model's output class, to its node."""
+        for keys, tensor in nested.leaves(value):
+            if rebinds or not self.is_bound(tensor):
+                picked = node
+                for how, key in keys:
+                    pick = operator.getitem if how == "item" else getattr
+                    picked = self.call(origin_of(node), pick, picked, key)
+                    origin_of(picked).after += self.writers.get(id(value), ())
+                self.bind(tensor, picked)
+
+    def _track_items(self, container: Any, node: fx.Node, *, rebinds: bool) -> Any:
+        """Tie each item of a tuple, list or dict to a node. Using one asserts their number."""
+        origin, kind, items = origin_of(node), type(container), []
+        length = self.call(origin, len, node)
+        assertion = self.require_equal(origin, length, len(container), ON_A_SIZE)
+        origin_of(assertion).is_kept = False
+        for key, item in container.items() if kind is dict else enumerate(container):
+            if item is not None and not (kind is dict and type(key) not in (str, int)):
+                picked = self.call(origin, operator.getitem, node, key)
+                origin_of(picked).after += [assertion, *self.writers.get(id(container), ())]
+                item = self.track(item, picked, rebinds=rebinds)
+            items.append(item)
+        if all(map(operator.is_, items, _items(container))):
+            return container
+        if kind is dict:
+            return dict(zip(container, items, strict=True))
+        return getattr(kind, "_make", kind)(items)
+
+    def _track_literal(self, value: Any, node: fx.Node, origins: frozenset[str]) -> Any:
+        is_number = type(value) in (int, float)
+        if is_number and self._plan.fixed_lines.isdisjoint({*origins, ALL_LINES}):
+            return (SymbolicInt if type(value) is int else SymbolicFloat)(
+                value, node, origins, self
+            )
+        if value is not None:
+            self.decide(node, value)
+        return value
+
+
+_OPPOSITES: dict[Any, Any] = {operator.eq: operator.ne, operator.ne: operator.eq}
+
+
+def _items(value: Any) -> list[Any]:
+    """Return the items of a container, or nothing for any other value."""
+    if isinstance(value, dict):
+        return list(dict.values(value))
+    return list(value) if isinstance(value, tuple | list) else []
+
+
+def _is_torchs(cls: type) -> bool:
+    package = str(cls.__module__).partition(".")[0]
+    return package == "torch" or package in sys.stdlib_module_names
+
+
+def _without_weights(module: nn.Module) -> nn.Module:
+    """Return a module with the same class and settings, for a helper that is passed an opened one.
+
+    Neither it nor its submodules have parameters, buffers, hooks or tensors.
+    """
+    twins = {id(each): object.__new__(type(each)) for each in walk(module)}
+    for each in walk(module):
+        state = {
+            name: item
+            for name, item in vars(each).items()
+            if name not in ("forward", torch_compat.CALL) and not isinstance(item, Tensor)
+        }
+        twin = twins[id(each)]
+        vars(twin).update(plain(state) | vars(nn.Module()), training=each.training)
+        for name, child in torch_compat.children(each):
+            getattr(twin, torch_compat.CHILDREN)[name] = twins[id(child)]
+    return twins[id(module)]

@@ -1,0 +1,99 @@
+"""Carry out the calls of a recording: for real, or in a *rehearsal* that computes nothing.
+
+A dtype, a device or None cannot be made symbolic as a size can. To learn what the opened code does
+with one, the code is run again and is given another answer. In such a rehearsal each call returns
+what it returned in the real run, so it takes no time, and a false dtype breaks no kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from modflow.editing.standalone.recording import Recording
+from modflow.tracing import nested, torch_compat
+from modflow.tracing.recording.grad_mode import GradMode
+
+
+class Diverged(BaseException):
+    """A rehearsal made another call than the real run. The model must not be able to catch it."""
+
+
+class Answer(NamedTuple):
+    """Something that the opened code has learned, and that no symbolic number stands for."""
+
+    node: fx.Node
+    value: Any
+
+
+class Executor:
+    """Carries out the calls of one recording for real, and keeps their results.
+
+    Create it in the grad mode and under the autocast setting in which the recording starts.
+
+    Args:
+        needs_gradients: Whether the model fails without autograd, which is otherwise kept off.
+
+    Attributes:
+        results: What was called, and the result, for each call in turn.
+        answers: What `answer` was asked, in turn.
+    """
+
+    def __init__(self, *, needs_gradients: bool = False) -> None:
+        self.results: list[tuple[Any, Any]] = []
+        self.answers: list[Answer] = []
+        self._needs_gradients = needs_gradients
+        self.grad_mode, self._autocast = GradMode(), torch_compat.autocast_state()
+
+    def run(self, target: Any, call: Callable[[], Any]) -> Any:
+        with torch.set_grad_enabled(self._needs_gradients and torch.is_grad_enabled()):
+            result = call()
+        self.results.append((target, _with_new_containers(result)))
+        return result
+
+    def answer(self, recording: Recording, node: fx.Node, value: Any) -> Any:
+        """Return what the model is told of a tensor's dtype or the like, or a helper's result."""
+        self.answers.append(Answer(node, value))
+        if not (value is None or isinstance(value, torch.Tensor)):
+            recording.note_trouble()
+        return value
+
+    def are_gradients_turned_off(self) -> bool:
+        """Tell whether the model has turned gradients off, or would have, had they been on."""
+        return not self.grad_mode.enabled
+
+    def is_autocast_switched(self) -> bool:
+        return torch_compat.autocast_state() != self._autocast
+
+
+class Rehearsal(Executor):
+    """Hands out the results of a real run.
+
+    Args:
+        other_answers: What to answer instead, by the position in `Executor.answers`.
+    """
+
+    def __init__(self, real: Executor, other_answers: Mapping[int, Any]) -> None:
+        super().__init__()
+        self._pending, self._other_answers = iter(real.results), other_answers
+
+    def run(self, target: Any, call: Callable[[], Any]) -> Any:
+        expected, result = next(self._pending, (self, None))
+        if expected != target:
+            raise Diverged
+        return _with_new_containers(result)
+
+    def answer(self, recording: Recording, node: fx.Node, value: Any) -> Any:
+        value = self._other_answers.get(len(self.answers), value)
+        self.answers.append(Answer(node, value))
+        if isinstance(value, torch.Tensor):
+            recording.bind(value, node)
+        return value
+
+
+def _with_new_containers(result: Any) -> Any:
+    """Return a result with copies of its lists and dicts, which the model may go on to change."""
+    return nested.replace(result, lambda tensor: tensor)

@@ -1,0 +1,58 @@
+"""Make inputs of other sizes from the traced one, on which a standalone part is tested.
+
+Nothing says which dimensions a model lets vary, so several changes are proposed for each, and the
+model decides. The values are the traced ones, repeated or cut off, so ids and masks stay valid.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from modflow.tracing import nested
+
+Arguments = dict[str, Any]
+Resize = dict[tuple[int, int], int]  # from a dimension and its traced size to a new size
+
+
+def other_sizes(arguments: Mapping[str, Any]) -> Iterator[list[Arguments]]:
+    """Yield, for the batch and then for each other way to resize the input, the inputs to try."""
+    tensors = [x for x in nested.tensors_in(arguments, objects=False) if _can_be_resized(x)]
+    ways: list[list[Resize]] = []
+    if tensors:
+        batch = len(tensors[0])
+        ways.append([{(0, batch): batch + more} for more in (1, 2)])
+    for dim, height, width in {(x.dim() - 2, *x.shape[-2:]): None for x in tensors if x.dim() > 3}:
+        sides = [(_other(height), _other(width, 2)), (_other(height), _other(width))]
+        sides.append((2 * height, 2 * width))
+        ways.append([{(dim, height): h, (dim + 1, width): w} for h, w in sides])
+    lengths = {(dim, n): None for x in tensors for dim, n in enumerate(x.shape) if dim}
+    for dim, n in lengths:
+        if not any((dim, n) in resize for way in ways for resize in way):
+            ways.append([{(dim, n): new} for new in dict.fromkeys((_other(n), 2 * n))])
+    for way in ways:
+        yield [nested.replace(dict(arguments), partial(_resized, resize)) for resize in way]
+
+
+def _other(size: int, steps: int = 1) -> int:
+    """Return a nearby size. A large one changes by a multiple of the usual strides."""
+    return size - 32 * steps if size > 64 * steps else size + 3 * steps
+
+
+def _can_be_resized(tensor: Tensor) -> bool:
+    is_plain = tensor.layout is torch.strided and not tensor.is_nested
+    return is_plain and tensor.dim() > 0 and tensor.numel() > 0
+
+
+def _resized(resize: Resize, tensor: Tensor) -> Tensor:
+    for dim, size in enumerate(tensor.shape) if _can_be_resized(tensor) else ():
+        if new := resize.get((dim, size)):
+            positions = torch.arange(new, device=tensor.device)
+            tensor = tensor.index_select(dim, positions % size)
+            if dim == 0 and tensor.is_floating_point() and tensor.dim() > 2:
+                tensor[size:] = tensor[size:].flip(-1)  # Equal samples would hide their mixing.
+    return tensor
