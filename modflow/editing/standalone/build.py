@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 from torch import fx, nn
 
@@ -155,7 +156,9 @@ def _known(model: nn.Module, arguments: dict[str, object]) -> Known:
     paths = {id(module): path for path, module in nn.Module.named_modules(model)}
     reach = Reach(model)
     stores: list[Any] = [x for x in outside_stores(reach) if isinstance(x, type | dict)]
-    stored = (x for each in stores for x in getattr(each, "__dict__", each).values())
+    stored = (
+        x for each in stores for x in (each if isinstance(each, dict) else vars(each)).values()
+    )
     others = (*reach.uncopied, *stored, *arguments.values())
     objects = reach.found | {id(each): each for each in others}
     return Known(model, paths | models.tensor_paths(model), objects)

@@ -71,6 +71,9 @@ class Take:
     mode: str | None  # that the model was put into; None if it was left as it is
     error: Exception | None  # what ended the run before its last output
 
+    def compared_nodes(self) -> list[fx.Node]:
+        return self.recording.needed(answer.node for answer in self.executor.answers)
+
 
 def record(
     subject: Subject,
@@ -145,7 +148,7 @@ def follow_circumstances(subject: Subject, take: Take) -> PartGraph:
         raise Unfollowable(f"{place} raises {take.error!r}") from take.error
     graph = take.recording
     graph.raise_problems()
-    nodes = list(graph.graph.nodes)
+    nodes = take.compared_nodes()
 
     def compare(setup: Setup = lambda log: None, **answers: Any) -> list[Difference] | Exception:
         """Return the differences from another recording, or what it raised, or `Unfollowable`."""
@@ -153,10 +156,9 @@ def follow_circumstances(subject: Subject, take: Take) -> PartGraph:
             other = record(subject, take.mode, rehearsing=real, setup=setup, **answers)
         except Diverged:
             return Unfollowable()
-        other_nodes = list(other.recording.graph.nodes)
         if other.error or any(origin_of(node).problem for node in other.recording.needed()):
             return other.error or Unfollowable()
-        found = differences(nodes, other_nodes)
+        found = differences(nodes, other.compared_nodes())
         return Unfollowable() if found is None else found
 
     real: Take | None = take

@@ -100,10 +100,10 @@ class PartGraph:
                 origin.after[:] = [other if each is node else each for each in origin.after]
             node.meta[_KEY] = Origin("", "")
 
-    def needed(self) -> list[fx.Node]:
-        """Return the nodes that the output and the assertions need, in execution order."""
+    def needed(self, also: Iterable[fx.Node] = ()) -> list[fx.Node]:
+        """Return the nodes that the kept ones and those in `also` need, in execution order."""
         kept = [node for node in self.graph.nodes if origin_of(node).is_kept]
-        found = upstream(kept, prerequisites)
+        found = upstream([*kept, *also], prerequisites)
         return [node for node in self.graph.nodes if node in found]
 
     def raise_problems(self) -> None:

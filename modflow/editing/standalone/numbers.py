@@ -52,8 +52,8 @@ class Symbolic:
     ) -> None:
         self.value, self.source, self.origins, self.follower = value, source, origins, follower
 
-    @property
-    def __class__(self) -> type:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
         """Let `isinstance(n, int)` hold, as it does for the size that this stands for."""
         return type(self.value)
 
