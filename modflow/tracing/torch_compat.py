@@ -39,6 +39,7 @@ is_transformed = _functorch.is_functorch_wrapped_tensor
 
 _function_mode_count = torch._C._len_torch_function_stack
 
+_BREAK_TAKES_A_REASON = torch.__version__ >= "2.7"
 _PLAIN = (Tensor, nn.Parameter)
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
@@ -103,6 +104,12 @@ def has_backward_hooks(module: nn.Module) -> bool:
 def is_exporting() -> bool:
     """Tell whether `torch.export` is running. torch 2.6 cannot tell, and the answer is False."""
     return getattr(torch.compiler, "is_exporting", bool)()
+
+
+def break_graph(reason: str) -> None:
+    """End the graph that `torch.compile` is building. With `fullgraph`, that raises the reason."""
+    if _BREAK_TAKES_A_REASON:
+        torch._dynamo.graph_break(msg=reason)
 
 
 def is_in_backward() -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -27,6 +27,11 @@ from modflow.tracing.inputs.example import positional_names
 from modflow.tracing.modules import intercept
 from modflow.wording import some
 
+_NEEDS_STANDALONE = (
+    "This part runs the model's own Python code, and cannot be {}. For a plain graph module that "
+    "can, call extract(..., standalone=True)."
+)
+
 
 class Extracted(bases.RunsAnother):
     """A part of a model. Its parameters, buffers and submodules are those that the part needs."""
@@ -39,6 +44,7 @@ class Extracted(bases.RunsAnother):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Return the part's output, or a dict by name if a list of outputs was asked for."""
         if torch.compiler.is_dynamo_compiling():
+            torch_compat.break_graph(_NEEDS_STANDALONE.format("compiled as one graph"))
             # The compiler cannot follow absent tensors. Applying this any earlier would import it.
             return torch.compiler.disable(Extracted.forward)(self, *args, **kwargs)
         if (source := vars(self).get("_replica_of")) is not None:
@@ -60,6 +66,10 @@ class Extracted(bases.RunsAnother):
                 cleanup.removing_absent_tensors(extraction.outside),
             ):
                 results = self._run_with_retries(args, kwargs)
+        except Exception as error:
+            if isinstance(error, ModflowError) or not torch.compiler.is_compiling():
+                raise
+            raise ModflowError(_NEEDS_STANDALONE.format(f"exported this way ({error})")) from error
         finally:
             listing.sync_from_model(extraction.listings)
         if missing := [name for name in extraction.outputs if name not in results]:
@@ -80,6 +90,9 @@ class Extracted(bases.RunsAnother):
         models.set_training(extraction.model, mode)
         listing.sync_from_model(extraction.listings)
         return self
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise ModflowError(_NEEDS_STANDALONE.format("compiled by TorchScript"))
 
     def extra_repr(self) -> str:
         extraction = self._extraction

@@ -80,7 +80,14 @@ class _Builder:
         inputs, paths = [place.name for place in request.starts], self._subject.known.paths
         head = parts.extract(request.traced, request.record, inputs + self._subject.outputs, None)
         opened = sorted(paths[key] for key in self._subject.plan.opened)
-        self._reference = Reference(head, head._extraction, opened, inputs, self._subject.outputs)
+        self._reference = Reference(
+            head,
+            head._extraction,
+            opened,
+            inputs,
+            self._subject.outputs,
+            self._subject.needs_gradients,
+        )
         self._arguments = example.make(on_meta=False)
         self._ways = list(other_sizes(self._arguments))
 

@@ -56,6 +56,7 @@ class Reference:
     opened: list[str]
     inputs: list[str]
     outputs: list[str]
+    gradients: bool  # whether the trace had them on
 
     def run(self, arguments: Arguments, mode: str | None, calls: int = 1) -> Expected | None:
         """Return what the model does, or None if it does not take this input."""
@@ -63,6 +64,7 @@ class Reference:
 
         def run(log: UndoLog) -> Expected:
             Snapshot(log).keep_modules(walk(self.part))
+            torch.set_grad_enabled(self.gradients)
             if mode is not None:
                 prepare.set_mode(list(walk(model)), mode, Snapshot(log))
                 for module, listing in self.extraction.listings:
@@ -99,6 +101,7 @@ class Reference:
         sizes = shapes_text(x.shape for x in nested.tensors_in(given, objects=False))
 
         def run(log: UndoLog) -> None:
+            torch.set_grad_enabled(self.gradients)
             if mode is not None:
                 with prepare.WriteGuard(Snapshot(log)):
                     module.train(mode == "train")
@@ -174,7 +177,7 @@ def _are_close(actual: Any, expected: Any) -> bool:
     for first, second in zip(firsts, seconds, strict=True):
         if first.is_floating_point() and first.numel():
             tolerance = max(1e-4, 4 * torch.finfo(first.dtype).eps)
-            scale = float(second.nan_to_num(0, 0, 0).abs().mean())
+            scale = float(second.detach().nan_to_num(0, 0, 0).abs().mean())
             if not first.allclose(second, tolerance, tolerance * scale, equal_nan=True):
                 return False
         elif not first.equal(second):

@@ -83,7 +83,7 @@ def record(
     other_answers: Mapping[int, Any] | None = None,
     setup: Setup = lambda log: None,
 ) -> Take:
-    """Record the model once, with gradients on unless `setup` turns them off."""
+    """Record the model once, in the grad mode of the trace unless `setup` changes it."""
     model, example = subject.known.model, subject.example
     arguments = rehearsing.arguments if rehearsing else example.make(on_meta=False)
 
@@ -91,13 +91,9 @@ def record(
         Snapshot(log).keep(arguments)
         prepare.set_mode(list(walk(model)), mode, Snapshot(log))
         torch_compat.set_inference_mode(False, log)
-        torch.set_grad_enabled(True)
+        torch.set_grad_enabled(subject.needs_gradients)
         setup(log)
-        executor = (
-            Rehearsal(rehearsing.executor, other_answers or {})
-            if rehearsing
-            else Executor(needs_gradients=subject.needs_gradients)
-        )
+        executor = Rehearsal(rehearsing.executor, other_answers or {}) if rehearsing else Executor()
         recorder = Recorder(subject.plan, subject.known, executor)
         take = Take(recorder.recording, executor, arguments, mode, None)
         try:
@@ -254,7 +250,9 @@ def _require_answer(graph: PartGraph, answer: Answer) -> None:
 
 def _settings(subject: Subject, *, can_rehearse: bool) -> Iterator[tuple[Setup, Any, bool, str]]:
     """Yield how to change each of torch's settings, how to ask for it, its value and its name."""
-    yield lambda log: torch.set_grad_enabled(False), (torch.is_grad_enabled,), True, "the grad mode"
+    was_on = subject.needs_gradients
+    switch_gradients = partial(torch.set_grad_enabled, not was_on)
+    yield lambda log: switch_gradients(), (torch.is_grad_enabled,), was_on, "the grad mode"
     if can_rehearse:  # A real run would be slow, and give other dtypes.
         device = subject.example.device.type
         is_on = torch.is_autocast_enabled(device)

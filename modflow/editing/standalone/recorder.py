@@ -29,7 +29,7 @@ from modflow.editing.standalone import numbers
 from modflow.editing.standalone.graph import origin_of, passed_on, placeholder_name
 from modflow.editing.standalone.numbers import is_symbolic, plain
 from modflow.editing.standalone.plan import Helper, Plan, has_a_module, users_frames
-from modflow.editing.standalone.recording import ON_A_SIZE, ON_VALUES, Known, Recording
+from modflow.editing.standalone.recording import ON_VALUES, Known, Recording
 from modflow.editing.standalone.rehearsals import Executor
 from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.inputs.example import entry
@@ -39,6 +39,7 @@ from modflow.tracing.recording import call_site
 from modflow.tracing.recording.limits import EarlyExit
 from modflow.tracing.runners.real import Runner
 from modflow.undo import UndoLog
+from modflow.wording import plural
 
 
 class Recorder(TorchFunctionMode):
@@ -59,7 +60,7 @@ class Recorder(TorchFunctionMode):
         self._op_points: list[tuple[list[Point], Counter[str]]] = []  # of each running opened call
         self._at_points: list[tuple[str, Any, int]] = []  # a name, a storage and its writes so far
         self._attributes = {id(each): dict(vars(each)) for each in walk(known.model)}
-        self._drawn = random_state.positions([])
+        self._drawn, self._class_count = random_state.positions([]), len(plan.classes)
 
     def record(self, arguments: dict[str, Any], positional: int, method: Any, log: UndoLog) -> None:
         """Call the model with its arguments by name, until it has made the last output."""
@@ -239,7 +240,9 @@ class Recorder(TorchFunctionMode):
     def _call_helper(self, helper: Helper, args: Any, kwargs: Any) -> Any:
         function = helper.function
         node, result = self._call_whole("call_function", function, function, args, kwargs)
-        if any(origin_of(each).problem for each in node.all_input_nodes):
+        lacks_an_argument = any(origin_of(each).problem for each in node.all_input_nodes)
+        # If this run has met a new class, the next one may have a node for that argument.
+        if lacks_an_argument and len(self._plan.classes) == self._class_count:
             self._plan.inlined.add(helper.code)
         is_optional = result is None or isinstance(result, Tensor)
         return self._executor.answer(self.recording, node, result) if is_optional else result
@@ -288,6 +291,7 @@ class Recorder(TorchFunctionMode):
             for tensor, version in zip(tensors, versions, strict=True):
                 if torch_compat.version(tensor) != version:
                     recording.writers[torch_compat.storage_of(tensor)].append(node)
+            made = recording.track(made, node)
             for at, each in enumerate(given):
                 is_changed = id(each) in lists and not _has_same_items(*lists[id(each)])
                 if is_changed or type(each) in self._plan.classes:
@@ -296,7 +300,7 @@ class Recorder(TorchFunctionMode):
             # torch itself turns gradients off around the `forward` of a custom function.
             is_custom = isinstance(getattr(target, "__self__", None), type)
             is_detached = self._executor.are_gradients_turned_off() and not is_custom
-            return node, self._detached(recording.track(made, node), is_detached=is_detached)
+            return node, self._detached(made, is_detached=is_detached)
 
     def _detached(self, value: Any, *, is_detached: bool) -> Any:
         """Tie the tensors in a value to `detach` nodes. A graph cannot hold a `no_grad` block."""
@@ -389,6 +393,8 @@ class Recorder(TorchFunctionMode):
                 (fx_args, fx_kwargs), lambda x: detach((x,)) if x in sources else x
             )
         node = self._add_call(*_spelling(op, fx_args), fx_kwargs, () if op.is_metadata else tensors)
+        if not self._executor.optional.isdisjoint(node.all_input_nodes):
+            recording.note_trouble()  # The code may have asked whether that tensor is None.
         origin = origin_of(node)
         origin.is_random, origin.is_kept = signature.draws, op.values.asserts
         if op.is_metadata:
@@ -414,7 +420,8 @@ class Recorder(TorchFunctionMode):
         recording, origin = self.recording, self.recording.here()
         origin.reads = ()
         rank = recording.add(origin, "call_method", "dim", (tensor,))
-        assertion = recording.require_equal(origin, rank, len(shape), ON_A_SIZE)
+        what = f"reads the shape of a tensor with {plural(len(shape), 'dimension')}"
+        assertion = recording.require_equal(origin, rank, len(shape), what)
         origin_of(assertion).is_kept = False
         sizes = []
         for dim, size in enumerate(shape):

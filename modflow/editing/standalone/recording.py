@@ -38,6 +38,7 @@ from modflow.tracing import nested, torch_compat
 from modflow.tracing.dependencies import upstream
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.recording import call_site
+from modflow.wording import plural
 
 ON_A_SIZE, ON_VALUES = "depends on a size", "depends on a tensor's values"
 ALL_LINES = "*"  # in `Plan.fixed_lines`
@@ -260,8 +261,8 @@ class Recording(PartGraph):
     def _track_items(self, container: Any, node: fx.Node, *, rebinds: bool) -> Any:
         """Tie each item of a tuple, list or dict to a node. Using one asserts their number."""
         origin, kind, items = origin_of(node), type(container), []
-        length = self.call(origin, len, node)
-        assertion = self.require_equal(origin, length, len(container), ON_A_SIZE)
+        length, count = self.call(origin, len, node), f"it gets {plural(len(container), 'item')}"
+        assertion = self.require_equal(origin, length, len(container), f"{ON_A_SIZE}: {count}")
         origin_of(assertion).is_kept = False
         for key, item in container.items() if kind is dict else enumerate(container):
             if item is not None and not (kind is dict and type(key) not in (str, int)):
@@ -304,7 +305,8 @@ def _is_torchs(cls: type) -> bool:
 def _without_weights(module: nn.Module) -> nn.Module:
     """Return a module with the same class and settings, for a helper that is passed an opened one.
 
-    Neither it nor its submodules have parameters, buffers, hooks or tensors.
+    It has no parameters, buffers, hooks or tensors. Its submodules are alike, and are plain
+    attributes, so that the part does not list them.
     """
     twins = {id(each): object.__new__(type(each)) for each in walk(module)}
     for each in walk(module):
@@ -316,5 +318,7 @@ def _without_weights(module: nn.Module) -> nn.Module:
         twin = twins[id(each)]
         vars(twin).update(plain(state) | vars(nn.Module()), training=each.training)
         for name, child in torch_compat.children(each):
-            getattr(twin, torch_compat.CHILDREN)[name] = twins[id(child)]
+            table = vars(twin) if each is module else getattr(twin, torch_compat.CHILDREN)
+            table[name] = twins[id(child)]
+    vars(twins[id(module)])["extra_repr"] = str  # The class's own may ask for a weight.
     return twins[id(module)]

@@ -32,32 +32,31 @@ class Answer(NamedTuple):
 class Executor:
     """Carries out the calls of one recording for real, and keeps their results.
 
-    Create it in the grad mode and under the autocast setting in which the recording starts.
-
-    Args:
-        needs_gradients: Whether the model fails without autograd, which is otherwise kept off.
+    Create it under the autocast setting in which the recording starts.
 
     Attributes:
         results: What was called, and the result, for each call in turn.
         answers: What `answer` was asked, in turn.
+        optional: The nodes of the helpers among those, which may return a tensor or None.
     """
 
-    def __init__(self, *, needs_gradients: bool = False) -> None:
+    def __init__(self) -> None:
         self.results: list[tuple[Any, Any]] = []
         self.answers: list[Answer] = []
-        self._needs_gradients = needs_gradients
+        self.optional: set[fx.Node] = set()
         self.grad_mode, self._autocast = GradMode(), torch_compat.autocast_state()
 
     def run(self, target: Any, call: Callable[[], Any]) -> Any:
-        with torch.set_grad_enabled(self._needs_gradients and torch.is_grad_enabled()):
-            result = call()
+        result = call()
         self.results.append((target, _with_new_containers(result)))
         return result
 
     def answer(self, recording: Recording, node: fx.Node, value: Any) -> Any:
         """Return what the model is told of a tensor's dtype or the like, or a helper's result."""
         self.answers.append(Answer(node, value))
-        if not (value is None or isinstance(value, torch.Tensor)):
+        if value is None or isinstance(value, torch.Tensor):
+            self.optional.add(node)
+        else:
             recording.note_trouble()
         return value
 
