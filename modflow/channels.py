@@ -7,18 +7,24 @@ They live apart from `editing/pruning/`, which computes them, so that `import mo
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Literal
+
+Role = Literal["producer", "consumer", "elementwise"]
 
 
 @dataclass(frozen=True)
 class Member:
     """One dimension of a parameter or buffer that a channel group spans.
 
-    `indices[unit]` lists the indices along `dim` that belong to that unit of the group.
+    `indices[unit]` lists the indices along `dim` that belong to that unit of the group. `role`
+    says whether those slices produce the units, consume them by summing over them, or act on each
+    alone, as a norm's do.
     """
 
     path: str
     dim: int
     indices: list[list[int]] = field(repr=False)
+    role: Role | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)

@@ -6,28 +6,30 @@ that `import modflow` does not import torch.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from modflow.channels import ChannelGroup
-from modflow.errors import ModflowError
 from modflow.graph import Depth, Fold, LayerGraph, from_record
 from modflow.options import Limits, ViewOptions
 from modflow.record import Record
 from modflow.undo import without_collections
 
 if TYPE_CHECKING:
-    from torch import fx, nn
+    from torch import Tensor, fx, nn, optim
 
     from modflow.editing.pruning.groups import ChannelAnalysis
+    from modflow.editing.pruning.resetting import Resetter
     from modflow.tracing.attempts import Outcome
+
+Patterns = str | type | Collection[str | type]
 
 
 class Trace:
     """One recorded run of a model, as `modflow.trace` returns it.
 
-    Unlike a `LayerGraph`, a trace holds on to the model, so it can make new modules from it. None
-    of its methods changes the model.
+    Unlike a `LayerGraph`, a trace holds on to the model, so it can make new modules from it. Of its
+    methods, only `reset_units` changes the model.
 
     Attributes:
         graph: The `torch.fx.Graph` of the run. Each call of a layer is a `call_module` node, whose
@@ -56,6 +58,7 @@ class Trace:
         self._record, self._limits = record, limits
         self._facts, self._example = run_facts(graph), example
         self._unedited = Unedited(outcome)
+        self._resetter: Resetter | None = None
 
     def layer_graph(
         self,
@@ -150,18 +153,67 @@ class Trace:
         """
         return without_collections(lambda: self._analyse_channels().public_groups())
 
-    def pruning_plan(
-        self, ratio: float, *, skip: str | Collection[str] = ()
-    ) -> dict[str, list[int]]:
-        """Choose the units to keep in each channel group, by the L2 norm of their weights.
+    def unit_scores(
+        self, batches: Iterable[Any], loss: Callable[[nn.Module, Any], Tensor] | None = None
+    ) -> dict[str, list[float]]:
+        """Measure on data how much each unit matters. The model and its gradients stay as they are.
 
         Args:
-            ratio: The share of each group's units to remove, from 0 to 1. Those with the smallest
-                norms go, and at least one unit stays.
-            skip: The name or names of groups to leave whole.
+            batches: A list or a data loader. Without `loss`, each batch is passed to the model as
+                `input_data` would be.
+            loss: A function `loss(model, batch)` that runs the model that it is passed, and returns
+                a scalar.
 
         Returns:
-            The units that stay, by the name of each group that is neither fixed nor skipped. This
+            A number for each unit, by the name of each free group. Without `loss` it is the size of
+            the unit's activation times that of the weights that read it. With `loss` it is the size
+            of the first-order estimate of how the loss changes when the unit goes.
+
+        Example:
+            >>> import modflow, torch
+            >>> from torch import nn
+            >>> model = nn.Sequential(nn.Linear(2, 3), nn.ReLU(), nn.Linear(3, 2))
+            >>> with torch.no_grad():
+            ...     model[0].bias[1] = -100.0  # This unit is dead.
+            >>> modflow.trace(model, (1, 2)).unit_scores([torch.randn(64, 2)])["0"][1]
+            0.0
+        """
+        from modflow.editing.pruning.scores import measure
+        from modflow.editing.stores import sparing_stores
+
+        analysis = self._analyse_channels()
+        return sparing_stores(
+            analysis.model, lambda: measure(analysis, self._record, batches, loss)
+        )
+
+    def pruning_plan(
+        self,
+        ratio: float | None = None,
+        *,
+        max_macs: float | None = None,
+        max_params: float | None = None,
+        scores: Mapping[str, Sequence[float]] | None = None,
+        round_to: int = 1,
+        only: Patterns = (),
+        skip: Patterns = (),
+    ) -> dict[str, list[int]]:
+        """Choose the units to keep in each channel group, for a ratio or for a budget.
+
+        Args:
+            ratio: The share of each group's units to remove, from 0 to 1. It is no share of the
+                model. At least one unit stays.
+            max_macs: The most multiply-adds that the pruned model may take on the traced input.
+            max_params: The most parameters that it may have. For either budget, each group loses
+                the same share, as nearly as may be.
+            scores: A number for each unit by group, as from `unit_scores`. The units with the
+                lowest go. By default it is the L2 norm of their weights.
+            round_to: The number of which the pruned layers' channel counts are to be multiples.
+            only: Names, globs or classes, as `find` takes them. Only groups that are named after a
+                matching layer, or after one inside a matching module, are pruned.
+            skip: The same, for groups to leave whole.
+
+        Returns:
+            The units that stay, by the name of each group that is pruned. This
             is plain data, which can be edited, saved as JSON and passed to `prune` as `keep`.
 
         Example:
@@ -173,18 +225,29 @@ class Trace:
             >>> modflow.trace(model, (1, 2)).pruning_plan(0.5)
             {'0': [1, 3]}
         """
-        from modflow.editing.pruning import plans
+        from modflow.editing.pruning.plans import PlanOptions
+        from modflow.editing.pruning.prune import make_plan
 
-        return plans.plan_by_norm(self._analyse_channels().groups, ratio, skip)
+        (options := PlanOptions(ratio, max_macs, max_params, scores, round_to, only, skip)).check()
+        return make_plan(self._analyse_channels(), self._record, options)
 
     def prune(
-        self, ratio: float | None = None, *, keep: Mapping[str, Sequence[int]] | None = None
+        self,
+        ratio: float | None = None,
+        *,
+        keep: Mapping[str, Sequence[int]] | None = None,
+        max_macs: float | None = None,
+        max_params: float | None = None,
+        scores: Mapping[str, Sequence[float]] | None = None,
+        round_to: int = 1,
+        only: Patterns = (),
+        skip: Patterns = (),
     ) -> nn.Module:
-        """Return a copy of the model with fewer channels. Give either `ratio` or `keep`.
+        """Return a copy of the model with fewer channels.
+
+        Give either `keep`, or the arguments from which `pruning_plan` makes it.
 
         Args:
-            ratio: The share of units to remove from each group that is not fixed, as
-                `pruning_plan` chooses them.
             keep: Maps the name of a group from `channel_groups` to the units that stay, in their
                 new order. Other groups stay whole.
 
@@ -203,17 +266,43 @@ class Trace:
             >>> modflow.trace(model, (1, 4)).prune(keep={"0": [7, 0, 3]})[2]
             Linear(in_features=3, out_features=2, bias=True)
         """
-        from modflow.editing.pruning import plans
-        from modflow.editing.pruning.prune import prune
+        from modflow.editing.pruning.plans import PlanOptions, validate_plan
+        from modflow.editing.pruning.prune import make_plan, prune
 
-        if (ratio is None) == (keep is None):
-            raise ModflowError(
-                "prune takes either ratio=, such as 0.25, or keep=, such as the result of "
-                "pruning_plan(). Give exactly one of them."
-            )
+        options = PlanOptions(ratio, max_macs, max_params, scores, round_to, only, skip)
+        options.check(keep)
         analysis = self._analyse_channels()
-        keep = keep if ratio is None else plans.plan_by_norm(analysis.groups, ratio, ())
-        return prune(analysis, plans.validate_plan(analysis.groups, keep))
+        keep = make_plan(analysis, self._record, options) if keep is None else keep
+        return prune(analysis, validate_plan(analysis.groups, keep))
+
+    def reset_units(
+        self, units: Mapping[str, Sequence[int]], optimizer: optim.Optimizer | None = None
+    ) -> None:
+        """Give some units a fresh start. This changes the model in place, or raises and does not.
+
+        The weights that produce the units are initialized as their layer would do it, norms return
+        to their initial state, and the weights that consume the units become zero. The groups are
+        found at the first call, so one trace serves a whole training run.
+
+        Args:
+            units: Maps the name of a group from `channel_groups` to the units to reset.
+            optimizer: Its state for the changed slices, such as Adam's moments, is cleared.
+
+        Example:
+            >>> import modflow
+            >>> from torch import nn
+            >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+            >>> modflow.trace(model, (1, 4)).reset_units({"0": [3, 7]})
+            >>> model[2].weight[:, 3].tolist()
+            [0.0, 0.0]
+        """
+        from modflow.editing.models import keeping_thread_state
+        from modflow.editing.pruning.resetting import Resetter
+
+        if self._resetter is None or not self._resetter.is_current():
+            self._resetter = Resetter(self._analyse_channels())
+        resetter = self._resetter
+        keeping_thread_state(lambda: resetter.reset(units, optimizer))
 
     def _analyse_channels(self) -> ChannelAnalysis:
         from modflow.editing.pruning.prune import analyse

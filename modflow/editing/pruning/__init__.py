@@ -57,7 +57,11 @@ The files, in the order in which they are used:
     equations.py      step 4: solves for attributes, and restricts groups where that fails
     branches.py       tells a check of values from a branch to layers that did not run
     groups.py         runs all of the above, and gives each group its name, members and cost
-    plans.py          chooses the units to keep, or validates the user's choice
+    roles.py          whether a weight produces units, consumes them or acts on each alone
+    selection.py      which groups `only` and `skip` choose
+    budgets.py        how many units each keeps, for a ratio or a budget
+    scores.py         which units those are: by weight norm, or as measured on data
+    plans.py          the options of a plan, and the validation of a user's own
     surgery.py        step 5
     descriptive.py    new values for attributes that `forward` does not use, such as `out_features`
     constructors.py   finds such attributes by the constructor argument that set them
@@ -65,5 +69,6 @@ The files, in the order in which they are used:
     decisions.py      keeps those two runs in step where the model branches on values
     scales.py         fixes the groups whose size becomes a number that step 4 cannot see
     checks.py         step 6, and the warning about layers and tensors that were not used
+    resetting.py      gives units new weights in place, for `Trace.reset_units`
     prune.py          the entry points
 """

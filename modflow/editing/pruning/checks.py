@@ -78,7 +78,7 @@ def _check_is_independent(run: RunFacts, original: nn.Module) -> None:
                 )
 
 
-def warn_of_unused_tensors(analysis: ChannelAnalysis, plan: Plan) -> None:
+def warn_of_unused_tensors(analysis: ChannelAnalysis, plan: Plan, verb: str = "prune") -> None:
     """Warn of the layers and tensors that the run did not use and that may depend on the plan.
 
     Their axes are unknown, so a tensor is named if it has the old size of an axis in which units
@@ -105,7 +105,7 @@ def warn_of_unused_tensors(analysis: ChannelAnalysis, plan: Plan) -> None:
     if paths:
         warnings.warn(
             f"{some(list(paths))} did not run in the trace, and may depend on the channels that "
-            "changed. They were left as they are. To prune them too, trace with an input and a "
+            f"changed. They were left as they are. To {verb} them too, trace with an input and a "
             "mode in which they run, such as mode='train'. Clear any that is a cache.",
             stacklevel=4,  # the caller of `Trace.prune`
         )

@@ -27,13 +27,14 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor, fx, nn
 
-from modflow.channels import ChannelGroup, Member
+from modflow.channels import ChannelGroup, Member, Role
 from modflow.editing import models
 from modflow.editing.pruning.branches import may_lead_to, value_reads
 from modflow.editing.pruning.descriptive import equations_by_class
 from modflow.editing.pruning.equations import find_units
 from modflow.editing.pruning.following import RunAxes, StateTensor
 from modflow.editing.pruning.number_trace import trace_numbers
+from modflow.editing.pruning.roles import Roles
 from modflow.editing.pruning.units import FIXED, Array
 from modflow.options import Limits
 from modflow.record import Ids
@@ -56,6 +57,7 @@ class GroupMember(NamedTuple):
     state: StateTensor
     dim: int
     rows: Array  # `rows[unit]` are the indices along `dim` that belong to that unit
+    role: Role
 
 
 @dataclass(eq=False)
@@ -80,6 +82,7 @@ class ChannelAnalysis:
     Attributes:
         numbers: The second trace, with the origins of its integers.
         run_axes: The axes of every tensor in that trace.
+        roles: What each dimension of a weight does with its channels.
         units: The unit and the group of every index of those axes.
         groups: The groups that a layer produces, in execution order, and then those that layers
             only consume, such as the channels of an input.
@@ -91,6 +94,7 @@ class ChannelAnalysis:
         self.numbers = trace_numbers(run, example, limits)
         self.run_axes = RunAxes(self.numbers, self.model, example)
         self.run_axes.equations += equations_by_class(self.numbers.modules, self.run_axes)
+        self.roles = Roles(self.run_axes)
         self._fixed = dict(self._axes_of_untaken_branches())
         self._find_groups()
 
@@ -123,7 +127,9 @@ class ChannelAnalysis:
             key = member.rows.shape, member.rows.tobytes()
             if key not in shared_lists:
                 shared_lists[key] = member.rows.tolist()
-            return Member(self._paths[id(member.state.tensor)], member.dim, shared_lists[key])
+            return Member(
+                self._paths[id(member.state.tensor)], member.dim, shared_lists[key], member.role
+            )
 
         return [
             ChannelGroup(
@@ -209,7 +215,9 @@ class ChannelAnalysis:
         for state in self.run_axes.state.values():
             for dim, axis in enumerate(state.axes):
                 for key, rows in self.layout(axis).items():
-                    members[key].append(GroupMember(state, dim, rows))
+                    members[key].append(
+                        GroupMember(state, dim, rows, self.roles.of(state.tensor, dim))
+                    )
         return members
 
     def _name_groups(self, members: dict[GroupKey, list[GroupMember]]) -> dict[GroupKey, Group]:
@@ -301,7 +309,7 @@ def _count_parameters(group: Group) -> int:
     """
     tensors = {id(member.state.tensor): member.state.tensor for member in group.members}
     remaining_shapes = {key: list(tensor.shape) for key, tensor in tensors.items()}
-    for state, dim, rows in group.members:
+    for state, dim, rows, _ in group.members:
         remaining_shapes[id(state.tensor)][dim] -= rows.size
     return sum(
         tensor.numel() - prod(remaining_shapes[key])

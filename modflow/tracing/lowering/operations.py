@@ -191,8 +191,12 @@ def _types(specs: Iterable[TensorSpec]) -> tuple[TensorType, ...]:
     return tuple([spec.type for spec in specs])
 
 
-def macs_of(facts: OpFacts) -> int | None:
-    """Return an op's number of multiply-adds, or None if it is not known."""
+def macs_of(facts: OpFacts, other_shapes: Sequence[tuple[int, ...]] = ()) -> int | None:
+    """Return an op's number of multiply-adds, or None if it is not known.
+
+    Args:
+        other_shapes: Those of its operands and its first result, to count in place of the traced.
+    """
     signature = facts.signature
     op = signature.op
     if op.cost is None:
@@ -205,6 +209,7 @@ def macs_of(facts: OpFacts) -> int | None:
     is_dense = all(spec.stride is not None for spec in facts.operand_specs)
     if len(known) < len(shapes) or not is_dense or not facts.results:
         return None  # A tensor is symbolic, ragged or sparse.
+    known = list(other_shapes) or known
     return apply_formula(op.cost, known.pop(), signature.named(list(map(Extent, known))))
 
 
