@@ -72,7 +72,25 @@ def into_a_constant(m, y):
     return total
 
 
+def rounded_in_place(m, y):
+    with torch.no_grad():
+        y.round_()
+    return y
+
+
+class Optional(nn.Module):
+    def forward(self, y):
+        return y, y.mean() if y.size(1) > 50 else None
+
+
+def with_optional(m, y):
+    y, extra = m.optional(y)
+    return y if extra is None else y + extra
+
+
 FOLLOWED = {
+    "no_grad in place": rounded_in_place,
+    "computed rate": lambda m, y: F.dropout(y, 1 / y.shape[1], m.training),
     "view": lambda m, y: y.view(y.shape[0], -1, 2, 4).sum(2),
     "len": lambda m, y: y.reshape(len(y), -1, 4) / len(y),
     "float": lambda m, y: y * (1.0 / y.size(1)) / math.sqrt(y.shape[1]),
@@ -121,6 +139,11 @@ def test_it_can_be_converted(name):
 
 
 ASSERTED = {
+    "optional": (with_optional, lambda p: p(torch.ones(2, 60, 4))),
+    "inference": (
+        lambda m, y: -y if torch.is_inference_mode_enabled() else y,
+        lambda p: torch.inference_mode()(p)(torch.ones(TOKENS)),
+    ),
     "size": (lambda m, y: y.flip(1) if y.size(1) > 50 else y, lambda p: p(torch.ones(2, 60, 4))),
     "chunks": (
         lambda m, y: sum(y * at for at in range(1 + y.size(1) // 50)),
@@ -146,7 +169,7 @@ ASSERTED = {
 
 @pytest.mark.parametrize(("op", "other_call"), ASSERTED.values(), ids=ASSERTED)
 def test_another_branch_fails_an_assertion(op, other_call):
-    model, x = between(op), torch.randn(3, 7, 4)
+    model, x = between(op, optional=Optional()), torch.randn(3, 7, 4)
     part = standalone(model)
     for each in (saved_and_loaded(part), part):
         with torch.no_grad():
@@ -167,11 +190,15 @@ def averaging(m, y):
 
 REFUSED = {
     "loop": (lambda m, y: torch.stack([y[:, at] for at in range(y.size(1))]), r"\.py:\d+ depends"),
-    "rows": (lambda m, y: torch.stack([row.flip(0) for row in y]), r"\.py:\d+ depends on a size"),
+    "rows": (
+        lambda m, y: torch.stack([row.flip(0) for row in y]),
+        r"\.py:\d+ depends on getting 2",
+    ),
     "numpy": (lambda m, y: y / np.sqrt(y.shape[1]), r"\.py:\d+ depends on a size"),
     "table": (lambda m, y: y * {6: 2}.get(y.shape[1], 3), r"\.py:\d+ depends on a size"),
     "memory": (lambda m, y: y * y.detach().numpy().max(), r"\.py:\d+ hands a tensor's memory"),
     "random": (lambda m, y: y * random.choice([1, 1]), "a random draw outside torch"),
+    "generator": (lambda m, y: y * (m.draws.random() < 2), "a random draw outside torch"),
     "counter": (counting, "changes its attribute steps"),
     "state": (averaging, "another result than the model"),
 }
@@ -179,7 +206,7 @@ REFUSED = {
 
 @pytest.mark.parametrize(("op", "cause"), REFUSED.values(), ids=REFUSED)
 def test_a_refusal_names_the_cause_and_a_cut_that_works(op, cause):
-    model = between(op, steps=0, mean=torch.zeros(()))
+    model = between(op, steps=0, draws=np.random.default_rng(0), mean=torch.zeros(()))
     with pytest.raises(ModflowError, match=cause) as caught:
         standalone(model)
     assert "Cut at 'b' instead" in str(caught.value)
@@ -220,6 +247,58 @@ def test_a_tail_asks_for_an_input_whose_size_the_cut_hides():
     model = large(lambda m, x: m.c(m.b(m.a(x).mean(1))) * x.size(1))
     x, tail = torch.randn(3, 5, 4), standalone(model, "<output>", "b")
     assert_close(tail(hooked(model, "b", (x,)), x=x), model(x))
+
+
+def test_a_tail_does_not_take_a_padded_size_or_a_cast_dtype_for_the_inputs():
+    def body(m, x):
+        y = m.a(F.pad(x.float(), (0, 0, 0, -x.size(-2) % 32)))
+        return m.c(y)[..., : x.size(-2), :].to(x.dtype)
+
+    model, x = large(body), torch.randn(1, 2, 100, 4).half()
+    tail = standalone(model, "<output>", "a", (1, 2, 128, 4))
+    assert_close(tail(hooked(model, "a", (x,)), x), model(x))
+
+
+def test_a_tail_does_not_take_a_cropped_length_for_the_inputs():
+    model, x = large(lambda m, x: m.c(m.a(x[:, -512:]) / x.size(1))), torch.randn(1, 600, 4)
+    assert_close(standalone(model, "c", "a")(hooked(model, "a", (x,)), x), model(x))
+
+
+class Quantizer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.largest = nn.Buffer(torch.zeros(()))
+
+    def forward(self, x):
+        self.largest = torch.maximum(self.largest, x.detach().abs().max())
+        return x / self.largest
+
+
+def test_a_buffer_that_forward_assigns_stays_as_it_is_in_the_model():
+    model = nn.Sequential(Quantizer(), nn.Linear(4, 4))
+    assert standalone(model, "1").get_buffer("0.largest") == model[0].largest == 0
+
+
+def test_a_name_that_fx_cannot_use_is_warned_of():
+    with pytest.warns(UserWarning, match="_graph.weight"):
+        standalone(between(lambda m, y: m.graph(y), graph=nn.Linear(4, 4)))
+
+
+def test_a_mask_that_pads_nothing_in_the_trace_is_still_used():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.BertConfig(**sizes, intermediate_size=8, initializer_range=0.5)
+    model, ids = transformers.BertModel(config).eval(), torch.randint(99, (2, 6))
+    traced, mask = modflow.trace(model, input_data=(ids, ids * 0 + 1)), (ids * 0 + 1).tril(2)
+    part = traced.extract("encoder.layer.0", standalone=True)
+    assert_close(part(ids, mask), hooked(model, "encoder.layer.0", (ids, mask)))
+
+
+def test_a_branch_for_integer_inputs():
+    part = standalone(large(lambda m, x: m.c(x / 255 if x.dtype == torch.uint8 else x)))
+    assert part.double()(torch.ones(TOKENS).double()).dtype == torch.float64
+    with pytest.raises(AssertionError, match="depends on dtype"):
+        part(torch.ones(TOKENS, dtype=torch.uint8))
 
 
 def test_a_tail_takes_the_dict_of_a_head():
@@ -275,6 +354,7 @@ def test_a_norm_that_the_model_keeps_frozen_stays_frozen():
     model, x = Frozen(lambda m, x: m.c(m.stem(x)), stem=stem), torch.randn(3, 6, 4)
     part = saved_and_loaded(standalone(model)).train()
     assert_close(part(x), model.train()(x))
+    assert part.stem[0].train() is part.stem[0]
     assert_close(part.stem.state_dict(), model.stem.state_dict())
 
 

@@ -1,4 +1,4 @@
-"""Run a copy of a model that shares its weights, and undo all that the run does."""
+"""Run a model, and undo the run's effects on its weights, buffers, attributes and random state."""
 
 from __future__ import annotations
 
@@ -23,9 +23,12 @@ T = TypeVar("T")
 
 
 def dry_run(model: nn.Module, work: Callable[[UndoLog], T], stores: Sequence[Any] = ()) -> T:
-    """Return `work(log)`, which runs the model without gradients, warnings or lasting effects.
+    """Call `work(log)`, undo its effects on `model`, and return its result.
+
+    Warnings are silenced, and gradients are off unless `work` turns them on.
 
     Args:
+        work: Runs the model. It may add undo steps of its own to `log`.
         stores: Objects outside the model that are to be put back too.
     """
 

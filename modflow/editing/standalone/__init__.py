@@ -1,7 +1,8 @@
 """Make the plain `fx.GraphModule` that `Trace.extract(..., standalone=True)` returns.
 
-Only the modules that enclose a cut are *opened*, and only their code is in the graph. Every other
-submodule is one `call_module` node, and runs its own Python at any size and on any branch.
+In this package a *cut* is any of the part's outputs and inputs. Only the modules that enclose one
+are *opened*: the code of their `forward` is recorded in the graph. Every other submodule is one
+`call_module` node, and runs its own Python at any size and on any branch.
 
     >>> import modflow, torch
     >>> from torch import nn

@@ -87,7 +87,9 @@ class Assembly:
         """Put an object into the tree, and return its path there, which fx can write as code."""
         if path in self._names:
             return self._names[path]
-        name = self._names[path] = safe_name(path, len(self._names), _RESERVED)
+        name = self._names[path] = safe_name(
+            path, len(self._names), _RESERVED & {path.partition(".")[0]}
+        )
         *parents, own = name.split(".")
         holder, original = self.root, self._model
         for parent in parents:

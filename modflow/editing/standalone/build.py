@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from torch import fx, nn
@@ -13,6 +15,7 @@ from modflow.editing.copying import ModelCopier
 from modflow.editing.dry_runs import dry_run
 from modflow.editing.parts import build as parts
 from modflow.editing.reach import Reach
+from modflow.editing.sharing import BufferLinks
 from modflow.editing.standalone import modes, tails
 from modflow.editing.standalone.assembly import Assembly
 from modflow.editing.standalone.checks import Expected, Reference
@@ -20,7 +23,7 @@ from modflow.editing.standalone.following import Subject, Take, follow_circumsta
 from modflow.editing.standalone.graph import PartGraph, Unfollowable, placeholder_name
 from modflow.editing.standalone.plan import Plan
 from modflow.editing.standalone.recording import ON_VALUES, Known
-from modflow.editing.standalone.samples import other_sizes
+from modflow.editing.standalone.samples import other_sizes, unusual_inputs
 from modflow.editing.stores import outside_stores, sparing_stores
 from modflow.errors import ModflowError
 from modflow.record import Record
@@ -29,8 +32,10 @@ from modflow.tracing.dependencies import enclosing
 from modflow.tracing.facts import InputFacts, facts_of
 from modflow.tracing.modules import prepare
 from modflow.tracing.modules.layers import walk
+from modflow.tracing.modules.random_state import generators_in_reach, rewinder
 from modflow.tracing.modules.snapshot import Snapshot
 from modflow.undo import UndoLog
+from modflow.wording import some
 
 _MAX_CUTS_TRIED = 4  # on each side of a refused one
 
@@ -79,6 +84,7 @@ class _Builder:
         )
         inputs, paths = [place.name for place in request.starts], self._subject.known.paths
         head = parts.extract(request.traced, request.record, inputs + self._subject.outputs, None)
+        head._extraction.buffers = BufferLinks()  # A buffer that it assigns must not be passed on.
         opened = sorted(paths[key] for key in self._subject.plan.opened)
         self._reference = Reference(
             head,
@@ -102,11 +108,24 @@ class _Builder:
         reference = self._reference
         if (expected := reference.run(self._arguments, None, calls=2)) is None:
             raise Unfollowable("the model fails when it is called twice on the traced input")
-        reference.compare(module, expected, None)
+        try:
+            reference.compare(module, expected, None)
+        except Unfollowable as error:
+            if ON_VALUES not in str(error):
+                raise
+            # The second call has other values, which may rightly fail an assertion.
+            first_call = replace(expected, inputs=expected.inputs[:1], results=expected.results[:1])
+            reference.compare(module, replace(first_call, buffers={}), None)
         reference.compare_at_other_sizes(module, self._expected_at_other_sizes())
         if reason := reason or self._difference_in_other_mode(module):
             modes.require_mode(graph, reason, is_training=self._is_training)
             module = self._assemble(graph)
+        if renamed := sorted(module.state_dict().keys() - nn.Module.state_dict(self._model).keys()):
+            warnings.warn(
+                f"fx cannot use some of the model's names, so this part has {some(renamed)} in "
+                "their place. Rename those keys before you load a checkpoint of the model.",
+                stacklevel=2,
+            )
         return module
 
     def _graph_of(self, take: Take) -> PartGraph:
@@ -120,6 +139,7 @@ class _Builder:
                 if any(f"{each}.".startswith(f"{name}.") for each in names)
             }
             samples = [self._arguments, *(each for way in self._ways for each in way)]
+            samples += unusual_inputs(self._arguments)
             inputs = [{placeholder_name(k): x for k, x in each.items()} for each in samples]
             graph.cuts = {place.name: graph.cuts[place.name] for place in self._request.starts}
             tails.start_at_cut(graph, self._model, inputs, used)
@@ -168,7 +188,8 @@ def _known(model: nn.Module, arguments: dict[str, object]) -> Known:
     )
     others = (*reach.uncopied, *stored, *arguments.values())
     objects = reach.found | {id(each): each for each in others}
-    return Known(model, paths | models.tensor_paths(model), objects)
+    generators = [*filter(rewinder, objects.values()), *generators_in_reach(walk(model))]
+    return Known(model, paths | models.tensor_paths(model), objects, generators)
 
 
 def _plan(request: parts.Request, copier: ModelCopier) -> Plan:

@@ -1,8 +1,8 @@
 """Run a standalone part beside the model before it is returned.
 
 The model is run as an ordinary part that returns both the cuts and the outputs. It shares no code
-with the recording, and runs the model's own `forward`. Each comparison calls both twice, which
-shows state that carries over from one call to the next.
+with the recording, and runs the model's own `forward`. On the traced input and in the other mode,
+both are called twice, to reveal state that carries over between calls.
 """
 
 from __future__ import annotations
@@ -20,11 +20,11 @@ from modflow.editing.dry_runs import dry_run
 from modflow.editing.parts.extraction import Extraction
 from modflow.editing.standalone.graph import ASSERTION_ADVICE, Unfollowable, placeholder_name
 from modflow.editing.standalone.recording import ON_VALUES
-from modflow.editing.standalone.samples import Arguments
+from modflow.editing.standalone.samples import Arguments, with_other_values
 from modflow.tracing import nested, ops
 from modflow.tracing.modules import prepare
 from modflow.tracing.modules.layers import walk
-from modflow.tracing.modules.snapshot import Snapshot
+from modflow.tracing.modules.snapshot import Snapshot, stored_items
 from modflow.undo import UndoLog
 from modflow.wording import shapes_text
 
@@ -35,10 +35,10 @@ class AssertionFailed(Unfollowable):
 
 @dataclass
 class Expected:
-    """What the model did on one input."""
+    """What the model did in one or two calls."""
 
-    arguments: Arguments
-    results: list[dict[str, Any]]  # of each call: the cuts and the outputs by name
+    inputs: list[Arguments]  # of each call
+    results: list[dict[str, Any]]  # likewise: the cuts and the outputs by name
     buffers: dict[str, Tensor]  # afterwards, by path
     counter: str | None  # an attribute of an opened module that changed in the second call
 
@@ -61,6 +61,7 @@ class Reference:
     def run(self, arguments: Arguments, mode: str | None, calls: int = 1) -> Expected | None:
         """Return what the model does, or None if it does not take this input."""
         model, positional = self.extraction.model, self.extraction.positional
+        inputs = [arguments, with_other_values(arguments)][:calls]
 
         def run(log: UndoLog) -> Expected:
             Snapshot(log).keep_modules(walk(self.part))
@@ -70,14 +71,14 @@ class Reference:
                 for module, listing in self.extraction.listings:
                     listing.training = module.training
             results, numbers = [], []
-            for _ in range(calls):
-                kwargs = _cloned(arguments)
+            for each in inputs:
+                kwargs = _cloned(each)
                 args = [kwargs.pop(name) for name in list(kwargs)[:positional]]
                 with _SameRandomNumbers():
                     results.append(_cloned(self.part(*args, **kwargs)))
                 numbers.append(self._numbers())
             changed = (name for name, value in numbers[-1].items() if numbers[0].get(name) != value)
-            return Expected(arguments, results, _buffers(self.part), next(changed, None))
+            return Expected(inputs, results, _buffers(self.part), next(changed, None))
 
         try:
             return dry_run(model, run, self.extraction.outside)
@@ -85,27 +86,29 @@ class Reference:
             return None
 
     def _numbers(self) -> dict[str, Any]:
-        return {
-            f"{path}.{name}".lstrip("."): repr(value)
-            for path in self.opened
-            for name, value in vars(self.extraction.model.get_submodule(path)).items()
-            if type(value) in (bool, int, float)
-        }
+        """Return the integers in the opened modules' attributes, and in the objects among those."""
+        found = {}
+        for path in self.opened:
+            for name, value in vars(self.extraction.model.get_submodule(path)).items():
+                parts = value if isinstance(value, dict) else nested.attributes(value)
+                counts = [x for x in (value, *stored_items(parts).values()) if type(x) is int]
+                found[f"{path}.{name}".lstrip(".")] = counts
+        return found
 
     def compare(self, module: fx.GraphModule, expected: Expected, mode: str | None) -> None:
         """Raise `Unfollowable` unless a standalone part does as the model did."""
         if expected.counter:
             raise Unfollowable(f"the model changes its attribute {expected.counter} in every call")
         names = [str(node.target) for node in module.graph.nodes if node.op == "placeholder"]
-        given = {placeholder_name(name): value for name, value in expected.arguments.items()}
-        sizes = shapes_text(x.shape for x in nested.tensors_in(given, objects=False))
+        sizes = shapes_text(x.shape for x in nested.tensors_in(expected.inputs[0], objects=False))
 
         def run(log: UndoLog) -> None:
             torch.set_grad_enabled(self.gradients)
             if mode is not None:
                 with prepare.WriteGuard(Snapshot(log)):
                     module.train(mode == "train")
-            for results in expected.results:
+            for arguments, results in zip(expected.inputs, expected.results, strict=True):
+                given = {placeholder_name(name): value for name, value in arguments.items()}
                 args = [results[name] for name in self.inputs]
                 args += [given[name] for name in names[len(args) :]]
                 with _SameRandomNumbers():

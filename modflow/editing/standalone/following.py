@@ -45,6 +45,15 @@ from modflow.tracing.recording import call_site
 from modflow.undo import UndoLog
 
 _MAX_RECORDINGS = 12  # for one plan to settle
+_DTYPES = (
+    torch.half,
+    torch.bfloat16,
+    torch.float,
+    torch.double,
+    torch.uint8,
+    torch.long,
+    torch.bool,
+)
 Difference = tuple[fx.Node, int, Any]  # a node, a position in its `leaves_of`, and the other leaf
 Setup = Callable[[UndoLog], object]
 
@@ -63,7 +72,7 @@ class Subject:
 
 @dataclass
 class Take:
-    """One recording, with what is needed to rehearse it."""
+    """One recorded run of the model: its graph, its arguments and the results of its calls."""
 
     recording: Recording
     executor: Executor
@@ -111,7 +120,7 @@ def record(
 
 
 def settled_takes(subject: Subject, modes: list[str | None]) -> list[Take]:
-    """Record the model in each mode until the plan has nothing more to learn."""
+    """Record the model in each mode until the plan stops changing, and return the last takes."""
     plan, takes = subject.plan, dict[str | None, Take]()
     for _ in range(_MAX_RECORDINGS):
         before = plan.fingerprint()
@@ -136,7 +145,7 @@ def _learn_from_failure(plan: Plan, take: Take) -> None:
 
 
 def follow_circumstances(subject: Subject, take: Take) -> PartGraph:
-    """Return the graph of a take, with what rehearsals show of its dependence on circumstances."""
+    """Return a take's graph, with a node or an assertion for each circumstance that matters."""
     if isinstance(take.error, Unfollowable):
         raise take.error
     if take.error:
@@ -203,28 +212,24 @@ def _follow_answer(
     """Yield the changes to the graph that make it right for another answer than the traced one."""
     node, value = answer
     others = _other_answers(value)
-    is_followed, uses = bool(others), set()
+    followed, uses = [value], set()
     for other in others:
         found = rehearse(other) if rehearse else Unfollowable()
         if other is None and isinstance(found, AttributeError | TypeError):
-            continue  # The model itself cannot do without the tensor.
+            found = []  # The model itself cannot do without the tensor.
         stand_in = node if isinstance(other, Tensor) else other
-        if isinstance(found, Exception) or any(leaf != stand_in for _, _, leaf in found):
-            is_followed = False
-        elif other is not None:
-            uses |= {(user, at) for user, at, _ in found}
-    if is_followed:
-        yield from (partial(_set_leaf, user, at, node) for user, at in uses)
-    else:
-        yield partial(_require_answer, graph, answer)
+        if not isinstance(found, Exception) and all(leaf == stand_in for _, _, leaf in found):
+            followed.append(other)
+            uses |= {(user, at) for user, at, _ in found if other is not None}
+    yield from (partial(_set_leaf, user, at, node) for user, at in uses)
+    if len(followed) == 1 or len(followed) <= len(others):
+        yield partial(_require_answer, graph, answer, followed)
 
 
 def _other_answers(value: Any) -> list[Any]:
     """Return the answers to try in place of this one."""
     if isinstance(value, torch.dtype):
-        floats = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
-        others = floats if value.is_floating_point else [torch.int32, torch.int64, torch.bool]
-        return [dtype for dtype in others if dtype != value]
+        return [dtype for dtype in _DTYPES if dtype != value]
     if isinstance(value, torch.device):
         return [torch.device("cuda", 0) if value.type == "cpu" else torch.device("cpu")]
     if isinstance(value, Tensor | None):
@@ -236,14 +241,19 @@ def _set_leaf(node: fx.Node, position: int, leaf: Any) -> None:
     set_leaves(node, (leaf if at == position else x for at, x in enumerate(leaves_of(node))))
 
 
-def _require_answer(graph: PartGraph, answer: Answer) -> None:
+def _require_answer(graph: PartGraph, answer: Answer, allowed: list[Any]) -> None:
+    """Assert that an answer is one of those for which the graph is known to hold."""
     node, value = answer
     origin = origin_of(node)
     name = node.args[1] if node.target is getattr else getattr(node.target, "__name__", node.target)
+    name = "a result" if node.target is operator.getitem else name
     with graph.graph.inserting_before(node.next):
         if isinstance(value, Tensor):
             condition = graph.call(origin, operator.is_not, node, None)
             graph.require(origin, condition, f"depends on whether {name} returns None")
+        elif len(allowed) > 1:
+            condition = graph.call(origin, operator.contains, tuple(allowed), node)
+            graph.require(origin, condition, f"depends on {name}")
         else:
             graph.require_equal(origin, node, value, f"depends on {name} being {value}")
 
@@ -254,6 +264,9 @@ def _settings(subject: Subject, *, can_rehearse: bool) -> Iterator[tuple[Setup, 
     switch_gradients = partial(torch.set_grad_enabled, not was_on)
     yield lambda log: switch_gradients(), (torch.is_grad_enabled,), was_on, "the grad mode"
     if can_rehearse:  # A real run would be slow, and give other dtypes.
+        if not was_on:
+            enter = partial(torch_compat.set_inference_mode, True)
+            yield enter, (torch.is_inference_mode_enabled,), False, "inference mode"
         device = subject.example.device.type
         is_on = torch.is_autocast_enabled(device)
 

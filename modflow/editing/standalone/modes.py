@@ -47,7 +47,8 @@ def merge_modes(graph: PartGraph, other: PartGraph, *, is_training: bool) -> Non
         origin, leaves = origin_of(node), leaves_of(node)
         by_flag = (leaf, leaves[at]) if is_training else (leaves[at], leaf)
         is_flag = all(map(operator.is_, by_flag, (False, True)))
-        if is_flag and node.target is F.dropout and sum(each is node for each, *_ in found) == 1:
+        is_plain = len(node.all_input_nodes) == sum(each is node for each, *_ in found) == 1
+        if is_flag and is_plain and node.target is F.dropout:
             _use_dropout_layer(graph, node, is_training=is_training)
             continue
         with graph.graph.inserting_before(node):
@@ -58,7 +59,7 @@ def merge_modes(graph: PartGraph, other: PartGraph, *, is_training: bool) -> Non
 
 def require_mode(graph: PartGraph, reason: str, *, is_training: bool) -> None:
     """Add an assertion that the part is in the traced mode. `reason` is a clause that says why."""
-    origin = Origin("", f"In {'eval' if is_training else 'train'} mode,")
+    origin = Origin("", f"With mode={'eval' if is_training else 'train'!r},")
     with graph.graph.inserting_before(next(x for x in graph.graph.nodes if x.op != "placeholder")):
         graph.require_equal(
             origin, _flag(graph, origin, is_training=is_training), is_training, reason
@@ -101,5 +102,5 @@ def keep_frozen(part: nn.Module, in_train: ModesByPath, in_eval: ModesByPath) ->
         if path in frozen and all(each in frozen or each not in in_train for each in inside):
             for each in walk(module):
                 each.training = in_eval[path]
-            # The parent's `train(mode)` then only notes the mode here.
-            vars(module)["train"] = partial(setattr, module, "requested_mode")
+            # This returns the module whatever the mode, and can be saved without modflow.
+            vars(module)["train"] = partial(dict.get, {0: module}, 0)

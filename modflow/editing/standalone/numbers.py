@@ -9,7 +9,7 @@ so the model runs as usual, and it has the node that computes that value for any
 
 Pruning's `TrackedInt` is a subclass of `int`, which `range` and `1.0 / n` use without asking it.
 These classes derive from `torch.SymInt` and `torch.SymFloat` instead, which torch takes for sizes
-too. Python must ask them for every use, so none goes unseen.
+too. Python calls their methods for arithmetic, comparison and conversion alike.
 """
 
 from __future__ import annotations

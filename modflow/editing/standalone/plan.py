@@ -62,7 +62,11 @@ class Plan:
         return set(self.helpers), *map(len, grown)
 
     def learn(self, troubles: list[Trouble]) -> None:
-        """Keep a helper whole for each trouble, or else do what lets the recording go further."""
+        """Keep the outermost eligible helper whole for each trouble.
+
+        If there is none, the file gets versions of `len`, `int` and `math` that take symbolic
+        numbers, and the sizes that must be plain are fixed.
+        """
         self.helpers = {key: x for key, x in self.helpers.items() if key.code not in self.inlined}
         for helpers, space, lines in troubles:
             helper = next((each for each in helpers if each.code not in self.inlined), None)
@@ -77,7 +81,7 @@ class Trouble(NamedTuple):
     """Something that the graph could follow only by an assertion, or not at all."""
 
     helpers: list[Helper]  # those that were running, from the outside in
-    space: dict[str, Any] | None  # the globals of the code, if it has used a number
+    space: dict[str, Any] | None  # the globals of the file, if it has used a symbolic number
     lines: frozenset[str]  # where the sizes were read that must be plain numbers for it to work
 
 

@@ -50,7 +50,7 @@ class Recorder(TorchFunctionMode):
     """
 
     def __init__(self, plan: Plan, known: Known, executor: Executor) -> None:
-        self.recording = Recording(plan, known, self._alias)
+        self.recording = Recording(plan, known, self._alias, self._answer)
         self.outputs: dict[str, Any] = {}
         self._plan, self._known, self._executor = plan, known, executor
         self._thread = threading.get_ident()
@@ -60,7 +60,7 @@ class Recorder(TorchFunctionMode):
         self._op_points: list[tuple[list[Point], Counter[str]]] = []  # of each running opened call
         self._at_points: list[tuple[str, Any, int]] = []  # a name, a storage and its writes so far
         self._attributes = {id(each): dict(vars(each)) for each in walk(known.model)}
-        self._drawn, self._class_count = random_state.positions([]), len(plan.classes)
+        self._drawn, self._class_count = random_state.positions(known.generators), len(plan.classes)
 
     def record(self, arguments: dict[str, Any], positional: int, method: Any, log: UndoLog) -> None:
         """Call the model with its arguments by name, until it has made the last output."""
@@ -125,6 +125,9 @@ class Recorder(TorchFunctionMode):
         finally:
             self.recording.is_paused = before
 
+    def _answer(self, node: fx.Node, value: Any) -> Any:
+        return self._executor.answer(self.recording, node, value)
+
     def _alias(self, tensor: Tensor) -> Tensor:
         return self._executor.run("alias", partial(Runner().alias, tensor))  # type: ignore[no-any-return]
 
@@ -163,6 +166,7 @@ class Recorder(TorchFunctionMode):
         finally:
             self._in_a_module = False
         self._attributes |= {id(each): dict(vars(each)) for each in walk(module)}
+        result = self._answer(node, None) if result is None else result
         origin = origin_of(node)
         origin.after += settings
         origin.is_skipped = (id(module), number) not in plan.needed_calls
@@ -245,7 +249,7 @@ class Recorder(TorchFunctionMode):
         if lacks_an_argument and len(self._plan.classes) == self._class_count:
             self._plan.inlined.add(helper.code)
         is_optional = result is None or isinstance(result, Tensor)
-        return self._executor.answer(self.recording, node, result) if is_optional else result
+        return self._answer(node, result) if is_optional else result
 
     def _call_method(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
         """Record how an object of a tracked class is made, or a call of one of its methods."""
@@ -296,7 +300,7 @@ class Recorder(TorchFunctionMode):
                 is_changed = id(each) in lists and not _has_same_items(*lists[id(each)])
                 if is_changed or type(each) in self._plan.classes:
                     self._note_change(node, at, each)
-            self._drawn = random_state.positions([])
+            self._drawn = random_state.positions(self._known.generators)
             # torch itself turns gradients off around the `forward` of a custom function.
             is_custom = isinstance(getattr(target, "__self__", None), type)
             is_detached = self._executor.are_gradients_turned_off() and not is_custom
@@ -341,7 +345,7 @@ class Recorder(TorchFunctionMode):
         return recording.add(origin, op, target, args, kwargs)
 
     def _note_other_randomness(self) -> None:
-        if (drawn := random_state.positions([])) != self._drawn:
+        if (drawn := random_state.positions(self._known.generators)) != self._drawn:
             self.recording.problem("follows a random draw outside torch", is_kept=True)
             self._drawn = drawn
 
@@ -386,7 +390,7 @@ class Recorder(TorchFunctionMode):
         if op.autograd.adds_hook or op.autograd.sets_gradients:
             recording.problem("works with gradients itself", is_kept=True)
             return result
-        if self._executor.are_gradients_turned_off() and not op.is_metadata:
+        if is_detached := self._executor.are_gradients_turned_off() and not op.is_metadata:
             sources = set(map(recording.argument, tensors))
             detach = partial(recording.add, recording.here(), "call_method", "detach")
             fx_args, fx_kwargs = fx.node.map_arg(
@@ -411,7 +415,9 @@ class Recorder(TorchFunctionMode):
                 recording.decide(node, result, ON_VALUES)
             return result
         if op.is_metadata and op.kind is not ops.Kind.SIZE and not isinstance(result, tuple):
-            return self._executor.answer(recording, node, result)
+            return self._answer(node, result)
+        if is_detached and signature.written:
+            return result  # The tensor keeps its node, and with that its gradient.
         result = recording.track(result, node, rebinds=bool(signature.written))
         return result.fixed() if op.name in _GIVE_PLAIN_NUMBERS and is_symbolic(result) else result
 
@@ -420,7 +426,7 @@ class Recorder(TorchFunctionMode):
         recording, origin = self.recording, self.recording.here()
         origin.reads = ()
         rank = recording.add(origin, "call_method", "dim", (tensor,))
-        what = f"reads the shape of a tensor with {plural(len(shape), 'dimension')}"
+        what = f"depends on a tensor having {plural(len(shape), 'dimension')}"
         assertion = recording.require_equal(origin, rank, len(shape), what)
         origin_of(assertion).is_kept = False
         sizes = []

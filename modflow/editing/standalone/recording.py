@@ -6,8 +6,8 @@ the nodes behind what is passed, and `track` ties what comes back to the call's 
     y, (h, w) = self.embed(x)   # `y` is tied to `embed[0]`; `h` and `w` become symbolic numbers
 
 A value that Python can branch on unseen, such as a bool or the length of a tuple, gets an
-assertion. A value for which there is no node gets one with a `problem`, which matters only if the
-part needs it.
+assertion. If no node can produce a value, a dummy node is added whose `Origin.problem` says why.
+Extraction fails only if the part needs that node.
 """
 
 from __future__ import annotations
@@ -54,6 +54,7 @@ class Known:
     model: nn.Module
     paths: dict[int, str]  # of the modules, parameters and buffers, by id
     objects: Mapping[int, Any]  # all else that the model or its arguments lead to, by id
+    generators: list[Any]  # NumPy's and Python's among those
 
 
 class Recording(PartGraph):
@@ -61,6 +62,7 @@ class Recording(PartGraph):
 
     Args:
         alias: Returns a second tensor object on a tensor's memory.
+        answer: Takes a node and the None that it gave, and returns what the model is to get.
 
     Attributes:
         scope: The path of the innermost opened module that is running.
@@ -69,13 +71,19 @@ class Recording(PartGraph):
         is_paused: Whether a call is running whose inside is not recorded.
     """
 
-    def __init__(self, plan: Plan, known: Known, alias: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        known: Known,
+        alias: Callable[[Tensor], Tensor],
+        answer: Callable[[fx.Node, Any], Any],
+    ) -> None:
         super().__init__()
         self.scope, self.is_paused = "", False
         self.troubles: list[Trouble] = []
         self.writers: dict[Any, list[fx.Node]] = defaultdict(list)
         self.originals: dict[int, Any] = {}  # the helper behind each stand-in, by the stand-in's id
-        self._plan, self._known, self._alias = plan, known, alias
+        self._plan, self._known, self._alias, self._answer = plan, known, alias, answer
         # By id: the value, which keeps the id in use, its node, and a container's items back then.
         self._nodes: dict[int, tuple[Any, fx.Node, list[Any]]] = {}
         self._computed: dict[Any, Any] = {}
@@ -100,6 +108,9 @@ class Recording(PartGraph):
         self.note_trouble(uses_a_number=True)
         sources = upstream([condition], lambda node: node.all_input_nodes)
         what = what or (ON_A_SIZE if sources.isdisjoint(self._value_reads) else ON_VALUES)
+        if what == ON_A_SIZE and type(answer) is bool and condition.target not in _COMPARISONS:
+            name = getattr(condition.target, "__name__", condition.target)
+            what = f"depends on the answer of {name}"
         if what == ON_VALUES and any(origin_of(node).is_random for node in sources):
             self.problem("branches on random numbers", is_kept=True)
             return
@@ -261,14 +272,21 @@ class Recording(PartGraph):
     def _track_items(self, container: Any, node: fx.Node, *, rebinds: bool) -> Any:
         """Tie each item of a tuple, list or dict to a node. Using one asserts their number."""
         origin, kind, items = origin_of(node), type(container), []
-        length, count = self.call(origin, len, node), f"it gets {plural(len(container), 'item')}"
-        assertion = self.require_equal(origin, length, len(container), f"{ON_A_SIZE}: {count}")
+        length, what = (
+            self.call(origin, len, node),
+            f"depends on getting {plural(len(container), 'result')}",
+        )
+        assertion = self.require_equal(origin, length, len(container), what)
         origin_of(assertion).is_kept = False
         for key, item in container.items() if kind is dict else enumerate(container):
-            if item is not None and not (kind is dict and type(key) not in (str, int)):
+            if kind is not dict or type(key) in (str, int):
                 picked = self.call(origin, operator.getitem, node, key)
                 origin_of(picked).after += [assertion, *self.writers.get(id(container), ())]
-                item = self.track(item, picked, rebinds=rebinds)
+                item = (
+                    self._answer(picked, None)
+                    if item is None
+                    else self.track(item, picked, rebinds=rebinds)
+                )
             items.append(item)
         if all(map(operator.is_, items, _items(container))):
             return container
@@ -287,6 +305,7 @@ class Recording(PartGraph):
         return value
 
 
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _OPPOSITES: dict[Any, Any] = {operator.eq: operator.ne, operator.ne: operator.eq}
 
 

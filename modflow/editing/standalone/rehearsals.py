@@ -23,7 +23,7 @@ class Diverged(BaseException):
 
 
 class Answer(NamedTuple):
-    """Something that the opened code has learned, and that no symbolic number stands for."""
+    """A dtype, a device, a flag or an optional result that the opened code may branch on."""
 
     node: fx.Node
     value: Any

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -36,6 +37,37 @@ def other_sizes(arguments: Mapping[str, Any]) -> Iterator[list[Arguments]]:
             ways.append([{(dim, n): new} for new in dict.fromkeys((_other(n), 2 * n))])
     for way in ways:
         yield [nested.replace(dict(arguments), partial(_resized, resize)) for resize in way]
+
+
+def unusual_inputs(arguments: Mapping[str, Any]) -> Iterator[Arguments]:
+    """Yield inputs of odd sizes, which a stride or padding changes, and one of another dtype."""
+    tensors = [x for x in nested.tensors_in(arguments, objects=False) if _can_be_resized(x)]
+    for last, more in product((1, 2, 3), (1, -3)):
+        pairs = {pair for x in tensors for pair in list(enumerate(x.shape))[1:][-last:]}
+        if resize := {(dim, n): n + more for dim, n in pairs if n + more > 0}:
+            yield nested.replace(dict(arguments), partial(_resized, resize))
+    for dim, n in {(1, x.shape[1]) for x in tensors if x.dim() > 2}:
+        yield nested.replace(dict(arguments), partial(_resized, {(dim, n): n + 1}))
+    yield nested.replace(dict(arguments), lambda x: x.double() if x.is_floating_point() else x)
+
+
+def extreme_sizes(arguments: Mapping[str, Any]) -> Iterator[Iterator[Arguments]]:
+    """Yield, for each dimension, inputs on `meta` from a very long one down, and a short one."""
+    on_meta = nested.replace(dict(arguments), lambda x: x.to("meta"))
+    tensors = [x for x in nested.tensors_in(on_meta, objects=False) if _can_be_resized(x)]
+    for dim, n in {pair: None for x in tensors for pair in enumerate(x.shape) if pair[0]}:
+        for sizes in ([2**k + 1 for k in (16, 12, 10, 8, 6) if 2**k > n], [1]):
+            resizes = [partial(_resized, {(dim, n): size}) for size in sizes]
+            yield (nested.replace(on_meta, resize) for resize in resizes)
+
+
+def with_other_values(arguments: Arguments) -> Arguments:
+    """Return the arguments with the values of their larger float tensors in another order."""
+
+    def changed(x: Tensor) -> Tensor:
+        return x.flip(-1) if _can_be_resized(x) and x.is_floating_point() and x.dim() > 1 else x
+
+    return nested.replace(arguments, changed)  # type: ignore[no-any-return]
 
 
 def _other(size: int, steps: int = 1) -> int:

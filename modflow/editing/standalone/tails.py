@@ -6,7 +6,7 @@ before it, as the batch size in
     batch = x.shape[0]
     return self.fc(self.stem(x).view(batch, -1))
 
-`Cuts` has shown that no such use needs the *values* of a skipped module's result. So the graph is
+`parts/cuts.py` has checked that no such use needs a skipped module's *values*. So the graph is
 run on inputs of several sizes. A size from before the cut is replaced with a size at the cut that
 equals it in all those runs, and a tensor with one of the same shape. What cannot be replaced stays,
 and the tail then takes the model input from which it is computed.
@@ -16,13 +16,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Container, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from modflow.editing.copying import ModelCopier
 from modflow.editing.dry_runs import dry_run
+from modflow.editing.models import slots
 from modflow.editing.standalone.assembly import Assembly
 from modflow.editing.standalone.graph import (
     Origin,
@@ -31,7 +32,7 @@ from modflow.editing.standalone.graph import (
     origin_of,
     placeholder_name,
 )
-from modflow.editing.standalone.samples import Arguments
+from modflow.editing.standalone.samples import Arguments, extreme_sizes
 from modflow.tracing import nested
 from modflow.tracing.dependencies import upstream
 
@@ -44,7 +45,7 @@ def start_at_cut(
     """Make the graph take the results at its cuts, and only those model inputs that it needs.
 
     Args:
-        inputs: Arguments of the model in several sizes, by the names of the placeholders.
+        inputs: Arguments of the model, the traced ones first, by the names of the placeholders.
         needed_inputs: The placeholders whose values the outputs need.
     """
     graph, cuts = part.graph, set(part.cuts.values())
@@ -74,18 +75,32 @@ def start_at_cut(
 
 
 def _sample(part: PartGraph, model: nn.Module, inputs: Sequence[Arguments]) -> Samples:
-    """Return what each needed node gives for those inputs that the graph takes."""
+    """Return what each needed node gives for those inputs that the graph takes.
+
+    Very long and very short inputs are tried too, on `meta`, since a crop to a context window or
+    padding to a least length leaves all others as they are.
+    """
     assembly = Assembly(part, model)
     samples: Samples = {node: [] for node in assembly.twins}
     names = [str(node.target) for node in assembly.graph.nodes if node.op == "placeholder"]
-    for arguments in inputs:
-        runner = fx.Interpreter(assembly.root, garbage_collect_values=False, graph=assembly.graph)
+
+    def add_sample(root: nn.Module, arguments: Arguments) -> bool:
+        runner = fx.Interpreter(root, garbage_collect_values=False, graph=assembly.graph)
         given = nested.replace([arguments[name] for name in names], Tensor.clone)
-        with suppress(Exception):
-            dry_run(assembly.root, lambda log: runner.run(*given))  # noqa: B023
-            for node, twin in assembly.twins.items():
-                value = runner.env.get(twin)
-                samples[node].append(nested.replace(value, _without_values))
+        try:
+            dry_run(root, lambda log: runner.run(*given))
+        except Exception:
+            return False
+        for node, twin in assembly.twins.items():
+            samples[node].append(nested.replace(runner.env.get(twin), _without_values))
+        return True
+
+    for arguments in inputs:
+        add_sample(assembly.root, arguments)
+    on_meta = {id(x): torch.empty_like(x, device="meta") for _, _, x in slots(assembly.root)}
+    weightless = ModelCopier(on_meta).copy(assembly.root)
+    for candidates in extreme_sizes(inputs[0]):
+        any(add_sample(weightless, arguments) for arguments in candidates)
     return samples
 
 
@@ -138,7 +153,7 @@ def _replace_skipped_arguments(
     values, other = samples[node], samples[node][0]
     with part.graph.inserting_before(node):
         for tensor, own in at_cut.items():
-            if node.target is getattr and getattr(own[0], str(node.args[1]), None) == other:
+            if node.target is getattr and [getattr(x, str(node.args[1])) for x in own] == values:
                 part.replace(node, part.call(origin, getattr, tensor, node.args[1]))
                 return
             for dim in range(own[0].dim()) if values.count(other) < len(values) else ():
