@@ -119,13 +119,22 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
         """Add the graph to a `torch.utils.tensorboard.SummaryWriter`."""
         tensorboard.write(self, writer)
 
-    def producers(self, node: str) -> list[str]:
-        """Return the nodes that feed `node` directly, skip connections included."""
-        return self._queries.neighbours(node, forward=False)
+    def producers(self, node: str, *, of: Pattern | Sequence[Pattern] | None = None) -> list[str]:
+        """Return the nodes that feed `node` directly, skip connections included.
 
-    def consumers(self, node: str) -> list[str]:
-        """Return the nodes that `node` feeds directly, skip connections included."""
-        return self._queries.neighbours(node, forward=True)
+        With `of`, return the nearest matching nodes before `node`, as `consumers` does after it.
+        """
+        return self._queries.neighbours(node, forward=False, of=of)
+
+    def consumers(self, node: str, *, of: Pattern | Sequence[Pattern] | None = None) -> list[str]:
+        """Return the nodes that `node` feeds directly, skip connections included.
+
+        Args:
+            of: Globs, classes or class names, as in `find`. The answer is then the first matching
+                node on each path from `node`, whichever other layers lie between. So
+                `of=(nn.Conv2d, nn.Linear)` gives the next weight layers behind any norms.
+        """
+        return self._queries.neighbours(node, forward=True, of=of)
 
     def upstream(self, node: str) -> list[str]:
         """Return all nodes from which a path leads to `node`, which may also name a container."""

@@ -7,7 +7,7 @@ answers include edges that a reduced view hides.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 from modflow.analysis.patterns import Pattern, is_of_class, matches_glob
@@ -22,10 +22,21 @@ class Queries:
         self.record = record
         self.steps = record.steps
 
-    def neighbours(self, name: str, *, forward: bool) -> list[str]:
-        """Return the nodes that `name` feeds (`forward`), or is fed by, through ops alone."""
+    def neighbours(
+        self, name: str, *, forward: bool, of: Pattern | Sequence[Pattern] | None = None
+    ) -> list[str]:
+        """Return the nearest nodes that `name` feeds (`forward`), or is fed by.
+
+        Args:
+            of: The patterns of the nodes to return. The walk passes through all other nodes. If
+                None, it passes through ops alone.
+        """
         starts, is_container = self._resolve(name)
-        found = self._walk(starts, forward, lambda index: self.steps[index].kind == "op")
+        if of is None:
+            found = self._walk(starts, forward, lambda index: self.steps[index].kind == "op")
+        else:
+            wanted = {index for pattern in _as_patterns(of) for index in self._matching(pattern)}
+            found = self._walk(starts, forward, lambda index: index not in wanted) & wanted
         return self._ids(found - starts if is_container else found)
 
     def reach(self, name: str, *, forward: bool) -> list[str]:
@@ -199,3 +210,15 @@ class Queries:
             for index, step in enumerate(self.steps)
             if (step.name.startswith(prefix) if step.kind == "parameter" else inside[step.call])
         }
+
+
+def _as_patterns(of: object) -> list[str | type]:
+    """Return the globs, classes and class names in the argument `of`, or raise if it has others."""
+    if isinstance(of, str | type):
+        return [of]
+    if isinstance(of, tuple | list) and of:
+        return [pattern for each in of for pattern in _as_patterns(each)]
+    raise ModflowError(
+        f"of takes a glob, a class or a class name, or a tuple of them, not {of!r}. "
+        "For example: of=(nn.Conv2d, 'Linear', 'head.*')."
+    )

@@ -120,7 +120,15 @@ def build_parser() -> argparse.ArgumentParser:
 def _add_question_options(name: str, command: argparse.ArgumentParser) -> None:
     """Add the flags that only the subcommand `name` has."""
     add = command.add_argument
-    if name == "parameters":
+    if name in ("producers", "consumers"):
+        add(
+            "--of",
+            action="append",
+            metavar="PATTERN",
+            help="list the nearest nodes that match a glob or class name, looking through all "
+            "other layers; repeatable",
+        )
+    elif name == "parameters":
         add("--upstream", action="store_true", help="use the nodes that reach NODES instead")
         add("--downstream", action="store_true", help="use the nodes that NODES reach instead")
     elif name == "unused":

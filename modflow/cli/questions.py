@@ -46,6 +46,8 @@ def answer(graph: LayerGraph, args: Namespace) -> Answer:
             return _stages(graph, args)
         case "find":
             nodes = graph.find(*args.pattern)
+        case "producers" | "consumers":
+            nodes = getattr(graph, args.command)(args.node, of=args.of)
         case "between":
             nodes = graph.between(args.a, args.b)
         case _:
