@@ -158,9 +158,11 @@ def test_no_rule_or_formula_fails_on_torchs_own_samples():
     assert done.returncode == 0, done.stderr
     counts = json.loads(done.stdout.splitlines()[-1])
     assert counts["followed"] > 1000 and counts["declined"] > 20 and counts["costed"] > 100
-    # A rule that declined every call would never fail. Torch has no samples for these three.
+    # A rule that declined every call would never fail. Torch has no samples for these.
     rules = {entry.channels.__qualname__ for entry in table.ENTRIES.values() if entry.channels}
-    assert rules - counts.keys() <= {"grouped_matmul", "setitem", "swapaxes"}
+    packing = {"pack", "pad_packed", "pad_sequence"}
+    others = {"deformable_convolution", "grouped_matmul", "setitem", "swapaxes"}
+    assert rules - counts.keys() <= packing | others
 
 
 class ApplyingRules(TorchFunctionMode):

@@ -37,6 +37,7 @@ def check_pruned_model(
         new_size: Returns the size of an axis after pruning.
     """
     run_axes = analysis.run_axes
+    _check_inequalities(analysis, new_size)
     outcome, found = compare_with_copy(analysis, pruned, new_size)
     _check_is_independent(run_facts(outcome.graph), analysis.model)
     if outcome.error:
@@ -54,6 +55,18 @@ def check_pruned_model(
                 f"The code in {run_axes.places[node]} computes a number from a size that was "
                 f"pruned: {node.name} gets {_text(new)} where it got {_text(old)}. Compute that "
                 "number in __init__, or skip the groups that this code uses."
+            )
+
+
+def _check_inequalities(analysis: ChannelAnalysis, new_size: Callable[[Axis], int]) -> None:
+    """Raise if an axis that an op needs to be shorter than another would no longer be."""
+    names = {group.number: repr(group.name) for group in analysis.groups}
+    for (short, long), requirement in analysis.run_axes.system.inequalities.items():
+        if new_size(short) >= new_size(long):
+            groups = [names[each] for each in analysis.units.groups_in(long) if each in names]
+            raise ModflowError(
+                f"The pruned model would not be valid: {requirement}, and they would be "
+                f"{new_size(short)} and {new_size(long)}. Keep more units of {some(groups)}."
             )
 
 

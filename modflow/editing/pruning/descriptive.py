@@ -11,6 +11,7 @@ Any other attribute keeps its value, whatever it is called and whichever size it
 
 from __future__ import annotations
 
+from abc import ABC
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -23,12 +24,24 @@ from torch.nn.utils import parametrize
 from modflow.editing.pruning.constructors import Change, ConstructorReader
 from modflow.editing.pruning.following import RunAxes, SizeEquation
 from modflow.editing.pruning.tracked_int import Attribute, leaves_of, tracked_leaf
+from modflow.record import qualified_name
 from modflow.tracing import torch_compat
 from modflow.tracing.facts import facts_of
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.ops.channels.system import Axis
 
-_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+
+class _DeformConv2d(ABC):
+    """Stands for torchvision's class in `isinstance`, since torchvision may not be installed."""
+
+    groups: int
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        return "torchvision.ops.deform_conv.DeformConv2d" in map(qualified_name, other.__mro__)
+
+
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, _DeformConv2d
 _TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _NORMS = *_BATCH_NORMS, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
@@ -51,6 +64,7 @@ _WEIGHT_SIZES: list[tuple[Any, str, str, int]] = [
     ((nn.Embedding, nn.EmbeddingBag), "embedding_dim", "weight", 1),
     (nn.RNNBase, "input_size", "weight_ih_l0", 1),
     (nn.RNNBase, "hidden_size", "weight_ih_l0", 0),
+    (nn.RNNBase, "proj_size", "weight_hr_l0", 0),
     (nn.RNNCellBase, "input_size", "weight_ih", 1),
     (nn.RNNCellBase, "hidden_size", "weight_hh", 1),
     (nn.MultiheadAttention, "embed_dim", "in_proj_weight", 1),
@@ -120,7 +134,7 @@ def update_descriptive_attributes(
     for original, copied in zip(originals, copies, strict=True):
         changes = known[id(original)]
         if "groups" not in changes:
-            _update_groups(original, copied)
+            _update_groups(original, copied, run_axes, new_size)
         for name, change in _changes_by_class(original, copied).items():
             changes.setdefault(name, change)
         for classes, name in _RESULT_SIZES:
@@ -169,7 +183,7 @@ def _changes_by_class(original: nn.Module, copied: nn.Module) -> dict[str, Chang
         if shape is None or len(shape) <= dim or type(old) is not int:
             continue
         new = shape[dim] * _multiplier(copied, dim)
-        if isinstance(original, nn.RNNBase) and dim == 0:  # The rows hold each gate in turn.
+        if isinstance(original, nn.RNNBase) and name == "hidden_size":  # The rows stack the gates.
             new //= {"LSTM": 4, "GRU": 3}.get(original.mode, 1)
         elif not parametrize.is_parametrized(original, tensor_name):
             old_shape = _shape_of(original, tensor_name)
@@ -179,15 +193,26 @@ def _changes_by_class(original: nn.Module, copied: nn.Module) -> dict[str, Chang
     return changes
 
 
-def _update_groups(original: nn.Module, copied: nn.Module) -> None:
-    """Set the `groups` of a convolution whose weight the model uses without calling the layer."""
-    if isinstance(original, _CONVOLUTIONS + _TRANSPOSED) and original.groups > 1:
-        old, new = (
-            dict(torch_compat.parameters(each)).get("weight") for each in (original, copied)
+def _update_groups(
+    original: nn.Module, copied: nn.Module, run_axes: RunAxes, new_size: Callable[[Axis], int]
+) -> None:
+    """Set the `groups` of a convolution whose op is not passed that attribute.
+
+    The weight's shape does not tell whether whole groups went or channels of each. So the number
+    follows from the channels of the op that runs in the layer, or that takes the layer's weight.
+    """
+    if not isinstance(original, _CONVOLUTIONS + _TRANSPOSED) or original.groups == 1:
+        return
+    old, new = _shape_of(original, "weight"), _shape_of(copied, "weight")
+    weight = run_axes.state.get(id(dict(torch_compat.parameters(original)).get("weight")))
+    sides = run_axes.out_channels if isinstance(original, _TRANSPOSED) else run_axes.in_channels
+    for node, axes in sides.items():
+        is_its_op = facts_of(node).call.site.module is original or (
+            weight and any(run_axes.axes_of(n)[:2] == weight.axes[:2] for n in node.all_input_nodes)
         )
-        if old is not None and new is not None and old.shape[1] == new.shape[1]:
-            groups, remainder = divmod(original.groups * len(new), len(old))
-            vars(copied)["groups"] = original.groups if remainder else groups
+        sizes = [run_axes.system.sizes[axis] for axis in axes]
+        if is_its_op and old and new and sizes == [original.groups * old[1]]:
+            vars(copied)["groups"] = new_size(axes[0]) // new[1]
 
 
 def _multiplier(module: nn.Module, dim: int) -> int:

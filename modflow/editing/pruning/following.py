@@ -47,7 +47,7 @@ from modflow.tracing.facts import (
 from modflow.tracing.inputs.example import Example, Generated, parameters_of
 from modflow.tracing.modules.sites import Site
 from modflow.tracing.ops.channels import apply_rule
-from modflow.tracing.ops.channels.moving import Axes
+from modflow.tracing.ops.channels.moving import Axes, factory
 from modflow.tracing.ops.channels.system import Axis, AxisSystem, Dims
 
 
@@ -280,7 +280,7 @@ class RunAxes:
         rule = signature.op.channels
         if (
             rule is None
-            or signature.sizes
+            or (signature.sizes and rule is not factory)  # No other rule takes tensors as sizes.
             or any(len(each.axes) != len(each.shape) for each in operands)
         ):
             return None

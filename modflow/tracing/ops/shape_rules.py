@@ -268,7 +268,34 @@ def multi_head_attention(
     return output, empty((batch, *heads, length, sources), query) if need_weights else None
 
 
-def recurrent(
+def recurrent(**arguments: Any) -> Any:
+    """Return an RNN's output and last states. The meta kernel would loop over every time step."""
+    return (_packed_recurrent if "data" in arguments else _padded_recurrent)(**arguments)
+
+
+def _packed_recurrent(
+    data: Tensor, batch_sizes: Tensor, hx: Any, params: Sequence[Tensor], **options: Any
+) -> Any:
+    """Return an RNN's results for a packed sequence, whose output has a row for each token.
+
+    `nn.LSTM` does not check the states that come with a packed sequence, so this rule does.
+    """
+    states = list(hx) if isinstance(hx, tuple | list) else [hx]
+    directions, counts = 1 + options["bidirectional"], batch_sizes.tolist()
+    widths = params[1].shape[1], len(params[1]) // 4  # Only an LSTM, with 4 gates, has two states.
+    expected = [(options["num_layers"] * directions, counts[0], width) for width in widths]
+    fits = (
+        data.shape == (sum(counts), params[0].shape[1])
+        and [state.shape for state in states] == expected[: len(states)]
+        and _floats_match(data, params[0].shape, params[0])
+    )
+    if not fits or any(state.dtype is not data.dtype for state in states):
+        return None
+    output = empty((len(data), widths[0] * directions), data)
+    return output, *(empty(state.shape, data) for state in states)
+
+
+def _padded_recurrent(
     input: Tensor,
     hx: Any,
     params: Sequence[Tensor],
@@ -276,7 +303,7 @@ def recurrent(
     batch_first: bool,
     **_: Any,
 ) -> Any:
-    """Return an RNN's output and last states. The meta kernel would loop over every time step."""
+    """Return an RNN's results for a plain batch. The output is stored with the steps first."""
     states = list(hx) if isinstance(hx, tuple | list) else [hx]
     batch, steps, features = input.shape if batch_first else input.transpose(0, 1).shape
     fits = (

@@ -12,7 +12,7 @@ from modflow.tracing.ops.calling import UnsupportedCall, require
 from modflow.tracing.ops.channels.arguments import as_dim, as_int, as_sequence, knows
 from modflow.tracing.ops.channels.computing import pointwise
 from modflow.tracing.ops.channels.moving import Axes, Shapes, with_axis
-from modflow.tracing.ops.channels.system import AxisSystem, Dims
+from modflow.tracing.ops.channels.system import Axis, AxisSystem, Dims
 
 
 def linear(
@@ -62,24 +62,66 @@ def convolution(*, is_transposed: bool) -> Callable[..., Axes]:
         groups: int,
         bias: Dims | None = None,
     ) -> Axes:
-        dim = input.ndim - weight.ndim + 1  # The input may have no batch dimension.
-        read, (whole, per_group) = input.axes[dim], weight.axes[:2]
-        system.fix(*weight.axes[2:], *input.axes[dim + 1 :])
         group_axis = system.new(as_int(groups))
         system.count(groups, group_axis)
-        system.product(whole, [group_axis, system.new(weight.shape[0] // groups)])
-        if is_transposed:
-            system.same(read, whole)
-            made = system.product(system.new(out[0][dim]), [group_axis, per_group])
-        else:
-            system.product(read, [group_axis, per_group])
-            made = whole
-        if bias:
-            system.same(made, bias.axes[0])
-        system.transforms(read, made)
-        return (*input.axes[:dim], made, *system.new_fixed(out[0][dim + 1 :]))
+        return _convolve(system, out, input, weight, bias, group_axis, is_transposed=is_transposed)
 
     return rule
+
+
+@knows(ignored="stride_h stride_w pad_h pad_w dilation_h dilation_w use_mask")
+def deformable_convolution(
+    system: AxisSystem,
+    out: Shapes,
+    /,
+    input: Dims,
+    weight: Dims,
+    offset: Dims,
+    mask: Dims,
+    bias: Dims,
+    groups: int,
+    offset_groups: int,
+) -> Axes:
+    """Follow torchvision's deformable convolution as a convolution, and fix its offsets and mask.
+
+    Each offset group shifts an equal run of the input's channels. All offset groups stay, so a unit
+    has the same channels of each. Whole groups of the weight can then go only if each offset group
+    holds several. Otherwise the weight's groups stay too, and lose channels.
+    """
+    system.fix(input.axes[0], *offset.axes, *mask.axes)
+    group_axis, runs = system.new(as_int(groups)), as_int(offset_groups)
+    system.count(groups, group_axis)
+    system.product(input.axes[1], [*system.new_fixed([runs]), system.new(input.shape[1] // runs)])
+    if groups % runs or groups == runs:
+        system.fix(group_axis)
+    return _convolve(system, out, input, weight, bias, group_axis, is_transposed=False)
+
+
+def _convolve(
+    system: AxisSystem,
+    out: Shapes,
+    input: Dims,
+    weight: Dims,
+    bias: Dims | None,
+    group_axis: Axis,
+    *,
+    is_transposed: bool,
+) -> Axes:
+    """Tie a convolution's weight and bias to its channels, and return the axes of its result."""
+    dim = input.ndim - weight.ndim + 1  # The input may have no batch dimension.
+    read, (whole, per_group) = input.axes[dim], weight.axes[:2]
+    system.fix(*weight.axes[2:], *input.axes[dim + 1 :])
+    system.product(whole, [group_axis, system.new(weight.shape[0] // system.sizes[group_axis])])
+    if is_transposed:
+        system.same(read, whole)
+        made = system.product(system.new(out[0][dim]), [group_axis, per_group])
+    else:
+        system.product(read, [group_axis, per_group])
+        made = whole
+    if bias:
+        system.same(made, bias.axes[0])
+    system.transforms(read, made)
+    return (*input.axes[:dim], made, *system.new_fixed(out[0][dim + 1 :]))
 
 
 @knows(

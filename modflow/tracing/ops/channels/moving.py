@@ -44,10 +44,15 @@ def factory(
 ) -> Axes:
     """Give a tensor such as `zeros(size)` new axes, which may shrink if `size` follows them.
 
-    `input` is the tensor whose dtype `new_zeros` takes, which ties no axes.
+    `input` is the tensor whose dtype `new_zeros` takes, which ties no axes. A size that is a
+    tensor, as the batch size of a packed sequence is, fixes its own axis and no other.
     """
     axes = tuple(map(system.new, out[0]))
-    count_each(system, size, axes)
+    for number, axis in zip(as_sequence(size), axes, strict=False):
+        if isinstance(number, Dims):
+            system.fix(axis)
+        else:
+            system.count(number, axis)
     return axes
 
 

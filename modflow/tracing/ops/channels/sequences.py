@@ -1,11 +1,9 @@
-"""Channel rules for attention and recurrent layers.
+"""Channel rules for attention.
 
 The package's docstring explains axes, and how a rule is called.
 """
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 from modflow.tracing.ops.calling import require
 from modflow.tracing.ops.channels.arguments import as_int, as_tensors, knows
@@ -104,34 +102,3 @@ def multi_head_attention(
     if len(out) > 1 and not average_attn_weights:
         system.fix(heads)
     return [query.axes, *map(system.new_fixed, out[1:])]
-
-
-@knows(ignored="has_biases num_layers dropout train batch_first")
-def recurrent(
-    system: AxisSystem,
-    out: Shapes,
-    /,
-    input: Dims,
-    hx: Dims | Sequence[Dims],
-    params: Sequence[Dims],
-    bidirectional: bool,
-) -> list[Axes]:
-    """Tie every gate of every layer and direction of an RNN, GRU or LSTM to one hidden axis.
-
-    They cannot shrink separately, because one tensor holds all their states. A packed sequence is
-    not covered: its call has `data` in place of `input`, and so does not bind.
-    """
-    states = [hx] if isinstance(hx, Dims) else as_tensors(hx)
-    require(len({each.shape for each in states}) == 1, "an LSTM without `proj_size`")
-    state = system.broadcast(*(each.axes for each in states))
-    hidden, directions = state[-1], 1 + bidirectional
-    system.fix(*state[:-1], *input.axes[:-1])
-    output = system.join(system.new(out[0][-1]), [hidden] * directions)
-    for each in as_tensors(params):  # Each weight and bias stacks its gates along dimension 0.
-        system.join(each.axes[0], [hidden] * (each.shape[0] // system.sizes[hidden]))
-    matrices = [each for each in params if each.ndim == 2]
-    for at, (from_input, from_state) in enumerate(zip(matrices[::2], matrices[1::2], strict=True)):
-        system.same(from_input.axes[1], input.axes[-1] if at < directions else output)
-        system.same(from_state.axes[1], hidden)
-    system.transforms(input.axes[-1], hidden)
-    return [(*input.axes[:-1], output), *[state] * len(states)]

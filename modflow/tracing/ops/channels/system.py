@@ -1,7 +1,7 @@
 """The axes of a run's tensors, and the relations that must hold when indices are removed.
 
 An axis is a list of indices, shared by all the dimensions that must lose the same ones. A channel
-rule can state five things about axes:
+rule can state six things about axes:
 
 | method    | meaning                                  | example                                  |
 |-----------|------------------------------------------|------------------------------------------|
@@ -10,6 +10,7 @@ rule can state five things about axes:
 | `product` | an axis is others flattened together     | 768 = 12 × 64 in `view(1, 197, 12, 64)`  |
 | `count`   | an argument is the size of some axes     | the 12 and the 64 in that `view`         |
 | `fix`     | an axis is fixed: it keeps every index   | the height that a convolution slides on  |
+| `smaller` | an axis must stay shorter than another   | an LSTM's `proj_size` and `hidden_size`  |
 
 This file only collects the statements. `editing/pruning/` solves them.
 """
@@ -54,6 +55,7 @@ class AxisSystem:
         self.reasons: dict[Axis, str] = {}  # Each fixed axis, with the first reason for it.
         self.joins: list[tuple[Axis, list[Axis]]] = []  # An axis, and its consecutive parts.
         self.products: list[tuple[Axis, list[Axis]]] = []  # An axis, and its factors.
+        self.inequalities: dict[tuple[Axis, Axis], str] = {}  # See `smaller`.
 
         # The caller sets these before each rule.
         self.reason = ""  # The reason to record for the axes that the rule fixes.
@@ -133,6 +135,13 @@ class AxisSystem:
         elif factors and size:
             self.products.append((whole, factors))
         return whole
+
+    def smaller(self, short: Axis, long: Axis, requirement: str) -> None:
+        """State that `short` must keep fewer indices than `long`.
+
+        Both stay free. A plan that breaks the requirement is an error, which quotes that text.
+        """
+        self.inequalities[short, long] = requirement
 
     def count(self, number: Any, *axes: Axis, sign: int = 1) -> None:
         """State that an argument must equal the summed sizes of these axes, also after pruning.

@@ -78,8 +78,7 @@ define("cross_entropy nll_loss", values=ValueUse(check_indices=index_checks.labe
 
 # Selection by values
 define(
-    """nonzero argwhere masked_select unique unique_consecutive bincount _pack_padded_sequence
-    torchvision::nms""",
+    "nonzero argwhere masked_select unique unique_consecutive bincount torchvision::nms",
     values=ValueUse(decide_shape=always),
 )
 _router = partial(define, values=ValueUse(routes=True), shapes=ShapeInference(meta_is_exact=True))

@@ -3,9 +3,9 @@
 from functools import partial
 
 from modflow.tracing.ops import costs, index_checks, shape_rules
-from modflow.tracing.ops.channels import layers, sequences, slicing
+from modflow.tracing.ops.channels import layers, recurrent, sequences, slicing
 from modflow.tracing.ops.entry import Arguments, MemoryUse, ShapeInference, ValueUse
-from modflow.tracing.ops.table.registry import define
+from modflow.tracing.ops.table.registry import always, define
 
 _EXACT = ShapeInference(meta_is_exact=True)
 
@@ -55,6 +55,8 @@ for _count in (1, 2, 3):
         channels=layers.convolution(is_transposed=True),
     )
 define("convolution _convolution", cost=costs.convolution)
+# As in `grid_sample`, interpolating the input does not count towards the cost.
+define("torchvision::deform_conv2d", cost=costs.convolution, channels=layers.deformable_convolution)
 
 # Pooling
 for _count in (1, 3):
@@ -118,10 +120,16 @@ define(
     "lstm gru rnn_tanh rnn_relu",
     cost=costs.recurrent,
     shapes=ShapeInference(rule=shape_rules.recurrent, has_gates=True),
-    channels=sequences.recurrent,
+    channels=recurrent.layers,
 )
 define(
     "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell",
     cost=costs.recurrent_cell,
     shapes=ShapeInference(has_gates=True),
+    channels=recurrent.cell,
 )
+
+# Packed sequences. The functions in `nn.utils.rnn` call these ops.
+define("_pack_padded_sequence", values=ValueUse(decide_shape=always), channels=recurrent.pack)
+define("_pad_packed_sequence", channels=recurrent.pad_packed)
+define("_C._nn.pad_sequence aten::pad_sequence", channels=recurrent.pad_sequence)
