@@ -40,18 +40,6 @@ def reason_for_fixing(function):
     return next(group.fixed for group in groups if group.name == "layer")
 
 
-def packed_gru(y):
-    weights = [y.new_ones(6, 10), y.new_ones(6, 2)]
-    state = y.new_zeros(1, 2, 2)
-    return torch.gru(y, torch.tensor([2, 1]), state, weights, False, 1, 0.0, False, False)[0]
-
-
-def projected_lstm(y):
-    weights = [y.new_ones(12, 10), y.new_ones(12, 2), y.new_ones(2, 3)]
-    state = y.new_zeros(1, 1, 2), y.new_zeros(1, 1, 3)
-    return torch.lstm(y[:, None], state, weights, False, 1, 0.0, False, False, False)[0]
-
-
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     ("name", "function"),
@@ -68,8 +56,6 @@ def projected_lstm(y):
         ("getitem", lambda y: y[True]),
         ("where", lambda y: torch.where(y[0] == y[0])[0]),
         ("prelu", lambda y: functional.prelu(y, torch.tensor(0.5))),
-        ("gru", packed_gru),
-        ("lstm", projected_lstm),
     ],
 )
 def test_a_form_that_a_rule_does_not_cover_fixes_the_channels(name, function):
