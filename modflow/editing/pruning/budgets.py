@@ -43,7 +43,19 @@ def unit_counts(
     steps = {group: _step(group, round_to) for group in groups}
 
     def at(ratio: float) -> Counts:
-        return {group: _kept(group.size, ratio, steps[group]) for group in groups}
+        counts = {group: _kept(group.size, ratio, steps[group]) for group in groups}
+        # An LSTM's hidden state must stay wider than its projection.
+        for long in [long for _, long in analysis.run_axes.system.inequalities]:
+            for group in (x for x in groups if x.number in analysis.units.groups_in(long)):
+                while counts[group] < group.size and not is_valid(counts, long):
+                    counts[group] = min(counts[group] + steps[group], group.size)
+        return counts
+
+    def is_valid(counts: Counts, only_for: int | None = None) -> bool:
+        pairs = [x for x in analysis.run_axes.system.inequalities if only_for in (None, x[1])]
+        by_number = {group.number: count for group, count in counts.items() if pairs}
+        size = partial(analysis.units.new_size, unit_counts=by_number)
+        return all(size(short) < size(long) for short, long in pairs)
 
     if not budgets:
         if not (_is_number(ratio) and 0 <= ratio <= 1):
@@ -58,7 +70,7 @@ def unit_counts(
         if (least := costs[name](at(1))) > budget:
             raise ModflowError(
                 f"{name}={budget:,} cannot be met: the least that these groups can reach is "
-                f"{least:,}, from {costs[name]({}):,}. Raise the budget, or let more groups be pruned."
+                f"{least:,}, from {costs[name]({}):,}. Raise the budget, or prune more groups."
             )
 
     def fits(counts: Counts) -> bool:
@@ -71,7 +83,7 @@ def unit_counts(
     counts = at(high)
     for group in sorted(groups, key=lambda group: counts[group] / group.size):
         larger = counts | {group: min(counts[group] + steps[group], group.size)}
-        counts = larger if fits(larger) else counts
+        counts = larger if fits(larger) and is_valid(larger) else counts
     return counts
 
 

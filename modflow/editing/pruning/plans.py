@@ -41,7 +41,7 @@ class PlanOptions:
         if (self.ratio is not None) + bool(self.budgets) + (keep is not None) != 1:
             raise ModflowError(
                 "Say how much to prune in exactly one way: ratio=, such as 0.25, a budget in "
-                "max_macs= or max_params=, or for prune keep=, such as the result of pruning_plan()."
+                "max_macs= or max_params=, or for prune keep=, such as a plan from pruning_plan()."
             )
         chooses = self.scores is not None or self.round_to != 1 or self.only or self.skip
         if keep is not None and chooses:

@@ -103,7 +103,7 @@ class Resetter:
         ):
             raise ModflowError(
                 f"The units of {group.name!r} cannot be reset: {site.join(member.state.name)} is "
-                "normalized or parametrized, so that changing a slice would change other units too. "
+                "normalized or parametrized, so that changing a slice would change other units. "
                 "Remove that parametrization first."
             )
 
@@ -186,11 +186,11 @@ def _state_writes(write: _Write, optimizer: Any) -> Iterator[_Write]:
     tensor, dim = write.tensor, write.dim
     for name, state in ({} if optimizer is None else optimizer.state.get(tensor, {})).items():
         # A factored state, as Adafactor's, has a size of 1 along the other dimension.
-        if torch.is_tensor(state) and state.ndim == tensor.ndim:  # type: ignore[no-untyped-call]
-            if state.shape[dim] == tensor.shape[dim]:
-                is_rate = isinstance(optimizer, torch.optim.Rprop) and name == "step_size"
-                start = float(optimizer.defaults["lr"]) if is_rate else 0.0
-                yield _Write(state, dim, write.indices.to(state.device), start)
+        is_alike = isinstance(state, Tensor) and state.ndim == tensor.ndim
+        if is_alike and state.shape[dim] == tensor.shape[dim]:
+            is_rate = isinstance(optimizer, torch.optim.Rprop) and name == "step_size"
+            start = float(optimizer.defaults["lr"]) if is_rate else 0.0
+            yield _Write(state, dim, write.indices.to(state.device), start)
 
 
 def _carry_out(writes: list[_Write], log: UndoLog) -> None:

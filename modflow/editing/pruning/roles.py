@@ -73,8 +73,9 @@ class Roles:
             for use in self._uses_in(node, facts)
         ]
         # A tied weight may do both, as an embedding that is also the output layer does.
-        self._roles = {use.slot: use.role for use in self.uses if use.role == "producer"}
-        self._roles |= {use.slot: use.role for use in self.uses if use.role == "consumer"}
+        self._roles: dict[Slot, Role] = {}
+        for role in ("producer", "consumer"):
+            self._roles |= {use.slot: use.role for use in self.uses if use.role == role}
 
     def of(self, tensor: Tensor, dim: int) -> Role:
         return self._roles.get((id(tensor), dim), "elementwise")
