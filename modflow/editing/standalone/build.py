@@ -167,8 +167,8 @@ class _Builder:
 
     def _difference_in_other_mode(self, module: fx.GraphModule) -> str | None:
         """Return how the part differs from the model in the mode that was not traced, or None."""
-        # A batch norm cannot train on one sample, so a larger batch is tried first.
-        candidates = [*(way[0] for way in self._ways[:1]), self._arguments]
+        # A batch norm may be unable to train on one sample, so a larger batch is tried too.
+        candidates = [self._arguments, *(way[0] for way in self._ways[:1])]
         runs = (self._reference.run(each, self._other_mode, calls=2) for each in candidates)
         if (expected := next(filter(None, runs), None)) is None:
             return "the model fails on the traced arguments"
