@@ -1,9 +1,10 @@
 """Update the attributes that only describe a module's sizes, such as `out_features`.
 
 `forward` does not use these attributes, so no equation tells what they mean. They still show in a
-module's `repr`, and other code may read them. An attribute is known in one of two ways:
+module's `repr`, and other code may read them. An attribute is known in one of three ways:
 
 - By its class. The `out_features` of any `nn.Linear` is the number of rows of its weight.
+- By timm's interface, which `timm_widths.py` ties to the tensors of the run.
 - By the constructor argument that set it, which `constructors.py` follows to a layer or a weight.
 
 Any other attribute keeps its value, whatever it is called and whichever size it happens to equal.
@@ -17,11 +18,12 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn.utils import parametrize
 
 from modflow.editing.pruning.constructors import Change, ConstructorReader
 from modflow.editing.pruning.following import RunAxes, SizeEquation
+from modflow.editing.pruning.number_trace import NumberTrace
 from modflow.editing.pruning.tracked_int import Attribute, leaves_of, tracked_leaf
 from modflow.tracing import torch_compat
 from modflow.tracing.facts import facts_of
@@ -95,7 +97,7 @@ def equations_by_class(modules: list[nn.Module], run_axes: RunAxes) -> list[Size
 
 def update_descriptive_attributes(
     pruned: nn.Module,
-    originals: list[nn.Module],
+    numbers: NumberTrace,
     solved: Mapping[Attribute, int],
     run_axes: RunAxes,
     new_size: Callable[[Axis], int],
@@ -103,11 +105,11 @@ def update_descriptive_attributes(
     """Give the descriptive attributes of a pruned copy the values that fit its tensors.
 
     Args:
-        originals: The original's modules, in the order that `Attribute.module` refers to.
+        numbers: The number trace of the original.
         solved: The attributes that `forward` uses. The copy has their values, and keeps them.
         new_size: Returns the size of an axis after pruning.
     """
-    copies = list(walk(pruned))
+    originals, copies = numbers.modules, list(walk(pruned))
     known: dict[int, dict[str, Change]] = {id(module): {} for module in originals}
     for (position, name, item, old), new in solved.items():
         if item in (None, 0):  # `LayerNorm(8)` stores its argument as `(8,)`.
@@ -131,6 +133,15 @@ def update_descriptive_attributes(
                 changes.setdefault(name, Change(run_axes.system.sizes[axes[1]], new_size(axes[1])))
 
     copy_of = dict(zip(map(id, originals), copies, strict=True))
+
+    def sizes_of(node: fx.Node) -> list[Change]:
+        sizes = run_axes.system.sizes
+        return [Change(sizes[axis], new_size(axis)) for axis in run_axes.axes_of(node)]
+
+    if widths := numbers.timm_widths:
+        widths.update_feature_info(copy_of, sizes_of)
+        for module, name, change in widths.attribute_changes(sizes_of):
+            known[id(module)].setdefault(name, change)
     reader = ConstructorReader(known, copy_of, _piece_counts(originals, run_axes, new_size))
     for original, copied in reversed(list(zip(originals, copies, strict=True))):
         for name, (old, new) in reader.attributes(original).items():

@@ -22,6 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from modflow.editing.pruning.timm_widths import TimmWidths
 from modflow.editing.pruning.tracked_int import (
     Attribute,
     Leaf,
@@ -35,7 +36,7 @@ from modflow.options import Limits
 from modflow.tracing import ops, torch_compat
 from modflow.tracing.facts import ConstantFacts, OpFacts, RunFacts, facts_of, run_facts
 from modflow.tracing.inputs.example import Example
-from modflow.tracing.observer import Arguments, LiveRun, Observer, OpEvent
+from modflow.tracing.observer import Arguments, LiveRun, ModuleEvent, Observer, OpEvent
 from modflow.tracing.ops.channels import computing
 from modflow.tracing.recording import call_site
 from modflow.tracing.start import trace_again
@@ -56,6 +57,7 @@ class NumberTrace:
             op that made its replacement.
         has_computed_numbers: Whether an op got a number that Python may have computed from a size
             without a `TrackedInt` seeing it.
+        timm_widths: The tensors whose widths timm models declare. None until the run starts.
     """
 
     run: RunFacts
@@ -66,6 +68,7 @@ class NumberTrace:
     differences: list[tuple[int, int]] = field(default_factory=list)
     replaced: list[tuple[Tensor, fx.Node]] = field(default_factory=list)
     has_computed_numbers: bool = False
+    timm_widths: TimmWidths | None = None
 
 
 def trace_numbers(run: RunFacts, example: Example, limits: Limits) -> NumberTrace:
@@ -99,8 +102,13 @@ class _NumberObserver(Observer):
     def start(self, run: LiveRun) -> None:
         self._run, self.trace = run, NumberTrace(self.trace.run, list(run.modules))
         self._stored, self._plain_tensors, self._makers = {}, [], {}
+        self.trace.timm_widths = TimmWidths(run)
         for position, module in enumerate(run.modules):
             self._track_attributes(position, module)
+
+    def after_module(self, event: ModuleEvent) -> None:
+        if self._run and self.trace.timm_widths:
+            self.trace.timm_widths.note_call(event, self._run)
 
     def stop(self) -> None:
         self._run = None

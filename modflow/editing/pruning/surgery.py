@@ -60,7 +60,7 @@ def pruned_copy(analysis: ChannelAnalysis, plan: Plan, *, only_shapes: bool = Fa
     pruned = copying.ModelCopier(tensors).copy(analysis.model)
     _set_attributes(pruned, solved)
     new_size = new_sizes(analysis, plan)
-    update_descriptive_attributes(pruned, analysis.numbers.modules, solved, run_axes, new_size)
+    update_descriptive_attributes(pruned, analysis.numbers, solved, run_axes, new_size)
     _keep_differences(pruned, analysis.numbers.differences, solved)
     return pruned
 
