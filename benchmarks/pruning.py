@@ -1,15 +1,19 @@
 """Prune the zoo and prove the result: python -m benchmarks.pruning [GLOB ...]
 
 With --peer it counts what Torch-Pruning manages without hints, and with --speed it times both.
+With --configs it counts the transformers models that from_pretrained loads after pruning.
 Exits with 1 if any check fails. The checks use torch alone, apart from the groups and `prune`.
 """
 
 import argparse
 import copy
 import random
+import re
 import signal
 import statistics
 import sys
+import tempfile
+import warnings
 from collections import Counter
 from contextlib import ExitStack
 
@@ -24,6 +28,7 @@ from benchmarks.isolation import over_zoo
 
 TIMED = ["resnet18", "resnet50", "mobilenet_v2", "densenet121", "efficientnet_b0", "convnext_tiny"]
 TIMED += ["vit_b_16"]
+OUTCOMES = ["reloads with the same outputs", "warns", "wrong or failed"]
 PATIENCE = 25  # seconds for Torch-Pruning
 
 
@@ -210,6 +215,49 @@ def check(name):
     return found
 
 
+def reloaded(model):
+    """The model after save_pretrained and from_pretrained."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return type(model).from_pretrained(folder).eval()
+
+
+def check_config(name):
+    """Which of the OUTCOMES a transformers model has at ratio 0.5, and the details."""
+    model, args, kwargs = catalog.build(name)
+    with torch.no_grad():  # A tensor that is not saved must keep the values of its constructor.
+        skipped = getattr(model, "_keys_to_ignore_on_save", None) or ()
+        saved = model.state_dict().keys() - set(skipped)
+        named = (*model.named_parameters(), *model.named_buffers())
+        unsaved = {path: held.clone() for path, held in named if path not in saved}
+        calibrate(randomize(model), args, kwargs)
+        for path, held in unsaved.items():
+            tensor_at(model, path).copy_(held)
+    traced = modflow.trace(model, input_data=args, input_kwargs=kwargs)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        pruned = traced.prune(0.5)
+    for text in (str(warning.message) for warning in caught):
+        if text.startswith("No config describes"):
+            return OUTCOMES[1], re.sub(r" It keeps the old config.*into the result\.", "", text)
+    outputs = [results(call(each, *args, **kwargs)) for each in (pruned, reloaded(pruned))]
+    problem = difference(*outputs)
+    return OUTCOMES[2 if problem else 0], problem
+
+
+def count_configs(names, jobs):
+    counts = Counter()
+    for name, found in over_zoo(check_config, names, jobs):
+        outcome, details = (OUTCOMES[2], found) if isinstance(found, str) else found
+        counts[outcome] += 1
+        if details:
+            print(f"{name}: {outcome}: {details}", flush=True)
+    print(f"\n| of {len(names)} models at ratio 0.5 | |\n|---|---:|")
+    for outcome in OUTCOMES:
+        print(f"| {outcome} | {counts[outcome]} |")
+    return int(counts[OUTCOMES[2]] > 0)
+
+
 def peer_graph(model, args, kwargs):
     import torch_pruning
 
@@ -292,11 +340,17 @@ def main():
     parser.add_argument("globs", nargs="*", default=["*"], help="such as 'timm:*'")
     parser.add_argument("--peer", action="store_true")
     parser.add_argument("--speed", action="store_true")
+    parser.add_argument("--configs", action="store_true")
     parser.add_argument("--every", type=int, default=1, help="take every nth model")
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     if options.speed:
         return timings()
+    if options.configs:
+        names = [
+            name for name in catalog.matching(options.globs) if name.startswith("transformers:")
+        ]
+        return count_configs(names[:: options.every], options.jobs)
     names, passed = catalog.matching(options.globs)[:: options.every], Counter()
     for name, found in over_zoo(check_peer if options.peer else check, names, options.jobs):
         for key, problem in ({"the check": found} if isinstance(found, str) else found).items():

@@ -61,9 +61,13 @@ The files, in the order in which they are used:
     surgery.py        step 5
     descriptive.py    new values for attributes that `forward` does not use, such as `out_features`
     constructors.py   finds such attributes by the constructor argument that set them
+    timm_widths.py    ties the widths that timm models declare to the tensors of the run
     comparison.py     compares the run of a pruned copy with the original's
     decisions.py      keeps those two runs in step where the model branches on values
     scales.py         fixes the groups whose size becomes a number that step 4 cannot see
     checks.py         step 6, and the warning about layers and tensors that were not used
+    config_builds.py  builds weightless transformers models from changed configs
+    config_fields.py  learns from such builds which values a pruned model's config needs
+    configs.py        proves that config and gives it to the pruned model, or warns
     prune.py          the entry points
 """

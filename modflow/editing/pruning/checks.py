@@ -11,10 +11,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from modflow.editing import models
-from modflow.editing.pruning.comparison import compare_with_copy
+from modflow.editing.pruning.comparison import Comparison, compare_with_copy
 from modflow.editing.pruning.groups import ChannelAnalysis
 from modflow.editing.pruning.plans import Plan
 from modflow.errors import ModflowError
@@ -44,20 +44,28 @@ def check_pruned_model(
         raise ModflowError(f"The pruned model fails: {cause} {_ADVICE}") from outcome.error
     if found.other_branch:
         raise ModflowError(f"The pruned model takes another branch {found.other_branch}. {_ADVICE}")
+    for node, (old, new) in lasting_changes(analysis, found).items():
+        raise ModflowError(
+            f"The code in {run_axes.places[node]} computes a number from a size that was pruned: "
+            f"{node.name} gets {argument_text(new)} where it got {argument_text(old)}. Compute "
+            "that number in __init__, or skip the groups that this code uses."
+        )
+
+
+def lasting_changes(analysis: ChannelAnalysis, found: Comparison) -> dict[fx.Node, tuple[Any, Any]]:
+    """Return a comparison's changed arguments, without those that differ in every run.
+
+    Such a number, as the time is, does not come from a size.
+    """
     if not found.changed:
-        return
-    # A number that differs in every run, such as the time, does not come from a size.
-    _, stable = compare_with_copy(analysis, analysis.model, run_axes.system.sizes.__getitem__)
-    for node, (old, new) in found.changed.items():
-        if node not in stable.changed:
-            raise ModflowError(
-                f"The code in {run_axes.places[node]} computes a number from a size that was "
-                f"pruned: {node.name} gets {_text(new)} where it got {_text(old)}. Compute that "
-                "number in __init__, or skip the groups that this code uses."
-            )
+        return {}
+    old_size = analysis.run_axes.system.sizes.__getitem__
+    _, rerun = compare_with_copy(analysis, analysis.model, old_size)
+    return {node: change for node, change in found.changed.items() if node not in rerun.changed}
 
 
-def _text(argument: Any) -> str:
+def argument_text(argument: Any) -> str:
+    """Return an op's argument as a short line for a message."""
     return " ".join(str(argument).split())[:60]
 
 

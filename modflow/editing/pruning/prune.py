@@ -7,6 +7,7 @@ from functools import partial
 from torch import nn
 
 from modflow.editing.pruning.checks import check_pruned_model, warn_of_unused_tensors
+from modflow.editing.pruning.configs import update_configs
 from modflow.editing.pruning.groups import ChannelAnalysis
 from modflow.editing.pruning.plans import Plan
 from modflow.editing.pruning.scales import fix_groups_behind_numbers
@@ -38,4 +39,5 @@ def prune(analysis: ChannelAnalysis, plan: Plan) -> nn.Module:
     check = partial(check_pruned_model, pruned, analysis, new_sizes(analysis, plan))
     sparing_stores(analysis.model, check)
     warn_of_unused_tensors(analysis, plan)
+    update_configs(pruned, analysis, plan)
     return pruned
