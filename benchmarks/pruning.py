@@ -180,6 +180,7 @@ def attempt(function):
 
 
 def check(name):
+    warnings.filterwarnings("ignore", "No config describes")  # --configs counts these
     model, args, kwargs = catalog.build(name)
     example = {"input_data": args, "input_kwargs": kwargs}
     traced = modflow.trace(calibrate(randomize(model), args, kwargs), **example)

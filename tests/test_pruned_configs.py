@@ -67,6 +67,14 @@ def test_an_unset_field_is_set_only_if_needed():
     assert traced.prune(keep=halve(traced, MLP)).config.n_inner == 64
 
 
+def test_fields_that_add_a_layer_if_they_differ():
+    sizes = {"hidden_size": 32, "word_embed_proj_dim": 32, "ffn_dim": 48, "num_hidden_layers": 1}
+    config = transformers.OPTConfig(**sizes, num_attention_heads=4, vocab_size=64)
+    pruned = modflow.trace(transformers.OPTForCausalLM(config).eval(), input_data=IDS).prune(0.5)
+    assert (pruned.config.hidden_size, pruned.config.word_embed_proj_dim) == (16, 16)
+    assert_reloads(pruned, IDS)
+
+
 def test_sub_configs():
     vision = {**BLOCKS, "num_attention_heads": 4, "image_size": 32, "patch_size": 16}
     config = transformers.CLIPConfig(text_config=TEXT, vision_config=vision, projection_dim=8)

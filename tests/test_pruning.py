@@ -359,7 +359,9 @@ def test_llama():
     model, ids = tiny_llama(), torch.randint(96, (2, 8))
     block = {"self_attn.q_proj": 2, "mlp.gate_proj": 64}
     blocks = {f"model.layers.{at}.{name}": size for at in "01" for name, size in block.items()}
-    assert prove(model, ids) == {"model.embed_tokens": 32, **blocks}
+    with pytest.warns(UserWarning, match="No config describes"):  # It also prunes to one channel.
+        groups = prove(model, ids)
+    assert groups == {"model.embed_tokens": 32, **blocks}
     traced = modflow.trace(model, input_data=ids)
     members = {
         m.path.split(".")[-2]: m for m in free(traced)["model.layers.0.self_attn.q_proj"].members
@@ -374,7 +376,8 @@ def test_llama():
 def test_attributes_that_forward_does_not_use():
     sizes = {"hidden_size": 48, "num_attention_heads": 4, "intermediate_size": 48}
     bert = weightless("BertModel", **sizes, num_hidden_layers=1)
-    layer = modflow.trace(bert, (1, 8)).prune(0.5).encoder.layer[0]
+    with pytest.warns(UserWarning, match="No config describes"):  # The output fixes hidden_size.
+        layer = modflow.trace(bert, (1, 8)).prune(0.5).encoder.layer[0]
     own, dense = layer.attention.self, layer.intermediate.dense
     assert (own.num_attention_heads, own.attention_head_size, own.all_head_size) == (2, 12, 24)
     assert (dense.in_features, dense.out_features, *dense.weight.shape) == (48, 24, 24, 48)

@@ -50,7 +50,7 @@ def sub_configs(config: Any, owner: tuple[str, ...] = ()) -> Iterator[tuple[tupl
 
 def integers_of(config: Any) -> dict[Field, int]:
     """Return the integers in a config and its sub-configs, including those in lists."""
-    found = {}
+    found: dict[Field, int] = {}
     for owner, each in sub_configs(config):
         for name, value in vars(each).items():
             items = enumerate(value) if isinstance(value, list | tuple) else [(None, value)]

@@ -39,7 +39,7 @@ class Size(NamedTuple):
 
 def sizes_of(model: nn.Module) -> dict[Size, int]:
     """Return the dimensions of a model's tensors and the integer attributes of its modules."""
-    sizes = {}
+    sizes: dict[Size, int] = {}
     for path, module in model.named_modules():
         for _, name, tensor in torch_compat.own_slots(module):
             sizes |= {Size(path, name, dim): size for dim, size in enumerate(tensor.shape)}
@@ -154,14 +154,8 @@ class FieldEffects:
         return {size: (old, new) for size, old, new in pairs if old and old != new}
 
     def _sizes_with(self, values: Mapping[Field, int]) -> dict[Size, int] | None:
-        """Return the sizes of a model with changed fields, or None if it cannot be built.
-
-        A model with other tensors, as after a change to the number of layers, has no sizes that
-        could be compared, and gives an empty dict.
-        """
+        """Return the sizes of a model with changed fields, or None if it cannot be built."""
         try:
-            sizes = sizes_of(build_on_meta(self._model, values))
+            return sizes_of(build_on_meta(self._model, values))
         except Exception:
             return None
-        others = sizes.keys() ^ self._sizes.keys()
-        return {} if any(size.dim is not None for size in others) else sizes
