@@ -6,7 +6,7 @@ therefore like setting those weights to zero, and both scores on data are built 
 - The *contribution* is the root mean square of the unit's activation times the L2 norm of the
   weights that read it. Several readers add up as independent vectors do.
 - The *first-order estimate* of the change in the loss is `sum(weight * gradient)` over those
-  weights. Its absolute value is averaged over the batches, so that their signs do not cancel.
+  weights. The score is its root mean square over the batches, so that their signs do not cancel.
 """
 
 from __future__ import annotations
@@ -141,12 +141,12 @@ def _loss_changes(
             for member in (each for each in members if id(each.state.tensor) in gradients):
                 weight, gradient = member.state.tensor, gradients[id(member.state.tensor)]
                 change += _by_unit(member, _precise(weight.detach()) * gradient.to_dense())
-            scores[group] += change.abs()
+            scores[group] += change.square()
 
     for count, batch in enumerate(batches, 1):  # noqa: B007
         with torch.inference_mode(False):
             dry_run(model, lambda log, batch=batch: add(batch, log))  # type: ignore[misc]
-    return {group: total / max(count, 1) for group, total in scores.items()}, count
+    return {group: (total / max(count, 1)).sqrt() for group, total in scores.items()}, count
 
 
 def _readers_of(group: Group) -> list[GroupMember]:
