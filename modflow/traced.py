@@ -200,14 +200,14 @@ class Trace:
         """Choose the units to keep in each channel group, for a ratio or for a budget.
 
         Args:
-            ratio: The share of each group's units to remove, from 0 to 1. It is no share of the
-                model. At least one unit stays.
+            ratio: The share of each group's units to remove, from 0 to 1, and not the share of
+                the parameters. At least one unit stays.
             max_macs: The most multiply-adds that the pruned model may take on the traced input.
             max_params: The most parameters that it may have. For either budget, each group loses
                 the same share, as nearly as may be.
             scores: A number for each unit by group, as from `unit_scores`. The units with the
                 lowest go. By default it is the L2 norm of their weights.
-            round_to: The number of which the pruned layers' channel counts are to be multiples.
+            round_to: Each pruned group keeps a multiple of this many channels.
             only: Names, globs or classes, as `find` takes them. Only groups that are named after a
                 matching layer, or after one inside a matching module, are pruned.
             skip: The same, for groups to leave whole.
@@ -278,7 +278,7 @@ class Trace:
     def reset_units(
         self, units: Mapping[str, Sequence[int]], optimizer: optim.Optimizer | None = None
     ) -> None:
-        """Give some units a fresh start. This changes the model in place, or raises and does not.
+        """Initialize some units anew, in place. If an error is raised, the model is unchanged.
 
         The weights that produce the units are initialized as their layer would do it, norms return
         to their initial state, and the weights that consume the units become zero. The groups are

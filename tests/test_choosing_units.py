@@ -7,13 +7,15 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import prune as masking
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import modflow
 from benchmarks import pruning
 from benchmarks.zoo import fingerprint
 from modflow import ModflowError
-from tests.helpers import SIZE, large, tiny_llama, torchvision_model
+from tests.helpers import SIZE, Net, large, tiny_llama, torchvision_model
 from tests.test_pruning import IMAGE, free, linears
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*from_pretrained")
@@ -145,6 +147,8 @@ def test_a_projection_stays_narrower_than_the_hidden_state():
         (lambda t: t.prune(max_macs="1G"), "positive number"),
         (lambda t: t.prune(0.5, round_to=0), "whole number"),
         (lambda t: t.prune(0.5, only=3), "globs"),
+        (lambda t: t.prune(0.5, only=[]), "only is empty"),
+        (lambda t: t.unit_scores([], nn.MSELoss()), "criterion"),
         (lambda t: t.prune(0.5, skip=[nn.ReLU()]), "not a ReLU"),
         (lambda t: t.prune(0.5, only="*.mlp.*"), "no group"),
         (lambda t: t.prune(0.5, only="2"), "the model's output"),
@@ -160,3 +164,44 @@ def test_a_projection_stays_narrower_than_the_hidden_state():
 def test_bad_options(call, message):
     with pytest.raises(ModflowError, match=message):
         call(modflow.trace(mlp(4, 8, 2), SIZE))
+
+
+@pytest.mark.parametrize("loss", [None, lambda model, x: model(x).sum()])
+def test_each_batch_gets_other_random_numbers_even_in_inference_mode(loss):
+    model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5), nn.Linear(8, 2))
+    traced, batches = modflow.trace(model, SIZE, mode="train"), torch.randn(30, 1, 4)
+    state = torch.get_rng_state()
+    with torch.inference_mode():
+        assert min(traced.unit_scores([x.clone() for x in batches], loss)["0"]) > 0
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_units_that_no_weight_reads_get_their_weight_norms():
+    model = linears(lambda m, x: m.a(x) @ m.b(x).T, a=(4, 3), b=(4, 3))
+    model.a.weight.data[0] = model.b.weight.data[0] = 0
+    with pytest.warns(UserWarning, match="their weight norms"):
+        scores = modflow.trace(model, SIZE).unit_scores([torch.randn(SIZE)])["a"]
+    assert scores[0] == 0 < scores[1]
+
+
+def test_a_reentrant_checkpoint_is_refused():
+    def body(m, x):
+        return m.c(checkpoint(m.b, m.a(x), use_reentrant=True) if x.sum() > 99 else m.b(m.a(x)))
+
+    with pytest.raises(ModflowError, match="use_reentrant=False"):
+        modflow.trace(Net(body), SIZE).unit_scores([torch.ones(99, 4)], lambda m, x: m(x).sum())
+
+
+def test_masked_weights_do_not_count():
+    model = mlp(4, 2, 2)
+    model[0].weight.data[0] = 100
+    masking.custom_from_mask(model[0], "weight", torch.tensor([[0.0], [1.0]]).expand(2, 4))
+    model[2].weight.data[:] = 1
+    assert modflow.trace(model, SIZE).pruning_plan(0.5) == {"0": [1]}
+
+
+def test_a_bottleneck_is_no_adapter():
+    down, up = nn.Linear(8, 4, bias=False), nn.Linear(4, 8, bias=False)
+    body = lambda m, x: m.c((y := m.a(x)) + m.up(m.down(y)))  # noqa: E731
+    traced = modflow.trace(linears(body, a=(4, 8), down=down, up=up, c=(8, 2)), SIZE)
+    assert "down" in traced.pruning_plan(0.5)

@@ -136,3 +136,38 @@ def test_a_refused_reset_changes_nothing(units, optimizer, message):
     with pytest.raises(ModflowError, match=message):
         traced.reset_units(units, optimizer)
     assert fingerprint(model) == before
+
+
+def test_bare_parameters_and_gradients_get_a_fresh_start():
+    shapes = {"w": (4, 8), "bias": (8,), "gain": (8,), "out": (8, 2)}
+    weights = {name: nn.Parameter(torch.randn(shape)) for name, shape in shapes.items()}
+    model = linears(lambda m, x: ((x @ m.w + m.bias) * m.gain).tanh() @ m.out, **weights)
+    model(torch.randn(SIZE)).sum().backward()
+    model.w.data[0, 1] = torch.nan
+    modflow.trace(model, SIZE).reset_units({"<model>": [1, 2]})
+    assert (model.bias[1], model.gain[1]) == (0, 1) and model.w.isfinite().all()
+    assert not model.out.grad[1].any() and model.out.grad[0].all()
+
+
+def test_a_transformers_model_draws_on_its_own_scale():
+    model = tiny_llama()
+    modflow.trace(model, (1, 4)).reset_units({"model.embed_tokens": [5]})
+    assert 0.01 < model.model.embed_tokens.weight[:, 5].std() < 0.04
+
+
+@pytest.mark.parametrize("change", [torch.exp, lambda w: w - w.mean(1, keepdim=True)])
+def test_a_consumer_whose_zeros_would_not_stay_is_refused(change):
+    model = linears(lambda m, x: F.linear(m.a(x), change(m.b.weight)), a=(4, 8), b=(8, 2))
+    with pytest.raises(ModflowError, match="would not silence"):
+        modflow.trace(model, SIZE).reset_units({"a": [0]})
+
+
+def test_a_frozen_or_missing_consumer_and_a_foreign_optimizer_are_reported():
+    model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2).requires_grad_(False))
+    traced = modflow.trace(model, SIZE)
+    with pytest.warns(UserWarning, match="1.weight is frozen"):
+        traced.reset_units({"0": [0]})
+    with pytest.raises(ModflowError, match="holds none of the weights"):
+        traced.reset_units({"0": [0]}, torch.optim.SGD(copy.deepcopy(model).parameters()))
+    with pytest.warns(UserWarning, match="no weight consumes them"):
+        modflow.trace(linears(lambda m, x: m.a(x).sum(-1), a=(4, 8)), SIZE).reset_units({"a": [0]})

@@ -52,7 +52,7 @@ _HeldConfigs = dict[tuple[str, str], Any]  # by the path of a module and the nam
 
 
 class _NoConfigError(Exception):
-    """No config was found for a pruned model. The message says why the nearest one fails."""
+    """No config was found for a pruned model. The message says why the best candidate fails."""
 
 
 def update_configs(pruned: nn.Module, analysis: ChannelAnalysis, plan: Plan) -> None:
@@ -104,7 +104,7 @@ class _ConfigSearch:
             rebuilt = build_as_loaded(self._original, self._effects().propose(model, self._used))
         except Exception as error:
             cause = " ".join(str(error).split())[:200].rstrip(".")
-            raise _NoConfigError(f"the nearest one is refused ({cause})") from error
+            raise _NoConfigError(f"the best candidate is refused ({cause})") from error
         _check_layout(model, rebuilt)
         self._check_unsaved_tensors(model, rebuilt)
         configs = {
@@ -177,12 +177,12 @@ class _ConfigSearch:
         outcome, found = compare_with_copy(analysis, trial, new_sizes(analysis, plan))
         if outcome.error:
             cause = str(outcome.error).partition("\n")[0].rstrip(".")
-            raise _NoConfigError(f"a model built from the nearest one fails ({cause})")
+            raise _NoConfigError(f"a model built from the best candidate fails ({cause})")
         if found.other_branch:
-            raise _NoConfigError(f"the nearest one takes another branch {found.other_branch}")
+            raise _NoConfigError(f"the best candidate takes another branch {found.other_branch}")
         for node, (old, new) in lasting_changes(analysis, found).items():
             raise _NoConfigError(
-                f"with the nearest one, {node.name} in {analysis.run_axes.places[node]} would get "
+                f"with the best candidate, {node.name} in {analysis.run_axes.places[node]} would get "
                 f"{argument_text(new)} in place of {argument_text(old)}"
             )
 
@@ -212,14 +212,17 @@ def _check_layout(model: nn.Module, rebuilt: nn.Module) -> None:
     twins = dict(rebuilt.named_modules(remove_duplicate=False))
     for path, module in model.named_modules():
         if type(module).__name__ != type(twins.get(path)).__name__:
-            raise _NoConfigError(f"its class does not build the {type(module).__name__} at {path}")
+            raise _NoConfigError(
+                f"its class does not build the {type(module).__name__} at {path} (if that is an "
+                "adapter, merge it before you prune)"
+            )
     shapes, built = _shapes(model), _shapes(rebuilt)
     for name in shapes | built:
         if name not in shapes or name not in built:
-            raise _NoConfigError(f"only one of it and a newly built model has {name}")
+            raise _NoConfigError(f"only one of the pruned and a newly built model has {name}")
         if shapes[name] != built[name]:
             raise _NoConfigError(
-                f"the nearest one gives {name} the shape {built[name]}, and not {shapes[name]}"
+                f"the best candidate gives {name} the shape {built[name]}, and not {shapes[name]}"
             )
 
 

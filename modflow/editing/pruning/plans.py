@@ -95,7 +95,8 @@ def _validate_units(group: Group, given: Any) -> list[int]:
         units = [operator.index(None if type(unit) is bool else unit) for unit in listed]  # type: ignore[arg-type]
     except TypeError:
         raise ModflowError(
-            f"The units of {name!r} must be a list of whole numbers, such as [0, 2, 3]."
+            f"The units of {name!r} must be a list of whole numbers, such as [0, 2, 3]. For a "
+            "boolean mask, pass mask.nonzero().flatten()."
         ) from None
     if missing := [unit for unit in units if not 0 <= unit < group.size]:
         raise ModflowError(

@@ -26,7 +26,7 @@ def analyse(run: RunFacts, example: Example, limits: Limits) -> ChannelAnalysis:
     """Return the channel groups of a traced model as it is now.
 
     The result holds only until the model, anything that its code reads or the random state
-    changes. Not all of that can be watched, so an analysis is never kept for a later call.
+    changes. Not all of that can be watched, so each call of `prune` makes a new analysis.
     """
 
     def find_groups() -> ChannelAnalysis:

@@ -7,6 +7,7 @@ initialize.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -29,6 +30,8 @@ from modflow.undo import UndoLog, undoing
 
 # With these, a layer with fewer outputs draws from the same distribution.
 _ROW_WISE = (nn.Linear.reset_parameters, nn.Conv2d.reset_parameters)
+# The options that hold the first value of Rprop's and Adagrad's state. Any other starts at zero.
+_STARTS = {"step_size": "lr", "sum": "initial_accumulator_value"}
 
 
 class _Write(NamedTuple):
@@ -63,10 +66,13 @@ class Resetter:
         chosen = {group: sorted(set(listed)) for group, listed in chosen.items() if listed}
         if new := chosen.keys() - self._were_warned_of:
             warn_of_unused_tensors(self._analysis, {group: [] for group in new}, verb="reset")
+            for group in new:
+                _warn_of_missing_consumers(group)
             self._were_warned_of |= new
         with torch.no_grad():
             writes = [each for item in chosen.items() for each in self._writes_for(*item)]
             writes.sort(key=lambda write: not isinstance(write.values, Tensor))  # Zeros come last.
+            _check_optimizer_has_one(optimizer, writes)
             states = [each for write in writes for each in _state_writes(write, optimizer)]
             undoing(partial(_carry_out, [*writes, *states]))
 
@@ -82,29 +88,30 @@ class Resetter:
             if member.role == "consumer":
                 yield _Write(tensor, member.dim, indices, 0.0)
                 continue
-            is_row_wise = member.dim == 0 and _initializes_rows_alike(site.module)
+            is_row_wise = member.dim == 0 and _initializes_rows_alike(site)
             key = site, len(indices) if is_row_wise else None
             if key not in fresh:
                 fresh[key] = self._initialized(*key)
             values = fresh[key][name]
             values = values if is_row_wise else values.index_select(member.dim, indices)
             if values.isnan().any():
-                values = _without_initializer(member, tensor, indices)
+                neutral = self._analysis.roles.neutral_values.get(id(member.state.tensor))
+                values = _without_initializer(member, tensor, indices, neutral)
             yield _Write(tensor, member.dim, indices, values)
 
     def _check_can_be_reset(self, group: Group, member: GroupMember, tensor: Tensor) -> None:
-        site, norms = member.state.site, self._analysis.run_axes.weight_norms.values()
+        site, transformed = member.state.site, self._analysis.roles.transformed
         if tensor.is_meta:
             raise ModflowError("reset_units needs weights, but the model is on the meta device.")
         if (
             isinstance(site.module, parametrize.ParametrizationList)
             or torch_compat.spectral_norms(site.module)
-            or any(member.state.tensor is norm.direction for norm in norms)
+            or (member.role == "consumer" and id(member.state.tensor) in transformed)
         ):
             raise ModflowError(
                 f"The units of {group.name!r} cannot be reset: {site.join(member.state.name)} is "
-                "normalized or parametrized, so that changing a slice would change other units. "
-                "Remove that parametrization first."
+                "normalized or parametrized, so that zeros in it would not silence a unit. "
+                "Remove that parametrization, or reset other groups."
             )
 
     def _initialized(self, site: Site, rows: int | None) -> dict[str, Tensor]:
@@ -118,7 +125,8 @@ class Resetter:
             new = tensor.new_empty(tensor.shape if rows is None else (rows, *tensor.shape[1:]))
             new = new.fill_(torch.nan) if new.is_floating_point() else new.copy_(tensor)
             own[name] = nn.Parameter(new, False) if isinstance(tensor, nn.Parameter) else new
-        if rows is not None or type(site.module).__module__ == "torch.nn.modules.batchnorm":
+        is_batch_norm = type(site.module).__module__ == "torch.nn.modules.batchnorm"
+        if rows is not None or (is_batch_norm and "weight_orig" not in own):
             twin = object.__new__(type(site.module))  # torch's own initializers need no more.
             vars(twin).update(vars(site.module) | own)
             twin.reset_parameters()  # type: ignore[operator]
@@ -145,30 +153,68 @@ def _on_meta(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
-def _initializes_rows_alike(module: nn.Module) -> bool:
-    is_stock = getattr(type(module), "reset_parameters", None) in _ROW_WISE
+def _initializes_rows_alike(site: Site) -> bool:
+    module = site.module
+    is_stock = next(_initializers(site), None) in _ROW_WISE
     is_plain = {name for _, name, _ in torch_compat.own_slots(module)} <= {"weight", "bias"}
     return is_stock and is_plain and not getattr(module, "transposed", False)
 
 
 def _initializers(site: Site) -> Iterator[Callable[[nn.Module], object]]:
-    """Yield the layer's own initializer, and then that of each transformers model around it."""
-    for name in ("reset_parameters", "_reset_parameters"):
-        if hasattr(type(site.module), name):
-            yield getattr(type(site.module), name)
+    """Yield the initializer of each transformers model around a layer, and then the layer's own.
+
+    Such a model replaces what its layers draw, and often with far smaller values.
+    """
     around: Site | None = site
     while around is not None:
         if hasattr(around.module, "_init_weights") and hasattr(around.module, "config"):
             yield around.module._init_weights  # type: ignore[misc]
         around = around.parent
+    for name in ("reset_parameters", "_reset_parameters"):
+        if hasattr(type(site.module), name):
+            yield getattr(type(site.module), name)
 
 
-def _without_initializer(member: GroupMember, tensor: Tensor, indices: Tensor) -> Tensor:
-    """Return random values on the scale of a producer's others. Anything else stays as it is."""
-    old = tensor.index_select(member.dim, indices)
-    if member.role != "producer":
-        return old
-    return torch.randn_like(old) * tensor.square().mean().sqrt() * (tensor.ndim > 1)
+def _without_initializer(
+    member: GroupMember, tensor: Tensor, indices: Tensor, neutral: float | None
+) -> Tensor:
+    """Return new slices for a tensor that its layer does not initialize.
+
+    Args:
+        neutral: 0 if the model adds the tensor, 1 if it multiplies by it, and else None.
+    """
+    old, is_vector = tensor.index_select(member.dim, indices), tensor.numel() in tensor.shape
+    if member.role == "producer":
+        scale = tensor[tensor.isfinite()].float().square().mean().sqrt().nan_to_num(1.0)
+        return torch.zeros_like(old) if is_vector else torch.randn_like(old) * scale
+    is_learned = isinstance(tensor, nn.Parameter)
+    return (
+        torch.full_like(old, neutral) if neutral is not None and is_vector and is_learned else old
+    )
+
+
+def _warn_of_missing_consumers(group: Group) -> None:
+    """Warn if zeros in a group's consumers would not silence its units, or would stay for good."""
+    consumers = [x for x in group.members if x.role == "consumer" and not _is_a_mask(group, x)]
+    frozen = [x.state for x in consumers if not x.state.tensor.requires_grad]
+    if not consumers:
+        problem = "no weight consumes them, so their new values change the model's output at once"
+    elif frozen:
+        path = frozen[0].site.join(frozen[0].name)
+        problem = f"{path} is frozen, so the slices that become zero will not be trained again"
+    else:
+        return
+    warnings.warn(f"The units of {group.name!r} are reset, but {problem}.", stacklevel=2)
+
+
+def _check_optimizer_has_one(optimizer: Any, writes: list[_Write]) -> None:
+    groups = () if optimizer is None else optimizer.param_groups
+    held = {id(weight) for group in groups for weight in group["params"]}
+    if held and writes and held.isdisjoint(id(write.tensor) for write in writes):
+        raise ModflowError(
+            "The optimizer holds none of the weights that are to be reset. Pass the one that "
+            "trains this model, or none."
+        )
 
 
 def _is_a_mask(group: Group, member: GroupMember) -> bool:
@@ -182,14 +228,15 @@ def _is_a_mask(group: Group, member: GroupMember) -> bool:
 
 
 def _state_writes(write: _Write, optimizer: Any) -> Iterator[_Write]:
-    """Yield the writes that clear an optimizer's state for the slices of a write."""
+    """Yield the writes that clear the gradient and an optimizer's state in a write's slices."""
     tensor, dim = write.tensor, write.dim
+    if tensor.is_leaf and tensor.grad is not None and not tensor.grad.is_sparse:
+        yield _Write(tensor.grad, dim, write.indices, 0.0)
     for name, state in ({} if optimizer is None else optimizer.state.get(tensor, {})).items():
         # A factored state, as Adafactor's, has a size of 1 along the other dimension.
         is_alike = isinstance(state, Tensor) and state.ndim == tensor.ndim
         if is_alike and state.shape[dim] == tensor.shape[dim]:
-            is_rate = isinstance(optimizer, torch.optim.Rprop) and name == "step_size"
-            start = float(optimizer.defaults["lr"]) if is_rate else 0.0
+            start = float(optimizer.defaults.get(_STARTS.get(name), 0))
             yield _Write(state, dim, write.indices.to(state.device), start)
 
 

@@ -8,15 +8,17 @@ reach that op through others, as `x @ self.weight.T` does.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import NamedTuple, cast
 
 from torch import Tensor, fx
 
 from modflow.channels import Role
 from modflow.editing.pruning.following import RunAxes
-from modflow.tracing.facts import InputFacts, OpFacts, StateFacts, facts_of
-from modflow.tracing.ops.channels import computing, layers, moving
+from modflow.tracing.dependencies import upstream
+from modflow.tracing.facts import Facts, InputFacts, OpFacts, StateFacts, facts_of
+from modflow.tracing.ops.channels import computing, layers, moving, slicing
 
 Slot = tuple[int, int]  # a tensor's id, and one of its dimensions
 
@@ -34,7 +36,7 @@ class WeightSources:
             facts = facts_of(pending[-1])
             sources = facts.sources
             if isinstance(facts, OpFacts) and facts.signature.op.name == "getitem":
-                sources = facts.operands[:1]  # An expert's weight is one, whoever has chosen it.
+                sources = facts.operands[:1]  # `weights[i]` is a weight, whatever chose `i`.
             if unknown := [each for each in sources if each not in self._found]:
                 pending += unknown
                 continue
@@ -79,6 +81,30 @@ class Roles:
 
     def of(self, tensor: Tensor, dim: int) -> Role:
         return self._roles.get((id(tensor), dim), "elementwise")
+
+    @cached_property
+    def transformed(self) -> set[int]:
+        """The ids of the weights whose zeros need not be zeros where an op consumes with them."""
+        found = set()
+        for node, (key, _), role in self.uses:
+            for operand in cast(OpFacts, facts_of(node)).operands if role == "consumer" else ():
+                if key in (self.sources.of(operand) or ()):
+                    path = upstream([operand], self._towards(key))
+                    found |= set() if all(map(_keeps_zeros, map(facts_of, path))) else {key}
+        return found
+
+    @cached_property
+    def neutral_values(self) -> dict[int, float]:
+        """By id: 0 for each weight that is first added to something, and 1 for each factor."""
+        found: dict[int, float] = {}
+        for facts in map(facts_of, self._run_axes.run.nodes):
+            if isinstance(facts, OpFacts) and facts.signature.op.name in ("add", "mul"):
+                for key in self.sources.in_op(facts):
+                    found.setdefault(key, float(facts.signature.op.name == "mul"))
+        return found
+
+    def _towards(self, key: int) -> Callable[[fx.Node], list[fx.Node]]:
+        return lambda node: [x for x in facts_of(node).sources if key in (self.sources.of(x) or ())]
 
     def _uses_in(self, node: fx.Node, facts: OpFacts) -> Iterator[Use]:
         run_axes, has_data = self._run_axes, self.sources.of(node) is None
@@ -125,6 +151,17 @@ class Roles:
         if is_grouped and dim == 0:
             return "elementwise"  # A unit is a whole group, which reads only its own inputs.
         return "consumer" if ndim > 1 and dim == ("transpose" not in op.name) else "producer"
+
+
+def _keeps_zeros(facts: Facts) -> bool:
+    """Tell whether a node on the way from a weight only moves, casts, scales or adds up values."""
+    if not isinstance(facts, OpFacts):
+        return True
+    op = facts.signature.op
+    if op.channels is moving.unchanged:
+        return "softmax" not in op.name and "norm" not in op.name
+    is_moved = getattr(op.channels, "__module__", "") in (moving.__name__, slicing.__name__)
+    return is_moved or op.channels is computing.matmul or op.name in ("add", "mul", "div", "neg")
 
 
 def _is_called_as_a_layer(facts: OpFacts) -> bool:

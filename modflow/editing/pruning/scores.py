@@ -12,9 +12,11 @@ therefore like setting those weights to zero, and both scores on data are built 
 from __future__ import annotations
 
 import numbers
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,23 +33,25 @@ from modflow.tracing import ops
 from modflow.tracing.facts import OpFacts, facts_of
 from modflow.tracing.inputs.example import from_data
 from modflow.tracing.modules.layers import walk
+from modflow.tracing.modules.random_state import shared_random_state
 from modflow.tracing.observer import LiveRun, Observer, OpEvent
 from modflow.tracing.start import watch
-from modflow.undo import UndoLog
+from modflow.undo import UndoLog, undoing
+from modflow.wording import some
 
 Scores = dict[Group, Tensor]  # one number for each unit
-_Reader = tuple[str, frozenset[int]]  # an op's name and its weights, which any run has in common
+_Reader = tuple[str, frozenset[int]]  # an op's name and its weights' ids, the same in any run
 
 
 def weight_norms(group: Group) -> Tensor:
     """Return the squared L2 norm of each unit's weights.
 
     Biases and other vectors count only if the group has no weight matrix. Weights on `meta` count
-    as zero, so a model without weights keeps its first units.
+    as zero, so a model without weights keeps its first units. A unit with NaN ranks last.
     """
     weights = [member for member in group.members if isinstance(member.state.tensor, nn.Parameter)]
     matrices = [member for member in weights if member.state.tensor.ndim > 1]
-    return sum(map(_squared_norms, matrices or weights), _zeros(group))
+    return sum(map(_squared_norms, matrices or weights), _zeros(group)).nan_to_num(-1.0)
 
 
 def users_scores(group: Group, scores: Any) -> Tensor:
@@ -82,15 +86,24 @@ def measure(
             f"batches must be a list of batches or a data loader, not a {type(batches).__name__}. "
             "Put a single batch into a list."
         )
-    if loss is not None and not callable(loss):
-        raise ModflowError("loss must be a function loss(model, batch) that returns a scalar.")
+    if loss is not None and (not callable(loss) or type(loss).__module__.startswith("torch.nn.")):
+        raise ModflowError(
+            "loss must be a function loss(model, batch) that runs the model and returns a scalar, "
+            "such as lambda model, batch: criterion(model(batch[0]), batch[1])."
+        )
     if any(tensor.is_meta for _, _, tensor in models.slots(analysis.model)):
         raise ModflowError("unit_scores runs the model, but its weights are on the meta device.")
     groups = [group for group in analysis.groups if not group.fixed]
-    if loss is None:
-        scores, count = _contributions(analysis, groups, record, batches)
-    else:
-        scores, count = _loss_changes(analysis, groups, batches, loss)
+
+    def score(log: UndoLog) -> tuple[Scores, int]:
+        shared_random_state.hold(log)  # It is restored at the end, and not after each batch.
+        torch_compat.keep_thread_state(log)
+        torch_compat.set_inference_mode(False, log)
+        if loss is None:
+            return _contributions(analysis, groups, record, batches)
+        return _loss_changes(analysis, groups, batches, loss)
+
+    scores, count = undoing(score)
     if not count:
         raise ModflowError("batches is empty. Give at least one batch, or a fresh iterator.")
     if spoiled := [group.name for group in groups if not scores[group].isfinite().all()]:
@@ -112,7 +125,7 @@ def _loss_changes(
     readers = {group: _readers_of(group) for group in groups}
     read = {id(member.state.tensor) for members in readers.values() for member in members}
     twins: dict[int, Tensor] = {
-        id(tensor): nn.Parameter(tensor.detach(), requires_grad=id(tensor) in read)
+        id(tensor): nn.Parameter(tensor.detach(), tensor.is_floating_point())
         for _, _, tensor in models.slots(analysis.model)
         if isinstance(tensor, nn.Parameter)
     }
@@ -123,13 +136,19 @@ def _loss_changes(
 
     def add(batch: Any, log: UndoLog) -> None:
         torch.set_grad_enabled(True)
-        value = loss(model, batch)
+        value = loss(model, nested.replace(batch, lambda x: x.clone() if x.is_inference() else x))
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise ModflowError("loss(model, batch) must return a tensor with one element.")
         wanted = [twins[key] for key in read]
         if not wanted:
             return
-        found = torch.autograd.grad(value, wanted, allow_unused=True) if value.requires_grad else ()
+        try:
+            found = torch.autograd.grad(value, wanted, allow_unused=True) if value.grad_fn else ()
+        except RuntimeError as error:
+            raise ModflowError(
+                f"The gradients of the loss cannot be computed: {error} If the model uses "
+                "activation checkpoints, turn them off or pass use_reentrant=False."
+            ) from error
         gradients = {key: x for key, x in zip(read, found, strict=False) if x is not None}
         if not gradients:
             raise ModflowError(
@@ -144,13 +163,12 @@ def _loss_changes(
             scores[group] += change.square()
 
     for count, batch in enumerate(batches, 1):  # noqa: B007
-        with torch.inference_mode(False):
-            dry_run(model, lambda log, batch=batch: add(batch, log))  # type: ignore[misc]
+        dry_run(model, partial(add, batch))
     return {group: (total / max(count, 1)).sqrt() for group, total in scores.items()}, count
 
 
 def _readers_of(group: Group) -> list[GroupMember]:
-    """Return the parameters whose zeros would silence a unit: its consumers, or else all."""
+    """Return a group's consumer parameters, or all its parameters if it has no consumer."""
     weights = [each for each in group.members if isinstance(each.state.tensor, nn.Parameter)]
     weights = [each for each in weights if each.state.tensor.is_floating_point()]
     return [each for each in weights if each.role == "consumer"] or weights
@@ -188,7 +206,7 @@ def _contributions(
             ) from error
         observer.finish_batch()
     scores = {group: _zeros(group) for group in groups}
-    by_number = {group.number: group for group in groups}
+    by_number, measured = {group.number: group for group in groups}, set()
     for reader, (squares, rows_seen) in observer.totals.items():
         axis, slots = found[reader]
         for key, rows in analysis.layout(axis).items():
@@ -196,6 +214,15 @@ def _contributions(
                 members = [x for x in _readers_of(group) if (id(x.state.tensor), x.dim) in slots]
                 mean_square = squares[torch.from_numpy(rows)].mean(1) / max(rows_seen, 1)
                 scores[group] += mean_square * sum(map(_squared_norms, members))
+                measured |= {group} if members else set()
+    if count and (others := [group for group in groups if group not in measured]):
+        scores |= {group: weight_norms(group) for group in others}
+        warnings.warn(
+            f"No weight reads the units of {some([repr(group.name) for group in others])} where "
+            "they can be measured, so their scores are their weight norms. Pass loss= to measure "
+            "them on the data.",
+            stacklevel=2,
+        )
     return {group: total.sqrt() for group, total in scores.items()}, count
 
 
@@ -244,6 +271,9 @@ def _squared_norms(member: GroupMember) -> Tensor:
     weight = member.state.tensor.detach()
     if weight.is_meta:
         return torch.zeros(len(member.rows), dtype=torch.float64, device="cpu")
+    if member.state.name.endswith("_orig"):  # `torch.nn.utils.prune` multiplies it by a mask.
+        mask = getattr(member.state.site.module, f"{member.state.name[:-5]}_mask", None)
+        weight = weight if mask is None else weight * mask
     slices = weight.movedim(member.dim, 0).reshape(weight.shape[member.dim], -1)
     dtype = torch.promote_types(slices.dtype, torch.float32)
     norms = torch.linalg.vector_norm(slices, dim=1, dtype=dtype).cpu().double()

@@ -21,6 +21,8 @@ def select_groups(analysis: ChannelAnalysis, record: Record, only: Any, skip: An
     The rank of a low-rank adapter is left out, unless a name or a glob in `only` matches it.
     """
     groups, wanted = analysis.groups, _patterns("only", only)
+    if not wanted and not isinstance(only, tuple):
+        raise ModflowError("only is empty, so there is nothing to prune. Leave it out for all.")
     chosen = {group for each in wanted for group in _matching(groups, record, each)}
     if wanted and all(group.fixed for group in chosen):
         first = next(group for group in groups if group in chosen)
@@ -54,7 +56,12 @@ def _matching(groups: list[Group], record: Record, pattern: str | type) -> list[
     paths: set[str | None] = set()
     with suppress(ModflowError):
         paths = {record.modules[at].path for at in select_modules(record, pattern)}
-    found = [group for group in groups if not paths.isdisjoint(_with_parents(group.name))]
+    found = [
+        group
+        for group in groups
+        if not paths.isdisjoint(_with_parents(group.name))
+        or (isinstance(pattern, str) and matches_glob(pattern, group.name))
+    ]
     if not found and isinstance(pattern, type):
         raise ModflowError(f"No group is named after a layer of the class {pattern.__name__}.")
     return found or [find_group(groups, pattern)]
@@ -73,7 +80,11 @@ def _adapter_ranks(analysis: ChannelAnalysis) -> Iterator[Group]:
     """
     run_axes, root = analysis.run_axes, analysis.run_axes.system.root
     pairs = [group for group in analysis.groups if not group.fixed and len(group.members) == 2]
-    mapped = {frozenset(map(root, state.axes[:2])) for state in run_axes.state.values()}
+    mapped = {
+        frozenset(map(root, state.axes[:2]))
+        for state in run_axes.state.values()
+        if len(state.axes) > 1
+    }
     computing = Counter(
         root(axis)
         for node in (run_axes.run.nodes if pairs else ())
