@@ -179,7 +179,7 @@ class _ConfigSearch:
             cause = str(outcome.error).partition("\n")[0].rstrip(".")
             raise _NoConfigError(f"a model built from the best candidate fails ({cause})")
         if found.other_branch:
-            raise _NoConfigError(f"the best candidate takes another branch {found.other_branch}")
+            raise _NoConfigError(f"the best candidate branches off {found.other_branch}")
         for node, (old, new) in lasting_changes(analysis, found).items():
             raise _NoConfigError(
                 f"with the best candidate, {node.name} in {analysis.run_axes.places[node]} would get "

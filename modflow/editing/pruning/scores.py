@@ -29,7 +29,7 @@ from modflow.editing.pruning.groups import ChannelAnalysis, Group, GroupMember
 from modflow.editing.pruning.roles import WeightSources
 from modflow.errors import ModflowError
 from modflow.record import Record
-from modflow.tracing import ops
+from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.facts import OpFacts, facts_of
 from modflow.tracing.inputs.example import from_data
 from modflow.tracing.modules.layers import walk
