@@ -294,6 +294,11 @@ def test_a_mask_that_pads_nothing_in_the_trace_is_still_used():
     assert_close(part(ids, mask), hooked(model, "encoder.layer.0", (ids, mask)))
 
 
+def test_a_trace_of_one_sample_gives_a_part_that_trains_a_batch_norm():
+    model, x = between(lambda m, y: m.norm(y), norm=nn.BatchNorm1d(4)), torch.randn(5, 4)
+    assert_close(standalone(model, size=(1, 4)).train()(x), model.train()(x))
+
+
 def test_a_branch_for_integer_inputs():
     part = standalone(large(lambda m, x: m.c(x / 255 if x.dtype == torch.uint8 else x)))
     assert part.double()(torch.ones(TOKENS).double()).dtype == torch.float64

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import fx, nn
@@ -74,9 +75,10 @@ class _Builder:
             models.set_training(model, run.mode == "train")
         self._is_training = model.training
         self._other_mode = "eval" if model.training else "train"
+        self._new_plan = partial(_plan, request, copier)
         self._subject = Subject(
             known=_known(model, example.named),
-            plan=_plan(request, copier),
+            plan=self._new_plan(),
             example=example,
             outputs=[place.name for place in request.ends],
             as_dict=request.as_dict,
@@ -98,7 +100,7 @@ class _Builder:
         self._ways = list(other_sizes(self._arguments))
 
     def build(self) -> fx.GraphModule:
-        own, other = settled_takes(self._subject, [None, self._other_mode])
+        own, other = self._takes()
         graph, reason = self._graph_of(own), None
         try:
             modes.merge_modes(graph, self._graph_of(other), is_training=self._is_training)
@@ -127,6 +129,20 @@ class _Builder:
                 stacklevel=2,
             )
         return module
+
+    def _takes(self) -> list[Take]:
+        """Record both modes: on a larger batch if need be, as a batch norm needs in training."""
+        subject, both = self._subject, [None, self._other_mode]
+        takes = settled_takes(subject, both)
+        if takes[1].error and self._ways:
+            example = subject.example
+            for name, given in self._ways[0][0].items():
+                example = example.with_argument(name, given)
+            larger = replace(subject, example=example, plan=self._new_plan())
+            retaken = settled_takes(larger, both)
+            if not any(take.error for take in retaken):
+                self._subject, takes = larger, retaken
+        return takes
 
     def _graph_of(self, take: Take) -> PartGraph:
         graph = follow_circumstances(self._subject, take)
