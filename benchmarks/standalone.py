@@ -9,6 +9,7 @@ Exits with 1 if any result is wrong or any check fails.
 
 import argparse
 import inspect
+import io
 import math
 import random
 import subprocess
@@ -145,6 +146,15 @@ def run_without_modflow(part, args, kwargs):
         return torch.load(path, weights_only=False)
 
 
+def can_be_saved(model):
+    """Tell whether torch can pickle the whole model. It refuses a parametrized module."""
+    try:
+        torch.save(model, io.BytesIO())
+    except Exception:
+        return False
+    return True
+
+
 def shapes(inputs):
     return [tensor.shape for tensor in oracle.tensors(inputs)]
 
@@ -175,6 +185,8 @@ def check(name):
     if part is not None:
         label = BATCH if found.get(BATCH) == (RIGHT, "") else TRACED
         found[LOADED] = verdict(partial(run_without_modflow, part, *inputs[label]), expected[label])
+        if found[LOADED][0] == FAILED and not can_be_saved(model):
+            found[LOADED] = AS_THE_MODEL, found[LOADED][1]
         part.train()
     model.train()  # This comes last, because it changes batch norm statistics.
     compare(TRAIN, *inputs[BATCH], run=partial(reseeded, call))
@@ -325,9 +337,7 @@ def main():
                 keys.setdefault(f"{outcome}: {why}", []).append(key)
         for text, shared in keys.items():
             print(f"{name}: {'; '.join(shared)}: {text}", flush=True)
-    outcomes = [RIGHT, REFUSED, FAILED, WRONG]
-    if options.compilers:
-        outcomes[2:2] = AS_THE_MODEL, UNLIKE_THE_MODEL
+    outcomes = [RIGHT, REFUSED, AS_THE_MODEL, UNLIKE_THE_MODEL, FAILED, WRONG]
     print(f"\n| of {len(names)} models | {' | '.join(outcomes)} |\n|---{'|---:' * len(outcomes)}|")
     for key, count in counts.items():
         print(f"| {key} | {' | '.join(str(count[outcome]) for outcome in outcomes)} |")

@@ -192,6 +192,14 @@ def test_a_reentrant_checkpoint_is_refused():
         modflow.trace(Net(body), SIZE).unit_scores([torch.ones(99, 4)], lambda m, x: m(x).sum())
 
 
+def test_a_group_that_the_loss_does_not_reach_is_named():
+    body = lambda m, x: (m.b(m.a(x)), m.d(m.c(x)))  # noqa: E731
+    traced = modflow.trace(linears(body, a=(4, 8), b=(8, 2), c=(4, 8), d=(8, 2)), SIZE)
+    with pytest.warns(UserWarning, match="no gradient to the weights of 'c'"):
+        scores = traced.unit_scores([torch.ones(SIZE)], lambda m, x: m(x)[0].sum())
+    assert any(scores["a"]) and not any(scores["c"])
+
+
 def test_masked_weights_do_not_count():
     model = mlp(4, 2, 2)
     model[0].weight.data[0] = 100

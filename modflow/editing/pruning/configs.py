@@ -182,8 +182,8 @@ class _ConfigSearch:
             raise _NoConfigError(f"the best candidate branches off {found.other_branch}")
         for node, (old, new) in lasting_changes(analysis, found).items():
             raise _NoConfigError(
-                f"with the best candidate, {node.name} in {analysis.run_axes.places[node]} would get "
-                f"{argument_text(new)} in place of {argument_text(old)}"
+                f"with the best candidate, {node.name} in {analysis.run_axes.places[node]} would "
+                f"get {argument_text(new)} in place of {argument_text(old)}"
             )
 
 

@@ -133,15 +133,17 @@ def _loss_changes(
     if mode := analysis.run_axes.run.mode:
         models.set_training(model, mode == "train")
     scores, count = {group: _zeros(group) for group in groups}, 0
+    reached = set[Group]()
 
     def add(batch: Any, log: UndoLog) -> None:
         torch.set_grad_enabled(True)
         value = loss(model, nested.replace(batch, lambda x: x.clone() if x.is_inference() else x))
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise ModflowError("loss(model, batch) must return a tensor with one element.")
-        wanted = [twins[key] for key in read]
-        if not wanted:
+        if not read:
             return
+        # Asking for every gradient makes a reentrant checkpoint raise instead of being passed over.
+        wanted = [twin for twin in twins.values() if twin.requires_grad]
         try:
             found = torch.autograd.grad(value, wanted, allow_unused=True) if value.grad_fn else ()
         except RuntimeError as error:
@@ -149,7 +151,8 @@ def _loss_changes(
                 f"The gradients of the loss cannot be computed: {error} If the model uses "
                 "activation checkpoints, turn them off or pass use_reentrant=False."
             ) from error
-        gradients = {key: x for key, x in zip(read, found, strict=False) if x is not None}
+        keys = [key for key, twin in twins.items() if twin.requires_grad]
+        gradients = {key: x for key, x in zip(keys, found, strict=False) if x is not None}
         if not gradients:
             raise ModflowError(
                 "The loss does not depend on the model's weights. It must call the model that it "
@@ -160,10 +163,17 @@ def _loss_changes(
             for member in (each for each in members if id(each.state.tensor) in gradients):
                 weight, gradient = member.state.tensor, gradients[id(member.state.tensor)]
                 change += _by_unit(member, _precise(weight.detach()) * gradient.to_dense())
+                reached.add(group)
             scores[group] += change.square()
 
     for count, batch in enumerate(batches, 1):  # noqa: B007
         dry_run(model, partial(add, batch))
+    if count and (others := [repr(group.name) for group in groups if group not in reached]):
+        warnings.warn(
+            f"The loss gives no gradient to the weights of {some(others)}, so their scores are "
+            "zero. Use a loss and batches that reach them, or leave them out with skip=.",
+            stacklevel=2,
+        )
     return {group: (total / max(count, 1)).sqrt() for group, total in scores.items()}, count
 
 
