@@ -141,8 +141,8 @@ def test_a_projection_stays_narrower_than_the_hidden_state():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda t: t.prune(), "exactly one way"),
-        (lambda t: t.prune(0.5, max_macs=9), "exactly one way"),
+        (lambda t: t.prune(), "in one way"),
+        (lambda t: t.prune(0.5, max_macs=9), "in one way"),
         (lambda t: t.prune(keep={}, round_to=8), "lists the units already"),
         (lambda t: t.prune(max_macs="1G"), "positive number"),
         (lambda t: t.prune(0.5, round_to=0), "whole number"),

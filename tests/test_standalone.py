@@ -400,9 +400,11 @@ def test_the_default_part_names_the_option():
     with pytest.raises(ModflowError, match="standalone=True"):
         torch.jit.script(part)
     with pytest.raises(ModflowError, match="standalone=True"):
-        torch.export.export(part, (x,), dynamic_shapes={"args": ({0: torch.export.Dim("n")},)})
-    with pytest.raises(Exception, match="standalone=True" * (torch.__version__ >= "2.7") or None):
-        torch.compile(part, fullgraph=True, backend="eager")(x)
+        shapes = {"args": ({0: torch.export.Dim("n")},)}
+        torch.export.export(part, (x,), dynamic_shapes=shapes, strict=False)
+    if torch.__version__ >= "2.7":  # Before that, the compiler passes on no reason.
+        with pytest.raises(Exception, match="standalone=True"):
+            torch.compile(part, fullgraph=True, backend="eager")(x)
 
 
 @pytest.mark.parametrize("cut", ["model.layers.0", "model.layers.1.self_attn.o_proj"])

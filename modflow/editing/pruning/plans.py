@@ -40,8 +40,8 @@ class PlanOptions:
         """Raise unless exactly one of a ratio, a budget and `keep` says how much to prune."""
         if (self.ratio is not None) + bool(self.budgets) + (keep is not None) != 1:
             raise ModflowError(
-                "Say how much to prune in exactly one way: ratio=, such as 0.25, a budget in "
-                "max_macs= or max_params=, or for prune keep=, such as a plan from pruning_plan()."
+                "Say how much to prune in one way: give either ratio=, such as 0.25, or a budget in "
+                "max_macs= or max_params=, or to prune keep=, such as a plan from pruning_plan()."
             )
         chooses = self.scores is not None or self.round_to != 1 or self.only or self.skip
         if keep is not None and chooses:
@@ -82,11 +82,11 @@ def validate_units_by_group(groups: list[Group], given: Any, option: str) -> dic
                 f"The channels of {name!r} cannot change: {group.fixed}. "
                 f"Leave this group out of {option}."
             )
-        found[group] = _validate_units(group, units)
+        found[group] = _validate_units(group, units, "keep" if option == "keep" else "reset")
     return found
 
 
-def _validate_units(group: Group, given: Any) -> list[int]:
+def _validate_units(group: Group, given: Any, verb: str) -> list[int]:
     """Return some units as a list of integers. `given` may also be a tensor or an array."""
     name = group.name
     try:
@@ -100,7 +100,8 @@ def _validate_units(group: Group, given: Any) -> list[int]:
         ) from None
     if missing := [unit for unit in units if not 0 <= unit < group.size]:
         raise ModflowError(
-            f"Group {name!r} has units 0 to {group.size - 1}, so it has no unit {missing[0]}."
+            f"Group {name!r} has units 0 to {group.size - 1}, so it cannot {verb} unit "
+            f"{missing[0]}."
         )
     return units
 

@@ -15,10 +15,11 @@ are *opened*: the code of their `forward` is recorded in the graph. Every other 
     ...     def forward(self, x):
     ...         return self.b(self.a(self.stem(x).view(len(x), -1, 2)))
     >>> part = modflow.trace(Net(), (1, 4)).extract("a", standalone=True)
-    >>> [node.target for node in part.graph.nodes]
-    ['x', 'stem', 'size', 'view', 'a', 'output']
+    >>> [node.target for node in part.graph.nodes if node.op != "call_function"]
+    ['x', 'stem', 'dim', 'size', 'view', 'a', 'output']
 
-`Net` is opened, `stem` is whole, and `len(x)` has become a node. The files, in the order of use:
+`Net` is opened, `stem` is whole, and `len(x)` has become a node. `dim` serves an assertion on the
+number of dimensions. The files, in the order of use:
 
     build.py        the entry point, and the error that names cuts nearby
     plan.py         which modules to open, and which helper functions to keep whole
