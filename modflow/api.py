@@ -1,19 +1,22 @@
-"""Define the public functions: `layer_graph`, `trace`, `load` and `diff`.
+"""Define the public functions: `layer_graph`, `trace`, `load`, `diff`, `match` and `compare`.
 
-The tracer is imported only when a model is traced, so `load` and `diff` work without torch.
+The tracer is imported only when a model is traced, so `load`, `diff` and `match` need no torch.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
-from modflow.analysis.diff import Diff, compare
+from modflow.analysis.diff import Diff, find_diff
+from modflow.analysis.matching.pairing import Pairing
 from modflow.errors import ModflowError, check_choice
 from modflow.formats import json_format
 from modflow.graph import Depth, Fold, LayerGraph, from_record, view_of
 from modflow.options import IGNORABLE, Limits, ViewOptions, check_flag
+from modflow.porting.results import Comparison, Match
 from modflow.record import Record
 from modflow.traced import Trace
 from modflow.undo import without_collections
@@ -181,7 +184,89 @@ def diff(
     for aspect in ignored:
         check_choice("Each of ignore", aspect, IGNORABLE)
     check_flag("renames", renames)
-    return compare(view_of(a), view_of(b), ignored, renames=renames)
+    return find_diff(view_of(a), view_of(b), ignored, renames=renames)
+
+
+def match(
+    a: LayerGraph | Trace, b: LayerGraph | Trace, *, given: Mapping[str, str] | None = None
+) -> Match:
+    """Pair the layers and loose parameters of two implementations of one model by their wiring.
+
+    Names, nesting, classes and the order of calls play no part, and no weights are needed.
+
+    Args:
+        a, b: Graphs or traces, made with an input.
+        given: Known pairs, as `{node of a: node of b}`, for where the wiring leaves a choice.
+
+    Returns:
+        A `Match`, whose `convert` ports a state dict from the first model to the second.
+
+    Example:
+        >>> import modflow, torch
+        >>> from torch import nn
+        >>> a = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+        >>> b = nn.Sequential(nn.Conv1d(4, 8, 1), nn.Sequential(nn.ReLU(), nn.Conv1d(8, 2, 1)))
+        >>> found = modflow.match(modflow.trace(a, (1, 4)), modflow.trace(b, (1, 4, 1)))
+        >>> found.pairs
+        [(['0'], ['0']), (['2'], ['1.1'])]
+        >>> b.load_state_dict(found.convert(a.state_dict()))
+        <All keys matched successfully>
+    """
+    records = []
+    for each in (a, b):
+        if not isinstance(each, LayerGraph | Trace):
+            raise ModflowError(
+                f"match takes graphs or traces, not a {type(each).__name__}. Pass a model as "
+                "modflow.trace(model, input_size)."
+            )
+        records.append(each._record if isinstance(each, Trace) else view_of(each).record)
+        records[-1].require_ops("match")
+    if not isinstance(given, Mapping | None):
+        raise ModflowError("given maps nodes of the first model to nodes of the second, as a dict.")
+    pairing = without_collections(lambda: Pairing(records[0], records[1], given or {}))
+    return Match(pairing, b._facts.model.state_dict if isinstance(b, Trace) else dict)
+
+
+def compare(
+    a: Trace, b: Trace, input_data: Any = None, tolerance: float | None = None
+) -> Comparison:
+    """Run two implementations of one model on the same input, and find where their results part.
+
+    Both run in eval mode, with their weights as they are now, and are left as they were.
+
+    Args:
+        a, b: Traces of models that have weights.
+        input_data: The input, as `trace` takes it for the first model. The default is the traced.
+        tolerance: The relative error above which a pair disagrees. By default it follows the
+            dtypes, and the error that has built up before the pair.
+
+    Returns:
+        A `Comparison`, whose `first` is the earliest pair of layers that disagrees, or None.
+
+    Example:
+        >>> import modflow
+        >>> from torch import nn
+        >>> first, second = nn.Linear(4, 8), nn.Linear(8, 2)
+        >>> a = modflow.trace(nn.Sequential(first, nn.ReLU(), second), (1, 4))
+        >>> b = modflow.trace(nn.Sequential(first, nn.GELU(), second), (1, 4))
+        >>> modflow.compare(a, b).first.a, modflow.compare(a, a).first
+        ('2', None)
+    """
+    for each in (a, b):
+        if not isinstance(each, Trace):
+            raise ModflowError(
+                f"compare runs the models, so it takes traces and not a {type(each).__name__}. "
+                "Make them with modflow.trace(model, input_size)."
+            )
+        each._record.require_ops("compare")
+    is_number = isinstance(tolerance, Real) and not isinstance(tolerance, bool)
+    if tolerance is not None and not (is_number and tolerance >= 0):
+        raise ModflowError(f"tolerance is a relative error such as 1e-3, not {tolerance!r}.")
+    from modflow.editing.models import keeping_thread_state  # imports torch
+    from modflow.porting.comparing import compare
+
+    arguments = a._outcome, b._outcome, input_data, tolerance, a._limits
+    return keeping_thread_state(lambda: compare(*arguments))
 
 
 def _trace(

@@ -40,7 +40,9 @@ def _from_version_1(document: Document) -> None:
 
 
 def _from_version_2(document: Document) -> None:
-    """Add the `source` column of version 3."""
+    """Add the `source` and `unsaved` columns of version 3."""
+    for row in document["modules"]:
+        row["unsaved"] = None
     for table in ("calls", "steps", "operations"):
         for row in document[table] or ():
             row["source"] = None

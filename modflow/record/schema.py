@@ -85,6 +85,7 @@ _TABLES: dict[str, tuple[Callable[..., Any], dict[str, Reader]]] = {
             "buffers": many(COUNT),
             "names": optional(many(TEXT)),
             "forward_class": optional(COUNT),
+            "unsaved": optional(many(TEXT)),
         },
     ),
     "weights": (Weight, _WEIGHT),

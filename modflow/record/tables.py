@@ -4,8 +4,8 @@ Rows refer to each other by index, and a parent or a source always comes before 
 to it. `modules`, `weights` and `buffers` describe the model. `calls`, `steps` and `operations`
 describe the run: its module calls, its layers with the ops between them, and all of its ops.
 
-Files of version 1 lack dtypes and `operations`, and those before version 3 lack `source`. These are
-then None.
+Files of version 1 lack dtypes and `operations`, and those before version 3 lack `source` and
+`unsaved`. These are then None.
 """
 
 from __future__ import annotations
@@ -48,6 +48,7 @@ class Module:
     # the attribute names of `weights`, followed by those of `buffers`
     names: tuple[str, ...] | None
     forward_class: int | None  # the index in `classes` of the class that defines `forward`
+    unsaved: tuple[str, ...] | None = None  # the names of the buffers that `state_dict` leaves out
 
     @property
     def type(self) -> str:

@@ -30,7 +30,7 @@ from modflow.views.view import View, build, op_names
 Changes = dict[str, tuple[Any, Any]]
 
 
-def compare(a: View, b: View, ignore: Collection[str], *, renames: bool) -> Diff:
+def find_diff(a: View, b: View, ignore: Collection[str], *, renames: bool) -> Diff:
     """Return the difference from `a` to `b`. `modflow.diff` explains the options.
 
     The default views of both traces are compared, whichever views are passed.
@@ -40,7 +40,7 @@ def compare(a: View, b: View, ignore: Collection[str], *, renames: bool) -> Diff
     a, b = (build(graph, v.record, ViewOptions(), v.limits) for graph, v in ((old, a), (new, b)))
     tolerance = Tolerance(a.record, b.record, ignore)
 
-    likely = find_renames(old, new)
+    likely = find_renames(old, new, a.record, b.record)
     renamed = likely if renames or "names" in ignore else {}
     taken = set(renamed.values())
     common = {n: renamed.get(n, n) for n in old if n in renamed or (n in new and n not in taken)}

@@ -230,8 +230,8 @@ def _describe_difference(
         values = [each.arguments.get(key, "default") for each in (old, new)]
         if not tolerance.same(*map(without_brackets, values)):
             return (
-                f"{name} {key}={_argument_text(values[0])}",
-                f"{name} {key}={_argument_text(values[1])}",
+                f"{name} {key}={argument_text(values[0])}",
+                f"{name} {key}={argument_text(values[1])}",
             )
     for first, second, word in (
         (old.operands, new.operands, "of"),
@@ -266,12 +266,12 @@ def _with_gradients(row: Operation) -> str:
     return row.name + ("" if row.grad_enabled and not row.detaches else " without gradients")
 
 
-def _argument_text(value: Any) -> str:
+def argument_text(value: Any) -> str:
     """Return a short text for an argument as the record stores it, such as `(1, 2)` or `1:5`."""
     if isinstance(value, list):
-        return shorten(f"({', '.join(map(_argument_text, value))})", _LONGEST_VALUE)
+        return shorten(f"({', '.join(map(argument_text, value))})", _LONGEST_VALUE)
     if isinstance(value, dict) and "slice" in value:
         return ":".join(
-            "" if part is None else _argument_text(part) for part in value["slice"]
+            "" if part is None else argument_text(part) for part in value["slice"]
         ).removesuffix(":")
     return "a tensor" if isinstance(value, dict) else str(value)

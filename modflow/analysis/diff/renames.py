@@ -1,8 +1,8 @@
 """Pair the nodes and module calls of two models whose names may differ.
 
-Nodes that lost their name are first paired by their attributes: if both models have equally many
-unpaired nodes of one type and configuration, these are paired in execution order. The pairs show
-which prefixes were replaced, and the commonest replacements then pair the nodes that also changed.
+Nodes are paired by their wiring, as `modflow.match` pairs them. That leaves out a node whose size
+has changed. But the pairs show which prefixes were replaced, and the commonest replacements then
+pair such nodes too.
 
 After wrapping a model in `DataParallel`, `conv1` pairs with `module.conv1`. That gives the
 replacement of "" by "module.", which pairs `fc` with `module.fc` even if its size has changed.
@@ -11,48 +11,56 @@ replacement of "" by "module.", which pairs `fc` with `module.fc` even if its si
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 
 import networkx as nx
-from ubelt import group_items
 
-from modflow.record import common_parts
+from modflow.analysis.matching.pairing import Pairing
+from modflow.record import Record, common_parts
 from modflow.views.view import View
 
 _MOST_RULES = 16  # The most prefix replacements that are tried.
 
 
-def find_renames(old: nx.DiGraph[str], new: nx.DiGraph[str]) -> dict[str, str]:
-    """Return `{old name: new name}` for the nodes that seem to have been renamed."""
-    is_reused = {
-        node for node in old if node in new and _pairing_key(old, node) != _pairing_key(new, node)
-    }
-    lost = [node for node in old if node not in new]
-    if not lost:
+def find_renames(
+    old: nx.DiGraph[str], new: nx.DiGraph[str], a: Record, b: Record
+) -> dict[str, str]:
+    """Return `{old name: new name}` for the renamed nodes of the graphs of `a` and `b`."""
+    if all(node in new for node in old):
         return {}
     # Wrapping `0, 1` in a Sequential gives `0.0, 0.1`, and a new layer may then be called `1`.
-    lost = [node for node in old if node not in new or node in is_reused]
-    found = {node: None for node in new if node not in old or node in is_reused}
-    candidates = group_items(found, lambda node: _pairing_key(new, node))
-    pairs: dict[str, str] = {}
-    for key, nodes in group_items(lost, lambda node: _pairing_key(old, node)).items():
-        if len(nodes) == len(candidates.get(key, ())):
-            pairs.update(zip(nodes, candidates[key], strict=True))
-    taken = set(pairs.values())
-    for (before, after), _ in Counter(map(moved_prefix, pairs, pairs.values())).most_common(
+    kept = {x for x in old if x in new and _pairing_key(old, x) == _pairing_key(new, x)}
+    pairs = _by_wiring(a, b, ())
+    if len(pairs) < max(len(old), len(new)) and any(pairs.get(node) != node for node in kept):
+        pairs = _by_wiring(a, b, kept)  # Layers came or went, and the names tell which.
+        pairs = {x: y for x, y in pairs.items() if kept.isdisjoint((x, y))} | {x: x for x in kept}
+    lost, taken = [node for node in old if node not in pairs], set(pairs.values())
+    moved = {before: after for before, after in pairs.items() if before != after}
+    for (before, after), _ in Counter(map(moved_prefix, moved, moved.values())).most_common(
         _MOST_RULES
     ):
         for node in lost:
             name = after + node.removeprefix(before)
-            if (
-                node not in pairs
-                and node.startswith(before)
-                and name in found
-                and name not in taken
-            ):
+            if node not in pairs and node.startswith(before) and name in new and name not in taken:
                 pairs[node] = name
                 taken.add(name)
-    return {node: pairs[node] for node in lost if pairs.get(node, node) != node}
+    return {node: pairs[node] for node in old if pairs.get(node, node) != node}
+
+
+def _by_wiring(a: Record, b: Record, kept: Collection[str]) -> dict[str, str]:
+    """Return the nodes that have one partner each. Those in `kept` are their own partners."""
+    pairing = Pairing(a, b, {node: node for node in kept}, skips_unfit=True)
+    pairs = {
+        a.steps[ours[0]].name: b.steps[theirs[0]].name
+        for ours, theirs in pairing.guessed_pairs
+        if len(ours) == len(theirs) == 1
+    }
+    for kind in ("input", "output"):
+        before, after = ([step.name for step in x.steps if step.kind == kind] for x in (a, b))
+        lost, found = [x for x in before if x not in after], [x for x in after if x not in before]
+        pairs |= {name: name for name in before if name in after}
+        pairs |= dict(zip(lost, found, strict=True)) if len(lost) == len(found) else {}
+    return pairs
 
 
 def moved_prefix(old: str, new: str) -> tuple[str, str]:
@@ -91,6 +99,6 @@ def common_calls(a: View, b: View, common: Mapping[str, str]) -> dict[int, int]:
 
 
 def _pairing_key(graph: nx.DiGraph[str], node: str) -> Hashable:
-    """Return the attributes by which a node is recognized under another name."""
+    """Return the attributes by which a node is recognized as the one that had its name."""
     facts = graph.nodes[node]
     return facts["kind"], facts["type"], facts["config"], facts["params"], facts["call"]

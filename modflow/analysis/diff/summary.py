@@ -117,6 +117,9 @@ def _unpaired_modules(
     """Group the `nodes` that only `record` has by the outermost module that `other` lacks."""
     types = {module.path: module.type for module in record.modules}
     common = {module.path for module in other.modules}
+    for node in graph.nodes.keys() - set(nodes):  # A module that holds a renamed node is not lost.
+        parts = (graph.nodes[node]["path"] or "").split(".")
+        common.update(".".join(parts[:end]) for end in range(1, len(parts) + 1))
 
     def outermost(node: str) -> str:
         parts = (graph.nodes[node]["path"] or "").split(".")

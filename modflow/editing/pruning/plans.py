@@ -40,8 +40,8 @@ class PlanOptions:
         """Raise unless exactly one of a ratio, a budget and `keep` says how much to prune."""
         if (self.ratio is not None) + bool(self.budgets) + (keep is not None) != 1:
             raise ModflowError(
-                "Say how much to prune in one way: give either ratio=, such as 0.25, or a budget in "
-                "max_macs= or max_params=, or to prune keep=, such as a plan from pruning_plan()."
+                "Say how much to prune in one way: give either ratio=, such as 0.25, a budget in "
+                "max_macs= or max_params=, or for prune keep=, such as a plan from pruning_plan()."
             )
         chooses = self.scores is not None or self.round_to != 1 or self.only or self.skip
         if keep is not None and chooses:

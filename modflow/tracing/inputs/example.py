@@ -103,7 +103,7 @@ class Example:
         Args:
             execution: The devices on which accelerate's hooks run the model, if it has any.
         """
-        device = execution[0] if execution else _dtype_and_device(modules)[1]
+        device = execution[0] if execution else dtype_and_device(modules)[1]
         given = self.args, self.kwargs
         if device is None or not all(tensor.is_cpu for tensor in nested.tensors_in(given)):
             return self
@@ -151,7 +151,7 @@ class Example:
         self.names = positional_names(parameters_of(modules[0], self.method), len(self.args))
         if twice := set(self.names) & set(self.kwargs):
             raise ModflowError(f"{min(twice)!r} is given both by position and in input_kwargs.")
-        floats, device = _dtype_and_device(modules)
+        floats, device = dtype_and_device(modules)
         self.device = device or self.device
         generated = {key: item for key, item in self.named.items() if isinstance(item, Generated)}
         given = _dtypes_by_name(dtypes, list(generated))
@@ -236,7 +236,7 @@ def _shape(size: Any) -> Shape:
     )
 
 
-def _dtype_and_device(modules: list[nn.Module]) -> tuple[torch.dtype, torch.device | None]:
+def dtype_and_device(modules: list[nn.Module]) -> tuple[torch.dtype, torch.device | None]:
     """Return the dtype of the model's first float weight, and the device of its first real one.
 
     8-bit floats are passed over. The fallbacks are torch's default dtype, and None for the device.

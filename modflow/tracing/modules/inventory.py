@@ -55,6 +55,7 @@ def tables(
             own_buffers,
             tuple(names),
             forward_class,
+            tuple(sorted(getattr(module, torch_compat.UNSAVED_BUFFERS, ()))) if own_buffers else (),
         )
         modules.append(row)
     for facts in map(facts_of, attribute_nodes):
