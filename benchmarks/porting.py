@@ -1,7 +1,7 @@
 """Port weights between libraries, and prove the result: python -m benchmarks.porting [GLOB ...]
 
 Each family's weights are converted in every direction, loaded strictly, and both outputs compared
-with torch alone. `compare` must then find no divergence. With --scrambled, each zoo model is
+with torch alone. `compare` must come to the same verdict. With --scrambled, each zoo model is
 matched with its own graph under random names. With --speed it times two weightless Llamas.
 Exits with 1 if any result is wrong.
 """
@@ -26,6 +26,8 @@ from benchmarks.isolation import over_zoo
 from benchmarks.pruning import calibrate, randomize
 
 SAME, REFUSED, DIFFERENT = "same output", "refused", "other output"
+# By the outcome, and by whether `compare` names a divergence.
+_WRONG_VERDICTS = {(SAME, True): "false alarm", (DIFFERENT, False): "missed divergence"}
 
 
 def port(family):
@@ -146,10 +148,10 @@ def main():
         for name, found in over_zoo(port, names, options.jobs, batch=4):
             rows = {"": ("failed", found, 0)} if isinstance(found, str) else found
             for direction, (outcome, why, error) in rows.items():
-                counts["false alarm" if outcome == SAME and why else outcome] += 1
+                counts[_WRONG_VERDICTS.get((outcome, bool(why)), outcome)] += 1
                 print(f"{name}, {direction}: {outcome}, error {error:.1g} {why}", flush=True)
     print(*(f"{outcome}: {count}" for outcome, count in counts.items()), sep="\n")
-    return int(any(counts[outcome] for outcome in ("wrong", "failed", "false alarm", DIFFERENT)))
+    return int(any(counts[outcome] for outcome in ("wrong", "failed", *_WRONG_VERDICTS.values())))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from modflow.analysis.diff import Diff, find_diff
 from modflow.analysis.matching.pairing import Pairing
 from modflow.errors import ModflowError, check_choice
-from modflow.formats import json_format
+from modflow.formats import json_format, saving
 from modflow.graph import Depth, Fold, LayerGraph, from_record, view_of
 from modflow.options import IGNORABLE, Limits, ViewOptions, check_flag
 from modflow.porting.results import Comparison, Match
@@ -184,7 +184,7 @@ def diff(
     for aspect in ignored:
         check_choice("Each of ignore", aspect, IGNORABLE)
     check_flag("renames", renames)
-    return find_diff(view_of(a), view_of(b), ignored, renames=renames)
+    return find_diff(view_of(a), view_of(b), ignored, renames=renames).drawable(saving.save_diff)
 
 
 def match(

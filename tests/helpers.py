@@ -47,6 +47,14 @@ class Residual(nn.Module):
         return x + self.act(self.fc(self.norm(x)))
 
 
+def changed_blocks():
+    """The diff of six blocks: another activation, a lost norm, a frozen layer and a new head."""
+    old, new = (nn.Sequential(*(Residual() for _ in range(6))) for _ in range(2))
+    new[1].act, new[3].norm = nn.Tanh(), nn.Identity()
+    new[4].fc.requires_grad_(False)
+    return modflow.diff(*(modflow.layer_graph(x, SIZE) for x in (old, new.append(nn.Linear(4, 4)))))
+
+
 def edges(graph):
     """As "x>a a>b b>out"."""
 

@@ -1,8 +1,10 @@
 """What `diff` sees, and what it must not."""
 
+import json
 import pickle
 import re
 import runpy
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -10,7 +12,8 @@ from torch import nn
 from torch.nn import functional
 
 import modflow
-from tests.helpers import ROOT, SIZE, Net, Residual, large, weightless
+from modflow.cli.main import main
+from tests.helpers import ROOT, SIZE, Net, Residual, changed_blocks, large, weightless
 
 
 def graph(model, size=SIZE, **options):
@@ -354,3 +357,29 @@ def test_blocks_that_are_called_from_different_lines_are_repeats():
     found = graph(Net(unrolled, "", layers=nn.ModuleList(nn.Linear(4, 4) for _ in range(3))))
     assert len({found.nodes[f"layers.{at}"]["source"] for at in range(3)}) == 3
     assert "layers.[0-2]" in found.to_text(collapse=True)
+
+
+def test_a_picture_marks_the_changes_and_closes_the_rest(tmp_path):
+    pytest.importorskip("pygraphviz")
+    (found := changed_blocks()).save(tmp_path / "diff.svg")
+    root = ElementTree.parse(tmp_path / "diff.svg").getroot()
+    tiles = [
+        " ".join(x.itertext()).split()[1:] for x in root.iter() if "tile" in x.get("class", "")
+    ]
+    marked = [tile[:2] for tile in tiles if tile[0] in "+-~"]
+    assert marked == [["~", "fc"], ["-", "norm"], ["~", "fc"], ["+", "6"]]
+    assert ["0", "Residual"] in [tile[:2] for tile in tiles] and "frozen" in tiles[-4]
+    assert pickle.loads(pickle.dumps(found)) == found
+    with pytest.raises(modflow.ModflowError, match="diff again"):
+        pickle.loads(pickle.dumps(found)).save(tmp_path / "diff.svg")
+    with pytest.raises(modflow.ModflowError, match=r"Use one of \.html, \.svg"):
+        found.save(tmp_path / "diff.json")
+
+
+def test_the_command_draws_a_diff(tmp_path, capsys):
+    old, new, page = (str(tmp_path / name) for name in ("old.json", "new.json", "diff.html"))
+    graph(nn.Sequential(Residual())).save(old)
+    graph(nn.Sequential(Residual(act=nn.Tanh()))).save(new)
+    assert main(["diff", old, new, "-o", page, "--json"]) == 1
+    assert list(json.loads(capsys.readouterr().out)["changed"]) == ["0.fc"]
+    assert "ops relu, add \\u2192 tanh, add" in (tmp_path / "diff.html").read_text("utf-8")

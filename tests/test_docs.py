@@ -78,4 +78,4 @@ def test_notebooks(path):
     if "pretrained" not in path.read_text("utf-8"):  # those need a hub, and are stored as run
         nbclient.NotebookClient(notebook, timeout=240).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    assert any("parameters" in output.get("text", "") for output in outputs)
+    assert outputs and not any(output.output_type == "error" for output in outputs)

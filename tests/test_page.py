@@ -7,7 +7,7 @@ import pytest
 
 import modflow
 from benchmarks import networks
-from tests.helpers import ROOT, SIZE, Net, hostile_graph, torchvision_graph
+from tests.helpers import ROOT, SIZE, Net, changed_blocks, hostile_graph, torchvision_graph
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 
@@ -284,3 +284,15 @@ def test_users_text_stays_text(show):
     assert "</script><script>alert(1)</script>" in page.inner_text("#details h2")
     assert "<b>" in page.locator(".tile title").nth(1).text_content()  # where the name is cut off
     assert (page.locator("script").count(), page.locator("b").count()) == (2, 0)
+
+
+def test_the_page_of_a_diff_steps_through_the_changes(show):
+    page = show(changed_blocks())
+    assert names(page, ".tile.changed") == ["1.fc", "4.fc"] and "0" in names(page, ".tile.closed")
+    visited = []
+    for key in "nnnnnp":
+        page.keyboard.press(key)
+        visited.append(selection(page))
+        assert page.evaluate(IN_SIGHT, ".selected")
+    assert visited == ["1.fc", "3.norm", "4.fc", "6", "1.fc", "6"]
+    assert page.inner_text("#changes") == "4 of 4" and page.locator(".edge.removed").count() > 1

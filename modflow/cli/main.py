@@ -59,14 +59,32 @@ def _run(args: Namespace) -> tuple[str, int]:
         return _show(args), 0
     if args.command == "channels":
         return _answer_text(_channels(args), args), 0
-    graph = _graph(args.model, args)
-    graphs = [graph, _graph(args.other, args)] if args.command == "diff" else [graph]
-    _print_notes(*graphs)
     if args.command == "diff":
-        difference = api.diff(graphs[0], graphs[1], ignore=args.ignore, renames=args.renames)
-        text = json.dumps(difference.to_dict()) if args.json else str(difference)
-        return text, 1 if difference else 0
-    return _answer_text(answer(graph, args), args), 0
+        return _diff(args)
+    graphs = [_graph(spec, args) for spec in (args.model, *_others(args))]
+    _print_notes(*graphs)
+    if args.command == "match":
+        found = api.match(graphs[0], graphs[1], given=dict(args.given))
+        return json.dumps(found.to_dict()) if args.json else str(found), 0
+    return _answer_text(answer(graphs[0], args), args), 0
+
+
+def _others(args: Namespace) -> list[str]:
+    """Return the second model of a subcommand that takes two."""
+    return [args.other] if "other" in args else []
+
+
+def _diff(args: Namespace) -> tuple[str, int]:
+    """Compare two models, draw the result to each `--output`, and return its text and status."""
+    for path in args.output:
+        saving.check_destination(path, saving.DIFF_SUFFIXES)
+    graphs = _graph(args.model, args), _graph(args.other, args)
+    _print_notes(*graphs)
+    difference = api.diff(*graphs, ignore=args.ignore, renames=args.renames)
+    for path in args.output:
+        difference.save(path)
+        _print_to_stderr(f"wrote {path}")
+    return json.dumps(difference.to_dict()) if args.json else str(difference), int(bool(difference))
 
 
 def _answer_text(found: Answer, args: Namespace) -> str:
@@ -140,7 +158,7 @@ def _graph(spec: str, args: Namespace) -> LayerGraph:
         return graph
     is_default = (args.mode, args.run, args.layers) == ("eval", "auto", "stateful")
     is_given = args.input or args.dtype or args.arg or args.kwarg or args.method
-    if args.command != "diff" and (is_given or not is_default):
+    if not _others(args) and (is_given or not is_default):
         raise ModflowError(
             f"{spec} is a saved graph, so options for the model and its input do not "
             "apply. Leave them out, or trace the model again."

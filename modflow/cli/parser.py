@@ -66,6 +66,11 @@ COMMANDS: dict[str, tuple[str, tuple[str, ...], str]] = {
         ("other",),
         "net.json model.py:Net -i 1,8",
     ),
+    "match": (
+        "pair the layers of two implementations of one model",
+        ("other",),
+        "torchvision:vit_b_16 timm:vit_base_patch16_224 -i 1,3,224,224",
+    ),
 }
 
 
@@ -159,6 +164,23 @@ def _add_question_options(name: str, command: argparse.ArgumentParser) -> None:
             help="what may differ; repeatable",
         )
         add("--renames", action="store_true", help="pair layers that differ only in name")
+        add(
+            "-o",
+            "--output",
+            action="append",
+            default=[],
+            metavar="FILE",
+            help="also draw the difference as .html, .svg, .png or .pdf; repeatable",
+        )
+    elif name == "match":
+        add(
+            "--given",
+            action="append",
+            default=[],
+            nargs=2,
+            metavar=("A", "B"),
+            help="a node of MODEL and its partner in OTHER, to decide a choice; repeatable",
+        )
 
 
 def depth(text: str) -> int | str:

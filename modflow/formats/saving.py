@@ -8,16 +8,19 @@ from __future__ import annotations
 import os
 import secrets
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import networkx as nx
 
+from modflow.analysis.diff import Changes
 from modflow.errors import ModflowError, suggestion
 from modflow.formats import graphml, json_format
 from modflow.options import check_flag
 from modflow.render.colors import ColorBy, Measure
 from modflow.render.layout import Layout
+from modflow.render.merged import merged_graph, with_unchanged_closed
 from modflow.render.page.document import to_html
 from modflow.render.picture import fitting, graphviz, mermaid
 from modflow.render.picture.dot import to_dot
@@ -29,6 +32,7 @@ from modflow.views.view import View
 PICTURES = (".svg", ".png", ".pdf")
 COLORED = (".dot", ".mmd", ".html", *PICTURES)
 SUFFIXES = (".json", ".graphml", ".txt", *COLORED)
+DIFF_SUFFIXES = (".html", *PICTURES)
 
 
 def save(
@@ -67,16 +71,23 @@ def save(
     _write_atomically(Path(path).expanduser(), content)
 
 
-def check_destination(path: str | os.PathLike[str]) -> str:
+def save_diff(changes: Changes, path: str | os.PathLike[str]) -> None:
+    """Draw the difference between two models as a picture or a page (`Diff.save`)."""
+    is_page = check_destination(path, DIFF_SUFFIXES) == ".html"
+    graph = merged_graph(changes)
+    save(graph if is_page else with_unchanged_closed(graph), None, path, collapse=True)
+
+
+def check_destination(path: str | os.PathLike[str], suffixes: Sequence[str] = SUFFIXES) -> str:
     """Return the path's suffix in lower case. Raise if it is no format or the folder is missing."""
     if not isinstance(path, str | os.PathLike):
         raise ModflowError(f"save takes a path such as 'net.graphml', not {path!r}.")
     target = Path(path).expanduser()
     suffix = target.suffix.lower()
-    if suffix not in SUFFIXES:
+    if suffix not in suffixes:
         raise ModflowError(
             f"The suffix of {os.fspath(path)!r} names no format. "
-            f"Use one of {', '.join(SUFFIXES)}.{suggestion(suffix, SUFFIXES)}"
+            f"Use one of {', '.join(suffixes)}.{suggestion(suffix, suffixes)}"
         )
     if not os.path.isdir(target.parent):
         raise ModflowError(

@@ -73,11 +73,13 @@ def checks_of(pairing: Pairing) -> list[Check]:
 def _node_checks(pairing: Pairing) -> Iterator[Check]:
     a, b = pairing.wirings
     for ours, theirs in pairing.alignment.pairs:
+        if len(ours) > 1 or len(theirs) > 1:
+            continue  # Nothing tells which channels belong together, so the next layer decides.
         node = a.nodes[ours[0]]
         # The values decide a choice that the wiring leaves.
         tied = [at for left, right in pairing.alignment.choices if ours[0] in left for at in right]
         options = []
-        for other in (b.nodes[at] for at in tied or theirs[:1]):
+        for other in (b.nodes[at] for at in tied or theirs):
             is_weight = any(_is_weight(*each) for each in ((a, node), (b, other)))
             if node.key == other.key:
                 options.append((_probe(a, node, is_weight), _probe(b, other, is_weight)))

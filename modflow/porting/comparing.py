@@ -123,15 +123,15 @@ def _compare(a: _Run, b: _Run, tolerance: float | None) -> tuple[int, Comparison
     rounding = max(_rounding(a), _rounding(b))
     at = _first_failure(seen, pairing.a, tolerance, rounding)
     errors: dict[str, float] = {}
-    nodes = {step.name for step in a.record.steps}
     for check in seen:
         error = (
             math.inf
             if check.error is None and at is not None and check is seen[at]
             else check.error
         )
-        if error is not None and (name := check.best[0].name) in nodes:
-            errors[name] = max(error, errors.get(name, 0))
+        names = [check.best[0].name] if check.node is None else pairing.a.names([check.node])
+        if error is not None:
+            errors.update({name: max(error, errors.get(name, 0)) for name in names})
     first = None if at is None else _divergence(seen[at], seen[:at], pairing)
     notes = list(_notes(pairing, checks, seen[:at], first is None and tolerance is None))
     return math.inf if at is None else at, Comparison(errors, first, notes)  # type: ignore[return-value]

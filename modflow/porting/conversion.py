@@ -130,8 +130,8 @@ class _Converter:
                 shapes_text([value.shape]) if isinstance(value, Tensor) else type(value).__name__
             )
             raise ModflowError(
-                f"{key} should be a tensor of shape {shapes_text([shape or ()])}, but it is {found}. "
-                "convert takes the state dict of the first of the two matched models."
+                f"{key} should be a tensor of shape {shapes_text([shape or ()])}, but it is "
+                f"{found}. convert takes the state dict of the first of the two matched models."
             )
         return value.detach()
 

@@ -100,9 +100,13 @@ def number_text(value: float) -> str:
 
 
 def _checked(values: Mapping[str, Any]) -> dict[str, float]:
-    """Return the values as floats. Each must be a finite number, or a scalar tensor or array."""
+    """Return the values as floats. Each must be a number, or a scalar tensor or array.
+
+    Infinity, which `compare` gives for an overflow, is coloured as twice the largest other number.
+    """
     for key, value in values.items():
         is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
-        if not is_number or not math.isfinite(value):
+        if not is_number or not (math.isfinite(value) or value == math.inf):
             raise ModflowError(f"color_by needs finite numbers, and {key!r} has {value!r}.")
-    return {key: float(value) for key, value in values.items()}
+    largest = max([float(value) for value in values.values() if value != math.inf], default=0)
+    return {key: min(float(value), max(2 * largest, 1)) for key, value in values.items()}

@@ -12,6 +12,13 @@ import networkx as nx
 
 from modflow.wording import bytes_text, macs_text, plural
 
+# The attributes that the merged graph of a diff has. A user's own cannot have such names by chance.
+CHANGE = "modflow:change"  # of a node or an edge: "added", "removed", "changed" or "same"
+CHANGE_TEXT = "modflow:change_text"  # of a node: what differs, as some phrases
+IS_CLOSED = "modflow:is_closed"  # of a node: whether it stands for a module
+TITLE, MODULE_TYPES = "modflow:title", "modflow:module_types"  # of the graph
+SIGNS = {"added": "+", "removed": "-", "changed": "~"}
+
 
 @dataclass(frozen=True)
 class Family:
@@ -51,13 +58,17 @@ FAMILIES = (
     Family("parameter", (), "#A69B00", "#FCFAD9", "bright_yellow", "parameter"),
     Family("op", (), "#8A8A8A", "#FFFFFF", "bright_black", "op"),
     Family("end", (), "#444444", "#E8E8E8", "bold", "input or output"),
+    Family("added", (), "#007A57", "#CDEFE3", "green", "+ added"),
+    Family("removed", (), "#C23B00", "#FBDDD0", "red", "- removed"),
+    Family("changed", (), "#A66F00", "#FCEFC7", "yellow", "~ changed"),
+    Family("same", (), "#9AA0A8", "#F4F5F7", "none", "unchanged"),
 )
 _BY_NAME = {family.name: family for family in FAMILIES}
 
 
 def family(attributes: Mapping[str, Any]) -> Family:
     """Return the family for a node's attributes. For a layer, the names of its classes decide."""
-    kind = attributes.get("kind", "layer")
+    kind = attributes.get(CHANGE) or attributes.get("kind", "layer")
     if kind != "layer":
         return _BY_NAME.get(kind, _BY_NAME["end"])
     classes = " ".join([str(attributes.get("type", "")), *attributes.get("bases", ())])
@@ -82,6 +93,8 @@ def ops_text(ops: Sequence[str], minor: Container[str] = ()) -> str:
 def title(graph: nx.DiGraph[str]) -> str:
     """Return the line that heads every output: the model's name, its size and its costs."""
     facts = graph.graph
+    if TITLE in facts:
+        return str(facts[TITLE])
     layers = sum(node.get("kind") == "layer" for node in graph.nodes.values())
     parts = [plural(layers, "layer"), plural(graph.number_of_edges(), "edge")]
     if "params" in facts:

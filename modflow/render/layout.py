@@ -59,6 +59,7 @@ class Layout:
         modules = view.record.modules if view else []
         # The type and configuration of each module that is not a layer, by path.
         self.kinds = {m.path: (m.type, m.config) for m in modules if m.path and m.role != "layer"}
+        self.kinds |= graph.graph.get(labels.MODULE_TYPES, {})
         self.root = nest(graph)
         if len(graph) > LONG if collapse is None else collapse:
             finder = RepeatFinder(graph, view, self.kinds)
@@ -86,6 +87,19 @@ class Layout:
                 found[shown] = found.get(shown, True) and bool(skip)
         return found
 
+    def edge_changes(self) -> dict[tuple[int, int], str]:
+        """Return "added" or "removed" for each shown edge of a diff that only one model has."""
+        return {
+            (self._shown_as[self.position[source]], self._shown_as[self.position[target]]): change
+            for source, target, change in self.graph.edges(data=labels.CHANGE, default="")
+            if change
+        }
+
+    def family(self, position: int) -> labels.Family:
+        facts = self.facts[position]
+        is_module = self.is_closed(position) and labels.CHANGE not in facts
+        return labels.MODULE if is_module else labels.family(facts)
+
     def hidden_by(self, source: int, target: int) -> Box | None:
         """Return the innermost box that hides an edge while that box is closed, or None.
 
@@ -107,7 +121,7 @@ class Layout:
         """Return whether a node stands for a whole module with layers inside it."""
         view, node = self.view, self.ids[position]
         if view is None or node not in view.call:
-            return False
+            return labels.IS_CLOSED in self.facts[position]
         return view.record.module_of(view.call[node]).role == "container"
 
     def shown_as(self, position: int) -> int:

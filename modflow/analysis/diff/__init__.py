@@ -4,6 +4,6 @@
 """
 
 from modflow.analysis.diff.comparison import find_diff
-from modflow.analysis.diff.result import Diff  # Saved pickles import it from this package.
+from modflow.analysis.diff.result import Changes, Diff  # Saved pickles import `Diff` from here.
 
-__all__ = ["Diff", "find_diff"]
+__all__ = ["Changes", "Diff", "find_diff"]

@@ -21,16 +21,22 @@ import networkx as nx
 from modflow.analysis.diff.edges import rewiring
 from modflow.analysis.diff.operations import OpDifference, differing_ops
 from modflow.analysis.diff.renames import common_calls, find_renames
-from modflow.analysis.diff.result import Diff
-from modflow.analysis.diff.summary import ChangeSources, block_counts, summarize
+from modflow.analysis.diff.result import Changes, Diff
+from modflow.analysis.diff.summary import (
+    ChangeSources,
+    block_counts,
+    change_text,
+    op_change_text,
+    summarize,
+)
 from modflow.analysis.diff.tolerance import Tolerance
 from modflow.options import ViewOptions
 from modflow.views.view import View, build, op_names
 
-Changes = dict[str, tuple[Any, Any]]
+Attributes = dict[str, tuple[Any, Any]]  # those that changed, each before and after
 
 
-def find_diff(a: View, b: View, ignore: Collection[str], *, renames: bool) -> Diff:
+def find_diff(a: View, b: View, ignore: Collection[str], *, renames: bool) -> Changes:
     """Return the difference from `a` to `b`. `modflow.diff` explains the options.
 
     The default views of both traces are compared, whichever views are passed.
@@ -86,7 +92,22 @@ def find_diff(a: View, b: View, ignore: Collection[str], *, renames: bool) -> Di
     )
     hint = 0 if renamed else len(likely)
     summary = summarize(found, old, new, a.record, b.record, sources, hint)
-    return replace(found, _summary=tuple(summary))
+    texts = [(("new", node), change_text(change)) for node, change in changed.items()]
+    hosts: dict[tuple[int, int | None], tuple[str, str]] = {
+        (id(view.record), step): (side, node)
+        for side, view in (("old", a), ("new", b))
+        for node in (view.step if ops else ())
+        for step in (view.step[node], *view.hosted[node])
+    }
+    for difference in ops.values():
+        host = hosts.get((id(difference.record), difference.step), ("new", [*new][-1]))
+        texts.append((host, op_change_text(*difference.texts)))
+    types = {
+        module.path: (module.type, module.config)
+        for module in (*a.record.modules, *b.record.modules)
+        if module.path and module.role != "layer"
+    }
+    return Changes(replace(found, _summary=tuple(summary)), old, new, texts, types)
 
 
 def _compared_attributes(
@@ -116,7 +137,7 @@ def _compared_attributes(
 
 def _changed_attributes(
     before: dict[str, Any], after: dict[str, Any], tolerance: Tolerance, with_ops: bool
-) -> Changes:
+) -> Attributes:
     """Return `{attribute: (before, after)}` for the attributes that differ in a pair of nodes.
 
     The folded ops are compared only if `with_ops` is set.
@@ -139,7 +160,7 @@ def _changed_attributes(
 
 
 def _source_of_change(
-    changes: Changes, before: tuple[View, str], after: tuple[View, str], new: nx.DiGraph[str]
+    changes: Attributes, before: tuple[View, str], after: tuple[View, str], new: nx.DiGraph[str]
 ) -> str | None:
     """Return the source line to print for a changed node, which is given by view and name.
 
@@ -162,7 +183,7 @@ def _source_of_change(
 
 
 def _explained_calls(
-    view: View, changed: Mapping[str, Changes], unpaired: list[str], common: Collection[int]
+    view: View, changed: Mapping[str, Attributes], unpaired: list[str], common: Collection[int]
 ) -> set[int]:
     """Return the calls whose ops are bound to differ, because a node in them is reported already.
 

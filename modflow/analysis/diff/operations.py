@@ -30,6 +30,8 @@ class OpDifference:
 
     texts: tuple[str, str]  # Its description in the first and in the second model.
     source: str | None  # Its line in the second model, or in the first if only that has the op.
+    record: Record  # That model's record, and the step in it that the op belongs to.
+    step: int | None
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,8 @@ def differing_ops(
                 module = record.calls[row.call].id if row.call else record.name
                 # An output is no op, so an op that is compared with one is only in the first model.
                 if old and old.row.kind != "output" and row.kind == "output":
-                    row = old.row
-                yield module, OpDifference(texts, row.source)
+                    record, row = a, old.row
+                yield module, OpDifference(texts, row.source, record, row.step)
                 break
 
 

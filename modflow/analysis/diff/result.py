@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import networkx as nx
+
+from modflow.errors import ModflowError
 from modflow.wording import printable
 
 
@@ -45,6 +50,20 @@ class Diff:
         """Return the public fields as plain data that `json.dumps` accepts."""
         return {name: value for name, value in asdict(self).items() if name != "_summary"}
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Draw both models as one graph, with what was added, removed and changed marked.
+
+        The suffix names the format: .html, .svg, .png or .pdf. Unchanged modules are closed.
+        """
+        if "_draw" not in vars(self):
+            raise ModflowError(
+                "A copied or pickled Diff does not hold the graphs. Call modflow.diff again."
+            )
+        vars(self)["_draw"](path)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_draw"}
+
     def __str__(self) -> str:
         return "\n".join(map(printable, self._summary)) if self else "no difference"
 
@@ -52,3 +71,25 @@ class Diff:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"ops": {}, "renamed": {}} | state)  # Older pickles lack these fields.
+
+
+@dataclass(frozen=True)
+class Changes:
+    """A `Diff`, with what a picture of it needs.
+
+    Attributes:
+        old, new: The default views of both models.
+        texts: What differs at each changed node. A node is given as "old" or "new", and its name.
+        module_types: The class name and the configuration of each container, by path.
+    """
+
+    diff: Diff
+    old: nx.DiGraph[str]
+    new: nx.DiGraph[str]
+    texts: list[tuple[tuple[str, str], str]]
+    module_types: dict[str, tuple[str, str]]
+
+    def drawable(self, draw: Callable[[Changes, str | os.PathLike[str]], None]) -> Diff:
+        """Return the `Diff`, whose `save` now calls `draw`. This package imports no renderer."""
+        vars(self.diff)["_draw"] = lambda path: draw(self, path)
+        return self.diff

@@ -83,8 +83,7 @@ def summarize(
         yield f"= {pairs[0][0]} → {pairs[0][1]}" if len(pairs) == 1 else f"= {before}* → {after}*"
     yield from _changed_lines(found.changed, sources.nodes)
     for (before, after), modules in group_items(found.ops, found.ops.__getitem__).items():
-        name, equals, _ = before.partition("=")
-        text = f"~ {some(modules)}: {before} → {after.removeprefix(name + '=' if equals else '')}"
+        text = f"~ {some(modules)}: {op_change_text(before, after)}"
         yield _located(text, sources.ops[modules[0]])
     yield from _rewired_lines("-", found.edges_removed)
     yield from _rewired_lines("+", found.edges_added)
@@ -140,17 +139,22 @@ def _changed_lines(
     changed: dict[str, dict[str, tuple[Any, Any]]], sources: Mapping[str, str | None]
 ) -> Iterator[str]:
     """Yield one line for each group of nodes that changed in the same way."""
-
-    def change_text(node: str) -> str:
-        change = changed[node]
-        cause = next((name for name in _CAUSES if name in change), None)
-        dtype = next((name for name in ("weight_dtypes", "out_dtypes") if name in change), None)
-        names = [n for n in (cause, dtype, "trainable", "tied", "ops") if n and n in change]
-        names = names or list(change)
-        return "; ".join(_change_text(name, *change[name]) for name in names)
-
-    for text, nodes in group_items(changed, change_text).items():
+    for text, nodes in group_items(changed, lambda node: change_text(changed[node])).items():
         yield _located(f"~ {some(nodes)}: {text}", sources[nodes[0]])
+
+
+def change_text(change: Mapping[str, tuple[Any, Any]]) -> str:
+    """Return the text for the changed attributes of one node."""
+    cause = next((name for name in _CAUSES if name in change), None)
+    dtype = next((name for name in ("weight_dtypes", "out_dtypes") if name in change), None)
+    names = [n for n in (cause, dtype, "trainable", "tied", "ops") if n and n in change]
+    return "; ".join(_change_text(name, *change[name]) for name in names or change)
+
+
+def op_change_text(before: str, after: str) -> str:
+    """Return the text for an op that differs, such as `softmax dim=0 → 1`."""
+    name, equals, _ = before.partition("=")
+    return f"{before} → {after.removeprefix(name + '=' if equals else '')}"
 
 
 def _change_text(name: str, before: Any, after: Any) -> str:

@@ -35,6 +35,7 @@ class _Sweep(NamedTuple):
     forward: bool
     skips: bool = False
     detail: Detail | None = None  # how closely the routes to the next nodes must agree
+    is_eager: bool = False  # whether to pair two nodes whatever follows them
 
 
 _FROM_INPUTS = (_Sweep(True), _Sweep(False), _Sweep(True, skips=True))
@@ -42,6 +43,8 @@ _FROM_INPUTS = (_Sweep(True), _Sweep(False), _Sweep(True, skips=True))
 _OTHER_PLANS = (
     (_Sweep(True, detail=Detail.NAME), _Sweep(False, detail=Detail.NAME), *_FROM_INPUTS),
     (_Sweep(False), _Sweep(True), _Sweep(False, skips=True)),
+    (_Sweep(True, skips=True, is_eager=True),),
+    (_Sweep(False, skips=True, is_eager=True),),
 )
 
 
@@ -102,10 +105,13 @@ class _Aligner:
         return False
 
     def score(self) -> tuple[int, int]:
-        """Return the number of pairs, and of those whose results go through the same ops."""
+        """Return the number of pairs, and of those that feed like nodes through the same ops."""
 
         def ops(wiring: Wiring, at: int) -> set[Hashable]:
-            return {filtered(route, Detail.NAME) for route in wiring.targets[at].values()}
+            return {
+                (wiring.nodes[target].key, filtered(route, Detail.NAME))
+                for target, route in wiring.targets[at].items()
+            }
 
         (a, b), pairs = self._wirings, self.found.pairs
         return len(pairs), sum(ops(a, left[0]) == ops(b, right[0]) for left, right in pairs)
@@ -147,7 +153,8 @@ class _Aligner:
                     front.next_keys(nodes[0], sweep.detail)
                     for front, nodes in zip(self._fronts, group, strict=True)
                 )
-                if (ours & theirs or ours == theirs) and (sweep.skips or not is_tie):
+                is_alike = sweep.is_eager or ours == theirs or ours & theirs
+                if is_alike and (sweep.skips or not is_tie):
                     self._choose(group)
         return len(self.found.pairs) > count
 

@@ -141,9 +141,12 @@ class _Builder:
             return False
         known = {held for slot in nodes[0].slots.values() for held in slot.tensors}
         slots = self._slots(use, known)
-        ranks = [[_rank(role) for role in each] for each in (nodes[0].slots, slots)]
+        # A frozen batch norm adds its mean together with its bias.
+        is_computed = any(slot.is_computed for slot in slots.values())
+        rank = min(map(_rank, use.roles if is_computed else slots), default=0)
         size = math.prod(shape_of(self._record, next(iter(use.roles.values()))))
-        if not slots or max(ranks[0]) >= min(ranks[1]) or size != sum(x.width for x in nodes):
+        is_next = max(map(_rank, nodes[0].slots)) < rank and slots.keys().isdisjoint(nodes[0].slots)
+        if not slots or not is_next or size != sum(node.width for node in nodes):
             return False
         for node in nodes:
             rows = node.channels if len(nodes) > 1 else None

@@ -41,7 +41,9 @@ class BlockComparer:
         self._actions: list[list[_Action]] = [[] for _ in graph]
         if view is None:
             for actions, facts in zip(self._actions, graph.nodes.values(), strict=True):
-                actions.append(_Action(tuple(facts.get("ops", ())), [], None, 0))
+                # Blocks in the merged graph of a diff are alike only if they changed alike.
+                marks = [value for key, value in facts.items() if str(key).startswith("modflow:")]
+                actions.append(_Action((*facts.get("ops", ()), *marks), [], None, 0))
         else:
             self._collect_actions(list(graph), view)
 

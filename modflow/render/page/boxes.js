@@ -53,6 +53,10 @@ function index(items, around) {
     index(inner, [...around, item]);
     Object.assign(item, { start: startOf(inner[0]), end: endOf(inner.at(-1)), macs: sumOver(inner, "macs") });
     item.value = data.measure?.name === "params" ? item.params : data.measure?.given[item.path] ?? sumOver(inner, "value");
+    if (data.isDiff) {
+      item.changes = data.nodes.slice(item.start, item.end).filter(node => node.sign).length;
+      item.family = item.changes ? "changed" : "same";
+    }
   }
 }
 
@@ -98,8 +102,10 @@ function buildView(withSkips) {
       const facts = factsOf(item), name = relative(nameOf(item), within);
       const typed = [facts.family === "end" ? "" : facts.type, facts.output?.split(",")[0]].filter(Boolean).join("  ");
       const measured = facts.value === undefined ? "" : `${data.measure.name}: ${rounded(facts.value)}`;
+      if (facts.sign) return box(item, [`${facts.sign} ${name}`, typed, facts.change ?? facts.brief]);
       if (isNode(item)) return box(item, [name, typed, measured || (facts.family === "module" ? costs(facts) : facts.brief)]);
       if (item.open) view.opened.push(item);
+      if (item.items && !item.open && item.changes) return box(item, [`~ ${name}`, typed, count(item.changes, "change")]);
       if (item.items && !item.open) return box(item, [name, typed, measured || costs(item)]);
       if (item.items && item.end - item.start > LARGEST_FRAME * data.nodes.length) return boxes(item.items, within);
       if (item.items) return box(item, [name, item.type], boxes(item.items, item.path));
@@ -123,6 +129,7 @@ function edgesOf({ opened, standIn }, withSkips) {
     for (const [from, to] of opened.flatMap(group => (skip ? group.skips : group.edges))) {
       const source = standIn[from], target = standIn[to], key = source.key * data.nodes.length * 2 + target.key;
       if (!found.has(key)) found.set(key, { source, target, skip, from, to });
+      found.get(key).change ??= data.edgeChanges[`${from} ${to}`];
     }
   }
   const all = [...found.values()], direct = all.filter(edge => !edge.skip), skips = all.filter(edge => edge.skip);

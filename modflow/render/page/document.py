@@ -21,7 +21,7 @@ from modflow.analysis.repeats.boxes import Box
 from modflow.analysis.repeats.finder import Repeat
 from modflow.errors import LimitError
 from modflow.render.colors import RAMP, Measure
-from modflow.render.labels import FAMILIES, MODULE, family, ops_text, title
+from modflow.render.labels import CHANGE, CHANGE_TEXT, FAMILIES, SIGNS, ops_text, title
 from modflow.render.layout import Layout
 from modflow.views.view import View
 from modflow.wording import printable, shapes_text, shorten
@@ -62,6 +62,12 @@ def to_html(
         "nodes": [_node_data(layout, at, measure) for at in range(len(graph))],
         "modules": list(_other_modules(layout)),
         **edges[None],
+        "isDiff": any(CHANGE in facts for facts in layout.facts),
+        "edgeChanges": {
+            f"{layout.position[source]} {layout.position[target]}": change
+            for source, target, change in graph.edges(data=CHANGE, default="")
+            if change
+        },
         "hasSkips": hidden is not None,
         "showSkips": not graph.graph.get("reduce", True),
         "tree": [_box_data(layout, item, edges) for item in layout.root.items],
@@ -119,7 +125,7 @@ def _node_data(layout: Layout, at: int, measure: Measure | None) -> dict[str, An
     described = {
         "id": node,
         "type": facts.get("type"),
-        "family": (MODULE if layout.is_closed(at) else family(facts)).name,
+        "family": layout.family(at).name,
         "config": facts.get("config"),
         "input": shapes_text(facts.get("in_shapes", ())),
         "output": shapes_text(facts.get("out_shapes", ())),
@@ -132,6 +138,8 @@ def _node_data(layout: Layout, at: int, measure: Measure | None) -> dict[str, An
         "frozen": facts.get("params", 0) - facts.get("trainable", 0),
         "functional": facts.get("functional"),
         "source": facts.get("source"),
+        "sign": SIGNS.get(facts.get(CHANGE, "")),
+        "change": "; ".join(facts.get(CHANGE_TEXT, ())),
     }
     kept = {k: printable(v) if isinstance(v, str) else v for k, v in described.items() if v}
     value = measure and measure.of(node, facts, layout.view)

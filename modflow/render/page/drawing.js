@@ -45,6 +45,7 @@ function drawBox(box, layers, scale) {
     svg(face, "rect", { width: box.titleWidth, height: box.header });
   } else {
     face.style.setProperty("--family", data.families[facts.family ?? "module"]);
+    if (data.isDiff) face.classList.add(facts.family);
     face.classList.toggle("measured", Boolean(scale));
     if (scale) face.style.setProperty("--heat", facts.value === undefined ? "#f0f0f0" : scale.color(facts.value));
   }
@@ -72,6 +73,7 @@ function drawView(view) {
     svg(reach, "title", {}, `${nameOf(edge.source.item)} → ${nameOf(edge.target.item)}`);
     onClick(reach, () => selectEdge(edge));
     edge.element = svg(layers.edges, "path", { class: edge.skip ? "edge skip" : "edge", d: edge.path });
+    if (edge.change) edge.element.classList.add(edge.change);
   }
 }
 
@@ -119,7 +121,7 @@ function asPicture(view) {
   };
   copy.querySelectorAll("*").forEach((element, at) => {
     const style = getComputedStyle(originals[at]);
-    const names = { text: ["fill", "font-family", "font-size", "font-weight"], rect: ["fill", "stroke", "stroke-width"], path: ["fill", "stroke", "stroke-width", "stroke-dasharray"] };
+    const names = { text: ["fill", "font-family", "font-size", "font-weight"], rect: ["fill", "stroke", "stroke-width", "stroke-dasharray"], path: ["fill", "stroke", "stroke-width", "stroke-dasharray"] };
     for (const name of names[element.tagName] ?? []) element.setAttribute(name, plain(style.getPropertyValue(name)));
     if (element.classList.contains("edge")) element.setAttribute("marker-end", "url(#tip)");
   });

@@ -3,6 +3,7 @@
 
 const MOST_AT_START = 150;  // An overview with more tiles cannot fit, and is not even arranged.
 let view, selected = null, selectedEdge = null, matches = [], matchAt = -1, overviewAddress = null;
+const changes = [...data.nodes.keys()].filter(node => data.nodes[node].sign);
 
 function arrangedView() {
   const made = buildView(byId("skips").checked);
@@ -23,6 +24,7 @@ function draw() {
 function refresh() {
   highlight(view, selected, selectedEdge, matches);
   showDetails(selected, selectedEdge);
+  byId("changes").value = changes.includes(selected) ? `${changes.indexOf(selected) + 1} of ${changes.length}` : count(changes.length, "change");
   if (address() !== (location.hash || overviewAddress)) location.hash = address();
 }
 
@@ -82,9 +84,10 @@ function setAll(open) {
   redraw(0.7);
 }
 
-// Open as many modules as leave the whole model legible in the window.
+// Open as many modules as leave the whole model legible in the window. A diff opens those that changed.
 function openOverview() {
   byId("skips").checked = data.showSkips;
+  if (data.isDiff) return groups.forEach(group => { group.open = Boolean(group.items && group.changes); });
   openWhatFits(() => {
     if (buildView(false).tiles.length > MOST_AT_START) return false;
     const { width, height } = arrangedView().root;
@@ -132,6 +135,13 @@ function nextMatch(by) {
   matchAt = (Math.max(matchAt, by < 0 ? 0 : -1) + by + matches.length) % matches.length;
   byId("matches").value = `${matchAt + 1} of ${matches.length}`;
   reveal(matches[matchAt].item);
+}
+
+// Show the next change of a diff after the selection if `by` is 1, or the previous one if it is -1.
+function nextChange(by) {
+  const from = selected === null ? -by * Infinity : startOf(selected) - (isNode(selected) ? 0 : 0.5);
+  const found = by > 0 ? changes.find(node => node > from) ?? changes[0] : changes.findLast(node => node < from) ?? changes.at(-1);
+  if (found !== undefined) reveal(found);
 }
 
 function clear() {
@@ -193,9 +203,10 @@ const KEYS = {
   j: () => step(1), k: () => step(-1), f: () => fit(view.root), h: overview,
   o: () => setAll(true), c: () => setAll(false), s: () => byId("skips").click(),
   t: () => setTheme(document.documentElement.dataset.theme !== "dark"), "/": () => byId("search").select(),
-  Escape: clear, Enter: openSelected, Backspace: closeSelected,
+  n: () => nextChange(1), p: () => nextChange(-1), Escape: clear, Enter: openSelected, Backspace: closeSelected,
 };
-const BUTTONS = { overview, "open-all": KEYS.o, "close-all": KEYS.c, "zoom-in": KEYS["+"], "zoom-out": KEYS["-"], fit: KEYS.f, save, theme: KEYS.t };
+const BUTTONS = { overview, "open-all": KEYS.o, "close-all": KEYS.c, "zoom-in": KEYS["+"], "zoom-out": KEYS["-"], fit: KEYS.f, save, theme: KEYS.t,
+  "next-change": KEYS.n, "previous-change": KEYS.p };
 
 function listen() {
   listenToPointers();
@@ -224,6 +235,8 @@ function start() {
   Object.assign(byId("title"), { textContent: data.title, title: data.title });
   for (const note of data.notes) html(byId("notes"), "li", note);
   byId("skips").disabled = !data.hasSkips;
+  byId("stepper").hidden = !data.isDiff;
+  byId("skips").parentElement.hidden = data.isDiff;
   setTheme(matchMedia("(prefers-color-scheme: dark)").matches);
   listen();
   followAddress();

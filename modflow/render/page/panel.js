@@ -12,7 +12,7 @@ function showDetails(item, edge) {
   const panel = byId("details");
   panel.replaceChildren();
   panel.parentElement.scrollTop = 0;
-  html(panel, "h2", edge ? (edge.skip ? "A skip" : "An edge") : item === null ? "Click a box or an edge for its details" : nameOf(item));
+  html(panel, "h2", edge ? (edge.change ? `An edge, ${edge.change}` : edge.skip ? "A skip" : "An edge") : item === null ? "Click a box or an edge for its details" : nameOf(item));
   const list = html(panel, "dl");
   const links = (name, nodes, style) => {
     if (!nodes.length) return;
@@ -27,7 +27,7 @@ function showDetails(item, edge) {
   if (item === null) return;
   const node = factsOf(item);
   const facts = {
-    Type: (node.type ?? "") + (node.functional ? " (weights used without a call)" : ""),
+    Change: node.sign && (node.change ?? node.family), Type: (node.type ?? "") + (node.functional ? " (weights used without a call)" : ""),
     Configuration: node.config, Source: node.source, Input: node.input, Output: node.output,
     Nodes: isNode(item) ? "" : String(item.end - item.start), Wiring: node.remarks?.join("; "),
     Parameters: node.params?.toLocaleString("en"), Frozen: node.frozen?.toLocaleString("en"),
@@ -91,6 +91,8 @@ function showKey(view) {
     }
   }
   if (view.edges.some(edge => edge.skip)) swatch("dashed: a skip, beside a longer path", {});
+  if (view.edges.some(edge => edge.change === "added")) swatch("thick arrow: added", {});
+  if (view.edges.some(edge => edge.change === "removed")) swatch("dotted arrow: removed", {});
 
   const sentences = [];
   if (!data.hasSkips) sentences.push("This graph has too many skips for the page to hold, so all are left out.");

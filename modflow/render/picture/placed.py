@@ -9,12 +9,22 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from modflow.render.labels import CHANGE, family
 from modflow.render.picture import sheet as sizes
 from modflow.render.picture.arranging.cells import PADDING, STEM, Point
 from modflow.render.picture.dot import ACCENT, GREY, font, tile_label
 from modflow.render.picture.sheet import LINE, NAME, SMALL, TITLE, Sheet, text_width
 
 _TIP, _CORNER = 5.0, 5.0  # The length of an arrowhead, and the radius of a round corner.
+_CHANGED_TILES = {
+    "added": ", penwidth=2.2",
+    "removed": ', penwidth=1.6, style="rounded,filled,dashed"',
+    "changed": ', penwidth=1.6, style="filled"',
+}
+_CHANGED_ARROWS = {
+    "added": f'penwidth=2, color="{family({CHANGE: "added"}).color}"',
+    "removed": f'penwidth=1.6, style=dotted, color="{family({CHANGE: "removed"}).color}"',
+}
 
 
 def to_placed_dot(sheet: Sheet) -> str:
@@ -87,6 +97,7 @@ class _Writer:
     def tiles(self) -> Iterator[str]:
         for key, (tile, cell) in self._sheet.tiles.items():
             look = f'color="{tile.family.color}", fillcolor="{tile.fill}"'
+            look += _CHANGED_TILES.get(tile.family.name, "")
             place = self._box(cell.x, cell.y, cell.width, cell.height)
             yield f"n{key} [label=<{tile_label(tile)}>, class=tile, {look}, {place}];"
 
@@ -103,6 +114,7 @@ class _Writer:
                 place = self._at(x + 3.5 + text_width(arrow.label, SMALL) / 2, y + STEM / 2 + 0.5)
                 options.append(f'label="{arrow.label}", lp="{place}"')
             options += ["style=dashed"] * arrow.skip + [f'color="{ACCENT}"'] * bool(arrow.repeat)
+            options += [_CHANGED_ARROWS[arrow.change]] if arrow.change else []
             yield f"n{arrow.source} -> n{arrow.target} [{', '.join(options)}];"
 
     def _text(self, lines: Sequence[str], x: float, y: float, width: float, height: float) -> str:

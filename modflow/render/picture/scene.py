@@ -6,6 +6,7 @@ texts are shortened and free of control characters, but each writer must still e
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -14,7 +15,7 @@ from ubelt import group_items
 from modflow.analysis.repeats.boxes import Box
 from modflow.analysis.repeats.finder import Repeat
 from modflow.render.colors import Measure, Scale, number_text
-from modflow.render.labels import FAMILIES, MODULE, Family, family
+from modflow.render.labels import CHANGE, CHANGE_TEXT, FAMILIES, MODULE, SIGNS, Family
 from modflow.render.layout import Layout, relative
 from modflow.views.carried import Carried
 from modflow.wording import macs_text, plural, printable, rounded, shapes_text, shorten
@@ -57,6 +58,7 @@ class Arrow:
     label: str
     skip: bool
     repeat: Cluster | None = None  # The repeat to whose next block the arrow leads, if any.
+    change: str | None = None  # In a diff, "added" or "removed".
 
 
 class Scene:
@@ -103,6 +105,8 @@ class Scene:
         meanings = {
             "dashed: a skip, beside a longer path": any(arrow.skip for arrow in self.arrows),
             "blue: to the next block": any(arrow.repeat for arrow in self.arrows),
+            "thick arrow, +: added": any(arrow.change == "added" for arrow in self.arrows),
+            "dotted arrow, -: removed": any(arrow.change == "removed" for arrow in self.arrows),
             "*: differs between blocks": any("*" in arrow.label for arrow in self.arrows),
         }
         return [text for text, applies in meanings.items() if applies]
@@ -180,13 +184,17 @@ class Scene:
             if values := [each for each in copies if each is not None]:
                 value = sum(values) / len(values)
                 details.append(f"{_one_line(measure.name)}: {number_text(value)}" if value else "")
-        name, look = _name_within(layout.name(at), within), MODULE if is_closed else family(facts)
-        return Tile(at, name, _one_line(kind), list(filter(None, details)), look, value)
+        name = f"{SIGNS.get(facts.get(CHANGE, ''), '')} {_name_within(layout.name(at), within)}"
+        for text in facts.get(CHANGE_TEXT, ()):
+            details += textwrap.wrap(shorten(printable(text), _LONGEST_REMARK), _LONGEST_LINE)
+        details = list(filter(None, details))
+        return Tile(at, name.removeprefix(" "), _one_line(kind), details, layout.family(at), value)
 
     def _arrows(self) -> Iterator[Arrow]:
         """Yield the arrows between tiles, and then those from a repeat's block to the next."""
         layout = self._layout
         carried = Carried(layout.view) if layout.view else None
+        changes = layout.edge_changes()
         for (source, target), skip in layout.edges().items():
             # Ops folded into the source may change the shape, so the label is the target's input
             # shape if it has only one. Otherwise the trace tells which result the edge carries.
@@ -200,7 +208,9 @@ class Scene:
                 )
                 is_varied = any("*" in shape for shape in shapes) and len(shapes) == 1
                 shapes = shapes if is_varied else [list(shape) for shape in found]
-            yield Arrow(source, target, shapes_text(shapes, most=1), skip)
+            change = changes.get((source, target))
+            label = SIGNS[change] if change else shapes_text(shapes, most=1)
+            yield Arrow(source, target, label, skip, change=change)
         for repeat, cluster in self._repeats:
             ends_of = (map(layout.shown_as, edge) for edge in repeat.to_next - repeat.to_all_later)
             for source, target in sorted(set(map(tuple, ends_of))):
