@@ -192,11 +192,11 @@ def match(
 ) -> Match:
     """Pair the layers and loose parameters of two implementations of one model by their wiring.
 
-    Names, nesting, classes and the order of calls play no part, and no weights are needed.
+    The layers' names, nesting, classes and the order of calls play no part, and no weights are needed.
 
     Args:
         a, b: Graphs or traces, made with an input.
-        given: Known pairs, as `{node of a: node of b}`, for where the wiring leaves a choice.
+        given: Pairs to fix in advance, such as `{"a": "d"}`, to decide `Match.choices`.
 
     Returns:
         A `Match`, whose `convert` ports a state dict from the first model to the second.
@@ -230,15 +230,15 @@ def match(
 def compare(
     a: Trace, b: Trace, input_data: Any = None, tolerance: float | None = None
 ) -> Comparison:
-    """Run two implementations of one model on the same input, and find where their results part.
+    """Run two implementations of one model on the same input, and find where they diverge.
 
     Both run in eval mode, with their weights as they are now, and are left as they were.
 
     Args:
         a, b: Traces of models that have weights.
-        input_data: The input, as `trace` takes it for the first model. The default is the traced.
-        tolerance: The relative error above which a pair disagrees. By default it follows the
-            dtypes, and the error that has built up before the pair.
+        input_data: The first model's input, as `trace` takes it. By default, that of `a`'s trace.
+        tolerance: The relative error above which a pair disagrees. By default it is the larger
+            of a threshold for the dtypes and ten times the largest error upstream.
 
     Returns:
         A `Comparison`, whose `first` is the earliest pair of layers that disagrees, or None.
@@ -265,7 +265,7 @@ def compare(
     from modflow.editing.models import keeping_thread_state  # imports torch
     from modflow.porting.comparing import compare
 
-    arguments = a._outcome, b._outcome, input_data, tolerance, a._limits
+    arguments = a._outcome, b._outcome, input_data, tolerance, a._limits, (a._record, b._record)
     return keeping_thread_state(lambda: compare(*arguments))
 
 

@@ -217,3 +217,50 @@ def test_bad_arguments():
     ):
         with pytest.raises(ModflowError, match=text):
             modflow.compare(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "node"),
+    [
+        (lambda m, x: m.a(x), lambda m, x: m.a(x.T), "a"),
+        (lambda m, x: m.a(x), lambda m, x: m.a(x).mean(0), "<output>"),
+        (lambda m, x: m.a(x).argmax(1), lambda m, x: m.a(x).argmin(1), "<output>"),
+        (lambda m, x: m.a(x), lambda m, x: m.a(F.dropout(x)), "a"),
+        (lambda m, x: m.a(torch.randn_like(x)), lambda m, x: m.a(torch.rand_like(x)), "a"),
+        (
+            lambda m, x: m.a(x).masked_fill(x > 0, -1e9),
+            lambda m, x: (2 * m.a(x)).masked_fill(x > 0, -1e9),
+            "<output>",
+        ),
+    ],
+)
+def test_faults_that_leniency_could_hide(first, second, node):
+    model = Net(first, "a")
+    assert compare(model, variant(model, second), torch.randn(4, 4)).first.a == node
+
+
+def test_a_tie_names_the_partner_that_is_left():
+    a = Net(lambda m, x: m.a(x) + m.b(x), "ab")
+    b = copy.deepcopy(a)
+    b.b = copy.deepcopy(b.a)
+    first = compare(a, b, torch.ones(SIZE)).first
+    assert (first.a, first.b) == ("b", "b")
+
+
+def test_arguments_that_are_renamed_and_reordered():
+    class Towers(Net):
+        def forward(self, image, text):
+            return self.a(image), self.b(text)
+
+    class Port(Net):
+        def forward(self, words, pixels):
+            return self.a(pixels), self.b(words)
+
+    a, b = Towers(None, "ab"), Port(None, "ab")
+    b.load_state_dict(a.state_dict())
+    result = compare(a, b, (torch.randn(SIZE), torch.randn(SIZE)))
+    assert result.first is None and list(result.errors)[:2] == ["a", "b"]
+    assert modflow.match(*(modflow.trace(x, [SIZE, SIZE]) for x in (a, b))).pairs[0] == (
+        ["a"],
+        ["a"],
+    )

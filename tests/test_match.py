@@ -70,7 +70,7 @@ def test_a_fault_does_not_stop_the_pairing(fault):
 def test_a_scrambled_projection_is_paired_but_its_rows_are_not_guessed():
     found = match(source := GPT("separate"), faulty := GPT("fused", "scrambled"), IDS)
     assert ([f"blocks.1.attn.{name}" for name in "qkv"], ["blocks.1.attn.qkv"]) in found.pairs
-    with pytest.raises(ModflowError, match=r"blocks\.1\.attn\.qkv.*check the reshape"):
+    with pytest.raises(ModflowError, match=r"blocks\.1\.attn\.qkv.*wrong reshape"):
         found.convert(source.state_dict())
     state = (fused := GPT("fused")).state_dict()
     assert_close(match(fused, faulty, IDS).convert(state), dict(state))
@@ -255,14 +255,14 @@ def test_a_bias_or_arithmetic_on_one_side_is_a_warning():
         nn.Sequential(nn.Linear(4, 2, False)),
         torch.ones(SIZE),
     )
-    with pytest.warns(UserWarning, match=r"0\.bias: its partner has no bias"):
+    with pytest.warns(UserWarning, match=r"0\.bias: its partner has no such bias"):
         match(a, b, x).convert(a.state_dict())
     with pytest.raises(ModflowError, match=r"0\.bias: 0 has no bias"):
         match(b, a, x).convert(b.state_dict())
     a, b = (
         step(f, w=nn.Parameter(x[0])) for f in (lambda m, x: x * m.w, lambda m, x: x * (1 + m.w))
     )
-    with pytest.warns(UserWarning, match="applies nothing to it before use, and the second add"):
+    with pytest.warns(UserWarning, match="applies nothing to it first, and the second add"):
         match(a, b, x).convert(a.state_dict())
 
 
@@ -368,3 +368,85 @@ def test_a_renamed_container_that_lost_a_layer_is_not_removed():
 
     graphs = (modflow.layer_graph(x, SIZE) for x in (build("old", nn.LayerNorm(5)), build("new")))
     assert "\n- old.1 (LayerNorm)" in str(modflow.diff(*graphs, renames=True))
+
+
+@pytest.mark.parametrize("order", ["kvq", "kqv", "vkq"])
+@pytest.mark.parametrize("given", [{}, {"qkv": "qkv"}])
+def test_fused_layers_with_their_pieces_in_other_orders(order, given):
+    def build(order):
+        def body(m, x):
+            parts = dict(zip(order, m.qkv(x).chunk(3, -1), strict=True))
+            return F.scaled_dot_product_attention(parts["q"], parts["k"], parts["v"])
+
+        return step(body, qkv=nn.Linear(4, 12))
+
+    ported(build("qkv"), build(order), torch.randn(1, 3, 4), given=given)
+
+
+def test_linear_attention_in_either_order():
+    a = Net(lambda m, x: m.d((F.elu(m.a(x)) @ F.elu(m.b(x)).mT) @ m.c(x)), "abcd")
+    b = Net(lambda m, x: m.d(F.elu(m.c(x)) @ (F.elu(m.a(x)).mT @ m.b(x))), "abcd")
+    ported(a, b, torch.randn(2, 3, 4))
+
+
+def test_an_activation_that_is_written_out_after_the_product():
+    a = Net(lambda m, x: F.silu(m.a(x)) * m.b(x), "ab")
+    ported(a, Net(lambda m, x: m.a(x) * (h := m.b(x)) * h.sigmoid(), "ab"), torch.randn(SIZE))
+
+
+def test_a_learned_frequency():
+    model = step(lambda m, x: torch.einsum("...,d->...d", x, m.w), w=nn.Parameter(torch.ones(3)))
+    ported(model, copy.deepcopy(model), torch.randn(SIZE))
+
+
+def test_a_tuple_against_a_dict_is_a_choice():
+    a = Net(lambda m, x: (m.a(x), m.b(x)), "ab")
+    b = Net(lambda m, x: {"second": m.b(x), "first": m.a(x)}, "ab")
+    assert match(a, b, torch.ones(SIZE)).choices == [(["a", "b"], ["b", "a"])]
+
+
+def mixture(chosen, loop):
+    def body(m, x):
+        picks, result = torch.tensor(chosen) + 0 * m.a(x).argmax(-1), torch.zeros_like(x)
+        for expert in loop(picks):
+            (rows,) = torch.where(picks == expert)
+            result.index_add_(0, rows, m.experts[expert](x[rows]))
+        return m.b(result)
+
+    experts = (nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 4)) for _ in range(4))
+    return modflow.layer_graph(Net(body, "ab", experts=nn.ModuleList(experts)), (4, 4))
+
+
+def test_experts_are_paired_by_their_number_or_not_at_all():
+    def by_number(picks):
+        return picks.unique().tolist()
+
+    backwards = mixture([3, 2, 1, 2], lambda picks: by_number(picks)[::-1])
+    found = modflow.match(mixture([0, 1, 2, 2], by_number), backwards)
+    assert all(ours == theirs for ours, theirs in found.pairs) and len(found.pairs) == 6
+    assert found.only_a == ["experts.0.0", "experts.0.1"]
+    found = modflow.match(*(mixture(x, torch.unique) for x in ([0, 0, 1, 1], [2, 2, 3, 3])))
+    assert found.pairs == [(["a"], ["a"]), (["b"], ["b"])] and found.choices
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "text"),
+    [
+        (lambda m, x: x * m.w, lambda m, x: x / m.w, "and the second reciprocal"),
+        (
+            lambda m, x: m.c(torch.cat([m.a(x), m.b(x)], 1)),
+            lambda m, x: m.c(torch.cat([m.b(x), m.a(x)], 1)),
+            "c: the two models concatenate its input in different orders",
+        ),
+        (lambda m, x: m.a(x + m.d(m.b(x))), lambda m, x: m.a(x), "b, d: it feeds paired layers"),
+    ],
+)
+def test_what_a_conversion_cannot_make_equal_gets_a_note(first, second, text):
+    layers = {
+        "a": nn.Linear(4, 3),
+        "b": nn.Linear(4, 2),
+        "c": nn.Linear(5, 1),
+        "d": nn.Linear(2, 4),
+    }
+    a, b = (step(body, w=nn.Parameter(torch.ones(4)), **layers) for body in (first, second))
+    assert text in "".join(match(a, b, torch.ones(SIZE)).notes)

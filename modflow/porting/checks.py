@@ -5,10 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ubelt import group_items
 
-from modflow.analysis.matching.moves import Labels, is_move, shape_of
+from modflow.analysis.matching.moves import Labels, is_move
+from modflow.analysis.matching.operands import (
+    shape_of,
+)
 from modflow.analysis.matching.pairing import Pairing
 from modflow.analysis.matching.wiring import Node, Wiring
 from modflow.record import Result
@@ -23,8 +27,8 @@ class Probe:
         result: The operation that makes it.
         channels: The channels to compare, if not all.
         projection: "query", "key" or "value", for a tensor inside `nn.MultiheadAttention`.
-        key: Its key in the state dict, if it is a weight that no op looks up.
-        is_output: Whether it counts as the model leaves it, after any later in-place op.
+        key: The key in the state dict, if a parameter itself is compared.
+        is_output: Whether it is read after the run, so that later in-place ops count.
     """
 
     name: str
@@ -42,6 +46,8 @@ class Check:
 
     Attributes:
         node: The node of the first wiring whose result is compared, if there is one.
+        broadcasts: Whether one side may lack the batch dimension.
+        is_tie: Whether the options are the partners among which the wiring leaves a choice.
         errors: The relative error of each pair that was seen, or None if its sizes differ.
         shapes: The shapes of the latest pair that was seen.
         non_finite: Whether each side of that pair has a NaN or an infinity.
@@ -50,6 +56,7 @@ class Check:
     options: list[tuple[Probe, Probe]]
     node: int | None
     broadcasts: bool = False
+    is_tie: bool = False
     errors: dict[int, float | None] = field(default_factory=dict)
     shapes: list[tuple[int, ...]] = field(default_factory=list)
     non_finite: tuple[bool, bool] = (False, False)
@@ -63,11 +70,11 @@ class Check:
         return self.options[next(at for at, x in self.errors.items() if x == self.error)]
 
 
-def checks_of(pairing: Pairing) -> list[Check]:
+def checks_of(pairing: Pairing, *, with_integers: bool) -> list[Check]:
     """Return the checks in the first model's execution order, with those of the outputs last."""
     found = [*_node_checks(pairing), *_layer_checks(pairing)]
     found.sort(key=lambda check: check.options[0][0].result[0])
-    return found + list(_output_checks(pairing))
+    return found + list(_output_checks(pairing, with_integers))
 
 
 def _node_checks(pairing: Pairing) -> Iterator[Check]:
@@ -89,7 +96,7 @@ def _node_checks(pairing: Pairing) -> Iterator[Check]:
             if is_fused and len(widths) == 2 and widths[0] == widths[1]:
                 options.append((_probe(a, node, is_whole=True), _probe(b, other, is_whole=True)))
         if options:
-            yield Check(options, ours[0], not node.reads_input)
+            yield Check(options, ours[0], not node.reads_input, bool(tied))
 
 
 def _is_weight(wiring: Wiring, node: Node) -> bool:
@@ -108,7 +115,7 @@ def _probe(wiring: Wiring, node: Node, is_weight: bool = False, *, is_whole: boo
 
 def _layer_checks(pairing: Pairing) -> Iterator[Check]:
     """Yield a check for two layers of one class that go on computing after their last weight."""
-    tails = [_tails(wiring) for wiring in pairing.wirings]
+    tails = [_final_results(wiring) for wiring in pairing.wirings]
     for ours, theirs in pairing.pairs:
         if len(ours) == len(theirs) == 1 and ours[0] in tails[0] and theirs[0] in tails[1]:
             (kind, probe), (other_kind, other) = tails[0][ours[0]], tails[1][theirs[0]]
@@ -116,8 +123,8 @@ def _layer_checks(pairing: Pairing) -> Iterator[Check]:
                 yield Check([(probe, other)], None, broadcasts=True)
 
 
-def _tails(wiring: Wiring) -> dict[int, tuple[str, Probe]]:
-    """Return the class and the last computed result of each layer where that is no node's."""
+def _final_results(wiring: Wiring) -> dict[int, tuple[str, Probe]]:
+    """For each layer that computes more after its last weight, return its class and last op."""
     record, of_nodes = wiring.record, {node.row for node in wiring.nodes}
     last = {
         row.step: at
@@ -131,22 +138,29 @@ def _tails(wiring: Wiring) -> dict[int, tuple[str, Probe]]:
     }
 
 
-def _output_checks(pairing: Pairing) -> Iterator[Check]:
+def _output_checks(pairing: Pairing, with_integers: bool) -> Iterator[Check]:
     """Yield a check for each two outputs of one size that have the same pairs before them."""
-    sides = []
+    sides: list[dict[Any, list[tuple[Any, int, Probe]]]] = []
     for side, wiring in enumerate(pairing.wirings):
         paired = {at: n for n, pair in enumerate(pairing.alignment.pairs) for at in pair[side]}
         outputs = []
         for at, node in enumerate(wiring.nodes):
             row = wiring.weights.rows[node.row]
             for operand, result in zip(row.operands, row.results, strict=False):
-                if node.kind == "output" and operand and "float" in (result.dtype or ""):
+                if (
+                    node.kind == "output"
+                    and operand
+                    and (with_integers or "float" in (result.dtype or ""))
+                ):
                     before = frozenset(
                         n for x, n in paired.items() if wiring.ancestors[at] >> x & 1
                     )
                     size = math.prod(shape_of(wiring.record, operand))
                     outputs.append(((before, size), at, Probe(row.name, operand, is_output=True)))
         sides.append(group_items(outputs, lambda output: output[0]))
+    if [len(side) for side in sides] == [1, 1] and not any(map(pairing.unpaired, (0, 1))):
+        # Models with the same layers and one kind of output each must agree on its size too.
+        sides = [{None: outputs} for side in sides for outputs in side.values()]
     for place, ours in sides[0].items():
         for _, at, probe in ours:
             theirs = sides[1].get(place, [])

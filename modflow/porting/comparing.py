@@ -11,42 +11,44 @@ disagrees if its error is above what its dtype explains, and also ten times the 
 from __future__ import annotations
 
 import math
-import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from modflow.analysis.diff.operations import argument_text
 from modflow.analysis.matching.pairing import Pairing
 from modflow.analysis.matching.wiring import Wiring
 from modflow.editing import models
 from modflow.editing.stores import sparing_stores
 from modflow.errors import ModflowError
 from modflow.options import Limits
+from modflow.porting import report
 from modflow.porting.checks import Check, Probe, checks_of
 from modflow.porting.distance import Value, channels_last, relative_error
 from modflow.porting.inputs import same_inputs
-from modflow.porting.results import Comparison, Divergence
-from modflow.porting.watching import Catcher
-from modflow.record import Operation, Record
+from modflow.porting.results import Comparison
+from modflow.porting.watching import Catcher, has_dropout
+from modflow.record import Record
 from modflow.tracing.attempts import Outcome
 from modflow.tracing.facts import run_facts
 from modflow.tracing.inputs.example import Example
 from modflow.tracing.lowering import lower
 from modflow.tracing.start import repeat, watch
-from modflow.wording import shapes_text, some
 
 # The relative error that rounding can cause within one layer, by the coarsest dtype in either run.
 _ROUNDING = {"float64": 1e-11, "float32": 2e-5, "float16": 5e-3, "bfloat16": 3e-2}
 _GROWTH = 10  # by how much one layer may amplify the error before it
-_MOST_OPS = 40  # in the text of a divergence
 
 
 def compare(
-    a: Outcome, b: Outcome, input_data: Any, tolerance: float | None, limits: Limits
+    a: Outcome,
+    b: Outcome,
+    input_data: Any,
+    tolerance: float | None,
+    limits: Limits,
+    records: tuple[Record, Record],
 ) -> Comparison:
     """Compare two traced models. `modflow.compare` explains the arguments."""
     for outcome, which in ((a, "first"), (b, "second")):
@@ -55,7 +57,7 @@ def compare(
                 f"compare runs both models, but the {which} has weights on the meta device. Load "
                 "its weights, or use match, which needs none."
             )
-    example, candidates, notes = same_inputs(a, b, input_data, limits.input_bytes)
+    example, candidates, notes = same_inputs(a, b, input_data, limits.input_bytes, records)
     ours = _Run.of(a, example, "first", limits)
     results: list[tuple[int, Comparison]] = []
     for candidate in candidates:
@@ -89,13 +91,20 @@ class _Run:
         _raise_if_failed(outcome, which)
         return cls(model, outcome.example, lower(outcome.graph, consume=True), which, limits)
 
-    def catch(self, probes: Iterable[Probe], receive: Callable[[Probe, Value], None]) -> None:
-        """Run the model for real, and pass each probed tensor to `receive`."""
+    def catch(
+        self, probes: Iterable[Probe], receive: Callable[[Probe, Value], None], other: _Run
+    ) -> None:
+        """Run the model for real, and pass each probed tensor to `receive`.
+
+        Dropout that stays on in eval mode is a fault, unless the `other` model has some too.
+        """
         probes, state = list(probes), self.model.state_dict()
         for probe in probes:
             if probe.key in state:
                 receive(probe, Value(state[probe.key].squeeze()))
-        catcher = Catcher(self.record, [x for x in probes if x.key is None], receive)
+        catcher = Catcher(
+            self.record, [x for x in probes if x.key is None], receive, has_dropout(other.record)
+        )
         arguments = self.model, self.example, self.record, self.limits, catcher
         _raise_if_failed(sparing_stores(self.model, lambda: watch(*arguments)), self.which)
         catcher.finish()
@@ -112,15 +121,17 @@ def _raise_if_failed(outcome: Outcome, which: str) -> None:
 def _compare(a: _Run, b: _Run, tolerance: float | None) -> tuple[int, Comparison]:
     """Return the number of checks that hold before the first that fails, and the comparison."""
     pairing = Pairing(a.record, b.record, {})
-    checks = checks_of(pairing)
+    rounding = max(_rounding(a), _rounding(b))
+    # In low precision a class or a token may flip, so integer outputs are then not compared.
+    checks = checks_of(pairing, with_integers=rounding <= _ROUNDING["float32"])
     _measure(a, b, checks)
+    _share_out_ties(checks)
     seen = [check for check in checks if check.errors]
     if not any(check.options[0][0].key is None for check in seen):
         raise ModflowError(
             "The two models have no results to compare: no layer has a partner. "
             "Print modflow.match(a, b) to see what they are made of."
         )
-    rounding = max(_rounding(a), _rounding(b))
     at = _first_failure(seen, pairing.a, tolerance, rounding)
     errors: dict[str, float] = {}
     for check in seen:
@@ -132,8 +143,8 @@ def _compare(a: _Run, b: _Run, tolerance: float | None) -> tuple[int, Comparison
         names = [check.best[0].name] if check.node is None else pairing.a.names([check.node])
         if error is not None:
             errors.update({name: max(error, errors.get(name, 0)) for name in names})
-    first = None if at is None else _divergence(seen[at], seen[:at], pairing)
-    notes = list(_notes(pairing, checks, seen[:at], first is None and tolerance is None))
+    first = None if at is None else report.divergence(seen[at], seen[:at], pairing)
+    notes = list(report.notes(pairing, checks, seen[:at], first is None and tolerance is None))
     return math.inf if at is None else at, Comparison(errors, first, notes)  # type: ignore[return-value]
 
 
@@ -164,8 +175,19 @@ def _measure(a: _Run, b: _Run, checks: list[Check]) -> None:
             check.shapes = [tuple(each.tensor.shape) for each in both]
             check.non_finite = tuple(not x.tensor.isfinite().all() for x in both)  # type: ignore[assignment]
 
-    a.catch({identity(x): x for _, _, x in uses.values()}.values(), keep)
-    b.catch(uses, measure)
+    a.catch({identity(x): x for _, _, x in uses.values()}.values(), keep, b)
+    b.catch(uses, measure, a)
+
+
+def _share_out_ties(checks: list[Check]) -> None:
+    """Take from each check of a tie the partners that agree better with another check."""
+    tied = [x for x in checks if x.is_tie and x.error is not None]
+    for check in sorted(tied, key=lambda check: check.error or 0):
+        taken = check.best[1].name
+        for other in tied:
+            rest = {at: x for at, x in other.errors.items() if other.options[at][1].name != taken}
+            if other is not check and rest and (other.error or 0) > (check.error or 0):
+                other.errors = rest
 
 
 def _piece(probe: Probe, value: Value) -> Value:
@@ -194,109 +216,29 @@ def _first_failure(
     may normalize all tokens and the other only the class token, which changes no output.
     """
     measured: dict[int, float] = {}
-    largest, unlike = 0.0, None
+    largest, size_mismatch = 0.0, None
     for at, check in enumerate(checks):
         if check.error is None:
-            unlike = at if unlike is None else unlike
+            size_mismatch = at if size_mismatch is None else size_mismatch
             continue
         before = largest
         if check.node is not None:
             bits = wiring.ancestors[check.node]
             before = max((x for node, x in measured.items() if bits >> node & 1), default=0)
         limit = max(rounding, _GROWTH * before) if tolerance is None else tolerance
-        follows_unlike = unlike is not None and _follows(check, checks[unlike], wiring)
+        follows_mismatch = size_mismatch is not None and _follows(
+            check, checks[size_mismatch], wiring
+        )
         if check.error > limit or check.error == math.inf:
-            return unlike if follows_unlike else at
-        unlike = None if follows_unlike else unlike
+            return size_mismatch if follows_mismatch else at
+        size_mismatch = None if follows_mismatch else size_mismatch
         if check.node is not None and check.error > before:
             measured[check.node] = check.error
         largest = max(largest, check.error)
-    return unlike
+    return size_mismatch
 
 
 def _follows(check: Check, earlier: Check, wiring: Wiring) -> bool:
     if check.node is None or earlier.node is None:
         return True
     return bool(wiring.ancestors[check.node] >> earlier.node & 1)
-
-
-def _divergence(check: Check, agreed: list[Check], pairing: Pairing) -> Divergence:
-    """Return the divergence at a check, with its text."""
-    probes, error = check.best, math.inf if check.error is None else check.error
-    finding = f"relative error {error:.2g}"
-    if check.error is None:
-        finding = f"the shapes are {' and '.join(shapes_text([x]) for x in check.shapes)}"
-    elif error == math.inf:
-        sides = [x for x, y in zip(("first", "second"), check.non_finite, strict=True) if y]
-        finding = f"NaN or infinity in the {' and the '.join(sides)} model"
-    lines = [f"first divergence: {probes[0].name} and {probes[1].name}, {finding}"]
-    for side, (wiring, probe) in enumerate(zip(pairing.wirings, probes, strict=True)):
-        names = {x.best[side].result[0]: x.best[side].name for x in agreed if x.error is not None}
-        rows, starts = _ops_since(wiring, probe, names)
-        steps = wiring.record.steps
-        source = next((step.source for step in steps if step.name == probe.name), None)
-        source = source or wiring.weights.rows[probe.result[0]].source
-        lines.append(f"  {'ab'[side]}: {probe.name}{f'  at {source}' * bool(source)}")
-        texts = [_op_text(row) for row in rows]
-        if len(texts) > _MOST_OPS:
-            texts[_MOST_OPS // 2 : -_MOST_OPS // 2] = ["…"]
-        text = f"ops since {some(starts) or 'the input'}: {', '.join(texts)}"
-        if probe.key is not None:
-            text = "the weights themselves differ"
-        lines += textwrap.wrap(text, 100, initial_indent=" " * 5, subsequent_indent=" " * 7)
-    return Divergence(probes[0].name, probes[1].name, error, tuple(lines))
-
-
-def _ops_since(
-    wiring: Wiring, probe: Probe, agreed: dict[int, str]
-) -> tuple[list[Operation], list[str]]:
-    """Return the ops between the nearest results that agreed and a probe, and those results' names.
-
-    Args:
-        agreed: The name of each operation whose result agreed.
-    """
-    rows, end = wiring.weights.rows, probe.result[0]
-    between, starts = {end}, set()
-    for at in range(end, -1, -1):
-        if at in between and (at == end or at not in agreed):
-            between.update(source for source, _ in rows[at].reads)
-        elif at in between:
-            starts.add(at)
-    # A residual stream leads back to every earlier block. Only the nearest results matter.
-    nodes = {at: node.row for at, node in enumerate(wiring.nodes) if node.row in starts}
-    implied = {y for at in nodes for x, y in nodes.items() if wiring.ancestors[at] >> x & 1}
-    nearest = sorted(starts - implied)
-    listed = [at for at in sorted(between - starts) if at > min(nearest, default=-1)]
-    return [rows[at] for at in listed if rows[at].kind == "op"], [agreed[at] for at in nearest]
-
-
-def _op_text(row: Operation) -> str:
-    """Return an op with its arguments that are no tensors, such as `layer_norm(eps=0.001)`."""
-    given = [
-        f"{name}={argument_text(value)}"
-        for name, value in (row.arguments or {}).items()
-        if "'operand'" not in str(value) and name != "reflected"
-    ]
-    return f"{row.name}({', '.join(given)})" if given else row.name
-
-
-def _notes(
-    pairing: Pairing, checks: list[Check], agreed: list[Check], is_clean: bool
-) -> Iterator[str]:
-    """Yield what a comparison leaves open."""
-    for side, which in enumerate(("first", "second")):
-        if names := pairing.names(side, pairing.unpaired(side)):
-            yield f"only the {which} model has {some(names)}"
-    skipped = [x for x in checks if not x.errors] + [x for x in agreed if x.error is None]
-    if names := list(dict.fromkeys(check.options[0][0].name for check in skipped)):
-        yield f"{some(names)} could not be compared, as when the results have different sizes"
-    if not any(check.errors and check.options[0][0].is_output for check in checks):
-        yield "the outputs were not compared, since no two have the same size and the same layers"
-    if spoiled := [check.best[0].name for check in agreed if all(check.non_finite)]:
-        yield f"both models give NaN or infinity at {some(spoiled)}"
-    largest = max((check.error or 0 for check in agreed), default=0)
-    if is_clean and largest * _GROWTH > 1:
-        yield (
-            f"the error grows to {largest:.2g} without a jump, which could hide a fault; "
-            "compare in a more precise dtype"
-        )

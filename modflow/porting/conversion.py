@@ -13,7 +13,8 @@ from torch import Tensor
 from ubelt import group_items
 
 from modflow.analysis.matching.pairing import Pairing
-from modflow.analysis.matching.transfers import Obstacle, Transfer, transfers, used_tensors
+from modflow.analysis.matching.transfers import Obstacle, Transfer, transfers
+from modflow.analysis.matching.unused import used_tensors
 from modflow.analysis.matching.weights import Held
 from modflow.errors import ModflowError
 from modflow.wording import plural, shapes_text, some
@@ -22,7 +23,12 @@ _MOST_REASONS = 6
 
 
 def convert(
-    pairing: Pairing, given: Any, own_state: Mapping[str, Any], notes: list[str], *, strict: bool
+    pairing: Pairing,
+    state_dict: Any,
+    own_state: Mapping[str, Any],
+    notes: list[str],
+    *,
+    strict: bool,
 ) -> dict[str, Tensor]:
     """Return the converted state dict.
 
@@ -30,11 +36,11 @@ def convert(
         own_state: The second model's state dict, if it is at hand. Constant buffers that have no
             source, such as a mask, keep their values from there.
     """
-    if not isinstance(given, Mapping):
+    if not isinstance(state_dict, Mapping):
         raise ModflowError(
-            f"convert takes the first model's state_dict(), not a {type(given).__name__}."
+            f"convert takes the first model's state_dict(), not a {type(state_dict).__name__}."
         )
-    converter, weights = _Converter(pairing, given), pairing.b.weights
+    converter, weights = _Converter(pairing, state_dict), pairing.b.weights
     for transfer in transfers(pairing):
         converter.carry_out(transfer)
     learned = {held for held in weights.holders if held.kind == "weight"}
@@ -50,7 +56,7 @@ def convert(
             value = own_state[keys[0]].clone()
         result.update({key: value for key in keys if value is not None})
     if lacking and (strict or (not result and converter.missing_keys)):
-        raise ModflowError(_lacking_text(lacking, converter.missing_keys, given))
+        raise ModflowError(_lacking_text(lacking, converter.missing_keys, state_dict))
     for note in notes:
         warnings.warn(f"The converted weights may give other results. {note}.", stacklevel=3)
     return result
@@ -59,8 +65,8 @@ def convert(
 class _Converter:
     """Fills the second model's tensors, one transfer at a time."""
 
-    def __init__(self, pairing: Pairing, given: Mapping[str, Any]) -> None:
-        self._pairing, self._given = pairing, given
+    def __init__(self, pairing: Pairing, state_dict: Mapping[str, Any]) -> None:
+        self._pairing, self._state_dict = pairing, state_dict
         self._a, self._b = pairing.a.weights, pairing.b.weights
         self._values: dict[Held, Tensor] = {}  # flat
         self._filled: dict[Held, Any] = {}  # a mask, for a tensor that is filled in part
@@ -118,13 +124,13 @@ class _Converter:
     def _source(self, held: Held, targets: tuple[Held, ...]) -> Tensor | None:
         """Return a tensor of the first model from the state dict, under any of its keys."""
         keys = self._a.keys(held)
-        key = next((key for key in keys if key in self._given), None)
+        key = next((key for key in keys if key in self._state_dict), None)
         if key is None:
             self.missing_keys += keys[:1]
             reason = f"the state dict lacks {keys[0]}" if keys else "its partner is not saved"
             self._reasons.update(dict.fromkeys(targets, reason))
             return None
-        value, shape = self._given[key], self._a.info(held).shape
+        value, shape = self._state_dict[key], self._a.info(held).shape
         if not isinstance(value, Tensor) or value.shape != shape:
             found = (
                 shapes_text([value.shape]) if isinstance(value, Tensor) else type(value).__name__
@@ -154,7 +160,9 @@ class _Converter:
                 del self._filled[held]
 
 
-def _lacking_text(lacking: dict[str, str], missing: list[str], given: Mapping[str, Any]) -> str:
+def _lacking_text(
+    lacking: dict[str, str], missing: list[str], state_dict: Mapping[str, Any]
+) -> str:
     """Return the error for the second model's parameters that have no source, with the reasons."""
     by_reason = list(group_items(lacking, lacking.__getitem__).items())
     lines = [f"The second model has {plural(len(lacking), 'parameter')} without a source."]
@@ -163,7 +171,9 @@ def _lacking_text(lacking: dict[str, str], missing: list[str], given: Mapping[st
         lines.append(f"  also {some(rest)}")
     if missing:
         lines.append(
-            f"The state dict has keys such as {some(list(map(repr, given))) or 'none'}. They must "
+            f"The state dict's keys are {some(list(map(repr, state_dict))) or 'none'}. They must "
             "be the first model's own, without a prefix or an outer dict."
         )
-    return "\n".join([*lines, "Pass strict=False to leave such parameters out."])
+    return "\n".join(
+        lines if missing else [*lines, "Pass strict=False to leave such parameters out."]
+    )

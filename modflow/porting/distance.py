@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 _MOST_PERMUTED = 4  # dimensions
+_MASKED = -1e4  # Logits that are masked with such a number would outweigh all others.
 _CLOSE = 1e-6  # No other order is tried once one agrees this well.
 
 
@@ -83,6 +84,9 @@ def _error(x: Tensor, y: Tensor) -> float:
         if not torch.allclose(x[~is_finite], y[~is_finite], equal_nan=True):
             return math.inf
         x, y = x[is_finite], y[is_finite]
+    if x.is_floating_point() and (is_masked := (x <= _MASKED) & (y <= _MASKED)).any():
+        is_masked &= torch.isclose(x, y, rtol=0.01) & (x == x.min())
+        x, y = x[~is_masked], y[~is_masked]
     # Dividing first keeps the squares of very large or very small values in range.
     scale = max(float(each.abs().max()) for each in (x, y)) if x.numel() else 0
     if not scale:

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modflow.analysis.matching.pairing import Pairing
 from modflow.errors import ModflowError
+from modflow.record import Record
 from modflow.tracing import nested
 from modflow.tracing.attempts import Outcome
 from modflow.tracing.facts import run_facts
@@ -26,7 +28,7 @@ _LAYOUTS: tuple[Callable[[Tensor], Tensor], ...] = (
 
 
 def same_inputs(
-    a: Outcome, b: Outcome, input_data: Any, byte_limit: int
+    a: Outcome, b: Outcome, input_data: Any, byte_limit: int, records: tuple[Record, Record]
 ) -> tuple[Example, list[Example], list[str]]:
     """Return the first model's arguments, those to try on the second, and notes.
 
@@ -43,7 +45,7 @@ def same_inputs(
         ours = replace(ours, args=given.args, kwargs=plain | given.kwargs, names=given.names)
     if any(tensor.is_meta for tensor in nested.tensors_in(ours.named)):
         raise ModflowError("The input is on the meta device. Pass real tensors as input_data=.")
-    names = _paired_names(ours, theirs, [x.name for x in _parameters(b)])
+    names = _paired_names(ours, theirs, [x.name for x in _parameters(b)], records)
     notes = []
     for outcome, example, shared in ((a, ours, names), (b, theirs, names.values())):
         optional = {x.name for x in _parameters(outcome) if x.default is not x.empty}
@@ -85,11 +87,16 @@ def _parameters(outcome: Outcome) -> list[inspect.Parameter]:
     return parameters_of(run_facts(outcome.graph).model, outcome.example.method)
 
 
-def _paired_names(ours: Example, theirs: Example, parameters: list[str]) -> dict[str, str]:
-    """Map the first model's tensor arguments to the second's: by name, and the rest in order."""
+def _paired_names(
+    ours: Example, theirs: Example, parameters: list[str], records: tuple[Record, Record]
+) -> dict[str, str]:
+    """Map the first model's tensor arguments to the second's: by name, wiring or order."""
     left, right = ([k for k, v in x.named.items() if _has_tensor(v)] for x in (ours, theirs))
     names = {name: name for name in left if name in right}
-    left, right = ([name for name in side if name not in names] for side in (left, right))
+    if len(left) - len(names) > 1:
+        wired = _wired_inputs(Pairing(*records, {})).items()
+        names |= {x: y for x, y in wired if x in left and y in right and not {x, y} & {*names}}
+    left, right = [x for x in left if x not in names], [x for x in right if x not in names.values()]
     if len(left) == len(right):
         return names | dict(zip(left, right, strict=True))
     if not names:
@@ -97,13 +104,30 @@ def _paired_names(ours: Example, theirs: Example, parameters: list[str]) -> dict
     return {x: x for x in left if x in parameters and x not in names.values()} | names
 
 
+def _wired_inputs(pairing: Pairing) -> dict[str, str]:
+    """Map each argument to the one of the second model that leads to the same pairs of layers."""
+    sides: list[dict[frozenset[int], list[str]]] = [{}, {}]
+    for side, (wiring, found) in enumerate(zip(pairing.wirings, sides, strict=True)):
+        for at, node in enumerate(wiring.nodes):
+            if node.kind == "input":
+                reached = (wiring.ancestors[pair[side][0]] >> at & 1 for pair in pairing.node_pairs)
+                key = frozenset(n for n, is_reached in enumerate(reached) if is_reached)
+                found.setdefault(key, []).append(wiring.weights.rows[node.row].name)
+    unique = (key for key in sides[0] if len(sides[0][key]) == len(sides[1].get(key, ())) == 1)
+    return {sides[0][key][0]: sides[1][key][0] for key in unique}
+
+
 def _layout(ours: Any, theirs: Any) -> Callable[[Tensor], Tensor] | None:
     """Return the move that gives one traced input the shape of the other, if they differ so."""
     if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)) or ours.ndim < 2:
         return None
-    is_square = ours.ndim in (2, 3) and ours.shape[0] == ours.shape[1] > 1
-    fitting = (move for move in _LAYOUTS if move(ours).shape == theirs.shape)
-    return next(fitting, None) if ours.shape != theirs.shape or is_square else None
+    fitting = [move for move in _LAYOUTS if move(ours).shape == theirs.shape]
+    if ours.shape == theirs.shape:  # Only the values can show that a square input was transposed.
+        is_known = not (ours.is_meta or theirs.is_meta) and not torch.equal(
+            ours, theirs := theirs.to(ours)
+        )
+        fitting = [move for move in fitting if is_known and torch.equal(move(ours), theirs)]
+    return next(iter(fitting), None)
 
 
 def _cast(value: Any, outcome: Outcome, traced: Any) -> Any:

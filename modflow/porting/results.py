@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from modflow.analysis.matching import summary
+from modflow.analysis.matching.doubts import doubts
 from modflow.analysis.matching.pairing import Pairing
 from modflow.options import check_flag
 from modflow.wording import plural, printable
@@ -35,12 +36,13 @@ class Match:
             for groups in (pairing.pairs, pairing.choices)
         )
         self.only_a, self.only_b = (pairing.names(side, pairing.unpaired(side)) for side in (0, 1))
-        self.notes = summary.doubts(pairing)
+        self.notes = doubts(pairing)
 
     def convert(self, state_dict: Mapping[str, Tensor], strict: bool = True) -> dict[str, Tensor]:
-        """Return the first model's state dict as the second model's. Each note is a warning.
+        """Convert the first model's state dict into one for the second model.
 
-        Tensors are split, joined, transposed and reshaped as needed, and are always copies.
+        Tensors are copied, and split, joined, transposed and reshaped as needed. Each entry of
+        `notes` is issued as a warning.
 
         Args:
             strict: Whether a parameter of the second model that has no source is an error.

@@ -20,9 +20,18 @@ from modflow.tracing.observer import Arguments, LiveRun, Observer, OpEvent
 
 _Address = tuple[str, str, int]  # a call's id, an op's name, and which such op of that call
 # Equal seeds give other noise in another layout or dtype, so these ops give a constant instead.
-_NOISE = frozenset({"rand", "rand_like", "randn", "randn_like"})
-_NOISE_IN_PLACE = frozenset({"normal", "uniform"})
-_CONSTANT = 0.5
+_NOISE = {"rand": 0.25, "rand_like": 0.25, "randn": 0.5, "randn_like": 0.5}
+_NOISE_IN_PLACE = {"uniform": 0.25, "normal": 0.5}
+
+
+def has_dropout(record: Record) -> bool:
+    """Tell whether a run has dropout that is on. A record leaves out default arguments."""
+    for row in record.operations or ():
+        given = row.arguments or {}
+        rate = given.get("p", 0.5) if "dropout" in row.name else given.get("dropout_p")
+        if rate and given.get("training", given.get("train", True)):
+            return True
+    return False
 
 
 class Catcher(Observer):
@@ -32,9 +41,14 @@ class Catcher(Observer):
     """
 
     def __init__(
-        self, record: Record, probes: Iterable[Probe], receive: Callable[[Probe, Value], None]
+        self,
+        record: Record,
+        probes: Iterable[Probe],
+        receive: Callable[[Probe, Value], None],
+        stops_dropout: bool,
     ) -> None:
         self._receive, self._probes = receive, dict[_Address, list[Probe]]()
+        self._stops_dropout = stops_dropout
         addresses, counts = [], Counter[tuple[str, str]]()
         for row in record.operations or ():
             name = record.calls[row.call].id, row.name if row.kind in ("op", "escape") else ""
@@ -49,7 +63,8 @@ class Catcher(Observer):
     def before_op(self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         if op.values.is_random:
             torch.manual_seed(0)
-            # Dropout may be on in eval mode too. torch.nn.functional passes these by keyword.
+        if op.values.is_random and self._stops_dropout:
+            # `torch.nn.functional` passes these arguments on by keyword.
             if "dropout" in op.name and "training" in kwargs:
                 kwargs = kwargs | {"training": False}
             elif op.name == "scaled_dot_product_attention" and len(args) > 4:
@@ -59,10 +74,9 @@ class Catcher(Observer):
         return args, kwargs
 
     def after_op(self, event: OpEvent) -> Any:
-        if event.op.name in _NOISE or (
-            event.op.name in _NOISE_IN_PLACE and event.op.memory.in_place
-        ):
-            event.result.detach().fill_(_CONSTANT)
+        noise = _NOISE_IN_PLACE if event.op.memory.in_place else _NOISE
+        if event.op.name in noise:
+            event.result.detach().fill_(noise[event.op.name])
         for facts in map(facts_of, event.nodes):
             assert isinstance(facts, OpFacts)
             name = event.call_id, facts.signature.op.qualified_name

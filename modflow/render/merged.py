@@ -52,7 +52,7 @@ def merged_graph(changes: Changes) -> nx.DiGraph[str]:
     graph.add_edges_from(sorted(lost), **{CHANGE: "removed"})
     direct = {*new.edges, *((names[u], names[v]) for u, v in old.edges)}
     for change, edges in (("added", found.edges_added), ("removed", found.edges_removed)):
-        skips = _shortest([edge for edge in edges if edge not in direct], graph)
+        skips = [edge for edge in _shortest(edges, graph) if edge not in direct]
         for source, target in [edge for edge in edges if edge in direct] + skips:
             graph.add_edge(source, target, **{CHANGE: change})
             # A layer that was put in between, or taken out, explains the edge already.
@@ -69,7 +69,7 @@ def _mark(facts: dict[str, Any], text: str) -> None:
 def _shortest(edges: list[tuple[str, str]], graph: nx.DiGraph[str]) -> list[tuple[str, str]]:
     """Return the edges that span no other one.
 
-    One lost skip connection takes an edge from every earlier block to every later one with it.
+    Removing one residual connection removes the edges from all earlier blocks to all later ones.
     """
     position = {node: at for at, node in enumerate(graph)}
     nearest_source = {v: u for u, v in sorted(edges, key=lambda edge: position[edge[0]])}

@@ -28,11 +28,12 @@ def find_renames(
     """Return `{old name: new name}` for the renamed nodes of the graphs of `a` and `b`."""
     if all(node in new for node in old):
         return {}
-    # Wrapping `0, 1` in a Sequential gives `0.0, 0.1`, and a new layer may then be called `1`.
+    # A name alone is no proof: after wrapping, a new layer may take an old layer's name.
     kept = {x for x in old if x in new and _pairing_key(old, x) == _pairing_key(new, x)}
     pairs = _by_wiring(a, b, ())
     if len(pairs) < max(len(old), len(new)) and any(pairs.get(node) != node for node in kept):
-        pairs = _by_wiring(a, b, kept)  # Layers came or went, and the names tell which.
+        # Layers were added or removed, so fix those with unchanged names and pair again.
+        pairs = _by_wiring(a, b, kept)
         pairs = {x: y for x, y in pairs.items() if kept.isdisjoint((x, y))} | {x: x for x in kept}
     lost, taken = [node for node in old if node not in pairs], set(pairs.values())
     moved = {before: after for before, after in pairs.items() if before != after}
@@ -49,7 +50,7 @@ def find_renames(
 
 def _by_wiring(a: Record, b: Record, kept: Collection[str]) -> dict[str, str]:
     """Return the nodes that have one partner each. Those in `kept` are their own partners."""
-    pairing = Pairing(a, b, {node: node for node in kept}, skips_unfit=True)
+    pairing = Pairing(a, b, {node: node for node in kept}, ignore_invalid_pairs=True)
     pairs = {
         a.steps[ours[0]].name: b.steps[theirs[0]].name
         for ours, theirs in pairing.guessed_pairs

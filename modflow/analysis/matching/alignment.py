@@ -1,9 +1,8 @@
 """Pair the nodes of two wirings.
 
-A sweep moves through both models at once. Two nodes are paired when they have the same size, the
-same pairs before them and a similar node after them. Where one model has a node that the other
-lacks, the sweep from the inputs stops, and so does one from the outputs. What lies between is then
-swept again, skipping as few nodes as possible.
+A sweep visits both graphs in topological order. It pairs two nodes if their weights have the same
+size, their paired ancestors correspond, and a successor has the same size. An extra node stops both
+the forward and the backward sweep. A third sweep pairs the rest, skipping as few nodes as it can.
 
     a:  conv  norm        head       forwards: conv;  backwards: head
     b:  conv  norm  gate  head       the last sweep pairs the norms, and skips the gate
@@ -24,11 +23,10 @@ from ubelt import group_items
 
 from modflow.analysis.matching.fronts import Front, Place
 from modflow.analysis.matching.ties import Lookalikes, OpHashes, best_pairs, filtered
-from modflow.analysis.matching.wiring import Detail, Direction, Wiring
+from modflow.analysis.matching.wiring import Detail, Direction, Group, Wiring
 
-Group = tuple[list[int], list[int]]  # nodes of the first model, and of the second
 # What a doubtful pair costs, in skipped nodes.
-_OTHER_NEXT, _OTHER_BEHIND = 2.5, 1.5
+_COST_IF_SUCCESSORS_DIFFER, _COST_IF_ANCESTORS_DIFFER = 2.5, 1.5
 
 
 class _Sweep(NamedTuple):
@@ -72,7 +70,9 @@ def align(a: Wiring, b: Wiring, given: Sequence[Group] = ()) -> Alignment:
         attempts += [_Aligner((a, b), hashes, given).run(plan) for plan in _OTHER_PLANS]
     scores = [attempt.score() for attempt in attempts] if attempts[1:] else [(0, 0)]
     best, *rivals = (x for x, score in zip(attempts, scores, strict=True) if score == max(scores))
-    best.found.could_shift = any(rival.certain() != best.certain() for rival in rivals)
+    best.found.could_shift = any(
+        rival.unambiguous_pairs() != best.unambiguous_pairs() for rival in rivals
+    )
     return best.found
 
 
@@ -116,7 +116,7 @@ class _Aligner:
         (a, b), pairs = self._wirings, self.found.pairs
         return len(pairs), sum(ops(a, left[0]) == ops(b, right[0]) for left, right in pairs)
 
-    def certain(self) -> list[Group]:
+    def unambiguous_pairs(self) -> list[Group]:
         tied = {at for left, _ in self.found.choices for at in left}
         return sorted(pair for pair in self.found.pairs if pair[0][0] not in tied)
 
@@ -126,7 +126,9 @@ class _Aligner:
             [
                 at
                 for at, node in enumerate(wiring.nodes)
-                if node.reads_input == reads_input and not node.is_port and at not in paired
+                if node.reads_input == reads_input
+                and not node.is_input_or_output
+                and at not in paired
             ]
             for wiring, paired in zip(self._wirings, self._pair_of, strict=True)
         ]
@@ -148,7 +150,7 @@ class _Aligner:
         count = len(self.found.pairs)
         for place in [each for each in left if each in right]:
             for group in self._best_pairs((left[place], right[place])):
-                is_tie = len(group[0]) > 1 or len(group[1]) > 1
+                is_tie = self._is_tie(group)
                 ours, theirs = (
                     front.next_keys(nodes[0], sweep.detail)
                     for front, nodes in zip(self._fronts, group, strict=True)
@@ -165,9 +167,9 @@ class _Aligner:
         """
         maps: list[dict[tuple[int, int], list[int]]] = [{}, {}]
         for front, found in zip(self._fronts, maps, strict=True):
-            for at, (_, behind) in sorted(front.ready.items()):
+            for at, (_, paired_before) in sorted(front.ready.items()):
                 if matrix := front.nodes[at].matrix:
-                    found.setdefault((behind, matrix.inputs), []).append(at)
+                    found.setdefault((paired_before, matrix.inputs), []).append(at)
         for place in [each for each in maps[0] if each in maps[1]]:
             group = maps[0][place], maps[1][place]
             widths = {
@@ -212,18 +214,30 @@ class _Aligner:
                     self._fronts[0].nodes[at].kind == "table"
                 )
                 if place == other or following & next_ or is_only_table:
-                    doubt = _OTHER_NEXT * (following != next_ and not following & next_)
-                    yield skipped + more + doubt + _OTHER_BEHIND * (place != other), (at, to)
+                    doubt = _COST_IF_SUCCESSORS_DIFFER * (
+                        following != next_ and not following & next_
+                    )
+                    yield (
+                        skipped + more + doubt + _COST_IF_ANCESTORS_DIFFER * (place != other),
+                        (at, to),
+                    )
 
     def _best_pairs(self, group: Group) -> list[Group]:
-        if len(group[0]) == len(group[1]) == 1:
+        if len(group[0]) == len(group[1]) == 1 or self._has_any_expert(group):
             return [group]
         sides = zip(group, self._fronts, self._pair_of, self._hashes, strict=True)
         return best_pairs(*(Lookalikes(x, y.direction, paired, z) for x, y, paired, z in sides))
 
+    def _has_any_expert(self, group: Group) -> bool:
+        sides = zip(self._wirings, group, strict=True)
+        return any(wiring.nodes[at].is_any_expert for wiring, nodes in sides for at in nodes)
+
+    def _is_tie(self, group: Group) -> bool:
+        return len(group[0]) > 1 or len(group[1]) > 1 or self._has_any_expert(group)
+
     def _choose(self, group: Group) -> None:
-        """Pair the nodes in order. If there are several, note the choice with all it decides."""
-        if len(group[0]) > 1 or len(group[1]) > 1:
+        """Pair the nodes in order. For a tie, record a choice of all nodes that depend on it."""
+        if self._is_tie(group):
             left, right = (_branches(*side) for side in zip(group, self._fronts, strict=True))
             self.found.choices.append((left, right))
         for ours, theirs in zip(*group, strict=False):
@@ -242,7 +256,7 @@ def _branches(tied: list[int], front: Front) -> list[int]:
     everyone, wiring = sum(1 << at for at in tied), front.direction.wiring
     found = set(tied)
     for at, before in enumerate(front.direction.all_before):
-        if 0 < before & everyone != everyone and not front.nodes[at].is_port:
+        if 0 < before & everyone != everyone and not front.nodes[at].is_input_or_output:
             found.add(at)
     for at in reversed(range(len(front.nodes))):
         targets = wiring.targets[at]

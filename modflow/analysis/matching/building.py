@@ -15,9 +15,14 @@ import numpy as np
 
 from modflow.analysis.matching import moves, routes
 from modflow.analysis.matching.fused import Splitter
-from modflow.analysis.matching.moves import Labels, operand_of, shape_of
+from modflow.analysis.matching.moves import Labels
+from modflow.analysis.matching.operands import (
+    operand_of,
+    shape_of,
+    squeezed,
+)
 from modflow.analysis.matching.uses import SCALE_ROLES, Matrix, Use, use_in
-from modflow.analysis.matching.weights import Held, squeezed
+from modflow.analysis.matching.weights import Held
 from modflow.analysis.matching.wiring import Detail, Flow, Node, Slot, Wiring
 from modflow.record import Operation, Record, Result
 
@@ -30,27 +35,6 @@ def wiring_of_ops(record: Record) -> Wiring:
     return builder.wiring
 
 
-def wiring_of_steps(record: Record) -> Wiring:
-    """Return a coarser wiring, in which each layer is a node that is known by its class.
-
-    This is all that a symbolic run or a file of version 1 allows.
-    """
-    wiring, flows = Wiring(record), list[Flow]()
-    for at, step in enumerate(record.steps):
-        parts = [flows[source] for source, _ in step.inputs]
-        if len(parts) > 1 and step.name not in ("add", "mul"):
-            parts = [routes.marked(x, (Detail.ROLE, f"operand {n}")) for n, x in enumerate(parts)]
-        flow = wiring.merge(parts)
-        if step.kind == "op":
-            flows.append(routes.marked(flow, (Detail.NAME, step.name)))
-            continue
-        key: Hashable = step.kind, record.count(record.weights_of(step))[0]
-        if step.kind == "layer":
-            key = key, record.module_of(step.call).type, record.module_of(step.call).config
-        flows.append({wiring.add(Node(step.kind, key, -1, steps=[at]), flow): ()})
-    return wiring
-
-
 class _Builder:
     def __init__(self, record: Record) -> None:
         self.wiring, self._record, self._splitter = Wiring(record), record, Splitter(record)
@@ -58,9 +42,9 @@ class _Builder:
         self._flows: dict[int, Flow] = {}  # by operation; constants and prepared values have none
         self._tables: dict[Held, int] = {}
         self._prepared_flows: dict[int, Flow] = {}
-        # The nodes whose result each operation still is, apart from moves.
+        # For each op that only reshapes or slices the result of some nodes: those nodes.
         self._result_of: dict[int, list[int]] = {}
-        self._absent: dict[Result, set[int]] = {}  # the pieces that a slice does not hold
+        self._other_pieces: dict[Result, set[int]] = {}  # those that a slice does not hold
         self._step_with: dict[
             int, int
         ] = {}  # a step for each parameter that is used outside a call
@@ -100,7 +84,7 @@ class _Builder:
             return {}
         at = value[0]
         if at not in self._weights.prepared:
-            flow, absent = self._flows.get(at, {}), self._absent.get(value)
+            flow, absent = self._flows.get(at, {}), self._other_pieces.get(value)
             return {k: v for k, v in flow.items() if k not in absent} if absent else flow
         row = self._weights.rows[at]
         if row.held is not None:
@@ -118,7 +102,11 @@ class _Builder:
         reads = (use.data, *use.others, *row.writers)
         flow = self.wiring.merge([self._flow_of(read, at) for read in reads])
         if use.kind == "table":
-            ids = {source: route for source, route in flow.items() if self._nodes[source].is_port}
+            ids = {
+                source: route
+                for source, route in flow.items()
+                if self._nodes[source].is_input_or_output
+            }
             self._flows[at] = flow | {self.wiring.add(node, ids): ()}
             return
         pieces = self._splitter.pieces(at, use.channel_dims) if use.matrix else None
@@ -128,7 +116,9 @@ class _Builder:
         added = self._result_of[at] = [self.wiring.add(each, flow) for each in nodes]
         self._flows[at] = dict.fromkeys(added, ())
         for result, present in pieces.found_in.items() if pieces else ():
-            self._absent[result] = {x for place, x in enumerate(added) if place not in present}
+            self._other_pieces[result] = {
+                x for place, x in enumerate(added) if place not in present
+            }
 
     def _completes_nodes(self, at: int, use: Use) -> bool:
         """Add a bias or a later part of a norm to the node just before it, if there is one."""
@@ -141,7 +131,7 @@ class _Builder:
             return False
         known = {held for slot in nodes[0].slots.values() for held in slot.tensors}
         slots = self._slots(use, known)
-        # A frozen batch norm adds its mean together with its bias.
+        # The roles must come in a norm's order. A frozen batch norm adds its mean with its bias.
         is_computed = any(slot.is_computed for slot in slots.values())
         rank = min(map(_rank, use.roles if is_computed else slots), default=0)
         size = math.prod(shape_of(self._record, next(iter(use.roles.values()))))
@@ -211,6 +201,7 @@ class _Builder:
             if self._weights.has_layout(value):
                 arithmetic = tuple(dict.fromkeys(x for o in origins.values() for x in o.arithmetic))
                 is_variance = use.kind == "scale" and _has_root(arithmetic) and role == "weight"
+                arithmetic += ("reciprocal",) * (use.divides and not is_variance)
                 slots["var" if is_variance else role] = Slot(value, (*origins,), None, arithmetic)
                 continue
             counts: Counter[str] = Counter()
@@ -233,6 +224,7 @@ class _Builder:
             for held, origin in self._weights.prepared[slot.value[0]].items():
                 outer = self._step_with.get(held.row) if held.kind == "weight" else None
                 first = outer if outer is not None and steps[outer].kind == "parameter" else None
+                # A loose parameter comes first, then the op's layer, then one that holds the weight.
                 candidates = (first, own, outer, self._weights.rows[origin.row].step)
                 found |= {*[x for x in candidates if x is not None and steps[x].kind != "op"][:1]}
         return sorted(found)

@@ -12,13 +12,14 @@ import math
 import numpy as np
 
 from modflow.analysis.matching import moves
-from modflow.analysis.matching.moves import Labels, shape_of
-from modflow.analysis.matching.uses import PRODUCTS
+from modflow.analysis.matching.moves import Labels
+from modflow.analysis.matching.operands import (
+    is_padded_or_dilated,
+    shape_of,
+)
+from modflow.analysis.matching.uses import ATTENTION_OPS
 from modflow.analysis.matching.wiring import Node, Wiring
 from modflow.record import Result, Shape
-
-# The layout of these ops' results says nothing of what their dimensions mean.
-_ATTENTION_OPS = (*PRODUCTS, "einsum", "scaled_dot_product_attention")
 
 
 def column_order(a: tuple[Wiring, Node], b: tuple[Wiring, Node]) -> Labels | None:
@@ -50,7 +51,8 @@ def _path(wiring: Wiring, node: Node) -> list[Result]:
         row = wiring.weights.rows[path[0][0]]
         is_pointwise = row.name in moves.POINTWISE and len(row.reads) == 1
         if not (moves.is_move(row) or is_pointwise):
-            return [] if row.name in _ATTENTION_OPS else path
+            # The layout of a product's result says nothing of what its dimensions mean.
+            return [] if row.name in ATTENTION_OPS else path
         path.insert(0, row.reads[0])
     return path
 
@@ -67,7 +69,7 @@ def _first_row(wiring: Wiring, node: Node, path: list[Result], labels: Labels) -
     window: Shape = (node.matrix.inputs,)
     if kernel := node.matrix.kernel:
         given = wiring.weights.rows[node.first_row].arguments or {}
-        if np.any(given.get("padding", 0)) or np.any(np.array(given.get("dilation", 1)) != 1):
+        if is_padded_or_dilated(given):
             return None
         window = (labels.shape[-len(kernel) - 1], *kernel)
     elif not node.matrix.reads_last_dimension:

@@ -13,7 +13,7 @@ class Place(NamedTuple):
     """What two nodes must share to be paired without doubt."""
 
     key: Hashable
-    behind: int  # the pairs that come before the node, as a bitset
+    paired_before: int  # the pairs that come before the node, as a bitset
 
 
 class Front:
@@ -32,7 +32,7 @@ class Front:
         self.ready: dict[int, Place] = {}
         self._waiting = sum(1 << at for at in waiting)
         self._unpassed = [len(each) for each in direction.before]
-        self._behind = [0] * len(self.nodes)
+        self._paired_before = [0] * len(self.nodes)
         self._meet([at for at, count in enumerate(self._unpassed) if not count])
 
     def pass_nodes(self, nodes: Iterable[int]) -> None:
@@ -51,7 +51,7 @@ class Front:
         return frozenset(
             (self.nodes[at].key, detail and filtered(route, detail))
             for at, route in self.direction.after[node].items()
-            if not self.nodes[at].is_port
+            if not self.nodes[at].is_input_or_output
         )
 
     def ahead(self, depth: float) -> Iterator[tuple[int, int, Place]]:
@@ -59,15 +59,17 @@ class Front:
 
         Each comes as the number of nodes to skip, its index, and the place that it would have.
         """
-        unpassed, behind = dict[int, int](), dict[int, int]()
+        unpassed, paired_before = dict[int, int](), dict[int, int]()
         pending = [(at, 0) for at in self.ready]
         for at, distance in pending:
-            bits = behind.get(at, self._behind[at])
+            bits = paired_before.get(at, self._paired_before[at])
             if is_waiting := self._waiting >> at & 1:
                 skipped = self.direction.all_before[at] & self._waiting
                 yield skipped.bit_count(), at, Place(self.nodes[at].key, bits)
             for other in self.direction.after[at] if distance < depth else ():
-                behind[other] = behind.get(other, self._behind[other]) | bits | self._bit(at)
+                paired_before[other] = (
+                    paired_before.get(other, self._paired_before[other]) | bits | self._bit(at)
+                )
                 unpassed[other] = unpassed.get(other, self._unpassed[other]) - 1
                 if not unpassed[other]:
                     pending.append((other, distance + is_waiting))
@@ -80,10 +82,10 @@ class Front:
         while pending:
             at = pending.pop()
             if self._waiting >> at & 1:
-                self.ready[at] = Place(self.nodes[at].key, self._behind[at])
+                self.ready[at] = Place(self.nodes[at].key, self._paired_before[at])
                 continue
             for other in self.direction.after[at]:
-                self._behind[other] |= self._behind[at] | self._bit(at)
+                self._paired_before[other] |= self._paired_before[at] | self._bit(at)
                 self._unpassed[other] -= 1
                 if not self._unpassed[other]:
                     pending.append(other)

@@ -18,8 +18,11 @@ import numpy as np
 from ubelt import group_items
 
 from modflow.analysis.matching import moves
-from modflow.analysis.matching.moves import Labels, shape_of
-from modflow.analysis.matching.uses import PRODUCTS
+from modflow.analysis.matching.moves import Labels
+from modflow.analysis.matching.operands import (
+    shape_of,
+)
+from modflow.analysis.matching.uses import ATTENTION_OPS
 from modflow.record import Record, Result
 
 
@@ -77,7 +80,7 @@ class Splitter:
         return Pieces(rows, found_in)
 
     def _slicing_ops(self, start: int) -> dict[int, Result]:
-        """Return the moves and pointwise ops behind a map, each with the value that it takes.
+        """Return the moves and pointwise ops after a map, each with the value that it takes.
 
         Returns nothing if some other op takes the result whole, which is the usual case.
         """
@@ -104,16 +107,17 @@ class Splitter:
         )
 
     def _leaves(self, result: Result, walk: dict[int, Result]) -> bool:
+        """Tell whether an op outside `walk` reads a result."""
         readers = self._record.readers.get(result[0], ())
         return any(at not in walk and result in self._rows[at].reads for at in readers)
 
     def _rejoined(
         self, carried: dict[Result, set[int]], walk: dict[int, Result]
     ) -> list[list[int]]:
-        """Return the atoms in groups that are concatenated again and then reach the same places.
+        """Group the atoms that are concatenated again and feed the same operands.
 
         Args:
-            carried: The atoms in each slice. This follows them up to the next weight or product.
+            carried: The atoms in each slice. It is extended up to the next weight or product.
         """
         places: dict[int, list[tuple[int, int]]] = {a: [] for x in carried.values() for a in x}
         joined, reached = set[int](), dict.fromkeys([source for source, _ in carried], True)
@@ -124,7 +128,7 @@ class Splitter:
             parts = [carried.get(read, set()) for read in row.reads]
             atoms = set[int]().union(*parts)
             others = [read[0] for read in row.reads if read not in carried]
-            is_product = row.name in (*PRODUCTS, "einsum", "scaled_dot_product_attention") or (
+            is_product = row.name in ATTENTION_OPS or (
                 row.name in ("mul", "div") and len({frozenset(x) for x in parts if x}) > 1
             )
             if is_product or row.kind != "op" or not self._has_parameter.isdisjoint(others):
@@ -139,7 +143,10 @@ class Splitter:
         return list(groups.values())
 
     def _following(self, starts: list[int], followed: dict[int, bool]) -> Iterator[int]:
-        """Yield the readers of `starts` in order, and of each that is put into `followed`."""
+        """Yield the ops downstream of `starts` in execution order.
+
+        The search goes on past an op only if the caller adds that op to `followed`.
+        """
         readers = self._record.readers
         pending = sorted({reader for start in starts for reader in readers.get(start, ())})
         seen = set(pending)

@@ -12,7 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from modflow.record import Operation, Record, Result, Shape
+from modflow.analysis.matching.operands import (
+    is_padded_or_dilated,
+)
+from modflow.record import Operation, Shape
 
 Labels = np.ndarray[Any, Any]
 _Move = Callable[[Labels, dict[str, Any], list[Shape]], Sequence[Labels]]
@@ -69,20 +72,6 @@ POINTWISE = frozenset(
 )
 
 
-def shape_of(record: Record, result: Result) -> Shape:
-    """Return the shape of one result of an operation. A ragged tensor counts as a scalar."""
-    results = (record.operations or [])[result[0]].results
-    return (results[result[1]].shape or ()) if result[1] < len(results) else ()
-
-
-def operand_of(row: Operation, name: str) -> Result | None:
-    """Return the tensor that an op was passed for a parameter, or None if it got no tensor."""
-    value = (row.arguments or {}).get(name)
-    return (
-        row.operands[value["operand"]] if isinstance(value, dict) and "operand" in value else None
-    )
-
-
 def is_move(row: Operation) -> bool:
     """Tell whether an op only moves the values of one tensor, in a way that `move` can repeat."""
     return row.name in _MOVES and len(row.reads) == 1 and len(row.operands) - len(row.patterns) == 1
@@ -124,7 +113,7 @@ def _unfold(x: Labels, given: dict[str, Any], shapes: list[Shape]) -> list[Label
         dim = given["dimension"] % x.ndim
         windows = sliding_window_view(x, given["size"], dim)
         return [windows[(slice(None),) * dim + (slice(None, None, given["step"]),)]]
-    if np.any(given.get("padding", 0)) or np.any(np.array(given.get("dilation", 1)) != 1):
+    if is_padded_or_dilated(given):
         raise ValueError
     size, stride = (np.broadcast_to(given.get(key, 1), 2) for key in ("kernel_size", "stride"))
     windows = sliding_window_view(x, tuple(size), (2, 3))[:, :, :: stride[0], :: stride[1]]

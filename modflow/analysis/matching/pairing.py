@@ -7,15 +7,18 @@ form one pair.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from functools import cached_property
 
 import networkx as nx
 from ubelt import group_items
 
-from modflow.analysis.matching.alignment import Group, align
-from modflow.analysis.matching.building import wiring_of_ops, wiring_of_steps
-from modflow.analysis.matching.wiring import Wiring
+from modflow.analysis.matching.alignment import align
+from modflow.analysis.matching.building import wiring_of_ops
+from modflow.analysis.matching.coarse import wiring_of_steps
+from modflow.analysis.matching.experts import mark_experts
+from modflow.analysis.matching.wiring import Group, Wiring
 from modflow.errors import ModflowError, suggestion
 from modflow.record import Record
 
@@ -23,11 +26,11 @@ _NAMED = ("layer", "parameter")
 
 
 class Pairing:
-    """The pairing of two records. Layers and parameters are given as rows of `steps`.
+    """The pairing of two records. A layer or a parameter is known by its index in `steps`.
 
     Args:
         given: Pairs of node ids that are known beforehand.
-        skips_unfit: Whether to pass over a given pair that cannot hold, instead of raising.
+        ignore_invalid_pairs: Whether to pass over a given pair that cannot hold, instead of raising.
 
     Attributes:
         node_pairs: The pairs of wiring nodes that no choice affects.
@@ -36,14 +39,16 @@ class Pairing:
     """
 
     def __init__(
-        self, a: Record, b: Record, given: Mapping[str, str], *, skips_unfit: bool = False
+        self, a: Record, b: Record, given: Mapping[str, str], *, ignore_invalid_pairs: bool = False
     ) -> None:
         has_ops = a.has_shapes_and_ops and b.has_shapes_and_ops
         self.a, self.b = self.wirings = tuple(
             map(wiring_of_ops if has_ops else wiring_of_steps, (a, b))
         )
-        self._label_ports()
-        self.alignment = align(self.a, self.b, self._given_nodes(given, skips_unfit))
+        self._label_inputs_and_outputs()
+        if has_ops:
+            mark_experts(self.a, self.b)
+        self.alignment = align(self.a, self.b, self._given_nodes(given, ignore_invalid_pairs))
         self.choices = self._linked(self.alignment.choices)
         tied = [{at for group in self.choices for at in group[side]} for side in (0, 1)]
         self.node_pairs = [
@@ -71,20 +76,20 @@ class Pairing:
     def names(self, side: int, steps: list[int]) -> list[str]:
         return [self.wirings[side].record.steps[at].name for at in steps]
 
-    def _label_ports(self) -> None:
-        """Give inputs and outputs their names if both models use the same, or else their places."""
+    def _label_inputs_and_outputs(self) -> None:
+        """Label inputs and outputs by name if the models share those, or number the inputs."""
         for kind in ("input", "output"):
-            ports = [[at for at, x in enumerate(w.nodes) if x.kind == kind] for w in self.wirings]
-            names = [w.names(nodes) for w, nodes in zip(self.wirings, ports, strict=True)]
+            ends = [[at for at, x in enumerate(w.nodes) if x.kind == kind] for w in self.wirings]
+            names = [w.names(nodes) for w, nodes in zip(self.wirings, ends, strict=True)]
             has_same_names = {*names[0]} <= {*names[1]} or {*names[1]} <= {*names[0]}
-            for wiring, nodes in zip(self.wirings, ports, strict=True):
+            for wiring, nodes in zip(self.wirings, ends, strict=True):
                 for place, at in enumerate(nodes):
                     if has_same_names:
                         wiring.nodes[at].label = kind, *wiring.names([at])
-                    elif len(ports[0]) == len(ports[1]):
-                        wiring.nodes[at].label = kind, place
+                    elif kind == "input" and len(ends[0]) == len(ends[1]):
+                        wiring.nodes[at].place = place
 
-    def _given_nodes(self, given: Mapping[str, str], skips_unfit: bool) -> list[Group]:
+    def _given_nodes(self, given: Mapping[str, str], ignore_invalid_pairs: bool) -> list[Group]:
         """Return the pairs of wiring nodes in the layers that are known to be pairs."""
         nodes_of = [_nodes_by_name(wiring) for wiring in self.wirings] if given else []
         pairs: dict[int, int] = {}
@@ -94,15 +99,18 @@ class Pairing:
                     hint = suggestion(name, found)
                     raise ModflowError(f"The {which} model has no node {name!r}.{hint}")
             ours, theirs = nodes_of[0][names[0]], nodes_of[1][names[1]]
-            if [self.a.nodes[x].key for x in ours] == [self.b.nodes[x].key for x in theirs]:
-                pairs.update(zip(ours, theirs, strict=True))
-            elif not skips_unfit:
+            nodes = [self.a.nodes[x] for x in ours], [self.b.nodes[x] for x in theirs]
+            if Counter(x.key for x in nodes[0]) == Counter(x.key for x in nodes[1]):
+                pairs.update(zip(ours, theirs, strict=True) if len(ours) == 1 else ())
+                for node in nodes[0] + nodes[1]:  # The wiring pairs the pieces of a fused layer.
+                    node.label, node.is_any_expert = names[0], False
+            elif not ignore_invalid_pairs:
                 raise ModflowError(
                     f"{names[0]!r} cannot be paired with {names[1]!r}: their weights differ in "
                     "size or in kind. Give two layers that do the same job."
                 )
         partners = {theirs: ours for ours, theirs in pairs.items()}
-        if len(partners) < len(pairs) and not skips_unfit:
+        if len(partners) < len(pairs) and not ignore_invalid_pairs:
             raise ModflowError("given names one layer of the second model as the partner of two.")
         return [([ours], [theirs]) for theirs, ours in partners.items()]
 
@@ -135,7 +143,7 @@ class Pairing:
 def _nodes_by_name(wiring: Wiring) -> dict[str, list[int]]:
     found: dict[str, list[int]] = {x.name: [] for x in wiring.record.steps if x.kind != "op"}
     for at, node in enumerate(wiring.nodes):
-        for name in () if node.is_port else wiring.names([at]):
+        for name in () if node.is_input_or_output else wiring.names([at]):
             found[name].append(at)
     return found
 

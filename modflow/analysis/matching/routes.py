@@ -2,24 +2,32 @@
 
 Attention that is written out has two products, and any order of their factors is in use. The first
 product marks its factors "left" and "right", by the dimension of the scores that they give. The
-second shows which of those it sums over. That factor was the key, and the other one the query.
+second shows which of those it sums over. In `softmax(q @ k.mT) @ v`, q is "left" and k is "right".
+The second product sums over the right dimension, so "right" becomes "key" and "left" "query".
 """
 
 from __future__ import annotations
 
 from modflow.analysis.matching import moves
-from modflow.analysis.matching.moves import operand_of, shape_of
+from modflow.analysis.matching.operands import (
+    is_second_term,
+    operand_of,
+    shape_of,
+)
 from modflow.analysis.matching.uses import PRODUCTS, factors_of, product_terms
-from modflow.analysis.matching.weights import is_second_term
 from modflow.analysis.matching.wiring import Detail, Flow, Mark, Wiring
 from modflow.record import Operation, Result
 
 ATTENTION_ROLES = ("query", "key", "value")
 _LONGEST_ROUTE = 48  # Later marks are dropped, so that a long loop of ops takes linear time.
-_UNMARKED = frozenset({"dropout", "repeat", "repeat_interleave", "softmax"})
-_LINEAR = frozenset({*moves.JOINS, *PRODUCTS, "einsum", "add", "sub", "mul", "div", "neg"})
+_UNMARKED = frozenset({"dropout", "repeat", "repeat_interleave"})
+_LINEAR = frozenset(
+    {*moves.JOINS, *PRODUCTS, "einsum", "add", "sub", "mul", "div", "neg", "softmax"}
+)
 _LEFT, _RIGHT = (Detail.ROLE, "left"), (Detail.ROLE, "right")
-_QUERY, _KEY = (Detail.ROLE, "query"), (Detail.ROLE, "key")
+_QUERY, _KEY, _VALUE = ((Detail.ROLE, role) for role in ATTENTION_ROLES)
+_SOFTMAX = Detail.NAME, "softmax"
+OPTION = "option"  # begins the mark of an op that picks one expert's tokens
 
 
 def marked(flow: Flow, *marks: Mark) -> Flow:
@@ -28,6 +36,8 @@ def marked(flow: Flow, *marks: Mark) -> Flow:
 
 def through(row: Operation, flows: dict[Result, Flow], wiring: Wiring) -> Flow:
     """Return the flow of the result of an op without weights, from those of what it reads."""
+    if (option := _option(row, wiring)) is not None:
+        return marked(wiring.merge(flows.values()), (Detail.NAME, f"{OPTION} {option}"))
     if moves.is_move(row) or row.kind != "op":
         flow = wiring.merge(flows.values()) if len(flows) > 1 else next(iter(flows.values()), {})
         axes = row.axes or ()
@@ -58,9 +68,21 @@ def through(row: Operation, flows: dict[Result, Flow], wiring: Wiring) -> Flow:
     )
 
 
+def _option(row: Operation, wiring: Wiring) -> int | None:
+    """Return the number in `chosen == 3` or `mask[3]`, which picks an expert's tokens."""
+    if row.name not in ("eq", "getitem") or len(row.reads) != 1:
+        return None
+    source, slot = row.reads[0]
+    if "float" in (wiring.weights.rows[source].results[slot].dtype or ""):
+        return None
+    given = (row.arguments or {}).get("other" if row.name == "eq" else "key")
+    numbers = [x for x in (given if isinstance(given, list) else [given]) if type(x) is int]
+    return numbers[0] if len(numbers) == 1 else None
+
+
 def _sources(flow: Flow, wiring: Wiring) -> frozenset[int]:
-    """Return the nodes behind a value. Masks and positions, which have only inputs, have none."""
-    return frozenset(at for at in flow if not wiring.nodes[at].is_port)
+    """Return the nodes upstream of a value, without the inputs. A mask then has none."""
+    return frozenset(at for at in flow if not wiring.nodes[at].is_input_or_output)
 
 
 def _product_roles(
@@ -80,9 +102,19 @@ def _product_roles(
         at = are_scores.index(True)
         own = [x for x in terms[at] if (x in terms[1 - at]) != (x in terms[2])]
         sums_right = bool(own) and own[-1] not in terms[2]
-        names = {_LEFT: _QUERY, _RIGHT: _KEY} if sums_right else {_LEFT: _KEY, _RIGHT: _QUERY}
-        flows[factors[at]] = _renamed(flows[factors[at]], names)
-        return {factors[1 - at]: "value"}
+        # Linear attention may compute `q @ (k.mT @ v)`. The values give the last dimension.
+        scores = flows[factors[at]]
+        has_values = terms[2][-1:] not in terms[1 - at] and all(
+            _SOFTMAX not in x for x in scores.values()
+        )
+        kept = _VALUE if has_values else _QUERY
+        scores = _renamed(
+            scores, {_LEFT: kept, _RIGHT: _KEY} if sums_right else {_LEFT: _KEY, _RIGHT: kept}
+        )
+        flows[factors[at]] = {
+            x: tuple(m for m in route if m != _SOFTMAX) for x, route in scores.items()
+        }
+        return {factors[1 - at]: "query" if has_values else "value"}
     free = [letter for letter in terms[2] if (letter in terms[0]) != (letter in terms[1])]
     right = 0 if len(free) > 1 and free[-1] in terms[0] else 1
     return {factors[1 - right]: "left", factors[right]: "right"}

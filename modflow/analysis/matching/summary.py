@@ -1,4 +1,4 @@
-"""Word a pairing: its notes, and the lines that printing a `Match` shows."""
+"""Word the lines that printing a `Match` shows."""
 
 from __future__ import annotations
 
@@ -7,33 +7,10 @@ from collections.abc import Iterator, Sequence
 
 from ubelt import group_items
 
-from modflow.analysis.matching.pairing import Pairing
-from modflow.analysis.matching.transfers import node_pairs
-from modflow.wording import plural, some
+from modflow.wording import plural
 
 Names = tuple[list[str], list[str]]
 _WIDEST_COLUMN = 48
-
-
-def doubts(pairing: Pairing) -> list[str]:
-    """Return the reasons why converted weights may not give the first model's results."""
-    found: dict[str, list[str]] = {}
-    for ours, theirs in node_pairs(pairing):
-        for role, slot in ours.slots.items():
-            other, keys = theirs.slots.get(role), pairing.a.weights.keys(slot.tensors[0])[:1]
-            if other is None:
-                found.setdefault(f"its partner has no {role}, so it is left out", []).extend(keys)
-            elif {*slot.arithmetic} != {*other.arithmetic}:
-                ops = [", ".join(each.arithmetic) or "nothing" for each in (slot, other)]
-                text = f"the first model applies {ops[0]} to it before use, and the second {ops[1]}"
-                found.setdefault(text, []).extend(keys)
-    notes = [f"{some(list(dict.fromkeys(keys)))}: {text}" for text, keys in found.items()]
-    if pairing.alignment.could_shift:
-        notes.append(
-            "one model has more layers of a repeated kind, and the wiring does not show which are "
-            "the extra ones; they are paired from the input on, unless given= says otherwise"
-        )
-    return notes
 
 
 def lines(

@@ -16,13 +16,23 @@ from itertools import groupby
 import networkx as nx
 from ubelt import group_items
 
-from modflow.analysis.matching.wiring import Detail, Direction, Route, Wiring
+from modflow.analysis.matching.wiring import Detail, Direction, Group, Route, Wiring
 
 Description = frozenset[Hashable]
 _MOST_VISITED = 400  # nodes in one description
 _COMMUTATIVE = ("add", "mul")
 # The descriptions, from the coarsest to the finest.
-_LEVELS = ("roles", "distances", "nonlinear", "ports", "names", "upstream ops", "downstream ops")
+_LEVELS = (
+    "given",  # the pair that the user has put the node's layer in
+    "roles",  # the nodes that it leads to, and which operands it becomes on the way
+    "distances",  # also how far away those are, and which weights it has
+    "nonlinear",  # also where an activation lies on the way
+    "labels",  # the names of the inputs and outputs that it is connected to
+    "places",  # the positions of those inputs
+    "names",  # the names of the ops on the way
+    "upstream ops",  # all ops before it, with their arguments
+    "downstream ops",  # all ops after it
+)
 
 
 def filtered(route: Route, detail: Detail) -> Route:
@@ -31,11 +41,13 @@ def filtered(route: Route, detail: Detail) -> Route:
 
 
 class OpHashes:
-    """Hashes of the exact ops before and after each operation, for equal implementations."""
+    """Hashes of the ops before and after each op. They break ties if both models run the same."""
 
     def __init__(self, wiring: Wiring) -> None:
         self._rows = wiring.record.operations or []
-        self._labels = {node.row: node.label for node in wiring.nodes if node.is_port}
+        self._labels = {
+            node.row: node.label or node.place for node in wiring.nodes if node.is_input_or_output
+        }
 
     @cached_property
     def upstream(self) -> list[int]:
@@ -76,6 +88,8 @@ class Lookalikes:
         """Return what is known of a node at one of `_LEVELS`."""
         nodes = self._direction.wiring.nodes
         node = nodes[at]
+        if level == "given":
+            return frozenset({node.label})
         if level.endswith("ops"):
             if node.row < 0:
                 return frozenset()
@@ -94,13 +108,14 @@ class Lookalikes:
                     filtered(route, detail),
                     nodes[other].key if identity is None else identity,
                     distance if level == "distances" else distance < 0,
-                    nodes[other].label if level == "ports" else None,
+                    nodes[other].label if level == "labels" else None,
+                    nodes[other].place if level == "places" else None,
                 )
             )
         return frozenset(found | (node.slots.keys() if level == "distances" else set()))
 
     def _reach(self, start: int) -> Iterator[tuple[int, Route, int]]:
-        """Yield the distance, the route and the index of the nodes up to where all have met."""
+        """Yield each node's distance, route and index, up to the nodes that all lookalikes feed."""
         direction, everyone = self._direction, sum(1 << at for at in self.nodes)
         pending, seen = deque[tuple[int, Route, int]]([(0, (), start)]), {start}
         while pending and len(seen) < _MOST_VISITED:
@@ -115,10 +130,10 @@ class Lookalikes:
                     pending.append(step)
 
 
-def best_pairs(a: Lookalikes, b: Lookalikes) -> list[tuple[list[int], list[int]]]:
+def best_pairs(a: Lookalikes, b: Lookalikes) -> list[Group]:
     """Return the nodes that resemble each other most. More than one on a side is a tie.
 
-    A node whose best partner prefers another is left out.
+    A node whose best partner prefers another is left out, or joins a tie whose sides are unequal.
     """
     groups = [(a.nodes, b.nodes)]
     for level in _LEVELS:
@@ -126,12 +141,17 @@ def best_pairs(a: Lookalikes, b: Lookalikes) -> list[tuple[list[int], list[int]]
         groups = decided + [
             part for group in groups if group not in decided for part in _split(group, a, b, level)
         ]
-    return groups
+    if all(len(left) == len(right) for left, right in groups):
+        return groups
+    even = [group for group in groups if len(group[0]) == len(group[1])]
+    taken = [{at for group in even for at in group[side]} for side in (0, 1)]
+    return [
+        *even,
+        ([x for x in a.nodes if x not in taken[0]], [x for x in b.nodes if x not in taken[1]]),
+    ]
 
 
-def _split(
-    group: tuple[list[int], list[int]], a: Lookalikes, b: Lookalikes, level: str
-) -> Iterator[tuple[list[int], list[int]]]:
+def _split(group: Group, a: Lookalikes, b: Lookalikes, level: str) -> Iterator[Group]:
     """Split a tie into smaller ones, by the description at one level."""
     left = group_items(group[0], lambda at: a.describe(at, level))
     right = group_items(group[1], lambda at: b.describe(at, level))

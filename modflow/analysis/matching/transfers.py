@@ -14,18 +14,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from modflow.analysis.matching.columns import column_order
-from modflow.analysis.matching.moves import Labels, shape_of
+from modflow.analysis.matching.moves import Labels
+from modflow.analysis.matching.operands import (
+    shape_of,
+    squeezed,
+)
 from modflow.analysis.matching.pairing import Pairing
-from modflow.analysis.matching.weights import Held, squeezed
+from modflow.analysis.matching.unused import unused_pairs
+from modflow.analysis.matching.weights import Held
 from modflow.analysis.matching.wiring import Node, Slot, Wiring
-from modflow.record import Record
 
 
 @dataclass
 class Transfer:
-    """Elements to copy. Those of several tensors are numbered through, and -1 is no element.
+    """Elements to copy from some tensors of the first model into some of the second.
 
-    Without `origins` and `places`, one whole tensor is reshaped into another.
+    Element `origins[i]` of the flattened and concatenated sources goes to element `places[i]` of the
+    flattened and concatenated targets. -1 marks a constant. Without `origins` and `places`, one whole tensor is reshaped into another.
     """
 
     sources: tuple[Held, ...]
@@ -42,7 +47,7 @@ class Obstacle:
     reason: str
 
 
-def node_pairs(pairing: Pairing) -> Iterator[tuple[Node, Node]]:
+def paired_nodes(pairing: Pairing) -> Iterator[tuple[Node, Node]]:
     """Yield the paired nodes. The pieces of one op are joined if their partner is not split."""
     for group in pairing.node_pairs:
         ours, theirs = (
@@ -55,19 +60,22 @@ def node_pairs(pairing: Pairing) -> Iterator[tuple[Node, Node]]:
 
 def transfers(pairing: Pairing) -> Iterator[Transfer | Obstacle]:
     """Yield what to copy, one use of weights at a time, so that few labels exist at once."""
-    for ours, theirs in pairing.node_pairs:
-        if len(ours) > 1 and not _joined([pairing.a.nodes[at] for at in ours]):
-            yield from _unknown_rows(pairing, ours, theirs)
-        if len(theirs) > 1 and not _joined([pairing.b.nodes[at] for at in theirs]):
-            yield from _unknown_rows(pairing, ours, theirs)
-    for a, b in node_pairs(pairing):
+    for group in pairing.node_pairs:
+        sides = zip(pairing.wirings, group, strict=True)
+        if not all(_joined([wiring.nodes[at] for at in nodes]) for wiring, nodes in sides):
+            yield from _unknown_rows(pairing, *group)
+    for a, b in paired_nodes(pairing):
         for role, slot in b.slots.items():
             if role in a.slots:
                 yield _transfer((pairing.a, a), (pairing.b, b), role)
             else:
                 partner = ", ".join(pairing.names(0, a.steps)) or "its partner"
-                yield Obstacle(slot.tensors, f"{partner} has no {role}")
-    yield from _unused_tensors(pairing)
+                is_computed = (
+                    any(x.is_computed for x in (slot, *a.slots.values())) and role != "bias"
+                )
+                how = "computes its weight in another way" if is_computed else f"has no {role}"
+                yield Obstacle(slot.tensors, f"{partner} {how}")
+    yield from (Transfer((source,), (target,)) for source, target in unused_pairs(pairing))
 
 
 def _joined(nodes: list[Node]) -> Node | None:
@@ -84,7 +92,7 @@ def _unknown_rows(pairing: Pairing, ours: list[int], theirs: list[int]) -> Itera
     fused = pairing.a.names(ours) if len(ours) == 1 else pairing.b.names(theirs)
     reason = (
         f"the ops after {', '.join(fused)} do not show which of its rows belong to which partner; "
-        "check the reshape there"
+        "check for a wrong reshape there, or slice its result"
     )
     for at in theirs:
         yield from (Obstacle(slot.tensors, reason) for slot in pairing.b.nodes[at].slots.values())
@@ -131,7 +139,7 @@ def _can_copy_whole(
     facts = []
     for wiring, node in (a, b):
         slot, weights = node.slots[role], wiring.weights
-        if len(slot.tensors) > 1:
+        if len(slot.tensors) > 1 or slot.rows is not None:
             return False
         info = weights.info(slot.tensors[0])
         is_plain = weights.rows[slot.value[0]].held is not None or (
@@ -143,7 +151,6 @@ def _can_copy_whole(
             (
                 squeezed(info.shape),
                 None if is_plain else weights.spelling(slot.value),
-                None if slot.rows is None else slot.rows.tobytes(),
                 None if list(order) == sorted(order) else order,
             )
         )
@@ -165,54 +172,3 @@ def _labels(wiring: Wiring, node: Node, role: str, is_matrix: bool) -> Labels | 
 
 def _key(wiring: Wiring, slot: Slot) -> str:
     return next(iter(wiring.weights.keys(slot.tensors[0])), "its partner")
-
-
-def used_tensors(wiring: Wiring) -> set[Held]:
-    return {held for node in wiring.nodes for slot in node.slots.values() for held in slot.tensors}
-
-
-def _unused_tensors(pairing: Pairing) -> Iterator[Transfer]:
-    """Copy the tensors that the run did not use, where two modules of one class hold them.
-
-    Examples are a batch norm's counter and a head that runs only in training. They have no wiring,
-    but the same attribute of the same class has the same job.
-    """
-    a, b = pairing.wirings
-    partners = _modules_of_one_class(pairing)
-    used = used_tensors(a), used_tensors(b)
-    spare = {key: x for x in a.weights.holders if x not in used[0] for key in a.weights.keys(x)}
-    for held, holders in b.weights.holders.items():
-        module: int | None = holders[0][0]
-        while module is not None and module not in partners:
-            module = b.record.modules[module].parent
-        if held in used[1] or module is None or (partner := partners[module]) is None:
-            continue
-        inner = b.weights.keys(held)[0].removeprefix(b.record.modules[module].path or "")
-        source = spare.get(f"{a.record.modules[partner].path}.{inner.lstrip('.')}".lstrip("."))
-        if source and a.weights.info(source).shape == b.weights.info(held).shape:
-            yield Transfer((source,), (held,))
-
-
-def _modules_of_one_class(pairing: Pairing) -> dict[int, int | None]:
-    """Map modules of the second model to the module of the first with the same class and job.
-
-    The value is None where there are several.
-    """
-    a, b = pairing.a.record, pairing.b.record
-    found: dict[int, int | None] = {0: 0} if _is_same_class(a, 0, b, 0) else {}
-    for ours, theirs in pairing.pairs:
-        first: int | None = a.calls[a.steps[ours[0]].call].module
-        second: int | None = b.calls[b.steps[theirs[0]].call].module
-        while first is not None and second is not None and len(ours) == len(theirs) == 1:
-            if _is_same_class(a, first, b, second) and found.setdefault(second, first) != first:
-                found[second] = None
-            first, second = a.modules[first].parent, b.modules[second].parent
-    return found
-
-
-def _is_same_class(a: Record, first: int, b: Record, second: int) -> bool:
-    """Tell whether one class decides the attributes of two modules. A `Sequential` does not."""
-    ours, theirs = a.modules[first], b.modules[second]
-    if ours.role == theirs.role == "layer":  # A subclass of a layer has its base's tensors too.
-        return not {*ours.classes[:-1]}.isdisjoint(theirs.classes[:-1])
-    return ours.classes[0] == theirs.classes[0] and not ours.classes[0].startswith("torch.nn.")

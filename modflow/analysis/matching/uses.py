@@ -14,8 +14,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from modflow.analysis.matching.moves import operand_of, shape_of
-from modflow.analysis.matching.weights import Weights, is_second_term, squeezed
+from modflow.analysis.matching.operands import (
+    is_operand,
+    is_second_term,
+    operand_of,
+    shape_of,
+    squeezed,
+)
+from modflow.analysis.matching.weights import Weights
 from modflow.record import Operation, Result, Shape
 
 # In the order in which a norm applies them. A later one may follow in an op of its own.
@@ -32,6 +38,7 @@ PRODUCTS = {
     "addmm": ("mat1", "mat2", "input"),
     "baddbmm": ("batch1", "batch2", "input"),
 }
+ATTENTION_OPS = (*PRODUCTS, "einsum", "scaled_dot_product_attention")
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,7 @@ class Use:
     channel_dims: tuple[int, ...] = ()  # of the op's result, where they are known
     matrix: Matrix | None = None
     others: list[Result] = field(default_factory=list)  # further operands that it reads
+    divides: bool = False  # whether a scale divides by its weight
 
 
 def use_in(row: Operation, weights: Weights, has_data: bool) -> Use | None:
@@ -129,7 +137,7 @@ def _product(row: Operation, weights: Weights) -> Use | None:
         return None
     order = (*range(extra), *(extra + own.index(letter) for letter in outputs + inputs))
     size = math.prod(shape[extra + own.index(letter)] for letter in outputs)
-    matrix = Matrix(order, size, math.prod(shape) // max(size, 1), (), inputs == [other[-1]])
+    matrix = Matrix(order, size, math.prod(shape) // max(size, 1), (), inputs == [*other[-1:]])
     dims = tuple(result.index(letter) - len(result) for letter in outputs)
     use = Use("map", {"weight": factors[places[0]]}, factors[1 - places[0]], dims, matrix)
     if row.name in PRODUCTS and (term := operand_of(row, PRODUCTS[row.name][2])):
@@ -153,7 +161,8 @@ def _elementwise(row: Operation, weights: Weights) -> Use | None:
         role = "mean"
     shape = shape_of(weights.record, found[0])
     dims = tuple(dim - len(shape) for dim, size in enumerate(shape) if size > 1)
-    return Use("scale", {role: found[0]}, terms[terms[0] == found[0]], dims[-1:])
+    divides = row.name == "div" and is_second_term(row, found[0])
+    return Use("scale", {role: found[0]}, terms[terms[0] == found[0]], dims[-1:], divides=divides)
 
 
 def _other_use(row: Operation, weights: Weights) -> Use | None:
@@ -163,15 +172,11 @@ def _other_use(row: Operation, weights: Weights) -> Use | None:
     roles = {}
     for name, value in (row.arguments or {}).items():
         for at, item in enumerate(value if isinstance(value, list) else [value]):
-            operand = row.operands[item["operand"]] if _is_operand(item) else None
+            operand = row.operands[item["operand"]] if is_operand(item) else None
             if operand and operand[0] in weights.prepared and operand in row.reads:
                 roles[f"{name}[{at}]" if isinstance(value, list) else name] = operand
     others = [read for read in row.reads if read not in roles.values()]
     return Use(row.name, roles, others=others) if roles else None
-
-
-def _is_operand(item: object) -> bool:
-    return isinstance(item, dict) and "operand" in item
 
 
 _TAKE_TABLES = frozenset(

@@ -17,8 +17,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from modflow.analysis.matching.moves import JOINS, Labels, is_move, move, operand_of, shape_of
-from modflow.record import Operation, Record, Result, Shape, Weight
+from modflow.analysis.matching.moves import JOINS, Labels, is_move, move
+from modflow.analysis.matching.operands import (
+    is_second_term,
+    shape_of,
+)
+from modflow.record import Operation, Record, Result, Weight
 
 
 class Held(NamedTuple):
@@ -33,10 +37,6 @@ class Origin(NamedTuple):
 
     row: int  # the operation that stands for the weight itself
     arithmetic: tuple[str, ...] = ()  # the ops on its way, but for moves; "neg" if it is subtracted
-
-
-def squeezed(shape: Shape | None) -> Shape:
-    return tuple(size for size in shape or () if size != 1)
 
 
 class Weights:
@@ -94,8 +94,8 @@ class Weights:
     def labels(self, result: Result, order: Sequence[Held]) -> Labels | None:
         """Return the element of a weight that lies at each place of a prepared value.
 
-        The elements of the weights in `order` are numbered through, and a constant is -1. Returns
-        None if the value mixes several weights by arithmetic.
+        Elements are counted in the flattened and concatenated weights of `order`, and a constant is
+        -1. Returns None if the value mixes several weights by arithmetic.
         """
         row, shape = self.rows[result[0]], shape_of(self.record, result)
         if result[0] not in self.prepared:
@@ -138,8 +138,3 @@ class Weights:
 
     def _prepared_reads(self, row: Operation) -> list[Result]:
         return [read for read in dict.fromkeys(row.reads) if read[0] in self.prepared]
-
-
-def is_second_term(row: Operation, operand: Result) -> bool:
-    """Tell whether an operand is the one that `sub` subtracts, or by which `div` divides."""
-    return (operand_of(row, "other") == operand) != bool((row.arguments or {}).get("reflected"))

@@ -32,9 +32,10 @@ class Detail(IntEnum):
     NAME = 2  # the op's name
 
 
+Group = tuple[list[int], list[int]]  # some nodes of the first model, and some of the second
 Mark = tuple[Detail, str]
 Route = tuple[Mark, ...]  # the marks of the ops between two nodes
-Flow = dict[int, Route]  # the nearest nodes behind a value, each with its route
+Flow = dict[int, Route]  # the nearest nodes upstream of a tensor, each with its route
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Slot:
     tensors: tuple[Held, ...]
     rows: Labels | None = None  # the rows that belong to this node, if it is a piece
     arithmetic: tuple[str, ...] = ()  # what the model computes from the weights before the op
-    is_computed: bool = False  # It is mixed with other weights first, and `value` is itself.
+    is_computed: bool = False  # as under weight norm; `value` is then the weight, not the operand
 
 
 @dataclass
@@ -62,7 +63,9 @@ class Node:
     channel_dims: tuple[int, ...] = ()
     channels: Labels | None = None  # those of the result of `row` that are this node's, if not all
     projection: str | None = None  # "query", "key" or "value", inside `nn.MultiheadAttention`
-    label: Hashable = None  # for an input or an output: what identifies it in both models
+    label: Hashable = None  # an input's or output's name, if both models use it; or a given pair
+    place: int | None = None  # an input's position among the arguments
+    is_any_expert: bool = False  # It is one of several experts, and the run does not show which.
     sources: Flow = field(default_factory=dict)
     reads_input: bool = False
     first_row: int = field(init=False)  # the operation that it starts with, before any bias
@@ -71,13 +74,18 @@ class Node:
         self.first_row = self.row
 
     @property
-    def is_port(self) -> bool:
+    def is_input_or_output(self) -> bool:
         return self.kind in ("input", "output")
 
     @property
     def width(self) -> int:
         """The number of channels that a map or a scale gives."""
         return self.key[1]  # type: ignore[index,no-any-return]
+
+
+def _richness(route: Route) -> tuple[bool, int]:
+    """Rank the routes from one node, as in `x * x.sigmoid()`, by how much they say."""
+    return any(detail is Detail.NONLINEAR for detail, _ in route), len(route)
 
 
 class Wiring:
@@ -91,7 +99,7 @@ class Wiring:
     def add(self, node: Node, flow: Flow) -> int:
         """Add a node that `flow` feeds, and return its index."""
         # One model may take a mask that the other lacks, so inputs count only at the start.
-        inner = {at: route for at, route in flow.items() if not self.nodes[at].is_port}
+        inner = {at: route for at, route in flow.items() if not self.nodes[at].is_input_or_output}
         node.sources = inner if any(self.nodes[at].reads_input for at in inner) else flow
         node.reads_input = node.kind == "input" or (
             node.kind != "table" and any(self.nodes[at].reads_input for at in flow)
@@ -109,7 +117,7 @@ class Wiring:
         implied = 0
         for flow in flows:
             for source, route in flow.items():
-                if source not in merged or len(route) > len(merged[source]):
+                if source not in merged or _richness(route) > _richness(merged[source]):
                     merged[source] = route
                 if self.nodes[source].kind != "table":  # The ids of a lookup stay in the flow.
                     implied |= self.ancestors[source]
@@ -124,7 +132,9 @@ class Wiring:
         found: list[Flow] = [{} for _ in self.nodes]
         for at, node in enumerate(self.nodes):
             for source, route in node.sources.items():
-                if node.kind != "output" or all(self.nodes[x].is_port for x in found[source]):
+                if node.kind != "output" or all(
+                    self.nodes[x].is_input_or_output for x in found[source]
+                ):
                     found[source][at] = route
         return found
 
