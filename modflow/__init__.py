@@ -12,6 +12,7 @@ from modflow.channels import ChannelGroup
 from modflow.errors import LimitError, ModflowError, TraceError
 from modflow.graph import LayerGraph
 from modflow.porting.results import Comparison, Divergence, Match
+from modflow.positions.results import Mixing, ReceptiveField
 from modflow.traced import Trace
 
 __all__ = [
@@ -23,7 +24,9 @@ __all__ = [
     "LayerGraph",
     "LimitError",
     "Match",
+    "Mixing",
     "ModflowError",
+    "ReceptiveField",
     "Stage",
     "Trace",
     "TraceError",

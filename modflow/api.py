@@ -192,7 +192,8 @@ def match(
 ) -> Match:
     """Pair the layers and loose parameters of two implementations of one model by their wiring.
 
-    The layers' names, nesting, classes and the order of calls play no part, and no weights are needed.
+    The layers' names, nesting, classes and the order of calls play no part, and no weights are
+    needed.
 
     Args:
         a, b: Graphs or traces, made with an input.

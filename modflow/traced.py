@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from modflow.channels import ChannelGroup
 from modflow.graph import Depth, Fold, LayerGraph, from_record
 from modflow.options import Limits, ViewOptions
+from modflow.positions.results import Mixing, ReceptiveField
 from modflow.record import Record
 from modflow.undo import without_collections
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
     from modflow.editing.pruning.groups import ChannelAnalysis
     from modflow.editing.pruning.resetting import Resetter
+    from modflow.positions.inputs import Subject
     from modflow.tracing.attempts import Outcome
 
 Patterns = str | type | Collection[str | type]
@@ -303,6 +305,67 @@ class Trace:
             self._resetter = Resetter(self._analyse_channels())
         resetter = self._resetter
         keeping_thread_state(lambda: resetter.reset(units, optimizer))
+
+    def mixing(
+        self, dim: int = 0, *, causal: bool = False, input: str | None = None
+    ) -> list[Mixing]:
+        """Find the places where different samples or time steps come together.
+
+        The answer is about the architecture in the traced mode, and not about the weights.
+
+        Args:
+            dim: The input's dimension along which the positions lie, such as 0 for samples.
+            causal: Whether to list only the places where a later position reaches an earlier one.
+            input: The name of the argument to follow. The default is the first tensor, and for
+                samples every tensor that has its batch size.
+
+        Returns:
+            One `Mixing` for each module in which that happens on the way to an output, in execution
+            order. A place that cannot be decided is listed too, with the reason as its `doubt`.
+
+        Example:
+            >>> import modflow
+            >>> from torch import nn
+            >>> model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8))
+            >>> modflow.trace(model, (1, 4)).mixing()
+            []
+            >>> [place.path for place in modflow.trace(model, (2, 4), mode="train").mixing()]
+            ['1']
+        """
+        from modflow.editing.models import keeping_thread_state
+        from modflow.positions.mixing import find_mixing
+
+        return keeping_thread_state(
+            lambda: find_mixing(self._subject("mixing"), dim, causal, input)
+        )
+
+    def receptive_fields(self, input: str | None = None) -> dict[str, ReceptiveField]:
+        """Find how much of the input each module's result sees. No weights are needed.
+
+        Args:
+            input: The name of the argument to follow. The default is the first tensor.
+
+        Returns:
+            The `size` and the `stride` along each spatial or time dimension, by the id of each call
+            whose result lies on the input's grid. A size is None where it is the whole input.
+
+        Example:
+            >>> import modflow
+            >>> from torch import nn
+            >>> model = nn.Sequential(nn.Conv2d(3, 8, 3, stride=2), nn.Conv2d(8, 8, (3, 1)))
+            >>> modflow.trace(model, (1, 3, 32, 32)).receptive_fields()["1"]
+            ReceptiveField(size=(7, 3), stride=(2, 2))
+        """
+        from modflow.editing.models import keeping_thread_state
+        from modflow.positions.fields import find_fields
+
+        return keeping_thread_state(lambda: find_fields(self._subject("receptive_fields"), input))
+
+    def _subject(self, question: str) -> Subject:
+        from modflow.positions.inputs import Subject
+
+        self._record.require_ops(question)
+        return Subject(self._facts.model, self._example, self._record, self._limits)
 
     def _analyse_channels(self) -> ChannelAnalysis:
         from modflow.editing.pruning.prune import analyse

@@ -75,6 +75,8 @@ class Attention(nn.Module):
             y = scores.softmax(-2 if self.fault == "softmax" else -1) @ v
         else:
             y = F.scaled_dot_product_attention(q, k, v, ~future, scale=scale)
+        if self.fault == "across":
+            return self.out(y.permute(2, 0, 1, 3).reshape(x.shape))
         return self.out((y if self.fault == "reshape" else y.transpose(1, 2)).reshape(x.shape))
 
 

@@ -8,7 +8,7 @@ from tests.helpers import ROOT
 
 # Each may import from those before it.
 ORDER = """errors saved wording undo options channels record views analysis render formats graph
-    tracing editing porting traced api __init__ cli __main__"""
+    tracing editing porting positions traced api __init__ cli __main__"""
 
 
 def imports(package):

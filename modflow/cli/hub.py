@@ -69,11 +69,12 @@ class _Source:
 
 
 def build_from_hub(
-    name: str, overrides: dict[str, Any], trust_remote_code: bool
+    name: str, overrides: dict[str, Any], trust_remote_code: bool, device: str = "meta"
 ) -> tuple[Any, list[str]]:
-    """Return the weightless model for `hf:NAME`, and notes on how it differs from the checkpoint.
+    """Return the model for `hf:NAME`, and notes on how it differs from the checkpoint.
 
-    `overrides` replace settings of its config.
+    `overrides` replace settings of its config. On a device other than `meta` its weights are
+    random.
     """
     transformers = import_extra("transformers", "hf", "An hf: model")
     source = _Source.parse(name)
@@ -93,7 +94,7 @@ def build_from_hub(
     def build(config: Any, log: UndoLog) -> Any:
         log.add(partial(torch.set_default_dtype, torch.get_default_dtype()))
         torch.set_default_dtype(config.dtype)
-        with torch.device("meta"):
+        with torch.device(device):
             if trust_remote_code and (
                 auto := _auto_class_for_own_code(own_code, config.architectures or ())
             ):

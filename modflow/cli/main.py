@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
@@ -17,7 +18,7 @@ from typing import Any, TypeVar
 
 from modflow import api
 from modflow.cli.parser import build_parser
-from modflow.cli.questions import Answer, answer, channels
+from modflow.cli.questions import Answer, answer, answer_of_trace
 from modflow.cli.values import parse_color_by, parse_inputs, parse_settings
 from modflow.errors import PARTIAL_HINT, ModflowError
 from modflow.formats import json_format, saving
@@ -31,8 +32,8 @@ T = TypeVar("T")
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status.
 
-    The status is 0 after success, 1 when `diff` finds a difference, 2 after an error and 130 after
-    Ctrl-C.
+    The status is 0 after success, 1 when `diff` finds a difference or `mixing` a place, 2 after an
+    error and 130 after Ctrl-C.
     """
     status = 0
     try:
@@ -57,15 +58,16 @@ def _run(args: Namespace) -> tuple[str, int]:
     """Carry out the subcommand, and return the text for stdout and the exit status."""
     if args.command == "show":
         return _show(args), 0
-    if args.command == "channels":
-        return _answer_text(_channels(args), args), 0
+    if args.command in ("channels", "mixing", "fields"):
+        found = _ask_model(args)
+        return _answer_text(found, args), int(args.command == "mixing" and bool(found.data))
     if args.command == "diff":
         return _diff(args)
     graphs = [_graph(spec, args) for spec in (args.model, *_others(args))]
     _print_notes(*graphs)
     if args.command == "match":
-        found = api.match(graphs[0], graphs[1], given=dict(args.given))
-        return json.dumps(found.to_dict()) if args.json else str(found), 0
+        paired = api.match(graphs[0], graphs[1], given=dict(args.given))
+        return json.dumps(paired.to_dict()) if args.json else str(paired), 0
     return _answer_text(answer(graphs[0], args), args), 0
 
 
@@ -94,23 +96,25 @@ def _answer_text(found: Answer, args: Namespace) -> str:
     return json.dumps(found.data) if args.json else "\n".join(map(printable, found.lines))
 
 
-def _channels(args: Namespace) -> Answer:
-    """Trace the model, and return its channel groups. A saved graph cannot tell them."""
+def _ask_model(args: Namespace) -> Answer:
+    """Trace the model, and return the answer to a question that a saved graph cannot answer."""
     if _is_saved_graph(args.model):
         raise ModflowError(
-            f"{args.model} is a saved graph, and channels needs the model. Pass the model instead, "
-            "as in file.py:Name."
+            f"{args.model} is a saved graph, and {args.command} needs the model. Pass the model "
+            "instead, as in file.py:Name."
         )
 
-    def list_groups(*model: Any, **options: Any) -> Answer:
+    def ask(*model: Any, **options: Any) -> Answer:
         traced = api.trace(*model, **options)
-        found = channels(traced.channel_groups(), with_fixed=args.fixed or args.json)
-        found.notes += traced.notes
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", category=UserWarning)
+            found = answer_of_trace(traced, args)
+        found.notes += [*traced.notes, *dict.fromkeys(str(each.message) for each in caught)]
         return found
 
-    groups, notes = _trace_model(list_groups, args.model, args)
-    groups.notes += notes
-    return groups
+    found, notes = _trace_model(ask, args.model, args)
+    found.notes += notes
+    return found
 
 
 def _show(args: Namespace) -> str:

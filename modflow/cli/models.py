@@ -30,9 +30,11 @@ import torch
 from modflow.cli.hub import build_from_hub
 from modflow.cli.unfilled import run_with_unfilled_weights
 from modflow.errors import ModflowError, import_extra, suggestion
+from modflow.positions.inputs import NeedsWeightsError
 from modflow.tracing.inputs.target import modules_in
 from modflow.tracing.recording.call_site import innermost
 from modflow.undo import without_collections
+from modflow.wording import bytes_text
 
 T = TypeVar("T")
 
@@ -56,9 +58,10 @@ def with_model(
     """Build or load the model that `spec` names, and return `action(model)` and notes on the model.
 
     A torchvision or timm model is first built without initialising its weights, and `action` is
-    called a second time if that is not enough; see `unfilled.py`. The user's own code is built
-    only once, as it may have side effects. The Python files beside that code can be imported
-    until `action` returns, because `forward` may import them.
+    called a second time if that is not enough; see `unfilled.py`. An `hf:` model likewise gets
+    random weights if `action` needs values. The user's own code is built only once, as it may have
+    side effects. The Python files beside that code can be imported until `action` returns, because
+    `forward` may import them.
 
     Args:
         spec: What was typed as MODEL.
@@ -76,6 +79,12 @@ def with_model(
             return run_with_unfilled_weights(lambda: action(build())), notes
         elif source == "hf" and name:
             model, notes = build_from_hub(name, arguments, trust_remote_code)
+            try:
+                return action(model), notes
+            except NeedsWeightsError as error:
+                _check_memory(model, error)
+            model, notes = build_from_hub(name, arguments, trust_remote_code, device="cpu")
+            notes.append("the answer depends on values, so the model was given random weights")
         elif spec.lower().endswith(_CHECKPOINTS):
             for folder in (Path.cwd(), Path(spec).expanduser().resolve().parent):
                 stack.enter_context(_importing_from(folder))
@@ -90,6 +99,19 @@ def with_model(
             module = stack.enter_context(_imported(where))
             model = _build(_get_attribute(module, name, where), spec, arguments)
         return action(model), notes
+
+
+def _check_memory(model: torch.nn.Module, cause: ModflowError) -> None:
+    """Raise an error unless the weights of a model on `meta` would take under half of the memory."""
+    needed = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    if (
+        2 * needed
+        > import_extra("psutil", "hf", "Making random weights").virtual_memory().available
+    ):
+        raise ModflowError(
+            f"The answer depends on values, and random weights of {bytes_text(needed)} do not fit "
+            "in memory. Check a smaller model of the same design, as with -a num_hidden_layers=2."
+        ) from cause
 
 
 def _torchvision_builder(name: str, arguments: dict[str, Any]) -> Callable[[], Any]:

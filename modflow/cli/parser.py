@@ -61,6 +61,12 @@ COMMANDS: dict[str, tuple[str, tuple[str, ...], str]] = {
     ),
     "stages": ("find the most even split into N stages", ("n",), "hf:openai-community/gpt2 4"),
     "channels": ("list the groups of channels that can be pruned", (), _RESNET),
+    "mixing": (
+        "list the places where samples or time steps mix, and exit with 1 if there are any",
+        (),
+        "hf:openai-community/gpt2 --dim 1 --causal",
+    ),
+    "fields": ("list the receptive field and the stride of each module", (), _RESNET),
     "diff": (
         "compare two models, and exit with 1 if they differ",
         ("other",),
@@ -155,6 +161,21 @@ def _add_question_options(name: str, command: argparse.ArgumentParser) -> None:
         )
     elif name == "channels":
         add("--fixed", action="store_true", help="list the fixed groups too, with the reasons")
+    elif name in ("mixing", "fields"):
+        if name == "mixing":
+            add(
+                "--dim", type=int, default=0, metavar="N", help="the input's dimension (default: 0)"
+            )
+            add(
+                "--causal",
+                action="store_true",
+                help="only where a later position reaches an earlier one",
+            )
+        add(
+            "--follow",
+            metavar="NAME",
+            help="the argument of forward to follow (default: the first tensor)",
+        )
     elif name == "diff":
         add(
             "--ignore",

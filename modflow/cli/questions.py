@@ -1,17 +1,20 @@
 """The subcommands that ask a question, such as `producers` or `stages`.
 
-Each calls the method of `LayerGraph` that has the answer, and formats the result both as data for
-`--json` and as lines of text. `main.py` prints one of the two.
+Each calls the method of `LayerGraph` or `Trace` that has the answer, and formats the result both as
+data for `--json` and as lines of text. `main.py` prints one of the two.
 """
 
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from modflow.channels import ChannelGroup
 from modflow.graph import LayerGraph
+from modflow.positions.results import Mixing, ReceptiveField
+from modflow.traced import Trace
 from modflow.wording import bytes_text, macs_text, plural, shapes_text, some
 
 _UNEVEN = 1.25  # A split gets a note if its largest stage exceeds the mean by this factor.
@@ -55,6 +58,16 @@ def answer(graph: LayerGraph, args: Namespace) -> Answer:
     return Answer(nodes, nodes)
 
 
+def answer_of_trace(traced: Trace, args: Namespace) -> Answer:
+    """Return the answer to a subcommand that needs the model itself."""
+    if args.command == "channels":
+        return _channels(traced.channel_groups(), with_fixed=args.fixed or args.json)
+    if args.command == "fields":
+        return _fields(traced.receptive_fields(args.follow))
+    places = traced.mixing(args.dim, causal=args.causal, input=args.follow)
+    return _mixing(places, args.dim, causal=args.causal)
+
+
 def _parameters(graph: LayerGraph, args: Namespace) -> Answer:
     """Return the parameter names, with a note if any is tied to a layer that was not chosen."""
     walks = [graph.upstream] * args.upstream + [graph.downstream] * args.downstream
@@ -75,7 +88,7 @@ def _parameters(graph: LayerGraph, args: Namespace) -> Answer:
     return Answer(names, names, notes)
 
 
-def channels(groups: list[ChannelGroup], *, with_fixed: bool) -> Answer:
+def _channels(groups: list[ChannelGroup], *, with_fixed: bool) -> Answer:
     """Return the channel groups. The data has all, and the lines have fixed ones only if asked."""
     rows = [
         [
@@ -94,6 +107,25 @@ def channels(groups: list[ChannelGroup], *, with_fixed: bool) -> Answer:
     hidden = len(groups) - len(rows)
     notes = [f"{plural(hidden, 'group')} cannot change; --fixed says why"] if hidden else []
     return Answer(data, _aligned(rows), notes)
+
+
+def _mixing(places: list[Mixing], dim: int, *, causal: bool) -> Answer:
+    """Return the places where positions mix. If there is none, a note says so."""
+    clean = "no later position reaches an earlier one" if causal else "no positions mix"
+    notes = [] if places else [f"{clean} along dimension {dim}"]
+    return Answer(list(map(asdict, places)), list(map(str, places)), notes)
+
+
+def _fields(found: dict[str, ReceptiveField]) -> Answer:
+    """Return the size and the stride of each call's receptive field."""
+
+    def text(numbers: Iterable[float | None], unbounded: str) -> str:
+        return "×".join(unbounded if number is None else str(number) for number in numbers)
+
+    rows = [[call, text(x.size, "all"), text(x.stride, "-")] for call, x in found.items()]
+    notes = [] if found else ["no module's result lies on the input's grid"]
+    lines = _aligned([["call", "size", "stride"], *rows]) if rows else []
+    return Answer({call: field._asdict() for call, field in found.items()}, lines, notes)
 
 
 def _cuts(graph: LayerGraph) -> Answer:

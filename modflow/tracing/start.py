@@ -131,8 +131,9 @@ def watch(
     observer: Observer,
     *,
     gradients: bool = False,
+    run: str = "real",
 ) -> Outcome:
-    """Run a traced model for real, and tell `observer` of each module call and op.
+    """Run a traced model, by default for real, and tell `observer` of each module call and op.
 
     The run has the mode and the layers of the trace behind `record`, and the events name the calls
     as that record does. The model is left as it was.
@@ -145,10 +146,11 @@ def watch(
         lambda path, module, is_leaf: (path, type(module).__name__) in layers,
         limits,
         gradients=gradients,
+        keep_bodies=run != "real",  # Otherwise stock layers would be passed over.
         observer=observer,
         call_ids=record.call_ids,
     )
-    return _trace_example(model, example, "real", options)
+    return _trace_example(model, example, run, options)
 
 
 def _trace_example(model: nn.Module, example: Example, run: str, options: TraceOptions) -> Outcome:

@@ -224,7 +224,8 @@ class _Builder:
             for held, origin in self._weights.prepared[slot.value[0]].items():
                 outer = self._step_with.get(held.row) if held.kind == "weight" else None
                 first = outer if outer is not None and steps[outer].kind == "parameter" else None
-                # A loose parameter comes first, then the op's layer, then one that holds the weight.
+                # A loose parameter comes first, then the op's layer, then one that holds the
+                # weight.
                 candidates = (first, own, outer, self._weights.rows[origin.row].step)
                 found |= {*[x for x in candidates if x is not None and steps[x].kind != "op"][:1]}
         return sorted(found)

@@ -30,7 +30,8 @@ class Pairing:
 
     Args:
         given: Pairs of node ids that are known beforehand.
-        ignore_invalid_pairs: Whether to pass over a given pair that cannot hold, instead of raising.
+        ignore_invalid_pairs: Whether to pass over a given pair that cannot hold, instead of
+            raising.
 
     Attributes:
         node_pairs: The pairs of wiring nodes that no choice affects.

@@ -29,8 +29,9 @@ from modflow.analysis.matching.wiring import Node, Slot, Wiring
 class Transfer:
     """Elements to copy from some tensors of the first model into some of the second.
 
-    Element `origins[i]` of the flattened and concatenated sources goes to element `places[i]` of the
-    flattened and concatenated targets. -1 marks a constant. Without `origins` and `places`, one whole tensor is reshaped into another.
+    Element `origins[i]` of the flattened and concatenated sources goes to element `places[i]` of
+    the flattened and concatenated targets. -1 marks a constant. Without `origins` and `places`, one
+    whole tensor is reshaped into another.
     """
 
     sources: tuple[Held, ...]

@@ -1,0 +1,113 @@
+"""Define `State`, what is known of one tensor: which input positions each element stands for.
+
+The positions are held in *tags*. A tag has a few numbers for each element, and combining elements
+always takes their maximum. So the last position is stored as it is, the first one negated, and
+-inf means that the element depends on no position. A tag has size 1 along each dimension along
+which it does not vary, which keeps it tiny. For time steps in a (batch, time, channel) tensor it
+has the shape (1, time, 1).
+
+Attention scores have two tags, one for the query's position and one for the key's.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from modflow.record import Shape
+
+ABSENT = -math.inf
+MASKED = -1e4  # A score at or below this has no weight after a softmax.
+
+
+@dataclass(frozen=True, eq=False)
+class Tag:
+    """The positions along one dimension of the input, for each element of a tensor.
+
+    Attributes:
+        values: It broadcasts to the tensor's shape, plus a last dimension for the numbers.
+        axis: The dimension of the input that the positions lie along.
+        history: What the question that is being asked remembers about the tag.
+    """
+
+    values: Tensor
+    axis: int
+    history: Any
+
+    @property
+    def dims(self) -> frozenset[int]:
+        """The dimensions of the tensor along which the tag varies."""
+        return frozenset(dim for dim, size in enumerate(self.values.shape[:-1]) if size != 1)
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """What is known of one tensor.
+
+    Attributes:
+        zeros: Where a mask has made it zero, whatever the weights are. It broadcasts to `shape`.
+        floor: Likewise, where a mask has made it hugely negative.
+        constant: Its values, if they depend on no weight, no random number and no followed float.
+        lacks_values: Whether it is such a constant, but on `meta`.
+    """
+
+    shape: Shape
+    tags: tuple[Tag, ...] = ()
+    zeros: Tensor | None = None
+    floor: Tensor | None = None
+    constant: Tensor | None = field(default=None, repr=False)
+    lacks_values: bool = False
+
+    def varies_along(self, *dims: int) -> bool:
+        return any(dim % len(self.shape) in tag.dims for tag in self.tags for dim in dims)
+
+    def zero_mask(self) -> Tensor | None:
+        """Return where the tensor is zero by design. One that is all zero is no mask, but a gain."""
+        if self.constant is None:
+            return self.zeros
+        found = as_mask(without_repeats(self.constant) == 0)
+        return None if found is None or found.all() else found
+
+    def floor_mask(self) -> Tensor | None:
+        if self.constant is None or self.constant.is_complex() or self.constant.dtype is torch.bool:
+            return self.floor
+        return as_mask(without_repeats(self.constant).float() <= 0.99 * MASKED)  # bfloat16 rounds
+
+
+def without_repeats(tensor: Tensor) -> Tensor:
+    """Return a tensor with size 1 along each dimension that it was expanded along."""
+    return tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
+
+
+def compressed(tensor: Tensor, ndim: int) -> Tensor:
+    """Return a tensor with size 1 along those of its first `ndim` dimensions that it is even along."""
+    tensor = without_repeats(tensor) if ndim == tensor.ndim or tensor.stride(-1) else tensor
+    for dim in sorted(range(ndim), key=lambda dim: -tensor.shape[dim]):
+        if tensor.shape[dim] > 1 and torch.equal(tensor.select(dim, 0), tensor.select(dim, -1)):
+            first = tensor.narrow(dim, 0, 1)
+            tensor = first if torch.equal(first.expand_as(tensor), tensor) else tensor
+    return tensor
+
+
+def as_mask(mask: Tensor) -> Tensor | None:
+    """Return a boolean tensor in its smallest form on the CPU, or None if it is false everywhere."""
+    return compressed(mask, mask.ndim).cpu() if mask.any() else None
+
+
+def either(*masks: Tensor | None) -> Tensor | None:
+    """Return where any of the masks is true."""
+    found = [mask for mask in masks if mask is not None]
+    return found[0] if len(found) == 1 else _combined(found)
+
+
+def _combined(masks: list[Tensor]) -> Tensor | None:
+    return torch.stack(torch.broadcast_tensors(*masks)).any(0) if masks else None
+
+
+def with_ndim(tensor: Tensor, ndim: int) -> Tensor:
+    """Return a tensor with leading dimensions of size 1, as broadcasting adds them."""
+    return tensor[(None,) * (ndim - tensor.ndim)]
