@@ -29,6 +29,10 @@ class LimitError(TraceError):
     """A limit on work or memory was reached. The message says how to raise it with `limits=`."""
 
 
+class NeedsWeightsError(ModflowError):
+    """The answer depends on masks or indices that a weightless model has no values for."""
+
+
 def suggestion(word: object, known: Iterable[str]) -> str:
     """Return " Did you mean ...?" with up to three `known` names that are close to `word`.
 

@@ -21,7 +21,7 @@ def places(model, x, dim=0, causal=False, mode="eval", proves=True):
     """Return the places as "path:op", which must be the same with and without arithmetic."""
     found = [
         modflow.trace(model, input_data=x, mode=mode, run=run).mixing(dim, causal=causal)
-        for run in ("real", "shapes")
+        for run in ("real", "auto" if getattr(model, "routes", False) else "shapes")
     ]
     assert found[0] == found[1] and not any(place.doubt for place in found[0])
     if proves:
@@ -112,9 +112,9 @@ CASES = {
     "a shift back": (lambda m, x: F.pad(x, (0, 0, 1, -1)), None, None),
     "a shift ahead": (lambda m, x: F.pad(x, (0, 0, -1, 1)), None, "pad"),
     "a running sum": (lambda m, x: x.cumsum(1), None, None),
-    "a running sum backwards": (lambda m, x: x.flip(1).cumsum(1).flip(1), None, "cumsum"),
+    "a running sum backwards": (lambda m, x: x.flip(1).cumsum(1).flip(1), None, "flip"),
     "writes by sample": (written, None, None),
-    "a write through a view": (through_a_view, "getitem", None),
+    "a write through a view": (through_a_view, "add", None),
     "experts": (experts, None, None),
     "sorted experts": (sorted_experts, None, None),
     "experts choose tokens": (lambda m, x: x * (x >= x.topk(3, 1).values[:, -1:]), None, "topk"),
@@ -131,7 +131,7 @@ CASES = {
     "a weak mask": (attention(lambda x: (x + FUTURE * -5.0).softmax(-1)), None, "softmax"),
     "an assigned mask": (attention(set_to_minus_infinity), None, None),
     "a chosen mask": (attention(lambda x: x.where(~FUTURE, -1e9).mul(0.5).softmax(-1)), None, None),
-    "scores set to zero": (attention(lambda x: x.tril().softmax(-1)), None, "softmax"),
+    "scores set to zero": (attention(lambda x: x.tril().softmax(-1)), None, "matmul"),
     "a mask after the softmax": (attention(lambda x: x.softmax(-1).tril()), None, "softmax"),
     "linear attention": (attention(torch.tril), None, None),
     "a softmax written out": (
@@ -152,7 +152,9 @@ CASES = {
 def test_ops(name):
     function, *ops = CASES[name]
     for op, question in zip(ops, ((0, False), (1, True)), strict=True):
-        found = places(around(function), torch.randn(SIZE), *question, proves=name != "a shuffle")
+        model = around(function)
+        model.routes = function is experts  # Its shapes depend on values.
+        found = places(model, torch.randn(SIZE), *question, proves=name != "a shuffle")
         assert found == [f"middle:{op}"] * bool(op), question
 
 

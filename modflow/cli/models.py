@@ -29,8 +29,7 @@ import torch
 
 from modflow.cli.hub import build_from_hub
 from modflow.cli.unfilled import run_with_unfilled_weights
-from modflow.errors import ModflowError, import_extra, suggestion
-from modflow.positions.inputs import NeedsWeightsError
+from modflow.errors import ModflowError, NeedsWeightsError, import_extra, suggestion
 from modflow.tracing.inputs.target import modules_in
 from modflow.tracing.recording.call_site import innermost
 from modflow.undo import without_collections
@@ -102,7 +101,7 @@ def with_model(
 
 
 def _check_memory(model: torch.nn.Module, cause: ModflowError) -> None:
-    """Raise an error unless the weights of a model on `meta` would take under half of the memory."""
+    """Raise an error if the weights of a model on `meta` would take over half the free memory."""
     needed = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     if (
         2 * needed

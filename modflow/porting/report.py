@@ -93,7 +93,7 @@ def notes(
     if names := list(dict.fromkeys(check.options[0][0].name for check in skipped)):
         yield f"{some(names)} could not be compared, as when the results have different sizes"
     if not any(check.errors and check.options[0][0].is_output for check in checks):
-        yield "the outputs were not compared, since no two of one size follow the same paired layers"
+        yield "the outputs were not compared, since no two of one size follow paired layers"
     if spoiled := [check.best[0].name for check in agreed if all(check.non_finite)]:
         yield f"both models give NaN or infinity at {some(spoiled)}"
     largest = max((check.error or 0 for check in agreed), default=0)

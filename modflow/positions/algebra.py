@@ -65,7 +65,7 @@ class Algebra:
         raise NotImplementedError
 
     def paired(self, tag: Tag) -> Tag:
-        """Return a tag that has just become the second one of a tensor, as a key's does in scores."""
+        """Return a tag that has just become a tensor's second, as a key's does in scores."""
         return tag
 
     def enumerated(self, state: State) -> State:
@@ -98,7 +98,7 @@ class Algebra:
         tags[at : at + 1] = [found] if found else []
 
     def reduce(self, state: State, dims: Iterable[int], *, skips_floor: bool = False) -> State:
-        """Return the state of a reduction, which keeps its dimensions. Masked elements are left out.
+        """Return the state of a reduction that keeps its dimensions and skips masked elements.
 
         Args:
             skips_floor: Whether hugely negative elements have no effect, as in a softmax.
@@ -183,9 +183,8 @@ class Algebra:
             numbers, start = list[Tensor | None](), 1
             for tag in group:
                 count = math.prod(tag.values.shape[:-1]) if tag else 0
-                numbers.append(
-                    tag and torch.arange(start, start + count).float().view(tag.values.shape[:-1])
-                )
+                own = torch.arange(start, start + count).float()
+                numbers.append(own.view(tag.values.shape[:-1]) if tag else None)
                 start += count
             results = moved(numbers)
             shapes = [tuple(each.shape) for each in results]

@@ -27,6 +27,7 @@ from modflow.positions.follower import Question
 from modflow.positions.results import Mixing
 from modflow.positions.states import ABSENT, State, Tag, compressed
 from modflow.record import Shape
+from modflow.tracing.facts import OpFacts, ValueReadFacts
 
 # A tag's numbers: the latest home, the earliest home negated, and the latest position of all.
 HOME, EARLIEST, LATEST = range(3)
@@ -82,7 +83,11 @@ class Blame(Question):
             call = facts.call
             while call.site.path is None and call.parent:
                 call = call.parent
-            name, source = facts.signature.op.qualified_name, facts.source and facts.source.text  # type: ignore[attr-defined]
+            assert isinstance(facts, OpFacts | ValueReadFacts)
+            name, source = (
+                facts.signature.op.qualified_name,
+                facts.source.text if facts.source else None,
+            )
             self.places.append(Mixing(call.site.path or "", name, source, doubt))
             self._facts_of_place = facts
         return len(self.places) - 1
@@ -194,7 +199,7 @@ class Blame(Question):
         return Tag(compressed(values, values.ndim - 1), tag.axis, history)
 
     def _judged(self, tag: Tag) -> Tag:
-        """Clear the history of a tag that is in place again, and note by how much one is ahead."""
+        """Clear the history of a tag that is in place again, or note how far it is ahead."""
         history, homes = tag.history, tag.values[..., HOME]
         if self.is_in_place(tag):
             return self._filled(replace(tag, history=History(pairer=history.pairer)))
@@ -212,7 +217,7 @@ class Blame(Question):
         return replace(tag, history=History(None, None, suspects, lead, history.is_mixed))
 
     def _filled(self, tag: Tag) -> Tag:
-        """Return an in-place tag that varies along one dimension, if only gaps kept it from that."""
+        """Return an in-place tag along one dimension, if only gaps made it vary along others."""
         homes = tag.values[..., HOME]
         dims = [dim for dim in tag.dims if homes.shape[dim] == self.count]
         if len(tag.dims) < 2 or len(dims) != 1:
@@ -225,7 +230,7 @@ def _has_several_homes(tag: Tag) -> bool:
 
 
 def _merged(tags: Sequence[Tag]) -> History:
-    """Return one history for tags that are put together. One that comes from a combination leads."""
+    """Return one history for tags that are put together. That of a combination leads."""
     histories = sorted((tag.history for tag in tags), key=lambda history: not history.is_mixed)
     if len(histories) == 1:
         return histories[0]  # type: ignore[no-any-return]
@@ -244,7 +249,7 @@ def _merged(tags: Sequence[Tag]) -> History:
 
 
 def _only_merges(before: Tag, after: Tag, shapes: tuple[Shape, Shape]) -> bool:
-    """Tell whether a reshape keeps the positions in one dimension, which it at most makes longer."""
+    """Tell whether a reshape keeps the positions in one dimension, at most making it longer."""
     if len(before.dims) != 1 or len(after.dims) != 1:
         return not after.dims
     (old,), (new,) = before.dims, after.dims

@@ -258,7 +258,7 @@ class _Question(Question):
 
 
 def _continued(values: Tensor, dim: int, indices: Tensor, stride: float) -> Tensor:
-    """Return the values at indices that may lie outside, by repeating their pattern along the grid."""
+    """Return the values at indices that may lie outside, by continuing their pattern."""
     size, direction = values.shape[dim], torch.tensor(_DIRECTIONS)
 
     def repeats_after(period: int) -> bool:

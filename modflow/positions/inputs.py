@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from modflow.editing import models
 from modflow.editing.stores import sparing_stores
-from modflow.errors import ModflowError, suggestion
+from modflow.errors import ModflowError, NeedsWeightsError, suggestion
 from modflow.options import Limits
 from modflow.positions.follower import Follower
 from modflow.record import Record, Shape
@@ -19,10 +19,6 @@ from modflow.tracing import nested
 from modflow.tracing.attempts import Outcome
 from modflow.tracing.inputs.example import Example, Generated
 from modflow.tracing.start import watch
-
-
-class NeedsWeightsError(ModflowError):
-    """The answer depends on masks or indices that a weightless model has no values for."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modflow.errors import ModflowError
+from modflow.errors import ModflowError, NeedsWeightsError
 from modflow.options import check_flag
 from modflow.positions import inputs
 from modflow.positions.blame import HOME, LATEST, Blame
@@ -44,11 +44,11 @@ def find_mixing(subject: inputs.Subject, dim: Any, causal: Any, name: Any) -> li
     try:
         return _ask(subject, inputs.doubled(example, every, dim), followed, dim, 2, causal)
     except ModflowError as error:
-        if isinstance(error, inputs.NeedsWeightsError):
+        if isinstance(error, NeedsWeightsError):
             raise
         raise ModflowError(
-            f"The trace has one position along dimension {dim} of {chosen}, and the model fails with "
-            f"two: {str(error).splitlines()[0]} Trace it on an input with several."
+            f"The trace has one position along dimension {dim} of {chosen}, and the model fails "
+            f"with two: {str(error).splitlines()[0]} Trace it on an input with several."
         ) from error
 
 
@@ -78,8 +78,8 @@ def _answer(follower: Follower, outcome: Outcome) -> list[Mixing]:
         findings = question.escapes | question.judge(outputs)
     if not any(known.state.tags or known.findings for known in outputs) and not findings:
         raise ModflowError(
-            f"No output of the model depends on {', '.join(question.names)} through tensors, so there is "
-            "nothing to check. Choose another argument with input=."
+            f"No output of the model depends on {', '.join(question.names)} through tensors, so "
+            "there is nothing to check. Choose another argument with input=."
         )
     first: dict[tuple[str, bool], Mixing] = {}
     for at, place in enumerate(question.places):
@@ -135,7 +135,7 @@ class _Question(Blame):
         return findings
 
     def _crossed(self, state: State) -> int:
-        """Return the finding for an output that pairs positions, as a matrix of similarities does."""
+        """Return the finding for an output that pairs positions, such as similarities."""
         for tag in state.tags[1:]:
             own, other = state.tags[0].values[..., HOME], tag.values[..., HOME]
             differs = (
@@ -144,7 +144,8 @@ class _Question(Blame):
             if (hidden := either(state.zeros, state.floor)) is not None:
                 differs = differs & ~with_ndim(hidden, differs.ndim)
             if differs.any() and tag.history.pairer is not None:
-                return 1 << tag.history.pairer  # type: ignore[no-any-return]
+                scramblers = (each.history.scrambler for each in (tag, state.tags[0]))
+                return 1 << int(next((x for x in scramblers if x is not None), tag.history.pairer))
         return 0
 
     def _misplaced(self, tag: Tag, state: State) -> int:

@@ -66,7 +66,7 @@ class State:
         return any(dim % len(self.shape) in tag.dims for tag in self.tags for dim in dims)
 
     def zero_mask(self) -> Tensor | None:
-        """Return where the tensor is zero by design. One that is all zero is no mask, but a gain."""
+        """Return where a mask makes the tensor zero. One that is all zero is only a gain."""
         if self.constant is None:
             return self.zeros
         found = as_mask(without_repeats(self.constant) == 0)
@@ -84,7 +84,7 @@ def without_repeats(tensor: Tensor) -> Tensor:
 
 
 def compressed(tensor: Tensor, ndim: int) -> Tensor:
-    """Return a tensor with size 1 along those of its first `ndim` dimensions that it is even along."""
+    """Return a tensor with size 1 wherever it is constant along one of the first `ndim` dims."""
     tensor = without_repeats(tensor) if ndim == tensor.ndim or tensor.stride(-1) else tensor
     for dim in sorted(range(ndim), key=lambda dim: -tensor.shape[dim]):
         if tensor.shape[dim] > 1 and torch.equal(tensor.select(dim, 0), tensor.select(dim, -1)):
@@ -94,7 +94,7 @@ def compressed(tensor: Tensor, ndim: int) -> Tensor:
 
 
 def as_mask(mask: Tensor) -> Tensor | None:
-    """Return a boolean tensor in its smallest form on the CPU, or None if it is false everywhere."""
+    """Return a boolean tensor in its smallest form on the CPU, or None if it is all false."""
     return compressed(mask, mask.ndim).cpu() if mask.any() else None
 
 

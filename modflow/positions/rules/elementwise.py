@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -12,9 +13,9 @@ from torch import Tensor
 from modflow.positions.rules.registry import RULES, Call, rule
 from modflow.positions.states import MASKED, State, as_mask, either, without_repeats
 
-_COPIES = """clone contiguous detach data to type type_as float half double bfloat16 long int bool cpu
-    cuda xpu pin_memory to_copy alias lift_fresh tensor as_tensor new_tensor deepcopy dropout dropout1d
-    dropout2d dropout3d nan_to_num requires_grad share_memory"""
+_COPIES = """clone contiguous detach data to type type_as float half double bfloat16 long int bool
+    cpu cuda xpu pin_memory to_copy alias lift_fresh tensor as_tensor new_tensor deepcopy dropout
+    dropout1d dropout2d dropout3d nan_to_num requires_grad share_memory"""
 _KEEP_ZEROS = frozenset(["neg", "abs", "relu", "gelu", "silu", "tanh", "square", "sqrt"])
 _ZERO_AT_FLOOR = frozenset(["exp", "exp2", "sigmoid", "relu", "softplus"])
 
@@ -22,7 +23,8 @@ _ZERO_AT_FLOOR = frozenset(["exp", "exp2", "sigmoid", "relu", "softplus"])
 @rule(
     """alpha_dropout feature_alpha_dropout feature_dropout rrelu bernoulli normal poisson real imag
     conj resolve_conj complex polar isclose isreal isin bucketize quantize_per_tensor dequantize
-    fake_quantize_per_tensor_affine fake_quantize_per_channel_affine floordiv remainder lshift rshift"""
+    fake_quantize_per_tensor_affine fake_quantize_per_channel_affine floordiv remainder lshift
+    rshift"""
 )
 def each(call: Call) -> State | None:
     """Combine the elements at equal places. This is the rule of all pointwise ops."""
@@ -135,7 +137,8 @@ def choice(call: Call) -> State | list[State] | None:
 
     def chosen(test: Any) -> Tensor | None:
         found = [test(value, state) for value, state in zip(values[1:], states[1:], strict=True)]
-        return as_mask(torch.where(mask, *(torch.tensor(False) if x is None else x for x in found)))
+        first, second = (torch.tensor(False) if x is None else x for x in found)
+        return as_mask(torch.where(mask, first, second))
 
     made = call.algebra.join([*parts, condition], call.shape)
     return replace(made, zeros=chosen(_is_zero), floor=chosen(_is_floor))
@@ -150,11 +153,11 @@ def triangle(call: Call) -> State:
 
 
 @rule(
-    """sum mean nansum nanmean prod var std var_mean std_mean norm linalg_norm linalg_vector_norm any
-    all count_nonzero median nanmedian mode kthvalue min amin argmin aminmax max amax argmax logsumexp
-    special_logsumexp"""
+    """sum mean nansum nanmean prod var std var_mean std_mean norm linalg_norm linalg_vector_norm
+    any all count_nonzero median nanmedian mode kthvalue min amin argmin aminmax max amax argmax
+    logsumexp special_logsumexp"""
 )
-def reduction(call: Call) -> State | list[State] | None:
+def reduction(call: Call) -> State | Sequence[State] | None:
     if len(call.read) > 1:  # `max(x, y)`
         return lower_bound(call) if call.name == "max" else each(call)
     skips_floor = "max" in call.name.removeprefix("amin") or "logsumexp" in call.name
@@ -212,7 +215,8 @@ def difference(call: Call) -> State | None:
 
 
 @rule(
-    "mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits kl_div"
+    """mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy
+    binary_cross_entropy_with_logits kl_div"""
 )
 def elementwise_loss(call: Call) -> State:
     states = list(map(call.state, call.read))

@@ -15,16 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modflow.positions.rules import elementwise
 from modflow.positions.rules.registry import Call, rule
-from modflow.positions.states import State, as_mask
+from modflow.positions.states import MASKED, State, as_mask, either
 from modflow.record import Shape
 
 Picker = Callable[[Tensor], Tensor]  # It takes the indexed elements out of a tensor.
 
 
 def _subscript(call: Call, key: Any, shape: Shape) -> tuple[Picker, list[State]] | None:
-    """Return how a key picks from the first operand, and its tensors' states in the picked shape."""
+    """Return how a key picks from the first operand, and the states of the key's tensors."""
     parts = list(key) if isinstance(key, tuple) else [key]
     widths = [_width(part) for part in parts]
     values, states, advanced = [], [], []
@@ -79,7 +78,7 @@ def _key(call: Call) -> Any:
 
 def _along(call: Call, shape: Shape) -> tuple[Picker, list[State]] | None:
     """Like `_subscript`, for an op that takes an `index` along a `dim`."""
-    given = call.given.get("index", call.given.get("indices"))
+    given = call.given["index" if "index" in call.given else "indices"]
     dim, index = call.given["dim"], call.values(given)
     if index is None or dim is None or not call.first.shape:
         return None
@@ -114,7 +113,8 @@ def _read(call: Call, found: tuple[Picker, list[State]] | None) -> State | None:
 
 
 @rule(
-    "setitem index_put scatter scatter_add scatter_reduce index_add index_copy index_fill index_reduce"
+    """setitem index_put scatter scatter_add scatter_reduce index_add index_copy index_fill
+    index_reduce"""
 )
 def write(call: Call) -> State | None:
     target, algebra = call.first, call.algebra
@@ -152,8 +152,8 @@ def write(call: Call) -> State | None:
     if isinstance(value, int | float) and all(
         call.state(x).constant is not None for x in call.read[1:]
     ):
-        mask = elementwise.either(made.floor if value else made.zeros, as_mask(is_hit))
-        if value == 0 or value <= elementwise.MASKED:  # as in `scores[..., future] = -inf`
+        mask = either(made.floor if value else made.zeros, as_mask(is_hit))
+        if value == 0 or value <= MASKED:  # as in `scores[..., future] = -inf`
             return replace(made, **{"floor" if value else "zeros": mask})  # type: ignore[arg-type]
     return made
 
@@ -198,7 +198,7 @@ def nonzero(call: Call) -> Sequence[State] | None:
 
 @rule("sort argsort topk")
 def order(call: Call) -> Sequence[State] | None:
-    """Sorting integers, such as tokens by their expert, only reorders them. Ranking floats mixes."""
+    """Sorting integers, such as tokens by expert, only reorders them. Ranking floats mixes."""
     dim, state = call.given["dim"], State(call.first.shape, call.first.tags)
     if not state.shape or call.read[0].is_floating_point() or not state.varies_along(dim):
         made = call.algebra.join([call.algebra.reduce(state, [dim])], call.shape)

@@ -101,7 +101,8 @@ def _with_generated_kernels(call: Call, x: State, channels: int, groups: int) ->
 
 
 @rule(
-    f"{spatial('max_pool avg_pool lp_pool')} max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices"
+    f"{spatial('max_pool avg_pool lp_pool')} max_pool1d_with_indices "
+    "max_pool2d_with_indices max_pool3d_with_indices"
 )
 def pool(call: Call) -> list[State]:
     count = int(call.name.removesuffix("_with_indices")[-2])

@@ -53,8 +53,8 @@ def permute(call: Call) -> Sequence[State] | None:
 
 
 @rule(
-    """cat stack hstack vstack dstack column_stack chunk split tensor_split hsplit vsplit unbind select
-    narrow slice roll flip fliplr flipud rot90 repeat tile repeat_interleave pixel_shuffle
+    """cat stack hstack vstack dstack column_stack chunk split tensor_split hsplit vsplit unbind
+    select narrow slice roll flip fliplr flipud rot90 repeat tile repeat_interleave pixel_shuffle
     pixel_unshuffle channel_shuffle diagonal diag_embed atleast_1d atleast_2d atleast_3d meshgrid
     unsafe_chunk unsafe_split"""
 )

@@ -47,7 +47,7 @@ def contract(call: Call, terms: Sequence[tuple[State, str]], result: str) -> Sta
     parts = [algebra.reduce(replace(x, shape=shape, zeros=either(*masks)), dims) for x in aligned]
     parts.sort(key=lambda part: not any(tag.dims for tag in part.tags))
     made = algebra.join(parts, shape[: len(result)] + (1,) * len(summed))
-    return algebra.permute(made, lambda x: x[(..., *[0] * len(summed))])
+    return algebra.permute(made, lambda x: x.reshape(shape[: len(result)]))
 
 
 def matrix_product(call: Call, left: State, right: State) -> State:
@@ -137,7 +137,7 @@ def bilinear(call: Call) -> State | None:
 
 @rule("grouped_mm transformers::grouped_mm_fallback")
 def grouped(call: Call) -> State | None:
-    """Each row is multiplied by its expert's matrix. The offsets only say where the experts change."""
+    """Each row is multiplied by its expert's matrix. The offsets only say where that changes."""
     rows, matrices = (call.state(value) for value in list(call.given.values())[:2])
     if matrices.tags or len(matrices.shape) != 3:
         return None
