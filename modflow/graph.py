@@ -91,7 +91,8 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
         """Return the graph as text.
 
         Args:
-            style: "flow" draws lanes, "tree" indents, and "modules" follows `print(model)`.
+            style: "flow" draws lanes, "tree" indents branches, and "modules" follows
+                `print(model)`.
             collapse: Whether repeated blocks are shown once; None does so when the text is long.
             width: The most columns a line may take; None aims at 100, but never cuts a name.
             color: Whether to colour the text with ANSI escape codes.
@@ -105,15 +106,21 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
         *,
         collapse: bool | None = None,
         color_by: ColorBy = None,
+        skips: bool = True,
     ) -> None:
         """Write the graph to a file in the format that its suffix names. The write is atomic.
 
-        .json holds the whole trace; .graphml, .txt, .dot, .mmd, .html, .svg, .png and .pdf hold
-        this view. `collapse` is as in `to_text`, for all but .json and .graphml; if it is None, a
-        picture also closes modules until it is legible on A4. `color_by` colours a picture or the
-        page by a cost such as "macs", or by a dict of numbers for nodes or modules.
+        .json holds the whole trace; .graphml, .csv, .txt, .dot, .mmd, .html, .svg, .png and .pdf
+        hold this view.
+
+        Args:
+            collapse: Whether a text, a picture or the page shows repeated blocks once. With None,
+                a picture also closes modules until it is legible on A4.
+            color_by: Colours a picture or the page by a cost such as "macs", or by a dict of
+                numbers for nodes or modules.
+            skips: Whether a text or a picture shows skip connections.
         """
-        saving.save(self, self._view, path, collapse, color_by=color_by)
+        saving.save(self, self._view, path, collapse, color_by=color_by, skips=skips)
 
     def to_tensorboard(self, writer: Any) -> None:
         """Add the graph to a `torch.utils.tensorboard.SummaryWriter`."""

@@ -5,6 +5,7 @@ import http.server
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 import threading
@@ -480,7 +481,7 @@ def test_a_library_model_is_traced_without_initialising_its_weights(run, monkeyp
     ("name", "arguments"),
     [
         ("swin_v2_t", ["show", "-i", "1,3,32,32"]),
-        ("resnet18", ["show"]),
+        ("resnet18", ["show", "--run", "symbolic"]),
         ("resnet18", ["channels", "-i", "1,3,32,32"]),
         ("mobilenet_v3_small", ["show", "-i", "2,3,32,32", "--mode", "train"]),
         ("squeezenet1_1", ["show", "-i", "1,3,32,32", "--run", "real"]),
@@ -542,3 +543,20 @@ def test_an_error_that_needs_no_values_is_raised_by_the_first_build():
     with pytest.raises(ValueError, match="wrong"):
         run_with_unfilled_weights(job)
     assert len(builds) == 1 and nn.init.trunc_normal_ is initialiser
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shape"),
+    [
+        ("efficientnet_b0", "1×3×224×224"),
+        ("efficientnet_b3", "1×3×300×300"),
+        ("vit_b_32 -a image_size=64", "1×3×64×64"),
+        ("r3d_18", "1×3×16×112×112"),
+        ("lraspp_mobilenet_v3_large", "1×3×520×520"),
+        ("resnet18 -i 2,3,64,64", "2×3×64×64"),
+    ],
+)
+def test_a_torchvision_model_gets_its_published_size(arguments, shape, capsys):
+    pytest.importorskip("torchvision")
+    assert main(["show", *f"torchvision:{arguments}".split()]) == 0
+    assert re.search(rf"<input:\w+> +{shape}\n", capsys.readouterr().out)

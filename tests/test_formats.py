@@ -1,6 +1,7 @@
 """Files: every format is read back by a reader of its own."""
 
 import codecs
+import csv
 import json
 import os
 import pickle
@@ -63,6 +64,48 @@ def test_graphml_has_source_lines(resnet, tmp_path):
     )
 
 
+def test_graphml_suits_cytoscape_and_gephi(resnet, tmp_path):
+    graph = resnet.copy()
+    graph.nodes["fc"].update({"d3": 1, "my note": "a", "mixed": 1})
+    graph.nodes["bn1"]["mixed"] = "one"
+    graph.save(path := tmp_path / "net.graphml")
+    root = ElementTree.parse(path).getroot()
+    tags = [element.tag.partition("}")[2] for element in root.find("{*}graph")]
+    assert tags == sorted(tags, key=["data", "node", "edge"].index) and tags[0] == "data"
+    keys = [key.get("id") for key in root.findall("{*}key")]
+    assert len({*keys}) == len(keys) and not any(re.fullmatch(r"d\d+", key) for key in keys)
+    assert root.find("{*}graph").get("id") == "ResNet" and {"label", "macs", "skip"} < {*keys}
+    back = nx.read_graphml(path)
+    assert (back.graph["params"], back.nodes["fc"]["params"]) == (11_689_512, 513_000)
+    assert [back.nodes[node]["mixed"] for node in ("bn1", "fc")] == ["one", 1]
+
+
+def table(graph, path):
+    graph.save(path)
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_csv_has_a_row_for_each_node(resnet, tmp_path):
+    rows = table(resnet, tmp_path / "net.csv")
+    assert [row["node"] for row in rows] == list(resnet)
+    assert sum(int(row["macs"]) for row in rows) == resnet.graph["macs"]
+    assert (rows[1]["params"], json.loads(rows[1]["out_shapes"])) == ("9408", [[1, 64, 112, 112]])
+    assert rows[1]["source"] == resnet.nodes["conv1"]["source"] and rows[0]["path"] == ""
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+A1", "-A1", "@SUM(1)", " =1", "\t=1", "\r=1", "a;=1"])
+def test_no_cell_is_a_formula(text, tmp_path):
+    graph = modflow.LayerGraph()
+    graph.add_node(text, type=text, gain=-1.5, more=[text], **{text: 1})
+    path = tmp_path / "net.csv"
+    assert table(graph, path)[0]["gain"] == "-1.5"
+    for delimiter in ",;":
+        rows = csv.reader(path.read_text().splitlines(), delimiter=delimiter)
+        cells = [cell for row in rows for cell in row if cell != "-1.5"]
+        assert not any(cell.strip().startswith(tuple("=+-@")) for cell in cells)
+
+
 def test_users_text_stays_text(tmp_path):
     graph = hostile_graph()
     for style in ("flow", "tree", "modules"):
@@ -102,7 +145,8 @@ def test_users_text_stays_text_in_a_picture(tmp_path):
 def test_a_folded_llama_fits_one_page(llama, tmp_path):
     root, text = svg_text(llama, tmp_path)
     assert "layers.[0-79]  80 ×" in text
-    assert max(float(root.get(side).removesuffix("pt")) for side in ("width", "height")) < 842
+    width, height = (float(root.get(side).removesuffix("pt")) for side in ("width", "height"))
+    assert min(595 / width, 842 / height) > 0.9
 
 
 def test_a_large_picture_closes_modules_and_says_so(tmp_path):

@@ -212,3 +212,14 @@ def test_an_image_with_mask_in_its_name_is_an_image():
 def test_a_guess_that_does_not_help_is_taken_back():
     with pytest.raises(modflow.TraceError, match="shapes cannot be multiplied"):
         modflow.layer_graph(nn.Linear(4, 4), (1, 5))
+
+
+@pytest.mark.parametrize("size", [(2, 80, 3000), {"input_features": (2, 80, 3000)}])
+def test_a_decoder_gets_ids_if_only_the_encoders_shape_is_given(size):
+    model = weightless("WhisperForConditionalGeneration")
+    graph = modflow.layer_graph(model, size)
+    assert graph.nodes["<input:decoder_input_ids>"]["out_shapes"] == [(2, 16)]
+    assert graph.graph["notes"][0] == "modflow added decoder_input_ids of shape (2, 16)"
+    with pytest.raises(modflow.TraceError, match="Check input_size") as caught:
+        modflow.layer_graph(model, (1, 80, 100))
+    assert "<input:decoder_input_ids>" not in caught.value.partial

@@ -87,10 +87,48 @@ def test_the_measure_sees_a_line_through_a_box(graphs, tmp_path):
 def test_a_picture_says_what_it_closed_and_opens_it_on_request(graphs, tmp_path):
     graph = graphs["densenet121"]
     text = drawn(graph, tmp_path)
-    assert "drawn closed" in text and "closed module" in text and "denselayer" not in text
+    assert "drawn closed" in text and "closed module" in text and "view(" not in text
+    assert text.count("1×256×56×56") == 2  # In this box and the next, and not on the arrow.
     assert "1×64×56×56 → 1×256×56×56" in text and "335k parameters, 1.04G MACs" in text
     assert "denselayer6" in drawn(graph.view(open=["features.denseblock1"]), tmp_path)
     assert "dashed: a skip" in drawn(graphs["unet"].view(reduce=False), tmp_path)
+
+
+def dashed(text):
+    return re.findall(r"<title>n(\d+)-&gt;n(\d+)</title>\n<path[^>]*dasharray", text)
+
+
+def test_one_dashed_arrow_for_each_hidden_join(resnet, graphs, tmp_path):
+    ids = list(resnet)
+    found = dashed(drawn(resnet, tmp_path, collapse=False))
+    assert [(ids[int(a)], ids[int(b)]) for a, b in found] == [
+        ("bn1", "layer1.0.bn2"),
+        ("layer1.0.bn2", "layer1.1.bn2"),
+        *((f"layer{n}.0.downsample.1", f"layer{n}.1.bn2") for n in (2, 3, 4)),
+    ]
+    counts = {name: len(dashed(drawn(graphs[name], tmp_path))) for name in ("llama", "unet")}
+    assert counts == {"llama": 2, "unet": 3}
+
+
+@pytest.mark.parametrize("reduce", [True, False])
+@pytest.mark.parametrize(
+    ("suffix", "mark"), [("svg", "dasharray"), ("dot", "=dashed"), ("mmd", "-.->")]
+)
+def test_skips_can_be_left_out(resnet, tmp_path, suffix, mark, reduce):
+    graph = resnet.view(reduce=reduce)
+    assert mark in drawn(graph, tmp_path, suffix)
+    assert mark not in drawn(graph, tmp_path, suffix, skips=False)
+    graph.save(saved := tmp_path / "net.json")
+    assert (
+        main(["show", str(saved), "--no-skips", "-o", str(path := tmp_path / f"a.{suffix}")]) == 0
+    )
+    assert mark not in path.read_text("utf-8")
+
+
+def test_each_kind_of_block_is_open_once(graphs, tmp_path):
+    text = drawn(graphs["resnet50"], tmp_path)
+    assert text.count(">conv3<") == 2 and text.count("downsample") == 1
+    assert "layer4.0" in text
 
 
 def test_an_edited_graph_is_drawn_as_it_is(graphs, tmp_path):
@@ -124,7 +162,7 @@ def test_a_repeat_of_calls_begins_where_a_call_does():
 
 def test_dense_wiring_is_drawn_more_simply_or_refused(tmp_path):
     graph = modflow.layer_graph(dense(60), SIZE, reduce=False)
-    assert "skips are left out" in drawn(graph, tmp_path)
+    assert "Not all skips fit" in drawn(graph, tmp_path)
     assert drawn(graph, tmp_path, collapse=False).count('class="edge"') == graph.number_of_edges()
     with pytest.raises(ModflowError, match="depth='auto'"):
         drawn(modflow.layer_graph(dense(120), SIZE, reduce=False), tmp_path, collapse=False)
@@ -220,5 +258,5 @@ def test_deep_text_heads_each_module_once():
     model = nn.Sequential()
     model.the_encoder_of_the_model = nn.Sequential(stage(0), stage(5))
     text = modflow.layer_graph(model, SIZE).to_text()
-    assert text.count("the_encoder_of_the_model") == 2 and text.count("leaky_relu") == 6
+    assert text.count("\n│  the_encoder_of_the_model") == 2 and text.count("leaky_relu") == 6
     assert re.search(r"\n● +2\.fc +Linear", text) and max(map(len, text.splitlines())) <= 100

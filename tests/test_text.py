@@ -13,7 +13,7 @@ from torch import nn
 import modflow
 from modflow.graph import view_of
 from modflow.render.layout import Layout
-from tests.helpers import SIZE, Net, Residual, contents
+from tests.helpers import SIZE, Net, Residual, contents, torchvision_graph
 
 
 def fork():
@@ -35,13 +35,102 @@ def test_flow():
 
 def test_tree():
     assert fork().to_text("tree").splitlines()[1:] == [
-        "╙── <input:x>",
-        "    ├─╼ a",
-        "    │   └─╼ c ╾ b",
-        "    │       └─╼ <output>",
-        "    └─╼ b",
-        "        └─╼  ...",
+        "○ <input:x>          2×4",
+        "├─╼ a        Linear  2×4",
+        "└─╼ b        Linear  2×4",
+        "● c          Linear  2×4  ← a, b",
+        "╽ <output>           2×4",
     ]
+
+
+def edges_of_tree(text):
+    """The edges that a reader finds in the tree, by the rules that the manual gives."""
+    edges, last_at = set(), {}
+    for line in re.sub(
+        r"\n[│ ]+(?=[^│ ○╽●├└])", "  ", text[re.search("[○●]", text).start() :]
+    ).splitlines():
+        mark, name, rest = re.fullmatch(r"[│ ├└─]*([○╽●╼]) (\S+)(.*)", line).groups()
+        column = line.index(mark)
+        if mark == "●":
+            listed = re.search(r"  ← (.*?)(  \S+ ←|$)", rest)[1]
+            edges |= {(source, name) for source in re.split(", +", listed.strip())}
+        elif mark != "○":
+            edges.add((last_at[column - 2 * (mark == "╼")], name))
+        last_at[column] = name
+    return edges
+
+
+@pytest.mark.parametrize("name", ["resnet50", "densenet121", "googlenet", "llama", "whisper"])
+def test_the_tree_of_a_real_model_is_narrow_and_has_every_edge(name, request):
+    is_own = name in ("llama", "whisper")
+    graph = request.getfixturevalue(name) if is_own else torchvision_graph(name)
+    text = graph.to_text("tree", collapse=False)
+    assert edges_of_tree(text) == set(graph.edges)
+    for each in (text, graph.to_text("tree")):
+        assert max(map(len, each.splitlines())) <= 110
+
+
+@given(st.sets(st.tuples(st.integers(0, 9), st.integers(0, 9)), max_size=20))
+def test_the_tree_of_any_graph_has_every_edge(edges):
+    graph = modflow.LayerGraph()
+    graph.add_nodes_from(f"n{at}" for at in range(10))
+    graph.add_edges_from((f"n{a}", f"n{b}") for a, b in edges)
+    assert edges_of_tree(graph.to_text("tree")) == set(graph.edges)
+
+
+def test_a_tap_on_every_layer_does_not_make_the_tree_wide():
+    def body(m, x):
+        return sum(tap(x := step(x)) for step, tap in zip(m.steps, m.taps, strict=True))
+
+    parts = {name: nn.ModuleList(nn.Linear(4, 4) for _ in range(60)) for name in ("steps", "taps")}
+    graph = modflow.layer_graph(Net(body, "", **parts), SIZE)
+    text = graph.to_text("tree", collapse=False)
+    assert edges_of_tree(text) == set(graph.edges)
+    assert max(line.find("steps.") for line in text.splitlines()) < 20
+
+
+def skips(graph, **options):
+    return re.findall(r"\w+ ← [^,\n]+", graph.to_text(**options))
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (lambda m, x: m.c(m.b(y := m.a(x)) + y), ["add ← a"]),
+        (lambda m, x: m.c(m.b(y := m.a(x)).add_(y.relu())), ["add ← a"]),
+        (lambda m, x: m.b(m.a(x)).sigmoid() * x, ["mul ← <input:x>"]),
+        (lambda m, x: torch.cat([x, y := m.a(x), m.b(y)]), ["cat ← <input:x> & a"]),
+        (lambda m, x: m.c(m.a(x) + m.b(x)), []),  # The lanes show both.
+        (lambda m, x: m.b((y := m.a(x)) * y.sigmoid() + torch.ones(4)), []),
+    ],
+)
+def test_an_op_that_joins_a_hidden_edge_names_its_source(body, expected):
+    graph = modflow.layer_graph(Net(body), SIZE)
+    assert skips(graph) == skips(graph, style="tree") == expected
+    assert skips(graph, width=40) == expected and skips(graph.view(reduce=False)) == []
+
+
+def test_skips_in_real_models(resnet, llama):
+    assert skips(resnet)[:3] == ["add ← bn1", "add ← layer1.0.bn2", "add ← layer2.0.downsample.1"]
+    assert skips(llama) == ["add ← block input", "add ← self_attn.o_proj"]
+    assert skips(resnet.view(fold="joins"), collapse=False)[0] == "skip ← bn1"
+    assert skips(resnet.subgraph(list(resnet)[3:11])) == ["add ← layer1.0.bn2"]
+    assert "add <- bn1" in resnet.to_text(ascii_only=True)
+
+
+@pytest.mark.parametrize("width", [None, 100, 80, 60])
+def test_a_transformer_keeps_its_costs_and_no_op_is_cut(llama, whisper, width):
+    for graph in (llama, whisper):
+        text = graph.to_text(width=width)
+        assert not re.search(r"(?m)\b[a-z_]+…", text) or width in (80, 60)  # These cut names.
+        assert "scaled_dot_product_attention" in text
+        assert text.count("MACs") > 8 or width in (80, 60)
+
+
+def test_a_symbolic_graph_says_how_to_get_shapes():
+    graph = modflow.layer_graph(Net(lambda m, x: m.a(x)))
+    assert "input_size=" in graph.to_text() and "input_size=" not in fork().to_text()
+    assert graph.graph["notes"] == []
 
 
 def test_modules():
@@ -101,7 +190,7 @@ def test_wide_characters_stay_aligned():
 
 
 def test_large_models_are_short(llama, whisper):
-    for graph, most in ((llama, 40), (whisper, 70)):
+    for graph, most in ((llama, 40), (whisper, 80)):
         lines = str(graph).splitlines()
         assert len(lines) <= most and max(map(len, lines)) <= 100
         assert unfolded_edges(graph) == set(graph.edges)

@@ -23,6 +23,7 @@ from modflow.cli.values import parse_color_by, parse_inputs, parse_settings
 from modflow.errors import PARTIAL_HINT, ModflowError
 from modflow.formats import json_format, saving
 from modflow.graph import LayerGraph, from_record, view_of
+from modflow.render import labels
 from modflow.render.text import terminal
 from modflow.wording import printable
 
@@ -137,12 +138,18 @@ def _show(args: Namespace) -> str:
     view = view_of(graph)
     for path in args.output:
         saving.save(
-            graph, view, path, args.collapse, args.style, color_by if path in colored else None
+            graph,
+            view,
+            path,
+            args.collapse,
+            args.style,
+            color_by if path in colored else None,
+            args.skips,
         )
     if args.json:
         return json_format.dumps(view).rstrip()
     if not args.output:
-        return terminal.for_stdout(graph, view, args.style, args.collapse)
+        return terminal.for_stdout(graph, view, args.style, args.collapse, args.skips)
     _print_notes(graph)
     return "\n".join(f"wrote {printable(path)}" for path in args.output)
 
@@ -201,7 +208,7 @@ def _trace_model(trace: Callable[..., T], spec: str, args: Namespace) -> tuple[T
 
 def _print_notes(*graphs: LayerGraph) -> None:
     """Print the notes of these graphs to stderr, each distinct note once."""
-    for note in dict.fromkeys(note for graph in graphs for note in graph.graph.get("notes", ())):
+    for note in dict.fromkeys(note for graph in graphs for note in labels.notes(graph)):
         _print_to_stderr(f"note: {note}")
 
 

@@ -30,6 +30,7 @@ import torch
 from modflow.cli.hub import build_from_hub
 from modflow.cli.unfilled import run_with_unfilled_weights
 from modflow.errors import ModflowError, NeedsWeightsError, import_extra, suggestion
+from modflow.tracing.inputs.modalities import pair
 from modflow.tracing.inputs.target import modules_in
 from modflow.tracing.recording.call_site import innermost
 from modflow.undo import without_collections
@@ -39,6 +40,7 @@ T = TypeVar("T")
 
 _FORMS = "torchvision:NAME, timm:NAME, hf:REPO, package.module:Name, file.py:Name or a saved .json"
 _CHECKPOINTS = (".pt", ".pth", ".pkl", ".pickle", ".bin", ".ckpt", ".safetensors", ".tar")
+_CLIP_FRAMES = 16  # The usual length of a video clip.
 _SOURCES = ("torchvision", "timm", "hf")
 # Matches `model.py:GPT(Config(n=2))`, with attributes after the call too.
 _TYPED_CALL = re.compile(
@@ -125,7 +127,29 @@ def _torchvision_builder(name: str, arguments: dict[str, Any]) -> Callable[[], A
     # Detection and segmentation models download a pretrained backbone by default.
     if "weights_backbone" in inspect.signature(builder).parameters:
         arguments = {"weights_backbone": None, **arguments}
-    return partial(_build, builder, f"torchvision:{name}", arguments)
+
+    def build() -> Any:
+        model = _build(builder, f"torchvision:{name}", arguments)
+        if size := _published_size(models.get_model_weights(name).DEFAULT, model):
+            model.example_input_array = torch.zeros(size)  # This is how a model declares an input.
+        return model
+
+    return build
+
+
+def _published_size(weights: Any, model: Any) -> tuple[int, ...] | None:
+    """Return the input shape that a torchvision model's weights were evaluated at, if they say.
+
+    The models for detection and optical flow take any size, and publish none.
+    """
+    preset = weights.transforms()
+    size = getattr(preset, "crop_size", None) or getattr(preset, "resize_size", None)
+    if not size:
+        return None
+    # A ViT is built for one size, which need not be that of its best weights.
+    height, width = pair(getattr(model, "image_size", size))
+    is_video = type(model).__module__.startswith("torchvision.models.video")
+    return (1, 3, _CLIP_FRAMES, height, width) if is_video else (1, 3, height, width)
 
 
 def _timm_builder(name: str, arguments: dict[str, Any]) -> Callable[[], Any]:

@@ -218,7 +218,8 @@ def _add_view_options(command: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE",
-        help="save as .json, .graphml, .txt, .dot, .mmd, .html, .svg, .png or .pdf; repeatable",
+        help="save as .svg, .png, .pdf, .html, .txt, .csv, .json, .graphml, .dot or .mmd; "
+        "repeatable",
     )
     add("--style", choices=STYLES, default="flow", help="the text style (default: flow)")
     add(
@@ -242,6 +243,7 @@ def _add_view_options(command: argparse.ArgumentParser) -> None:
     add("--reduce", action=switch, help="drop edges that a longer path implies (default: yes)")
     add("--roll", action=switch, help="one node per path instead of per call (default: no)")
     add("--collapse", action=switch, help="show repeated blocks once (default: when long)")
+    add("--skips", action=switch, default=True, help="show skip connections (default: yes)")
 
 
 def _add_trace_options(command: argparse.ArgumentParser) -> None:

@@ -8,13 +8,14 @@ XML attribute `source` of an `<edge>`.
 
 from __future__ import annotations
 
-import io
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
+from xml.etree import ElementTree
 
 import networkx as nx
+from networkx.readwrite.graphml import GraphMLWriter
 
 from modflow.record import Ids
 from modflow.wording import printable
@@ -38,10 +39,36 @@ def dumps(graph: nx.DiGraph[str]) -> str:
         (ids[source], ids[target], _flatten(attributes))
         for source, target, attributes in graph.edges(data=True)
     )
-    buffer = io.BytesIO()
     # `nx.write_graphml` uses lxml if it is installed, which would change the bytes of the file.
-    nx.write_graphml_xml(flat, buffer)
-    return buffer.getvalue().decode()
+    writer = GraphMLWriter(flat)
+    _arrange_for_viewers(writer.xml, _xml_safe(str(graph.name)) or "graph")
+    ElementTree.indent(writer.xml)
+    return ElementTree.tostring(writer.xml, "utf-8", xml_declaration=True).decode() + "\n"  # type: ignore[no-any-return]
+
+
+def _arrange_for_viewers(root: ElementTree.Element, name: str) -> None:
+    """Change what networkx writes in the ways that Cytoscape and Gephi need.
+
+    Cytoscape gives a `<data>` element to the last node or edge before it, so the graph's own must
+    come first. Gephi gives keys such as `d3` and `d7` meanings of its own, so each key is named
+    after its attribute. An attribute of several kinds of element has a key for each.
+    """
+    (graph,) = root.findall("graph")
+    graph.set("id", _as_id(name))
+    graph[:] = sorted(graph, key=lambda element: element.tag != "data")
+    ids: dict[str | None, str] = {}
+    for key in sorted(root.findall("key"), key=lambda key: key.get("for") != "node"):
+        wanted = _as_id(key.attrib["attr.name"])
+        while wanted in ids.values() or re.fullmatch(r"d\d+", wanted):
+            wanted = f"{key.get('for')}_{wanted}"
+        ids[key.get("id")] = wanted
+        key.set("id", wanted)
+    for data in graph.iter("data"):
+        data.set("key", ids[data.get("key")])
+
+
+def _as_id(name: str) -> str:
+    return re.sub(r"[^\w.-]", "_", name) or "_"
 
 
 def _flatten(attributes: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import networkx as nx
 
 from modflow.analysis.diff import Changes
 from modflow.errors import ModflowError, suggestion
-from modflow.formats import graphml, json_format
+from modflow.formats import csv_format, graphml, json_format
 from modflow.options import check_flag
 from modflow.render.colors import ColorBy, Measure
 from modflow.render.layout import Layout
@@ -31,7 +31,7 @@ from modflow.views.view import View
 
 PICTURES = (".svg", ".png", ".pdf")
 COLORED = (".dot", ".mmd", ".html", *PICTURES)
-SUFFIXES = (".json", ".graphml", ".txt", *COLORED)
+SUFFIXES = (".json", ".graphml", ".csv", ".txt", *COLORED)
 DIFF_SUFFIXES = (".html", *PICTURES)
 
 
@@ -42,6 +42,7 @@ def save(
     collapse: bool | None,
     style: str = "flow",
     color_by: ColorBy = None,
+    skips: bool = True,
 ) -> None:
     """Render the graph and write it to `path`. `LayerGraph.save` explains the options.
 
@@ -52,21 +53,24 @@ def save(
     suffix = check_destination(path)
     if collapse is not None:
         check_flag("collapse", collapse)
-
+    check_flag("skips", skips)
     if color_by is not None and suffix not in COLORED:
         raise ModflowError(f"color_by applies to {', '.join(COLORED)}, and not to {suffix}.")
     measure = Measure.parse(color_by, graph, view)
     if suffix in PICTURES:
-        sheet = without_collections(lambda: fitting.for_page(graph, view, collapse, measure))
+        sheet = without_collections(lambda: fitting.for_page(graph, view, collapse, measure, skips))
         content = graphviz.draw(sheet, suffix)
     else:
         content = {
             ".json": lambda: json_format.dumps(View.required(view), graph),
             ".graphml": lambda: graphml.dumps(graph),
-            ".txt": lambda: to_text(graph, view, style, collapse) + "\n",
-            ".dot": lambda: to_dot(Scene(Layout(graph, view, collapse), measure)),
-            ".mmd": lambda: mermaid.to_mermaid(fitting.for_mermaid(graph, view, collapse, measure)),
-            ".html": lambda: to_html(graph, view, collapse, measure),
+            ".csv": lambda: csv_format.dumps(graph),
+            ".txt": lambda: to_text(graph, view, style, collapse, skips=skips) + "\n",
+            ".dot": lambda: to_dot(Scene(Layout(graph, view, collapse, skips=skips), measure)),
+            ".mmd": lambda: mermaid.to_mermaid(
+                fitting.for_mermaid(graph, view, collapse, measure, skips)
+            ),
+            ".html": lambda: to_html(graph, view, collapse, measure, skips),
         }[suffix]().encode()
     _write_atomically(Path(path).expanduser(), content)
 

@@ -76,18 +76,42 @@ def family(attributes: Mapping[str, Any]) -> Family:
     return next(matching, _BY_NAME["layer"])
 
 
-def ops_text(ops: Sequence[str], minor: Container[str] = ()) -> str:
-    """Return a list of ops as text, such as `add, relu×2`.
+def ops_text(ops: Sequence[str]) -> str:
+    """Return a list of ops as text, such as `add, relu×2`."""
+    return ", ".join(_counted(ops))
 
-    A list of more than three leaves out the `minor` ops. If it is still long, each op is named once
-    with its total count, instead of in order.
-    """
-    if len(ops) > 3:
-        ops = [name for name in ops if name not in minor] or ops
+
+def _counted(ops: Sequence[str]) -> list[str]:
+    """Return each run of one op with its count. In a long list, each op is named only once."""
     runs = [(name, len(list(run))) for name, run in groupby(ops)]
     if len(runs) > 8:
         runs = list(Counter(ops).items())
-    return ", ".join(name if count == 1 else f"{name}×{count}" for name, count in runs)
+    return [name if count == 1 else f"{name}×{count}" for name, count in runs]
+
+
+def brief_ops_texts(ops: Sequence[str], rearranging: Container[str]) -> list[str]:
+    """Return ever shorter texts for a list of ops, of which a caller takes the first that fits.
+
+    The ops that only rearrange values go first, and from a list of more than three at once. The
+    others then go from the end, and "…" marks that. No op is cut, and one with a `←` always stays.
+    """
+    major = [name for name in ops if name not in rearranging]
+    texts = [ops_text(major if major and len(ops) > 3 else ops), ops_text(major)]
+    names = _counted(major)
+    for at in reversed(range(len(names))):
+        if "←" not in names[at]:
+            del names[at]
+            texts.append(", ".join([*names, "…"]))
+    return texts
+
+
+def notes(graph: nx.DiGraph[str]) -> list[str]:
+    """Return the notes to show with a graph: its own, and how to get shapes if it has none."""
+    hint = (
+        "for shapes and costs, trace with an input, such as input_size=(1, 3, 224, 224) or in the "
+        "shell -i 1,3,224,224"
+    )
+    return [*graph.graph.get("notes", ()), *[hint] * (graph.graph.get("run") == "symbolic")]
 
 
 def title(graph: nx.DiGraph[str]) -> str:

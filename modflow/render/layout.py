@@ -14,6 +14,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -25,10 +26,12 @@ from modflow.analysis.repeats.finder import Edges, Repeat, RepeatFinder
 from modflow.record import common_parts
 from modflow.render import labels
 from modflow.render.labels import ops_text
+from modflow.views.joins import Skip, hidden_skips
 from modflow.views.view import View, op_names
 from modflow.wording import fans
 
 LONG = 48  # With `collapse=None`, a graph of more nodes than this shows each repeat once.
+_MOST_SOURCES = 3  # Of a join with more skips, as in a DenseNet, only the nearest is shown.
 _LONGEST_LIST = 32  # A repeat's heading lists its modules' names up to this many characters.
 
 
@@ -41,6 +44,7 @@ class Layout:
         every_block: Whether to look for repeats inside a repeat's later blocks too, for an output
             in which the reader can open those.
         title: A title to use instead of the graph's own.
+        skips: Whether to show skip connections, be they edges of the graph or hidden in it.
     """
 
     def __init__(
@@ -51,7 +55,9 @@ class Layout:
         *,
         every_block: bool = False,
         title: str | None = None,
+        skips: bool = True,
     ) -> None:
+        self.shows_skips = skips
         self.graph, self.view, self.title = graph, view, title or labels.title(graph)
         self.ids = list(graph)
         self.position = {node: at for at, node in enumerate(graph)}
@@ -82,9 +88,38 @@ class Layout:
         found: dict[tuple[int, int], bool] = {}
         for source, target, skip in self.graph.edges(data="skip", default=False):
             pair = self.position[source], self.position[target]
-            if not isinstance(self.hidden_by(*pair), Repeat):
+            if (self.shows_skips or not skip) and not isinstance(self.hidden_by(*pair), Repeat):
                 shown = self._shown_as[pair[0]], self._shown_as[pair[1]]
                 found[shown] = found.get(shown, True) and bool(skip)
+        return found
+
+    def skip_arrows(self) -> list[tuple[int, int]]:
+        """Return the skips that reduction hides, as pairs of shown nodes.
+
+        Each leads from the node at which it branches off to the node in which the paths join.
+        """
+        pairs = (
+            (self.position[source], target)
+            for target, skips in self._skips.items()
+            for skip in skips
+            if self._shown_as[target] in self._skips  # The first block of a repeat has one too.
+            for source in (
+                skip.sources if len(skip.sources) <= _MOST_SOURCES else skip.sources[-1:]
+            )
+        )
+        shown = (pair for pair in pairs if not isinstance(self.hidden_by(*pair), Repeat))
+        return list(dict.fromkeys((self._shown_as[a], self._shown_as[b]) for a, b in shown))
+
+    @cached_property
+    def _skips(self) -> dict[int, list[Skip]]:
+        """The hidden skips that join in each node, without those that the user has cut off."""
+        found: dict[int, list[Skip]] = {}
+        for skip in hidden_skips(self.view) if self.view and self.shows_skips else ():
+            sources = tuple(source for source in skip.sources if source in self.position)
+            if sources and skip.target in self.position:
+                found.setdefault(self.position[skip.target], []).append(
+                    skip._replace(sources=sources)
+                )
         return found
 
     def edge_changes(self) -> dict[tuple[int, int], str]:
@@ -141,25 +176,65 @@ class Layout:
         return shapes
 
     def ops(self, position: int) -> list[str]:
-        """Return the ops folded into a shown node.
+        """Return the ops folded into a shown node."""
+        return list(self._ops(position).values())
+
+    def ops_with_skips(self, position: int, within: str = "") -> list[str]:
+        """Return `ops`, where each that joins a hidden skip names its source: `add ← bn1`.
+
+        If the node itself joins one, the list starts with `skip ← bn1`. The path `within` is cut
+        from the names.
+        """
+        ops = self._ops(position)
+        own = []
+        for number, skip in enumerate(self._skips.get(position, ())):
+            text = self._sources_text(position, number, within)
+            if skip.op is None:
+                own.append(f"skip ← {text}")
+            elif skip.op in ops:
+                ops[skip.op] += f" & {text}" if "←" in ops[skip.op] else f" ← {text}"
+        return [*own, *ops.values()]
+
+    def _sources_text(self, position: int, number: int, within: str) -> str:
+        """Name the sources of a node's nth skip, in a way that holds for all its copies."""
+        sources = self._skips[position][number].sources
+        repeat = (self.around[position] or [None])[-1]
+        later = self._skips.get(position + repeat.size, ())[number:] if repeat else ()
+
+        def name(source: str, in_next_block: str) -> str:
+            at, other = self.position[source], self.position[in_next_block]
+            if repeat is None or at == other or at >= repeat.start:
+                return relative(source, within)
+            return "block input" if other >= repeat.start else f"{source} in the first block"
+
+        others = later[0].sources if later and len(later[0].sources) == len(sources) else sources
+        names = list(dict.fromkeys(map(name, sources, others)))
+        if len(names) > _MOST_SOURCES:
+            names = [names[-1], f"{len(names) - 1} more"]
+        return " & ".join(names)
+
+    def _ops(self, position: int) -> dict[int, str]:
+        """Return the ops to show for a node, by their index in its attribute `ops`.
 
         In a repeat, ops that the second block lacks are left out. One-time work such as preparing a
         mask is often folded into the first block, and would seem to run in each.
         """
-        ops: list[str] = self.facts[position].get("ops", [])
-        if not self.around[position]:
-            return ops
-        left = Counter(self.facts[position + self.around[position][0].size].get("ops", ()))
-        kept = []
-        for name in reversed(ops):
-            if left[name]:
+        ops = dict(enumerate(self.facts[position].get("ops", [])))
+        if self.around[position]:
+            left = Counter(self.facts[position + self.around[position][0].size].get("ops", ()))
+            for at, name in reversed(list(ops.items())):
                 left[name] -= 1
-                kept.append(name)
-        return kept[::-1]
+                if left[name] < 0:
+                    del ops[at]
+        return ops
 
-    def brief_ops_text(self, ops: list[str]) -> str:
-        """Return ops as text. A long list leaves out those that only rearrange values."""
-        return ops_text(ops, self.view.record.rearranging if self.view else ())
+    def brief_ops_texts(self, ops: list[str]) -> list[str]:
+        """Return ever shorter texts for these ops, as `labels.brief_ops_texts` does."""
+        return labels.brief_ops_texts(ops, self.view.record.rearranging if self.view else ())
+
+    def ops_within(self, ops: list[str], most: int) -> str:
+        """Return the fullest text for these ops that has at most `most` characters."""
+        return next((text for text in self.brief_ops_texts(ops) if len(text) <= most), "")
 
     def params(self, start: int, end: int) -> int:
         """Count the parameters of the nodes from `start` up to `end`, with shared ones once."""
@@ -174,6 +249,11 @@ class Layout:
         """Return the multiply-adds of a shown node, as the mean over its copies."""
         copies = self.copies[position]
         return sum(self.facts[copy].get("macs") or 0 for copy in copies) // len(copies)
+
+    def class_name(self, position: int) -> str:
+        """Return the class to show for a node. The name of an input, output or op says it all."""
+        facts = self.facts[position]
+        return "" if facts.get("kind") in ("input", "output", "op") else str(facts.get("type", ""))
 
     def type_of(self, box: Box) -> str:
         """Return the class name of a box's module, or the type of its single node."""

@@ -82,7 +82,9 @@ def trace_model(
             return latest[0].best(options)
 
         if given is not None:
-            return attempt(given)
+            first = attempt(given)
+            may_lack_ids = first.error and input_size is not None and method is None
+            return _with_decoder_ids(root, given, first, attempt) if may_lack_ids else first
         outcome = None
         if arguments.may_choose(root, method, extra) and not declared_example(root):
             outcome = _search_inputs(root, lambda each: attempt(arguments.as_chosen(each, extra)))
@@ -173,6 +175,25 @@ def _claim_model(root: nn.Module, log: UndoLog) -> tuple[list[nn.Module], offloa
     shared_random_state.hold(log)
     torch_overrides.hold(log)
     return modules, offload.remove_hooks(modules, log)
+
+
+def _with_decoder_ids(
+    root: nn.Module, given: Example, failed: Outcome, attempt: Callable[[Example], Outcome]
+) -> Outcome:
+    """Try a failed input again with ids for the decoder, if a transformers model may lack them.
+
+    Returns the new outcome if the run got further, and otherwise the one that failed.
+    """
+    model = next(filter(conventions.follows_conventions, (root, unwrap(root))), None)
+    ids = None if model is None else conventions.Search(model).decoder_ids(failed.example)
+    if ids is None:
+        return failed
+    outcome = attempt(replace(given, kwargs=given.kwargs | {"decoder_input_ids": ids}))
+    facts = run_facts(outcome.graph)
+    if outcome.error and len(facts.nodes) <= len(run_facts(failed.graph).nodes) + 1:
+        return failed
+    facts.notes.insert(0, f"modflow added decoder_input_ids of shape {tuple(ids.shape)}")
+    return outcome
 
 
 def _search_inputs(root: nn.Module, attempt: Callable[[Example], Outcome]) -> Outcome | None:

@@ -10,5 +10,6 @@
 4. `roll.py` merges the repeated calls of each layer, if the option `roll` is set.
 
 The passes take networkx DAGs whose nodes iterate in execution order. `costs.py` adds costs and
-weight ties to the nodes, and `carried.py` finds the shapes that travel along an edge.
+weight ties to the nodes, `carried.py` finds the shapes that travel along an edge, and `joins.py`
+the skip connections that reduction hides.
 """

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from fnmatch import fnmatchcase
 
 from ubelt import group_items
@@ -23,6 +23,7 @@ _WRAPPER_SHARE = 0.8  # A call with this share of the model's layer calls is alw
 # A group of calls is opened only if it hides at least this share of the layer calls that the
 # largest closed group hides.
 _WORTH_OPENING = 0.3
+_MAIN_SHARE = 0.1  # A main kind of block holds at least this share of the model's layer calls.
 
 
 def opened_calls(record: Record, options: ViewOptions) -> set[int] | None:
@@ -118,6 +119,44 @@ class Outline:
                 opened.update(alike[kind])
             else:
                 refused.add(kind)
+
+    def open_each_kind(self, opened: set[int], fits: Callable[[set[int]], bool]) -> None:
+        """Add calls to `opened`, so that each main kind of block is open in one place.
+
+        A kind is a class with the classes of its children. The place is a run of sibling calls of
+        that kind with equally many parameters, since a picture shows such a run once. The kinds
+        that hold the most layers come first. `fits` is as in `open_while`.
+        """
+        kinds = {at: self._kind(at) for at in self._children if at}
+        layers: Counter[Hashable] = Counter()
+        for at, kind in kinds.items():
+            layers[kind] += self._layers[at]
+        done = {kinds[at] for at in opened if at}
+        done |= {kind for kind, count in layers.items() if count < _MAIN_SHARE * self._layers[0]}
+        first_of = {at: at for at in opened}  # For each open call, the first of its run.
+        while closed := [
+            at
+            for outer in sorted(opened)
+            for at in self._children.get(outer, ())
+            if at in kinds and at not in opened and kinds[at] not in done
+        ]:
+            kind = max((kinds[at] for at in closed), key=layers.__getitem__)
+            done.add(kind)
+            places = group_items(
+                [at for at in closed if kinds[at] == kind],
+                lambda at: (first_of[self._record.calls[at].parent or 0], self._params(at)),
+            )
+            run = max(places.values(), key=lambda calls: sum(self._layers[at] for at in calls))
+            if fits(opened | {*run}):
+                opened.update(run)
+                first_of.update(dict.fromkeys(run, run[0]))
+
+    def _params(self, call: int) -> int:
+        return self._record.count(self._record.weights_under(self._record.calls[call].module))[0]
+
+    def _kind(self, call: int) -> Hashable:
+        types = (self._record.module_of(at).type for at in self._children[call])
+        return self._record.module_of(call).type, frozenset(types)
 
     def _likeness(self, call: int) -> tuple[str, str]:
         """Return a key for similar calls: the parent's path without numbers, and the class."""

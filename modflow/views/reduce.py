@@ -37,13 +37,21 @@ def producers_by_node(graph: nx.DiGraph[N]) -> dict[N, dict[N, Any]]:
 
 
 def sources(
-    graph: nx.DiGraph[N], kept: Container[N], *, reduce: bool
+    graph: nx.DiGraph[N],
+    kept: Container[N],
+    *,
+    reduce: bool,
+    implied: dict[N, list[N]] | None = None,
 ) -> Iterator[tuple[N, list[N]]]:
     """Yield each kept node with its sources: the kept nodes that reach it directly.
 
     A direct path has no kept node in between. The graph's nodes must iterate in topological order.
     With `reduce`, a source that is an ancestor of another source is left out, which gives the
     transitive reduction.
+
+    Args:
+        implied: If given, it gets an entry for each node at which sources are left out, kept or
+            not. The entry has the last such source on the way from each of the node's producers.
     """
     order: list[N] = []
     # Each node's `nearest` and `behind`, both in terms of positions in `order`. An entry is freed
@@ -53,6 +61,10 @@ def sources(
     for node, producers in producers_by_node(graph).items():
         parts = list(map(handed_on.__getitem__, producers))
         nearest, behind = parts[0] if len(parts) == 1 else _merged(parts)
+        if implied is not None and len(parts) > 1:
+            left = set(nearest)
+            if lost := {max(gone) for found, _ in parts if (gone := set(found) - left)}:
+                implied[node] = [order[at] for at in sorted(lost)]
         for producer in producers:
             waiting[producer] -= 1
             if not waiting[producer]:

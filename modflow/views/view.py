@@ -29,6 +29,7 @@ class View:
     """The record and the options that a graph was built from, and the steps behind each node.
 
     Attributes:
+        steps: The graph of the record's steps, in which each closed call is one node.
         step: The index of each node's step. A closed call has the index of its last step.
         call: The index of the call, for each layer or closed call.
         hosted: The ops that are folded into each node.
@@ -38,6 +39,7 @@ class View:
     record: Record
     options: ViewOptions
     limits: Limits
+    steps: nx.DiGraph[int]
     step: dict[str, int] = field(default_factory=dict)
     call: dict[str, int] = field(default_factory=dict)
     hosted: dict[str, list[int]] = field(default_factory=dict)
@@ -80,13 +82,14 @@ def build(
     """
     opened = opened_calls(record, options) if opened is None else opened
     graph = record.op_graph
-    view = View(record, options, limits)
     grouped: dict[int, int] = {}
+    closed_in: dict[int, int] = {}
     if opened is not None:
         graph, closed_in = _close_calls(record, opened)
         graph, grouped = group(graph, closed_in)
-        for index, call in closed_in.items():
-            view.inside.setdefault(record.calls[call].id, []).append(index)
+    view = View(record, options, limits, graph)
+    for index, call in closed_in.items():
+        view.inside.setdefault(record.calls[call].id, []).append(index)
     folding = fold(graph, options.fold)
     found = edges(folding.wiring, folding.hosted, reduce=options.reduce, limit=limits.edges)
 
@@ -144,7 +147,14 @@ def _add_costs_and_ties(view: View, nodes: dict[str, dict[str, Any]]) -> None:
 
 
 def op_names(record: Record, steps: Iterable[int], *, by_class: bool = False) -> list[str]:
-    """Return the names to show for these op steps.
+    """Return the names to show for these op steps. `op_groups` explains them."""
+    return [name for name, _ in op_groups(record, steps, by_class=by_class)]
+
+
+def op_groups(
+    record: Record, steps: Iterable[int], *, by_class: bool = False
+) -> list[tuple[str, list[int]]]:
+    """Return the names to show for these op steps, each with the steps that it stands for.
 
     A leaf module that ran one op is named after the op. One that ran several gets a single name:
     that of the function it wraps, or else its class name in lower case.
@@ -152,20 +162,19 @@ def op_names(record: Record, steps: Iterable[int], *, by_class: bool = False) ->
     Args:
         by_class: Whether to use the class name even for a module that wraps a function.
     """
-    names: list[str] = []
+    groups: list[tuple[str, list[int]]] = []
     position_of_call: dict[int, int] = {}
     for index in steps:
         step = record.steps[index]
         module = record.module_of(step.call)
-        if step.call in position_of_call:
-            names[position_of_call[step.call]] = (
-                not by_class and module.function
-            ) or module.type.lower()
+        if (at := position_of_call.get(step.call)) is not None:
+            groups[at][1].append(index)
+            groups[at] = (not by_class and module.function) or module.type.lower(), groups[at][1]
             continue
         if module.role == "leaf" and step.call:
-            position_of_call[step.call] = len(names)
-        names.append(step.name)
-    return names
+            position_of_call[step.call] = len(groups)
+        groups.append((step.name, [index]))
+    return groups
 
 
 def _call_attributes(record: Record, index: int) -> dict[str, Any]:

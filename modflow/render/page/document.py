@@ -21,10 +21,10 @@ from modflow.analysis.repeats.boxes import Box
 from modflow.analysis.repeats.finder import Repeat
 from modflow.errors import LimitError
 from modflow.render.colors import RAMP, Measure
-from modflow.render.labels import CHANGE, CHANGE_TEXT, FAMILIES, SIGNS, ops_text, title
+from modflow.render.labels import CHANGE, CHANGE_TEXT, FAMILIES, SIGNS, notes, ops_text, title
 from modflow.render.layout import Layout
 from modflow.views.view import View
-from modflow.wording import printable, shapes_text, shorten
+from modflow.wording import printable, shapes_text
 
 Edges = dict[str, list[tuple[int, int]]]  # Pairs of positions, under "edges" and "skips".
 
@@ -34,7 +34,11 @@ _MOST_EDGES = 100_000  # If the skips would bring the edges above this, the page
 
 
 def to_html(
-    graph: nx.DiGraph[str], view: View | None, collapse: bool | None, measure: Measure | None = None
+    graph: nx.DiGraph[str],
+    view: View | None,
+    collapse: bool | None,
+    measure: Measure | None,
+    skips: bool,
 ) -> str:
     """Return the page for a graph.
 
@@ -50,7 +54,7 @@ def to_html(
         edges[layout.hidden_by(*pair)]["skips" if skip else "edges"].append(pair)
     data = {
         "title": printable(title(graph)),
-        "notes": [printable(note) for note in graph.graph.get("notes", ())],
+        "notes": [printable(note) for note in notes(graph)],
         "families": {each.name: each.color for each in FAMILIES},
         "meanings": {each.name: each.meaning for each in FAMILIES},
         "measure": measure
@@ -69,7 +73,7 @@ def to_html(
             if change
         },
         "hasSkips": hidden is not None,
-        "showSkips": not graph.graph.get("reduce", True),
+        "showSkips": skips and not graph.graph.get("reduce", True),
         "tree": [_box_data(layout, item, edges) for item in layout.root.items],
     }
     parts = {
@@ -130,7 +134,7 @@ def _node_data(layout: Layout, at: int, measure: Measure | None) -> dict[str, An
         "input": shapes_text(facts.get("in_shapes", ())),
         "output": shapes_text(facts.get("out_shapes", ())),
         "ops": ops_text(facts.get("ops", ())),
-        "brief": shorten(layout.brief_ops_text(facts.get("ops", [])), 40),
+        "brief": layout.ops_within(facts.get("ops", []), 40),
         "aliases": ", ".join(facts.get("aliases", ())),
         "params": facts.get("params"),
         "macs": facts.get("macs"),

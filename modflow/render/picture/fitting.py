@@ -2,9 +2,9 @@
 
 The graph is drawn whole if it fits, and otherwise with each repeat shown once. If that is still too
 large, the search starts from a view with all modules closed, and opens modules for as long as the
-picture fits. For example, a model whose `encoder` and `decoder` do not both fit may be drawn with
-`encoder` open and `decoder` as one box. A note in the picture then says how to open the rest. The
-user's graph is never changed.
+picture fits. Each kind of block is first opened once, as in a paper's figure: ResNet-50 gets one
+open `Bottleneck` with a shortcut convolution and one without. A note in the picture then says how
+to open the rest. The user's graph is never changed.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count
 
 import networkx as nx
 
@@ -28,14 +27,18 @@ from modflow.views.view import View, build
 from modflow.wording import printable, shorten
 
 _MOST_ON_A_PAGE = 200  # No picture with more tiles than this is legible on one page.
-_MOST_TRIED = 14  # The number of views to try. Each takes a pass over the whole trace.
+_MOST_TRIED = 20  # The number of views to try. Each takes a pass over the whole trace.
 # The largest picture that is drawn in about five seconds. The last number is the total length of
 # the arrows, counted in the tiles that they pass.
 _MOST_TILES, _MOST_ARROWS, _MOST_PASSED = 2500, 3000, 60_000
 
 
 def for_page(
-    graph: nx.DiGraph[str], view: View | None, collapse: bool | None, measure: Measure | None
+    graph: nx.DiGraph[str],
+    view: View | None,
+    collapse: bool | None,
+    measure: Measure | None,
+    skips: bool = True,
 ) -> Sheet:
     """Return the sheet to draw for an SVG, PNG or PDF, or raise an error if it is too large."""
 
@@ -47,7 +50,7 @@ def for_page(
             is_small and _best_sheet(layout, measure, _notes_on_omissions(layout, graph)).is_legible
         )
 
-    layout = _fitted_layout(graph, view, collapse, fits, adds_skips=True)
+    layout = _fitted_layout(graph, view, collapse, fits, skips)
     edges = layout.edges()
     row = {position: at for at, position in enumerate(layout.copies)}
     passed = sum(abs(row[target] - row[source]) for source, target in edges)
@@ -61,7 +64,11 @@ def for_page(
 
 
 def for_mermaid(
-    graph: nx.DiGraph[str], view: View | None, collapse: bool | None, measure: Measure | None
+    graph: nx.DiGraph[str],
+    view: View | None,
+    collapse: bool | None,
+    measure: Measure | None,
+    skips: bool,
 ) -> Scene:
     """Return a scene for Mermaid, with modules closed if it would exceed Mermaid's limits."""
 
@@ -71,11 +78,7 @@ def for_mermaid(
         made.bundle()
         return made
 
-    return scene(
-        _fitted_layout(
-            graph, view, collapse, lambda layout: mermaid.fits(scene(layout)), adds_skips=False
-        )
-    )
+    return scene(_fitted_layout(graph, view, collapse, lambda x: mermaid.fits(scene(x)), skips))
 
 
 def _fitted_layout(
@@ -83,79 +86,72 @@ def _fitted_layout(
     view: View | None,
     collapse: bool | None,
     fits: Callable[[Layout], bool],
-    *,
-    adds_skips: bool,
+    skips: bool,
 ) -> Layout:
     """Return the most detailed layout that `fits` accepts, or a small one if it accepts none.
 
     An explicit `collapse` turns fitting off. No module is closed in a graph that the user has
     edited, because a new view of the trace would lose the edits.
-
-    Args:
-        adds_skips: Whether a view with closed modules may show skips although the graph hides them.
     """
-    whole = Layout(graph, view, collapse)
+    whole = Layout(graph, view, collapse, skips=skips)
     if collapse is not None or fits(whole):
         return whole
-    folded = whole if len(whole.copies) < len(graph) else Layout(graph, view, True)
+    folded = whole if len(whole.copies) < len(graph) else Layout(graph, view, True, skips=skips)
     if fits(folded) or view is None or not _is_unedited(graph, view):
         return folded
-    record, allowed = view.record, opened_calls(view.record, view.options)
-    tries, best = count(1), list[Layout]()
-
-    def layouts(opened: set[int]) -> Iterator[Layout]:
-        """Yield the layouts to try with these calls open: first with skips, then without.
-
-        Skips between closed modules, as in a U-Net, say much about a model. Once the best layout so
-        far shows some, they are not given up in order to open more modules.
-        """
-        plain = _layout_with_open_calls(graph, view, opened, reduce=True)
-        if adds_skips or not view.options.reduce:
-            # The limit gives up early on a view whose skips would be too many to read.
-            limits = replace(view.limits, edges=len(plain.ids) * (3 if view.options.reduce else 30))
-            with suppress(LimitError):
-                whole = _layout_with_open_calls(
-                    graph, replace(view, limits=limits), opened, reduce=False
-                )
-                if not view.options.reduce or _most_skips_touch_modules(whole):
-                    yield whole
-        if not best or not any(best[0].edges().values()):
-            yield plain
-
-    def can_open(opened: set[int]) -> bool:
-        """Return whether a layout with these calls open fits, and if so keep it as the best."""
-        is_allowed = next(tries) <= _MOST_TRIED and (allowed is None or opened <= allowed)
-        found = next(filter(fits, layouts(opened)), None) if is_allowed else None
-        best[:] = [found] if found else best
-        return found is not None
-
-    required = {0} | asked_for(record, view.options.open)
-    if not can_open(required) and (allowed is None or 0 in allowed):
-        best.append(_layout_with_open_calls(graph, view, required, reduce=True))
-    Outline(record).open_while(required, can_open)
-    return best[0] if best else folded
+    return _Search(graph, view, fits, skips).run() or folded
 
 
-def _most_skips_touch_modules(layout: Layout) -> bool:
-    """Return whether most skips start or end at a closed module.
+class _Search:
+    """Opens modules, from all closed, for as long as the picture fits.
 
-    Such skips show a model's structure, unlike those of a residual stream between single layers.
+    Attributes:
+        best: The layout that was last found to fit.
     """
-    skips = [pair for pair, facts in layout.graph.edges.items() if facts["skip"]]
-    closed = [any(layout.is_closed(layout.position[node]) for node in pair) for pair in skips]
-    return 2 * sum(closed) > len(closed)
 
+    def __init__(
+        self, graph: nx.DiGraph[str], view: View, fits: Callable[[Layout], bool], skips: bool
+    ) -> None:
+        self._graph, self._view, self._fits, self._skips = graph, view, fits, skips
+        self._allowed = opened_calls(view.record, view.options)
+        self._tried: dict[frozenset[int], Layout | None] = {}
+        self.best: Layout | None = None
 
-def _layout_with_open_calls(
-    graph: nx.DiGraph[str], view: View, opened: set[int], *, reduce: bool
-) -> Layout:
-    """Return the layout of a new view of the trace, with only the calls in `opened` open."""
-    other: nx.DiGraph[str] = nx.DiGraph()
-    other_view = build(
-        other, view.record, replace(view.options, reduce=reduce), view.limits, opened
-    )
-    other.graph.update(graph.graph, reduce=reduce)
-    return Layout(other, other_view, len(other) > 16, title=title(graph))
+    def run(self) -> Layout | None:
+        """Return the best layout, with each main kind of block open and then what else fits."""
+        opened = {0} | asked_for(self._view.record, self._view.options.open)
+        if not self._can_open(opened) and (self._allowed is None or 0 in self._allowed):
+            self.best = self._layout(opened, self._view, reduce=True)
+        outline = Outline(self._view.record)
+        outline.open_each_kind(opened, self._can_open)
+        outline.open_while(opened, self._can_open)
+        return self.best
+
+    def _can_open(self, opened: set[int]) -> bool:
+        """Return whether a layout with these calls open fits, and if so keep it as the best."""
+        key = frozenset(opened)
+        is_allowed = self._allowed is None or opened <= self._allowed
+        if is_allowed and key not in self._tried and len(self._tried) < _MOST_TRIED:
+            self._tried[key] = next(filter(self._fits, self._layouts(opened)), None)
+        self.best = self._tried.get(key) or self.best
+        return self._tried.get(key) is not None
+
+    def _layouts(self, opened: set[int]) -> Iterator[Layout]:
+        """Yield the layouts with these calls open: unreduced if the graph is, then reduced."""
+        reduced = self._layout(opened, self._view, reduce=True)
+        if self._skips and not self._view.options.reduce:
+            # The limit gives up early on a view whose skips would be too many to read.
+            limits = replace(self._view.limits, edges=30 * len(reduced.ids))
+            with suppress(LimitError):
+                yield self._layout(opened, replace(self._view, limits=limits), reduce=False)
+        yield reduced
+
+    def _layout(self, opened: set[int], view: View, *, reduce: bool) -> Layout:
+        """Return the layout of a new view of the trace, with only the calls in `opened` open."""
+        graph: nx.DiGraph[str] = nx.DiGraph()
+        made = build(graph, view.record, replace(view.options, reduce=reduce), view.limits, opened)
+        graph.graph.update(self._graph.graph, reduce=reduce)
+        return Layout(graph, made, len(graph) > 16, title=title(self._graph), skips=self._skips)
 
 
 def _is_unedited(graph: nx.DiGraph[str], view: View) -> bool:
@@ -192,9 +188,9 @@ def _notes_on_omissions(layout: Layout, graph: nx.DiGraph[str]) -> list[str]:
     if closed:
         largest = max(closed, key=lambda at: layout.facts[at].get("params", 0))
         notes.append(
-            f"Some modules are drawn closed, to fit. view(open=[{layout.ids[largest]!r}]) or "
-            "--open opens one, and collapse=True all."
+            "Some modules are drawn closed, to fit the page. The option 'open' shows the inside "
+            f"of one, such as {layout.ids[largest]}."
         )
-    if layout.graph.graph["reduce"] and not graph.graph.get("reduce", True):
-        notes.append("The skips are left out, to fit. collapse=True draws them.")
+    if layout.shows_skips and layout.graph.graph["reduce"] and not graph.graph.get("reduce", True):
+        notes.append("Not all skips fit, so only one is drawn for each join.")
     return [shorten(printable(note), 400) for note in notes]

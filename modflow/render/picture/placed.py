@@ -111,7 +111,7 @@ class _Writer:
             if arrow.label and (arrow.source, arrow.label) not in labelled:
                 labelled.add((arrow.source, arrow.label))
                 x, y = points[0]
-                place = self._at(x + 3.5 + text_width(arrow.label, SMALL) / 2, y + STEM / 2 + 0.5)
+                place = self._at(x + 3.5 + text_width(arrow.label, SMALL) / 2, y + STEM / 2 + 1)
                 options.append(f'label="{arrow.label}", lp="{place}"')
             options += ["style=dashed"] * arrow.skip + [f'color="{ACCENT}"'] * bool(arrow.repeat)
             options += [_CHANGED_ARROWS[arrow.change]] if arrow.change else []

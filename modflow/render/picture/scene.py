@@ -15,7 +15,7 @@ from ubelt import group_items
 from modflow.analysis.repeats.boxes import Box
 from modflow.analysis.repeats.finder import Repeat
 from modflow.render.colors import Measure, Scale, number_text
-from modflow.render.labels import CHANGE, CHANGE_TEXT, FAMILIES, MODULE, SIGNS, Family
+from modflow.render.labels import CHANGE, CHANGE_TEXT, FAMILIES, MODULE, SIGNS, Family, notes
 from modflow.render.layout import Layout, relative
 from modflow.views.carried import Carried
 from modflow.wording import macs_text, plural, printable, rounded, shapes_text, shorten
@@ -59,6 +59,7 @@ class Arrow:
     skip: bool
     repeat: Cluster | None = None  # The repeat to whose next block the arrow leads, if any.
     change: str | None = None  # In a diff, "added" or "removed".
+    joins: bool = False  # Whether it is a hidden skip, which ends where the paths join.
 
 
 class Scene:
@@ -81,8 +82,7 @@ class Scene:
         self.arrows = list(self._arrows())
         self.junctions: list[int] = []  # The keys of the points that `bundle` adds.
         self.title = shorten(printable(layout.title), _LONGEST_NOTE)
-        notes = layout.graph.graph.get("notes", ())
-        self.notes = [shorten(printable(f"note: {note}"), _LONGEST_NOTE) for note in notes]
+        self.notes = [shorten(printable(f"note: {x}"), _LONGEST_NOTE) for x in notes(layout.graph)]
         values = [tile.value for tile in self.tiles if tile.value is not None]
         self.scale = (
             Scale(shorten(printable(measure.name), _LONGEST_NAME), values) if measure else None
@@ -102,12 +102,17 @@ class Scene:
 
     def line_key(self) -> list[str]:
         """Return an explanation for each special kind of arrow or label that the scene has."""
+        shapes = [arrow.label for arrow in self.arrows]
+        shapes += [line for tile in self.tiles if tile.family is MODULE for line in tile.details]
         meanings = {
-            "dashed: a skip, beside a longer path": any(arrow.skip for arrow in self.arrows),
+            "dashed: a skip, beside a longer path": any(
+                x.skip and not x.joins for x in self.arrows
+            ),
+            "dashed: a skip, to the box in which it joins": any(x.joins for x in self.arrows),
             "blue: to the next block": any(arrow.repeat for arrow in self.arrows),
             "thick arrow, +: added": any(arrow.change == "added" for arrow in self.arrows),
             "dotted arrow, -: removed": any(arrow.change == "removed" for arrow in self.arrows),
-            "*: differs between blocks": any("*" in arrow.label for arrow in self.arrows),
+            "*: differs between blocks": any("*" in text for text in shapes),
         }
         return [text for text, applies in meanings.items() if applies]
 
@@ -166,8 +171,8 @@ class Scene:
         """Return a node's tile. Within a repeat, its value is the mean over the blocks."""
         layout, at = self._layout, item.start
         facts, is_closed = layout.facts[at], layout.is_closed(at)
-        kind = "" if facts.get("kind") in ("input", "output", "op") else layout.type_of(item)
-        details = [_one_line(layout.brief_ops_text(layout.ops(at)))]
+        kind = layout.class_name(at)
+        details = [printable(layout.ops_within(layout.ops(at), _LONGEST_LINE))]
         if is_closed:
             shapes = (
                 shapes_text(layout.shapes(at, side), 1) for side in ("in_shapes", "out_shapes")
@@ -191,7 +196,7 @@ class Scene:
         return Tile(at, name.removeprefix(" "), _one_line(kind), details, layout.family(at), value)
 
     def _arrows(self) -> Iterator[Arrow]:
-        """Yield the arrows between tiles, and then those from a repeat's block to the next."""
+        """Yield the edges, the hidden skips, and the arrows from a repeat's block to the next."""
         layout = self._layout
         carried = Carried(layout.view) if layout.view else None
         changes = layout.edge_changes()
@@ -208,9 +213,12 @@ class Scene:
                 )
                 is_varied = any("*" in shape for shape in shapes) and len(shapes) == 1
                 shapes = shapes if is_varied else [list(shape) for shape in found]
+            if layout.is_closed(source) and len(shapes) == 1 and shapes == layout.shapes(source):
+                shapes = []  # A closed box already shows its only result.
             change = changes.get((source, target))
             label = SIGNS[change] if change else shapes_text(shapes, most=1)
             yield Arrow(source, target, label, skip, change=change)
+        yield from (Arrow(*pair, "", True, joins=True) for pair in layout.skip_arrows())
         for repeat, cluster in self._repeats:
             ends_of = (map(layout.shown_as, edge) for edge in repeat.to_next - repeat.to_all_later)
             for source, target in sorted(set(map(tuple, ends_of))):

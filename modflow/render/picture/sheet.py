@@ -144,9 +144,9 @@ class Sheet:
             self.frames[id(item)] = item, cell
             cell.children = list(map(self._cell, item.content))
             return cell
-        width = max([first, *(text_width(line, SMALL) for line in item.details)]) + 10
+        width = max([first, *(text_width(line, SMALL) for line in item.details)]) + 12
         cell = Cell(
-            max(width, self._spread_ports(item.key)), 5 + LINE * (NAME + SMALL * len(item.details))
+            max(width, self._spread_ports(item.key)), 6 + LINE * (NAME + SMALL * len(item.details))
         )
         self.tiles[item.key] = item, cell
         return cell
@@ -167,4 +167,7 @@ class Sheet:
         ends = self.tiles[arrow.source][1], self.tiles[arrow.target][1]
         loop = self.frames[id(arrow.repeat)][1] if arrow.repeat else None
         ports = self._ports.get(arrow.source, {})
-        return Edge(*ends, ports.get(arrow.label, min(ports.values(), default=0)), arrow.skip, loop)
+        port = ports.get(arrow.label, min(ports.values(), default=0))
+        # A hidden skip may run beside an edge between the same tiles, so it arrives further right.
+        landing = min(16, ends[1].width / 4) if arrow.joins else 0
+        return Edge(*ends, port, arrow.skip, loop, landing)

@@ -6,7 +6,7 @@ Widths are counted in terminal cells, since some characters take two.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.style import Style
@@ -18,7 +18,8 @@ USUAL_WIDTH = 100
 _GAP = 2
 _ASCII = {
     **{code: chr(plain) for code, plain in lanes.ASCII.items()},
-    **dict(zip(map(ord, "×┏┃┗→←…"), ("x", "/", ":", "\\", "->", "<-", "..."), strict=True)),
+    **dict(zip(map(ord, "→←…"), ("->", "<-", "..."), strict=True)),
+    **dict(zip(map(ord, "×┏┃┗○╽╼└"), "x/:\\o|>'", strict=True)),
 }
 
 
@@ -26,7 +27,9 @@ _ASCII = {
 class Row:
     """One row: the lanes in `drawing`, followed either by the columns or by a wrapped `remark`.
 
-    The columns are name, type, shape, params, macs and extra. `style` is the node's colour.
+    The columns are name, type, shape, params, macs and extra. `style` is the node's colour. If
+    `extra` does not fit, the first of `shorter_extras` is tried. If that does not fit either, the
+    text moves to a line of its own, where the others are tried too.
     """
 
     drawing: str = ""
@@ -39,6 +42,8 @@ class Row:
     remark: str = ""
     style: str = ""
     macs: str = ""
+    shorter_extras: list[str] = field(default_factory=list)
+    below: str = ""  # The lanes beside a further line of this row.
     spills: bool = False  # Whether the type may extend into the empty shape column.
     is_heading: bool = False  # Whether the row heads a module. Its name may then span all columns.
     wrap_indent: str | None = None  # The indent for all lines of a wrapped remark but the last.
@@ -101,7 +106,8 @@ def lines(rows: list[Row], pen: Pen) -> Iterator[str]:
             elif text and not row.remark and not row.is_heading:
                 wanted[column] = max(wanted[column], _width(text))
     wanted[1] = max(wanted[1], min(spill - wanted[2] - _GAP * bool(wanted[2]), 24))
-    widths = _fit(wanted, (pen.width or USUAL_WIDTH) - left, may_cut_names=pen.width is not None)
+    room = (pen.width or USUAL_WIDTH) - left
+    widths = _fit(wanted, room, may_cut_names=pen.width is not None)[:-1]
 
     for row, texts in zip(rows, cells, strict=True):
         drawing, gap = pen.text(row.drawing), " " * (left - len(row.drawing))
@@ -120,14 +126,33 @@ def lines(rows: list[Row], pen: Pen) -> Iterator[str]:
             heading = pen.cut(texts[0], pen.width - left, middle=True) if pen.width else texts[0]
             yield (drawing + pen.paint(heading, "bold")).rstrip()
         else:
-            yield (drawing + _columns(row, texts, widths, pen)).rstrip()
+            yield from _with_extra(row, drawing, texts, widths, room, pen)
+
+
+def _with_extra(
+    row: Row, drawing: str, texts: list[str], widths: list[int], room: int, pen: Pen
+) -> Iterator[str]:
+    """Yield a row's line, with its extra text after the columns or else on a line of its own."""
+    extras = [pen.text(text) for text in (row.extra, *row.shorter_extras)]
+    for extra in extras[:2]:
+        for end in (5,) if row.macs else (5, 4):  # The text may use an empty cell of multiply-adds.
+            used = sum(width + _GAP for width in widths[:end] if width)
+            if not extra or used + _width(extra) <= room:
+                columns = _columns(row, texts[:end], widths[:end], pen)
+                yield f"{drawing}{columns}{' ' * _GAP}{pen.paint(extra, 'dim')}".rstrip()
+                return
+    yield (drawing + _columns(row, texts[:-1], widths, pen)).rstrip()
+    whole = pen.width or USUAL_WIDTH
+    indent = pen.text(f"{row.below:<{whole - room}}{row.indent}  ")
+    extra = next((x for x in extras[1:] if len(indent) + _width(x) <= whole), extras[-1])
+    yield from (pen.paint(indent + line, "dim") for line in pen.wrap(extra, len(indent)))
 
 
 def _columns(row: Row, texts: list[str], widths: list[int], pen: Pen) -> str:
     """Return a row's texts cut and padded to the columns' widths, with numbers right-aligned."""
     if row.spills and widths[2]:
         widths = [widths[0], widths[1] + _GAP * bool(widths[1]) + widths[2], 0, *widths[3:]]
-    styles = ("bold" if row.spills else "", row.style, "", "", "", "dim")
+    styles = ("bold" if row.spills else "", row.style, "", "", "")
     parts = []
     for column, (text, width) in enumerate(zip(texts, widths, strict=True)):
         if width:
@@ -141,21 +166,17 @@ def _fit(wanted: list[int], room: int, *, may_cut_names: bool) -> list[int]:
     """Return column widths that fit into `room`, by narrowing the least important columns first.
 
     A column of numbers is shown whole or dropped. Without `may_cut_names`, the names and the
-    parameter counts stay whole even if the table is then too wide.
+    costs stay whole even if the table is then too wide.
     """
     name, type_, shape, params, macs, extra = range(6)
-    steps = [(extra, 20), (type_, 14)]
-    widths, over = _narrowed(wanted, steps, room)
-    if over <= 0:
-        return widths
-    steps = [(macs, 0), *steps, (shape, 18), (extra, 8), (type_, 12), (extra, 0)]
+    steps = [(extra, 12), (type_, 20), (extra, 0), (type_, 12), (shape, 18)]
     if may_cut_names:
-        steps += [(name, 40), (params, 0), (type_, 0), (name, 24), (shape, 0), (name, 4)]
-    return _narrowed(wanted, steps, room)[0]
+        steps += [(name, 36), (macs, 0), (params, 0), (type_, 0), (name, 24), (shape, 0), (name, 4)]
+    return _narrowed(wanted, steps, room)
 
 
-def _narrowed(wanted: list[int], steps: list[tuple[int, int]], room: int) -> tuple[list[int], int]:
-    """Narrow columns until they fit, and return the widths and by how much they exceed `room`.
+def _narrowed(wanted: list[int], steps: list[tuple[int, int]], room: int) -> list[int]:
+    """Narrow columns until they fit into `room`, and return their widths.
 
     Each step is a column and the least width that it may shrink to. A least width of 0 drops the
     column.
@@ -168,7 +189,7 @@ def _narrowed(wanted: list[int], steps: list[tuple[int, int]], room: int) -> tup
     for column, least in steps:
         if (over := excess()) > 0:
             widths[column] = min(widths[column], max(least, widths[column] - over) if least else 0)
-    return widths, excess()
+    return widths
 
 
 def _width(text: str) -> int:

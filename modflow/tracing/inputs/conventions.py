@@ -150,23 +150,38 @@ class Search:
     def _example(self, parts: list[_Part]) -> Example:
         """Return an example with these parts, a text, and the required arguments of known shape."""
         example = Example((), {})
-        length = min(_TOKENS, self._text.number("max_position_embeddings", default=_TOKENS) % 2**31)
+        length = self._length()
         if "input_ids" in self._accepted:
             example.kwargs["input_ids"] = Generated((1, length))
         if spliced := [part for part in parts if self._token_setting(part.kind)]:
             self._splice(spliced, example)
         for part in parts:
             example.kwargs |= {name: _fresh(given) for name, given in part.inputs.items()}
-        has_decoder = getattr(self._config, "is_encoder_decoder", False) or any(
-            hasattr(self._model, name) for name in ("decoder", "text_decoder")
-        )
-        if has_decoder and "decoder_input_ids" in self._accepted:
+        if self._takes_decoder_ids():
             example.kwargs["decoder_input_ids"] = Generated((1, length))
         main = [name for name in self._accepted if name == self._model.main_input_name]
         for name in self._required + ([] if example.kwargs else main):
             if name not in example.kwargs and (shape := self._shape(name, length)):
                 example.kwargs[name] = Generated(shape)
         return example
+
+    def decoder_ids(self, given: Example) -> torch.Tensor | None:
+        """Return ids for the model's decoder, or None if it has none or `given` feeds it."""
+        shapes = [item.shape for item in given.named.values() if isinstance(item, Generated)]
+        is_fed = not given.named.keys().isdisjoint({"decoder_input_ids", "decoder_inputs_embeds"})
+        if is_fed or not self._takes_decoder_ids() or not shapes or not shapes[0]:
+            return None
+        return torch.full((shapes[0][0], self._length()), _FIRST_WORD, device=given.device)
+
+    def _takes_decoder_ids(self) -> bool:
+        has_decoder = getattr(self._config, "is_encoder_decoder", False) or any(
+            hasattr(self._model, name) for name in ("decoder", "text_decoder")
+        )
+        return has_decoder and "decoder_input_ids" in self._accepted
+
+    def _length(self) -> int:
+        """Return the length of a generated text. Some configs give -1 for no limit."""
+        return min(_TOKENS, self._text.number("max_position_embeddings", default=_TOKENS) % 2**31)
 
     def _splice(self, parts: list[_Part], example: Example) -> None:
         """Give the example a text with each part's placeholder tokens, as a processor would."""

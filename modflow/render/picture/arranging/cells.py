@@ -6,10 +6,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 PADDING = 7.0  # Between a frame's border and its contents.
-ROW_GAP = 23.0  # The least space between two rows.
+ROW_GAP = 25.0  # The least space between two rows.
 GAP = 12.0  # Between two boxes in a row.
 SLOT_GAP = 6.0  # Between a slot and its neighbour in a row.
-STEM = 11.0  # An edge runs straight this far below its source, beside its label.
+STEM = 13.0  # An edge runs straight this far below its source, beside its label.
 Point = tuple[float, float]
 
 
@@ -61,6 +61,7 @@ class Edge:
     port: float = 0  # How far to the right of its source's middle it starts.
     is_skip: bool = False
     loop: Cell | None = None  # For an edge that leads back up: the frame in which it turns.
+    landing: float = 0  # How far to the right of its target's middle it ends.
     passages: list[Passage] = field(default_factory=list)  # In order, from source to target.
     points: list[Point] = field(default_factory=list)
 

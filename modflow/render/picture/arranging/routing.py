@@ -45,5 +45,5 @@ def route(edge: Edge, columns: Columns) -> list[Point]:
                 go_down(cell.x, cell.y, cell.y + rows[cell.row].height + STEM)
             elif next_top is None:  # Bend above the outermost frame that the edge enters.
                 next_top = cell.y
-    go_down(target.x + target.width / 2, target.y, target.y)
+    go_down(target.x + target.width / 2 + edge.landing, target.y, target.y)
     return points

@@ -1,21 +1,13 @@
-"""The two text styles that show how layers connect.
-
-"flow" has one row for each node, with the edges drawn at its left by `lanes.py`. "tree" is
-networkx's own text drawing of a graph.
-"""
+"""The text style "flow": a row for each node, with the edges drawn at its left by `lanes.py`."""
 
 from __future__ import annotations
-
-from collections.abc import Iterator
-
-import networkx as nx
 
 from modflow.analysis.repeats.boxes import Box
 from modflow.analysis.repeats.finder import Repeat
 from modflow.render.labels import family
 from modflow.render.layout import Layout, relative
 from modflow.render.text import lanes
-from modflow.render.text.table import Pen, Row
+from modflow.render.text.table import Row
 from modflow.wording import macs_text, shapes_text
 
 # If any name is very long, modules with long names inside get headings. Both are in characters.
@@ -66,7 +58,7 @@ def flow_rows(layout: Layout) -> list[Row]:
         indent = indents[-1]
         if drawn.gather:
             rows.append(Row(drawn.gather, indent))
-        rows.append(_node_row(layout, position, drawn.node, indent, prefixes[-1]))
+        rows.append(_node_row(layout, position, drawn, indent, prefixes[-1]))
         if drawn.merge:
             rows.append(Row(drawn.merge, indent))
         if drawn.undrawn:
@@ -137,8 +129,8 @@ def _repeat_heading(layout: Layout, repeat: Repeat, drawing: str, indent: str, p
     )
 
 
-def _node_row(layout: Layout, position: int, drawing: str, indent: str, prefix: str) -> Row:
-    """Return the row of one node. `drawing` has its lanes, and `prefix` is cut from its name."""
+def _node_row(layout: Layout, position: int, drawn: lanes.Rows, indent: str, prefix: str) -> Row:
+    """Return the row of one node. `drawn` has its lanes, and `prefix` is cut from its name."""
     facts = layout.facts[position]
     marks = ["functional"] if facts.get("functional") else []
     if facts.get("tied"):
@@ -147,38 +139,23 @@ def _node_row(layout: Layout, position: int, drawing: str, indent: str, prefix: 
         marks.append("partly frozen" if facts.get("trainable") else "frozen")
     if facts.get("calls", 1) > 1:
         marks.append(f"{facts['calls']} calls")
-    extra = " ".join(
-        [*(f"[{mark}]" for mark in marks), layout.brief_ops_text(layout.ops(position))]
-    )
+    start = "".join(f"[{mark}] " for mark in marks)
+    ops = layout.ops_with_skips(position, prefix)
+    extras = [(start + text).strip() for text in layout.brief_ops_texts(ops)]
     return Row(
-        drawing,
+        drawn.node,
         indent,
         layout.name(position, prefix),
-        facts.get("type", "") if facts.get("kind") not in ("input", "output", "op") else "",
+        layout.class_name(position),
         shapes_text(layout.shapes(position), most=1),
         _count_text(facts.get("params", 0)),
-        extra.strip(),
+        extras[0],
+        shorter_extras=extras[1:],
         style=family(facts).terminal,
+        below=drawn.node.replace(lanes.NODE, "│") if drawn.merge else drawn.below,
         macs=macs_text(layout.mean_macs(position)),
     )
 
 
 def _count_text(params: int) -> str:
     return f"{params:,}" if params else ""
-
-
-def tree_lines(layout: Layout, pen: Pen) -> Iterator[str]:
-    """Yield the lines of the "tree" style, followed by a sentence for each repeat."""
-    tree: nx.DiGraph[int] = nx.DiGraph()
-    repeats: dict[Repeat, None] = {}
-    for position, around in layout.around.items():
-        tree.add_node(position, label=pen.text(layout.name(position)))
-        repeats.update(dict.fromkeys(around))
-    tree.add_edges_from(layout.edges())
-    for line in nx.generate_network_text(tree, ascii_only=pen.ascii_only):
-        yield pen.cut(line, pen.width) if pen.width else line
-    for repeat in repeats:
-        name, count = layout.heading(repeat)
-        yield from pen.wrap(
-            f"{name} is shown once, for {count}: {'; '.join(layout.remarks(repeat))}"
-        )
