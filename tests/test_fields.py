@@ -83,6 +83,16 @@ LAYERS = {
         ],
         1,
     ),
+    "mirrored": ([conv(3), step(lambda m, x: m.a(x.flip(3)).flip(3), a=conv(3, padding=1))], 1),
+    "depthwise": ([conv(3, groups=4), nn.ChannelShuffle(2), conv(3, groups=2)], 1),
+    "pools alone": ([nn.AvgPool2d(3, 2), nn.AvgPool2d(2)], 4),
+    "padding by cat": (
+        [
+            step(lambda m, x: torch.cat([torch.zeros(1, 4, x.shape[2], 20), x], 3)),
+            conv(2, dilation=(1, 20)),
+        ],
+        1,
+    ),
     "channels last": (
         [
             conv(3, 2, 1),
@@ -135,6 +145,21 @@ def test_an_unknown_op_leaves_out_what_follows():
     model = nn.Sequential(conv(3), step(lambda m, x: torch.linalg.matrix_exp(x)), conv(3))
     with pytest.warns(UserWarning, match="matrix_exp"):
         assert list(modflow.trace(model, (1, 4, 9, 9)).receptive_fields()) == ["0"]
+
+
+def test_values_that_leave_torch_are_warned_of():
+    model = nn.Sequential(step(lambda m, x: x / x.max().item()), conv(3))
+    with pytest.warns(UserWarning, match="Values leave torch at item"):
+        modflow.trace(model, (1, 4, 9, 9)).receptive_fields()
+
+
+def test_the_default_dtype_does_not_round_positions():
+    traced = modflow.trace(nn.Sequential(nn.Conv1d(2, 2, 3, dilation=301)), (1, 2, 999))
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert traced.receptive_fields()["0"] == ((603,), (1,))
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_the_command(capsys):

@@ -144,6 +144,38 @@ CASES = {
     "a norm over time": (lambda m, x: F.group_norm(x.mT, 2).mT, None, "group_norm"),
     "a Fourier transform": (lambda m, x: torch.fft.fft(x, dim=1).real, None, "fft_fft"),
     "an einsum over samples": (lambda m, x: torch.einsum("btc,atc->btc", x, x), "einsum", None),
+    "a row that is all masked": (
+        attention(lambda x: x.masked_fill(torch.ones(6, 6).triu().bool(), -1e9).softmax(-1)),
+        None,
+        "softmax",
+    ),
+    "a mask that is scaled away": (
+        attention(lambda x: x.masked_fill(FUTURE, -1e4).mul(1e-4).softmax(-1)),
+        None,
+        "softmax",
+    ),
+    "a mask that is replaced": (
+        attention(lambda x: x.masked_fill(FUTURE, -torch.inf).nan_to_num(neginf=0).softmax(-1)),
+        None,
+        "softmax",
+    ),
+    "the best of the visible keys": (
+        attention(
+            lambda x: (y := x.masked_fill(FUTURE, -1e9)).softmax(-1) * y.topk(1).values.tanh()
+        ),
+        None,
+        None,
+    ),
+    "a shuffle by random keys": (lambda m, x: x[torch.rand(3).argsort()], "getitem", None),
+    "a tensordot": (lambda m, x: torch.tensordot(x, m.a.weight, 1), None, None),
+    "a tensordot over samples": (
+        lambda m, x: torch.tensordot(x[:, 0, :3], x, 1),
+        "tensordot",
+        None,
+    ),
+    "an inverse": (lambda m, x: x @ torch.linalg.inv(x[:, 2:]), None, "linalg_inv"),
+    "a quantile": (lambda m, x: x.quantile(0.3, 1, keepdim=True), None, "quantile"),
+    "a shifted spectrum": (lambda m, x: torch.fft.fftshift(x, 1), None, "fft_fftshift"),
     "dropout": (lambda m, x: F.dropout(x), None, None),
 }
 
@@ -154,7 +186,7 @@ def test_ops(name):
     for op, question in zip(ops, ((0, False), (1, True)), strict=True):
         model = around(function)
         model.routes = function is experts  # Its shapes depend on values.
-        found = places(model, torch.randn(SIZE), *question, proves=name != "a shuffle")
+        found = places(model, torch.randn(SIZE), *question, proves="shuffle" not in name)
         assert found == [f"middle:{op}"] * bool(op), question
 
 
@@ -238,6 +270,100 @@ def test_weights_that_hide_a_leak_do_not_hide_it_from_modflow():
     assert places(model, torch.zeros(SIZE), proves=False) == ["middle:mean"]
 
 
+def chosen_by_experts(m, x):
+    flat = x.flatten(0, 1)
+    rows, result = m.c(flat)[:, 0].topk(9).indices, torch.zeros_like(flat)
+    result[rows] += m.a(flat[rows])
+    return result.view_as(x)
+
+
+def with_a_prefix(diagonal):
+    def body(m, x):
+        x = torch.cat([m.a.weight[:2].expand(3, -1, -1), x], 1)
+        hidden = torch.ones(8, 8, dtype=torch.bool).triu(diagonal)
+        return F.scaled_dot_product_attention(x, x, x, ~hidden)
+
+    return body
+
+
+@pytest.mark.parametrize(
+    ("function", "op"),
+    [
+        (chosen_by_experts, "topk"),
+        (lambda m, x: x + chosen_by_experts(m, x), "topk"),
+        (lambda m, x: x.transpose(0, 1).cumsum(0).reshape(SIZE), "reshape"),
+        (lambda m, x: convolved(2, 0)(m, x.reshape(3, 4, 6).mT).mT.reshape(SIZE), "reshape"),
+        (lambda m, x: (F.linear(x.mT, m.a.weight.mean().expand(6, 6)).mT, x), "linear"),
+        (lambda m, x: x.roll(-1, 1).flatten(0, 1), "roll"),
+        (lambda m, x: convolved(1, 1)(m, x).mean(), "conv1d"),
+        (with_a_prefix(2), "scaled_dot_product_attention"),
+        (with_a_prefix(1), None),
+        (lambda m, x: x.cumsum(1).flatten(0, 1), None),
+        (lambda m, x: (x.cumsum(1), x.sum(1)), None),
+        (lambda m, x: F.avg_pool1d(x.mT, 2), None),
+        (lambda m, x: F.avg_pool1d(x.mT, 3, 2, ceil_mode=True), "avg_pool1d"),
+    ],
+)
+def test_a_leak_shows_whatever_the_layout_of_the_output(function, op):
+    found = places(Net(function), torch.randn(SIZE), 1, True, proves=False)
+    assert found == [f":{op}"] * bool(op)
+
+
+@pytest.mark.parametrize(
+    ("function", "op"),
+    [
+        (lambda m, x: x[:, x.mean((0, 2)).argmax().item()], "mean"),
+        (lambda m, x: x[:, (x.sum(2) > -99).any(0).nonzero()[:, 0]], "any"),
+        (lambda m, x: x[:, : (x[..., 0] > -99).sum(1).max()], "max"),
+        (lambda m, x: x + x.flip(0) if torch.rand(()) < 0.01 else x, "flip"),
+        (lambda m, x: x + x.flip(0) if torch.rand(1) > 0.99 else x, "flip"),
+    ],
+)
+def test_samples_that_steer_each_other(function, op):
+    assert [place.op for place in modflow.trace(Net(function), SIZE).mixing()] == [op]
+
+
+def test_a_count_of_ids_that_leaves_torch_is_a_doubt():
+    model = Net(lambda m, x: m.table(x) / (x > 3).sum().item(), "", table=nn.Embedding(99, 4))
+    (place,) = modflow.trace(model, input_data=IDS).mixing()
+    assert place.op == "item" and place.doubt
+
+
+def test_a_list_of_batches_is_no_list_of_images():
+    model = Net(lambda m, x: [m.a(each - each.mean(0)) for each in x])
+    (place,) = modflow.trace(model, input_data=([torch.randn(SIZE), torch.randn(SIZE)],)).mixing()
+    assert place.op == "mean"
+
+
+def test_a_kernel_that_is_masked_in_place():
+    class Masked(nn.Conv1d):
+        def forward(self, x):
+            self.weight.data *= torch.tensor([1.0, 1, 0])
+            return super().forward(x)
+
+    assert modflow.trace(Masked(4, 4, 3, padding=1), (2, 4, 6)).mixing(2, causal=True) == []
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_torchs_encoder_with_a_padding_mask():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2)
+    parts = {"table": nn.Embedding(99, 4), "encoder": encoder}
+    model = Net(lambda m, x: m.encoder(m.table(x), src_key_padding_mask=x < 0), "", **parts)
+    assert modflow.trace(model, input_data=IDS).mixing() == []
+
+
+def test_an_hf_model_gets_random_weights_if_its_mask_is_a_buffer(tmp_path, capsys, monkeypatch):
+    transformers, psutil = pytest.importorskip("transformers"), pytest.importorskip("psutil")
+    transformers.OpenAIGPTConfig(n_embd=16, n_head=2, n_layer=2, vocab_size=96).save_pretrained(
+        tmp_path
+    )
+    command = ["mixing", f"hf:{tmp_path}", "--dim", "1", "--causal"]
+    assert main(command) == 0 and "random weights" in capsys.readouterr().err
+    full = psutil.virtual_memory()._replace(available=1000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: full)
+    assert main(command) == 2 and "do not fit in memory" in capsys.readouterr().err
+
+
 def test_what_reaches_no_output_is_not_listed():
     assert places(Net(lambda m, x: (m.b(x.mean(0)), m.a(x))[1]), torch.randn(SIZE)) == []
 
@@ -248,6 +374,8 @@ def test_what_reaches_no_output_is_not_listed():
         (lambda m, x: x / x.max().item(), "item"),
         (lambda m, x: torch.from_numpy(x.detach().numpy().copy()), "numpy"),
         (lambda m, x: x if x.sum() > 0 else -x, "bool"),
+        (lambda m, x: x / len(x[x > 0]), "getitem"),
+        (lambda m, x: x.index_fill(0, (x[:, 0, 0] < 9).nonzero()[:, 0][:1], 0), "getitem"),
         (
             lambda m, x: torch.linalg.matrix_exp(x[:, :4]).repeat(1, 2, 1)[:, :6],
             "linalg_matrix_exp",
@@ -292,6 +420,7 @@ def test_the_inputs_that_are_followed():
         ({"input": "memry"}, "Did you mean"),
         ({"dim": 2}, "has the shape"),
         ({"causal": 1}, "causal"),
+        ({"causal": True}, "Name the time dimension"),
     ):
         with pytest.raises(ModflowError, match=text):
             traced.mixing(**options)

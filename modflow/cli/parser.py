@@ -174,7 +174,7 @@ def _add_question_options(name: str, command: argparse.ArgumentParser) -> None:
         add(
             "--follow",
             metavar="NAME",
-            help="the argument of forward to follow (default: the first tensor)",
+            help="the argument of forward to follow (default: the first, or all batched ones)",
         )
     elif name == "diff":
         add(

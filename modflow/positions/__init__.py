@@ -1,6 +1,6 @@
 """Find which positions of the input reach which elements: samples, time steps and pixels.
 
-Both questions run the model once, mostly on shapes alone, and follow the positions through each op
+Both questions run the model again, mostly on shapes alone, and follow the positions through each op
 by a rule for that op. The values of the weights play no part, so a zero weight or a dead ReLU hides
 nothing. Only masks and indices are read.
 

@@ -1,14 +1,15 @@
 """The ways in which an op can move and combine elements. Every rule is written with these.
 
 `Algebra` computes the tags. After each step it calls `moved` or `combined`, in which a subclass
-draws its own conclusions: `mixing.py` notes that positions came together, and `fields.py` that a
+draws its own conclusions: `blame.py` notes that positions came together, and `fields.py` that a
 position now sees the whole input.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -45,10 +46,22 @@ class Algebra:
 
     Attributes:
         needed_values: Whether a mask or an index could not be read, because it is on `meta`.
+        has_finite_masks: Whether scores may have been masked with a number, and not with -inf.
+        guess: While an op is taken to combine more than it may truly do: the reason.
     """
 
     def __init__(self) -> None:
-        self.needed_values = False
+        self.needed_values = self.has_finite_masks = False
+        self.guess: str | None = None
+
+    @contextmanager
+    def guessing(self, reason: str | None) -> Iterator[None]:
+        """Mark all that is combined inside the block as uncertain, unless `reason` is None."""
+        self.guess = reason
+        try:
+            yield
+        finally:
+            self.guess = None
 
     def moved(self, tag: Tag, before: Sequence[Tag], how: Move, shapes: tuple[Shape, Shape]) -> Tag:
         """Return the tag of elements that were moved. `shapes` are those before and after."""
@@ -84,7 +97,11 @@ class Algebra:
         return State(shape, tuple(tags))
 
     def _include(self, tags: list[Tag], count: int, tag: Tag, shape: Shape) -> None:
-        """Merge a tag into one of the first `count` tags, or append it if it crosses them all."""
+        """Merge a tag into one of the first `count` tags.
+
+        It is appended instead if it varies along other dimensions than each of them, as the keys'
+        tag does beside the queries'.
+        """
         rivals = [at for at in range(min(count, len(tags))) if tags[at].axis == tag.axis]
         if any(tags[at] is tag for at in rivals):
             return
@@ -120,7 +137,7 @@ class Algebra:
         """Return the state of elements that each also depend on all along `dims`, as in a norm."""
         dims = list(dims)
         if not state.varies_along(*dims):
-            return State(state.shape, state.tags)
+            return state.without_masks()
         return self.join((state, self.reduce(state, dims, skips_floor=skips_floor)), state.shape)
 
     def scan(self, state: State, dim: int) -> State:
@@ -172,8 +189,7 @@ class Algebra:
         )
         tags: dict[int, list[Tag]] = {}
         for group in _corresponding(states):
-            # The op moves the row numbers of a table, so that one call serves all of a tag's
-            # numbers.
+            # The op moves row numbers of a table, so that one call serves all of a tag's numbers.
             present = [tag for tag in group if tag]
             rows = [
                 tag.values.flatten(0, -2) if tag.values.ndim > 1 else tag.values[None]
@@ -218,7 +234,7 @@ class Algebra:
         """Return the state of an empty tensor into which each element of `source` is added.
 
         Args:
-            places: For each element of `source`, its place in the flattened result.
+            places: For each element of `source`, its index in the flattened result.
         """
         tags = []
         for tag in source.tags if places.numel() else ():

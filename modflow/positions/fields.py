@@ -18,31 +18,32 @@ from torch import Tensor
 
 from modflow.positions import inputs
 from modflow.positions.algebra import Combination, Window
-from modflow.positions.follower import Follower, Question
+from modflow.positions.follower import Follower, Known, Question
 from modflow.positions.results import ReceptiveField
 from modflow.positions.rules import Call
-from modflow.positions.states import ABSENT, State, Tag, compressed
+from modflow.positions.states import ABSENT, State, Tag, compressed, indices, making_tags
 from modflow.record import Shape
 from modflow.tracing import nested
 from modflow.tracing.facts import InputFacts
 from modflow.tracing.observer import LiveRun, ModuleEvent
 
-# A tag's numbers: the last position that is seen, the first negated, and the element's place
-# negated.
-_LAST, _FIRST, _PLACE = range(3)
+# A tag's numbers: the last position that is seen, the first negated, and the element's *spot*
+# negated. The spot is where it lies on the input's grid, and gives the stride.
+_LAST, _FIRST, _SPOT = range(3)
 _DIRECTIONS = (1.0, -1.0, -1.0)  # how each of them changes from one position to the next
-_MIX_CHANNELS = (
+# The first op whose name starts like one of these shows which dimensions of the input are channels.
+_LAYER_OPS = (
     "linear",
     "matmul",
     "addmm",
     "einsum",
     "embedding",
-    "conv",
     "lstm",
     "gru",
     "rnn",
-    "multi",
+    "multi_head",
 )
+_WINDOW_OPS = ("conv", "max_pool", "avg_pool")
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class _Grid:
 def find_fields(subject: inputs.Subject, name: Any) -> dict[str, ReceptiveField]:
     """Return the receptive field of each module call whose result lies on the input's grid."""
     chosen, shape = inputs.chosen_argument(subject.example, name)
-    has_batch = not inputs.is_list_of_images(subject.example.named[chosen])
+    has_batch = not subject.is_list_of_images(chosen)
     follower = _Collector(lambda: _Question(chosen, shape))
     outcome = subject.follow(subject.example, follower, lambda _: False)
     if outcome.error:
@@ -68,7 +69,7 @@ def find_fields(subject: inputs.Subject, name: Any) -> dict[str, ReceptiveField]
     assert isinstance(question, _Question)
     axes = [
         axis
-        for axis in range(has_batch, len(shape))
+        for axis in range(1 if has_batch else 0, len(shape))
         if shape[axis] > 1 and axis not in question.channels
     ]
 
@@ -84,7 +85,12 @@ def find_fields(subject: inputs.Subject, name: Any) -> dict[str, ReceptiveField]
     ):
         axes = [0]  # The input is sequence first.
     if question.unknown:
-        warnings.warn(f"The calls behind {question.unknown} are left out.", stacklevel=2)
+        warnings.warn(f"The calls downstream of {question.unknown} are left out.", stacklevel=2)
+    if question.unfollowed:
+        warnings.warn(
+            f"Values leave torch at {question.unfollowed}, so later fields may be larger.",
+            stacklevel=2,
+        )
     found = {}
     for call in subject.record.calls:
         fields, has_pooled_dims = follower.found.get(call.id, ({}, False))
@@ -112,7 +118,7 @@ class _Collector(Follower):
 
     def after_module(self, event: ModuleEvent) -> None:
         for tensor in nested.tensors_in(event.result)[:1]:
-            with torch.device("cpu"):
+            with making_tags():
                 known = self.known(self.run.node_of(tensor))
                 state = known.state
                 fields = {tag.axis: _measure(tag, state) for tag in reversed(state.tags)}
@@ -135,24 +141,24 @@ def _measure(tag: Tag, state: State) -> tuple[int | None, float | None, bool]:
 
 
 def _stride_along(tag: Tag, dim: int, is_shared: bool = False) -> float | None:
-    """Return the mean distance between neighbouring elements' places along one dimension.
+    """Return the mean distance between neighbouring elements' spots along one dimension.
 
     Args:
         is_shared: Whether the dimension also runs through another axis, as flattened pixels do.
     """
     line = (
-        tag.values[..., _PLACE].movedim(dim, -1).flatten(0, -2)
+        tag.values[..., _SPOT].movedim(dim, -1).flatten(0, -2)
         if tag.values.ndim > 2
-        else tag.values[None, :, _PLACE]
+        else tag.values[None, :, _SPOT]
     )
-    places = line[int((line > ABSENT).sum(1).argmax())]
-    places = places[places > ABSENT]
-    distinct = places.unique()
+    spots = line[int((line > ABSENT).sum(1).argmax())]
+    spots = spots[spots > ABSENT]
+    distinct = spots.unique()
     if len(distinct) < 2:
         return None
     step = float(distinct[-1] - distinct[0]) / (len(distinct) - 1)
-    # After a pixel shuffle, several neighbours share one place.
-    return step if is_shared or len(places) % len(distinct) else step * len(distinct) / len(places)
+    # After a pixel shuffle, several neighbours share one spot.
+    return step if is_shared or len(spots) % len(distinct) else step * len(distinct) / len(spots)
 
 
 class _Question(Question):
@@ -161,71 +167,79 @@ class _Question(Question):
     Attributes:
         channels: The dimensions that the first layer sums over, and that are therefore not spatial.
         unknown: The first op whose effect is not known, as text.
+        unfollowed: The first op that hands activations to Python, as text.
     """
 
     def __init__(self, name: str, shape: Shape) -> None:
         super().__init__()
         self._name, self._shape = name, shape
         self.channels: set[int] = set()
-        self.unknown = ""
+        self.unknown = self.unfollowed = ""
         self._is_before_layers = True
 
     def state_of_input(self, facts: InputFacts) -> State:
         shape, tags = facts.results[0].type.shape or (), []
         if inputs.argument_of(facts.name, [self._name]) and shape == self._shape:
             for axis, size in enumerate(shape):
-                places = torch.arange(size).view(
-                    [size if at == axis else 1 for at in range(len(shape))]
-                )
-                values = places[..., None] * torch.tensor(_DIRECTIONS)
-                tags += [Tag(values, axis, _Grid(1, axis - len(shape)))] * (size > 1)
+                if size > 1:
+                    values = indices(axis, size, len(shape))[..., None] * torch.tensor(_DIRECTIONS)
+                    tags.append(Tag(values, axis, _Grid(1, axis - len(shape))))
         return State(shape, tuple(tags))
 
-    def values_leave(self) -> None:
-        """Python may steer the run by the values, but the layers still read what they read."""
+    def values_leave(self, known: Known, *, as_truth: bool) -> None:
+        if known.is_activation and not as_truth:
+            self.unfollowed = self.unfollowed or self._op_text()
+
+    def _op_text(self) -> str:
+        name, source = self.facts.signature.op.qualified_name, self.facts.source  # type: ignore[attr-defined]
+        return f"{name} at {source.text}" if source else str(name)
 
     def after_rule(self, call: Call, states: Sequence[State]) -> None:
-        is_depthwise = call.name.startswith("conv") and call.given["groups"] > 1
-        if (
-            self._is_before_layers
-            and states[0].tags
-            and call.name.startswith(_MIX_CHANNELS)
-            and not is_depthwise
-        ):
-            self._is_before_layers = False
+        if not self._is_before_layers or not states[0].tags:
+            return
+        tags = [tag for tensor in call.read for tag in call.state(tensor).tags]
+        if call.name.startswith(_WINDOW_OPS):
+            weight = call.given.get("weight")
+            count = (
+                int(call.name.removesuffix("_with_indices")[-2])
+                if weight is None
+                else weight.ndim - 2
+            )
             self.channels = {
                 tag.axis
-                for tag in states[0].tags
-                if not tag.dims and tag.values[..., _LAST].max() == math.inf
+                for tag in tags
+                if [dim for dim in tag.dims if _stride_along(tag, dim)]
+                == [len(call.shape) - count - 1]
             }
+        elif call.name.startswith(_LAYER_OPS):
+            summed = {tag.axis for tag in states[0].tags if not tag.dims}
+            self.channels = summed & {tag.axis for tag in tags if tag.dims}
+        else:
+            return
+        self._is_before_layers = False
 
     def combined(
         self, tag: Tag, before: Sequence[Tag], how: Combination, shape: Shape
     ) -> Tag | None:
         values = tag.values
-        if self.is_guessing and how == "reduce":
-            source = self.facts.source
-            name = self.facts.signature.op.qualified_name  # type: ignore[attr-defined]
-            self.unknown = (
-                self.unknown
-                or f"{name}{f' at {source.text}' if source else ''} ({self.is_guessing})"
-            )
-            self.findings = 1
-        if how == "join":  # The element stays at the place of the operand with the finer grid.
-            finest = max(before, key=lambda each: len(each.values[..., _PLACE].unique()))
-            places = torch.where(finest.values > ABSENT, finest.values, values)[..., _PLACE:]
-            values = torch.cat([values[..., :_PLACE].expand(*places.shape[:-1], -1), places], -1)
+        if self.guess and how == "reduce":
+            self.unknown = self.unknown or f"{self._op_text()} ({self.guess})"
+            self.findings = 1  # The only finding here is that a field is unknown.
+        if how == "join":  # The element stays at the spot of the operand with the finer grid.
+            finest = max(before, key=lambda each: len(each.values[..., _SPOT].unique()))
+            spots = torch.where(finest.values > ABSENT, finest.values, values)[..., _SPOT:]
+            values = torch.cat([values[..., :_SPOT].expand(*spots.shape[:-1], -1), spots], -1)
             return replace(finest, values=compressed(values, values.ndim - 1))
         whole = before[0].values.flatten(0, -2).amax(0)
-        sees_all = (values[..., :_PLACE] >= whole[:_PLACE]).all(-1, keepdim=True)
+        sees_all = (values[..., :_SPOT] >= whole[:_SPOT]).all(-1, keepdim=True)
         if how == "scan":
             sees_all = values[..., :1] > ABSENT
-        if not sees_all.any() or len(before[0].values[..., _PLACE].unique()) == 1:
+        if not sees_all.any() or len(before[0].values[..., _SPOT].unique()) == 1:
             return tag
         # If the last token sees all, as in causal attention, the size has no bound for any token.
         is_there = values[..., :1] > ABSENT
         values = torch.cat(
-            [torch.where(is_there, math.inf, values[..., :_PLACE]), values[..., _PLACE:]], -1
+            [torch.where(is_there, math.inf, values[..., :_SPOT]), values[..., _SPOT:]], -1
         )
         return replace(tag, values=compressed(values, values.ndim - 1))
 
@@ -237,40 +251,51 @@ class _Question(Question):
             if size == 1:
                 return tag
             return self.gather_taps(tag, tag.values, window.taps.clamp(0, size - 1), window)
-        stride = stride or tag.history.stride
+        stride = (stride or tag.history.stride) * _direction(tag.values, dim)
         low, high = min(int(window.taps.min()), 0), max(int(window.taps.max()), size - 1)
         padded = _continued(tag.values, dim, torch.arange(low, high + 1), stride)
         made = self.gather_taps(tag, padded, window.taps - low, window)
-        # The new places are evenly spaced, even where several elements read the same one.
-        steps = torch.arange(shape[dim]).view(
-            [-1 if at == dim else 1 for at in range(len(shape) + 1)]
-        )
-        start = padded.narrow(dim, -low, 1)[..., _PLACE:]
-        places = (
-            start
-            - (int(window.taps[0, 0]) * (window.taps.shape[1] == 1) + steps * window.step) * stride
-        )
-        parts = torch.broadcast_tensors(made.values[..., :_PLACE], places)
+        # The new spots are evenly spaced, even where several elements read the same one.
+        steps = indices(dim, shape[dim], len(shape) + 1)
+        start = padded.narrow(dim, -low, 1)[..., _SPOT:]
+        first = int(window.taps[0, 0]) if window.taps.shape[1] == 1 else 0
+        spots = start - (first + steps * window.step) * stride
+        parts = torch.broadcast_tensors(made.values[..., :_SPOT], spots)
         values = torch.cat([parts[0], parts[1][..., :1]], -1)
         return Tag(
-            compressed(values, len(shape)), tag.axis, _Grid(stride * window.step, dim - len(shape))
+            compressed(values, len(shape)),
+            tag.axis,
+            _Grid(abs(stride) * window.step, dim - len(shape)),
         )
 
 
-def _continued(values: Tensor, dim: int, indices: Tensor, stride: float) -> Tensor:
-    """Return the values at indices that may lie outside, by continuing their pattern."""
+def _direction(values: Tensor, dim: int) -> int:
+    """Return -1 if the spots run backwards along a dimension, as after `flip`, and otherwise 1."""
+    steps = values[..., _SPOT].diff(dim=dim)
+    steps = steps[steps.isfinite()]
+    return -1 if (steps > 0).sum() > (steps < 0).sum() else 1
+
+
+def _continued(values: Tensor, dim: int, wanted: Tensor, stride: float) -> Tensor:
+    """Return the values at indices that may lie outside, by continuing their pattern.
+
+    Constants that the model itself has put at either end, as with `cat`, are padding too.
+    """
+    present = (values[..., _LAST] > ABSENT).movedim(dim, 0).reshape(values.shape[dim], -1).any(1)
+    first, last = (int(at) for at in present.nonzero()[[0, -1]]) if present.any() else (0, 0)
+    values, wanted = values.narrow(dim, first, last - first + 1), wanted - first
     size, direction = values.shape[dim], torch.tensor(_DIRECTIONS)
 
     def repeats_after(period: int) -> bool:
         earlier, later = (
-            values.narrow(dim, start, size - period)[..., :_PLACE] for start in (0, period)
+            values.narrow(dim, start, size - period)[..., :_SPOT] for start in (0, period)
         )
-        return torch.allclose(earlier + direction[:_PLACE] * period * stride, later, 0, 0.01)
+        return torch.allclose(earlier + direction[:_SPOT] * period * stride, later, 0, 0.01)
 
     # Upsampling makes the pattern longer than one element.
     period = next(filter(repeats_after, range(1, size // 2 + 1)), size)
     turns = torch.where(
-        indices < 0, indices // period, (indices - size + period).clamp(min=0) // period
+        wanted < 0, wanted // period, (wanted - size + period).clamp(min=0) // period
     )
     shifts = (turns * period * stride).view([-1 if at == dim else 1 for at in range(values.ndim)])
-    return values.index_select(dim, indices - turns * period) + shifts * direction
+    return values.index_select(dim, wanted - turns * period) + shifts * direction

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends import mha
 
 from modflow.editing import models
 from modflow.editing.stores import sparing_stores
@@ -19,6 +21,7 @@ from modflow.tracing import nested
 from modflow.tracing.attempts import Outcome
 from modflow.tracing.inputs.example import Example, Generated
 from modflow.tracing.start import watch
+from modflow.undo import UndoLog, undoing
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,14 @@ class Subject:
         """Run the model with a follower, on shapes alone if that is enough.
 
         Args:
-            is_final: Tells whether a run's answer stands although some values could not be read.
+            is_final: Tells whether to accept a run in which a mask or an index had no values.
+                Otherwise the run is repeated with real tensors.
         """
         is_weightless = any(tensor.is_meta for _, _, tensor in models.slots(self.model))
-        for run in ("auto", "real")[self.record.run == "real" and not is_weightless :]:
-            arguments = self.model, example, self.record, self.limits, follower
-            outcome = sparing_stores(self.model, lambda: watch(*arguments, run=run))  # noqa: B023
+        for run in (
+            ("real",) if self.record.run == "real" and not is_weightless else ("auto", "real")
+        ):
+            outcome = undoing(partial(self._watch, example, follower, run))
             if outcome.error or not follower.question.needed_values or is_final(outcome):
                 break
             if is_weightless:
@@ -50,6 +55,23 @@ class Subject:
                     "but its weights are on the meta device. Build it with weights; random ones do."
                 )
         return outcome
+
+    def _watch(self, example: Example, follower: Follower, run: str, log: UndoLog) -> Outcome:
+        # With a padding mask, torch's transformer would use nested tensors, which have no tags.
+        log.add(partial(mha.set_fastpath_enabled, mha.get_fastpath_enabled()))
+        mha.set_fastpath_enabled(False)
+        arguments = self.model, example, self.record, self.limits, follower
+        return sparing_stores(self.model, lambda: watch(*arguments, run=run))
+
+    def is_list_of_images(self, name: str) -> bool:
+        """Tell whether an argument is a list of images that the model makes into one batch."""
+        images = self.example.named[name]
+        if not isinstance(images, list | tuple) or not images:
+            return False
+        if not all(isinstance(x, Tensor) and x.ndim == 3 for x in images):
+            return False
+        first = next((step.in_shapes for step in self.record.steps if step.kind == "layer"), ())
+        return any(len(x) == 4 and x[:2] == (len(images), len(images[0])) for x in first)
 
 
 def shapes_by_argument(example: Example) -> dict[str, list[Shape]]:
@@ -77,13 +99,6 @@ def chosen_argument(example: Example, name: Any) -> tuple[str, Shape]:
         )
     name = name or next(iter(shapes))
     return name, shapes[name][0]
-
-
-def is_list_of_images(value: Any) -> bool:
-    """Tell whether an argument is a batch in the form that torchvision's detectors take."""
-    return isinstance(value, list | tuple) and all(
-        isinstance(x, Tensor) and x.ndim == 3 for x in value
-    )
 
 
 def doubled(example: Example, names: Collection[str], dim: int) -> Example:

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from modflow.errors import ModflowError, NeedsWeightsError
+from modflow.errors import ModflowError, TraceError
 from modflow.options import check_flag
 from modflow.positions import inputs
 from modflow.positions.blame import HOME, LATEST, Blame
 from modflow.positions.follower import Follower, Known
 from modflow.positions.results import Mixing
-from modflow.positions.states import ABSENT, State, Tag, either, with_ndim
+from modflow.positions.states import ABSENT, State, Tag, either, indices, making_tags, with_ndim
+from modflow.record import Shape
 from modflow.tracing.attempts import Outcome
 from modflow.tracing.facts import InputFacts, run_facts
 from modflow.tracing.inputs.example import Example
@@ -32,51 +35,54 @@ def find_mixing(subject: inputs.Subject, dim: Any, causal: Any, name: Any) -> li
         )
     dim %= len(shape)
     are_samples = dim == 0 and not causal
-    if are_samples and inputs.is_list_of_images(images := example.named[chosen]):
+    if are_samples and subject.is_list_of_images(chosen):
+        images = example.named[chosen]
         images = images * 2 if len(images) == 1 else images
-        return _ask(
-            subject, example.with_argument(chosen, images), [chosen], None, len(images), causal
-        )
+        ask = partial(_Question, [chosen], None, (len(images),), causal)
+        return _ask(subject, example.with_argument(chosen, images), ask)
     every = list(inputs.shapes_by_argument(example))
     followed = every if are_samples and name is None else [chosen]
     if shape[dim] > 1:
-        return _ask(subject, example, followed, dim, shape[dim], causal)
+        return _ask(subject, example, partial(_Question, followed, dim, shape[: dim + 1], causal))
+    if causal:
+        raise ModflowError(
+            f"{chosen} has the shape {shape}, and so only one position along dimension {dim}. Name "
+            "the time dimension, as with dim=1 or --dim 1, and trace on a whole sequence."
+        )
     try:
-        return _ask(subject, inputs.doubled(example, every, dim), followed, dim, 2, causal)
-    except ModflowError as error:
-        if isinstance(error, NeedsWeightsError):
-            raise
+        ask = partial(_Question, followed, dim, (*shape[:dim], 2), causal)
+        return _ask(subject, inputs.doubled(example, every, dim), ask)
+    except TraceError as error:
         raise ModflowError(
             f"The trace has one position along dimension {dim} of {chosen}, and the model fails "
             f"with two: {str(error).splitlines()[0]} Trace it on an input with several."
         ) from error
 
 
-def _ask(
-    subject: inputs.Subject,
-    example: Example,
-    names: list[str],
-    dim: int | None,
-    count: int,
-    causal: bool,
-) -> list[Mixing]:
-    follower = Follower(lambda: _Question(names, dim, count, causal))
-    outcome = subject.follow(example, follower, lambda outcome: not _answer(follower, outcome))
-    if outcome.error:
-        raise outcome.error
-    return _answer(follower, outcome)
+def _ask(subject: inputs.Subject, example: Example, ask: Callable[[], _Question]) -> list[Mixing]:
+    """Run the model, and return the places. If it draws a random number, try both extremes."""
+    found: list[Mixing] = []
+    for chance in (0.999, 0.0):
+        follower = Follower(ask, chance)
+        outcome = subject.follow(example, follower, lambda x, f=follower: not _answer(f, x))  # type: ignore[misc]
+        if outcome.error:
+            raise outcome.error
+        found += [place for place in _answer(follower, outcome) if place not in found]
+        if not follower.has_drawn:
+            break
+    return found
 
 
 def _answer(follower: Follower, outcome: Outcome) -> list[Mixing]:
     """Return the findings that reach an output, with one for each module."""
     question = follower.question
     assert isinstance(question, _Question)
-    with torch.device("cpu"):
+    with making_tags():
         outputs = [
             follower.known(node) for _, nodes in run_facts(outcome.graph).outputs for node in nodes
         ]
         findings = question.escapes | question.judge(outputs)
-    if not any(known.state.tags or known.findings for known in outputs) and not findings:
+    if not any(known.is_reached for known in outputs) and not findings:
         raise ModflowError(
             f"No output of the model depends on {', '.join(question.names)} through tensors, so "
             "there is nothing to check. Choose another argument with input=."
@@ -93,11 +99,12 @@ class _Question(Blame):
 
     Args:
         dim: The dimension that the positions lie along, or None if each tensor is one position.
+        sizes: The input's sizes up to that dimension, so that the last is the number of positions.
     """
 
-    def __init__(self, names: Collection[str], dim: int | None, count: int, causal: bool) -> None:
-        super().__init__(count, causal=causal)
-        self.names, self._dim, self._items = names, dim, 0
+    def __init__(self, names: Collection[str], dim: int | None, sizes: Shape, causal: bool) -> None:
+        super().__init__(sizes[-1], causal=causal)
+        self.names, self._dim, self._sizes, self._items = names, dim, sizes, 0
 
     def state_of_input(self, facts: InputFacts) -> State:
         shape, dim = facts.results[0].type.shape or (), self._dim
@@ -108,31 +115,48 @@ class _Question(Blame):
             return State(shape, (self.first_tag(torch.full((1,) * len(shape), self._items - 1.0)),))
         if shape[dim : dim + 1] != (self.count,):
             return State(shape)
-        return State(shape, (self.first_tag(self.indices(dim, self.count, len(shape))),))
+        return State(shape, (self.first_tag(indices(dim, self.count, len(shape))),))
 
     def judge(self, outputs: list[Known]) -> int:
         """Return the findings that reach the outputs, with those that only the outputs show."""
-        findings = 0
-        # A final state or a pooled output may see everything, if other outputs lie along the time.
-        along_time = [known for known in outputs if any(tag.dims for tag in known.state.tags)]
+        findings = reached = 0
+        has_sequences = any(tag.dims for known in outputs for tag in known.state.tags)
         for known in outputs:
-            state = known.state
-            crossed = self._crossed(state)
-            if not self.causal:
-                findings |= (
-                    known.findings
-                    | crossed
-                    | sum({self._misplaced(x, state) for x in state.tags[:1]})
-                )
-                continue
-            for tag in state.tags[:1]:
-                limit = self._limit(tag, state, is_only_clue=not along_time)
-                if (tag.values[..., HOME] > limit).any():
-                    findings |= self.blamed(tag.history)
-                if not along_time or (tag.values[..., LATEST] > limit).any():
-                    findings |= known.findings
-            findings |= crossed
-        return findings
+            reached |= known.findings
+            findings |= self._crossed(known.state)
+            if self.causal:
+                findings |= self._leaks(known, has_sequences)
+            elif known.state.tags:
+                findings |= self._misplaced(known.state.tags[0], known.state)
+        doubts = sum(1 << at for at, place in enumerate(self.places) if place.doubt)
+        findings |= reached & doubts if self.causal else reached
+        # Code asks for the size of what it selects all the time. That counts only where the
+        # selected values themselves go unused, as in `len(x[mask])`.
+        return findings & ~self.selections | self.measured_selections & ~reached
+
+    def _leaks(self, known: Known, has_sequences: bool) -> int:
+        """Return the findings through which an output sees positions after its own."""
+        if not known.state.tags:
+            return 0
+        tag = known.state.tags[0]
+        limits = self._limits(tag, known.state.shape)
+        if limits is None:
+            # Nothing says which step an element is for. A final state beside a sequence may see
+            # everything, and any other output has the faults that were found on the way to it.
+            is_final_state = has_sequences and not tag.dims
+            suspects = sum(1 << at for at in tag.history.suspects)
+            return 0 if is_final_state else known.findings | suspects
+        sure, possible = (
+            self.blamed(tag.history) * bool((tag.values[..., HOME] > limit).any())
+            | known.findings * bool((tag.values[..., LATEST] > limit).any())
+            for limit in limits
+        )
+        for at, place in enumerate([*self.places]):
+            if (possible & ~sure) >> at & 1 and not place.doubt:
+                doubt = "the output is longer than the input, and this leaks if it has a prefix"
+                self.places.append(replace(place, doubt=doubt))
+                sure |= 1 << (len(self.places) - 1)
+        return sure
 
     def _crossed(self, state: State) -> int:
         """Return the finding for an output that pairs positions, such as similarities."""
@@ -149,41 +173,44 @@ class _Question(Blame):
         return 0
 
     def _misplaced(self, tag: Tag, state: State) -> int:
-        """Return the finding for an output whose elements lie at other positions than their own."""
+        """Return the finding for an output whose elements lie at other positions than their own.
+
+        An output without a dimension of the input's size, such as a flattened one, passes if its
+        elements are at least in order.
+        """
         history, dim = tag.history, self._dim
-        if dim is None or history.is_mixed or self.is_in_place(tag):
+        if dim is None or history.is_mixed or self.is_aligned(tag):
             return 0
         homes = tag.values[..., HOME]
         homes = homes[homes > ABSENT]
         is_in_order = len(tag.dims) <= 1 and bool((homes.diff() >= 0).all())
-        has_room = self.count in (
+        has_dimension = self.count in (
             state.shape if history.scrambler is not None else state.shape[dim : dim + 1]
         )
-        return self.blamed(history) if has_room or not is_in_order else 0
+        return self.blamed(history) if has_dimension or not is_in_order else 0
 
-    def _limit(self, tag: Tag, state: State, *, is_only_clue: bool) -> Tensor:
-        """Return the latest input position that each element of an output may depend on."""
-        homes, ndim = tag.values[..., HOME], len(state.shape)
-        dims = [*tag.dims]
-        if (
-            not dims
-            and is_only_clue
-            and self._dim is not None
-            and state.shape[self._dim : self._dim + 1] == (self.count,)
-        ):
-            dims = [self._dim]
+    def _limits(self, tag: Tag, shape: Shape) -> tuple[Tensor, Tensor] | None:
+        """Return the latest input position that each element of an output may depend on.
+
+        There are two such limits, a lenient and a strict one, which differ if the output may have a
+        prefix or a suffix. The result is None if the output has no time dimension to judge by.
+        """
+        homes, dims = tag.values[..., HOME], [*tag.dims]
+        if len(dims) != 1 and shape[: len(self._sizes)] == self._sizes:
+            dims = [len(self._sizes) - 1]
         if len(dims) != 1:
-            return homes
-        size = state.shape[dims[0]]
-        indices = self.indices(dims[0], size, ndim)
+            return None
+        size = shape[dims[0]]
+        steps = indices(dims[0], size, len(shape))
         if size == self.count:
-            return indices
+            return steps, steps
         if not tag.history.is_mixed:
-            return homes
-        # A step of a shorter output stands for several of the input, and may see them all.
+            return (homes, homes) if not tag.history.suspects else None
         ratio = self.count / size
-        return (
-            (indices + 1) * math.ceil(ratio) - 1
-            if ratio >= 1.5
-            else indices // max(1, round(1 / ratio))
-        )
+        if ratio >= 1.5:  # A step of a strided output may see all the steps that it stands for.
+            usual = homes.flatten().diff().nan_to_num(0, 0, 0).median() if homes.numel() > 1 else 0
+            stride = min(math.ceil(ratio), max(int(usual), int(ratio)))
+            return ((steps + 1) * stride - 1,) * 2
+        if ratio <= 2 / 3:
+            return (steps // round(1 / ratio),) * 2
+        return steps, steps - max(size - self.count, 0)

@@ -25,7 +25,8 @@ class Mixing:
     doubt: str | None = None
 
     def __str__(self) -> str:
-        text = f"{self.path or '<model>'}: {self.op}{f'  at {self.source}' * bool(self.source)}"
+        text = f"{self.path or '<model>'}: {self.op}"
+        text += f"  at {self.source}" if self.source else ""
         return printable(f"{text}  (undecided: {self.doubt})" if self.doubt else text)
 
 

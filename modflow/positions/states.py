@@ -12,6 +12,8 @@ Attention scores have two tags, one for the query's position and one for the key
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,7 +32,7 @@ class Tag:
 
     Attributes:
         values: It broadcasts to the tensor's shape, plus a last dimension for the numbers.
-        axis: The dimension of the input that the positions lie along.
+        axis: The dimension of the model's input that the positions lie along.
         history: What the question that is being asked remembers about the tag.
     """
 
@@ -50,8 +52,9 @@ class State:
 
     Attributes:
         zeros: Where a mask has made it zero, whatever the weights are. It broadcasts to `shape`.
-        floor: Likewise, where a mask has made it hugely negative.
+        floor: Likewise, where a mask has made it so negative that a softmax ignores it.
         constant: Its values, if they depend on no weight, no random number and no followed float.
+            So token ids and masks that are inputs count as constants.
         lacks_values: Whether it is such a constant, but on `meta`.
     """
 
@@ -62,11 +65,15 @@ class State:
     constant: Tensor | None = field(default=None, repr=False)
     lacks_values: bool = False
 
+    def without_masks(self) -> State:
+        """Return the state for an op that treats a zero or a masked score like any value."""
+        return State(self.shape, self.tags)
+
     def varies_along(self, *dims: int) -> bool:
         return any(dim % len(self.shape) in tag.dims for tag in self.tags for dim in dims)
 
     def zero_mask(self) -> Tensor | None:
-        """Return where a mask makes the tensor zero. One that is all zero is only a gain."""
+        """Return where a mask makes the tensor zero. An all-zero constant is taken for a scale."""
         if self.constant is None:
             return self.zeros
         found = as_mask(without_repeats(self.constant) == 0)
@@ -101,11 +108,26 @@ def as_mask(mask: Tensor) -> Tensor | None:
 def either(*masks: Tensor | None) -> Tensor | None:
     """Return where any of the masks is true."""
     found = [mask for mask in masks if mask is not None]
-    return found[0] if len(found) == 1 else _combined(found)
+    if len(found) < 2:
+        return found[0] if found else None
+    return torch.stack(torch.broadcast_tensors(*found)).any(0)
 
 
-def _combined(masks: list[Tensor]) -> Tensor | None:
-    return torch.stack(torch.broadcast_tensors(*masks)).any(0) if masks else None
+def indices(dim: int, size: int, ndim: int) -> Tensor:
+    """Return 0, 1, 2, … along one of `ndim` dimensions."""
+    return torch.arange(size).view([size if at == dim else 1 for at in range(ndim)])
+
+
+@contextmanager
+def making_tags() -> Iterator[None]:
+    """Make new tensors on the CPU and in float32, whatever defaults the model runs under."""
+    dtype = torch.get_default_dtype()
+    try:
+        torch.set_default_dtype(torch.float32)
+        with torch.device("cpu"):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
 
 
 def with_ndim(tensor: Tensor, ndim: int) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from modflow.positions.rules.registry import RULES, Call, rule
-from modflow.positions.states import MASKED, State, as_mask, either, without_repeats
+from modflow.positions.states import MASKED, State, as_mask, either, with_ndim, without_repeats
 
 _COPIES = """clone contiguous detach data to type type_as float half double bfloat16 long int bool
     cpu cuda xpu pin_memory to_copy alias lift_fresh tensor as_tensor new_tensor deepcopy dropout
@@ -42,10 +42,13 @@ def each(call: Call) -> State | None:
     )
 
 
-@rule(f"{_COPIES} copy")
+@rule(f"{_COPIES} copy set_data")
 def copy(call: Call) -> State:
-    state = call.state(call.read[-1]) if call.read else State(())
-    return replace(call.algebra.join([state], call.shape), zeros=state.zeros, floor=state.floor)
+    state, given = call.state(call.read[-1]) if call.read else State(()), call.given
+    drops = given.get("training", given.get("train")) and given.get("p")
+    unmasks = drops or (given.get("neginf") is not None and given["neginf"] > MASKED)
+    floor = None if unmasks else state.floor
+    return replace(call.algebra.join([state], call.shape), zeros=state.zeros, floor=floor)
 
 
 def _note_unread_masks(call: Call, made: State) -> None:
@@ -55,21 +58,25 @@ def _note_unread_masks(call: Call, made: State) -> None:
     call.algebra.needed_values |= is_scores and any(lacks)
 
 
-def _is_positive(value: Any, state: State) -> bool:
+def _keeps_masked(call: Call, value: Any, state: State) -> bool:
+    """Tell whether a masked score is still far below all others after this factor or divisor."""
     if state.constant is not None and not state.constant.is_complex():
-        return bool((without_repeats(state.constant) > 0).all())
-    return isinstance(value, Real) and float(value) > 0
+        value = without_repeats(state.constant).cpu()
+    elif not isinstance(value, Real):
+        return False
+    factor = torch.as_tensor(value).double()
+    return bool(((factor if call.name == "mul" else 1 / factor) >= 0.01).all())
 
 
 @rule("mul div")
 def product(call: Call) -> State:
-    """A zero factor hides the other one, and a positive one keeps a score masked."""
+    """A zero factor hides the other one. A score stays masked unless its factor is tiny."""
     names = ["input", "other"][:: -1 if call.is_reflected else 1]
     first, second = map(call.of, names)
     zeros = either(first.zero_mask(), second.zero_mask() if call.name == "mul" else None)
     floor = (
         first.floor
-        if first.floor is not None and _is_positive(call.given[names[1]], second)
+        if first.floor is not None and _keeps_masked(call, call.given[names[1]], second)
         else None
     )
     made = call.algebra.join((first, second), call.shape)
@@ -125,7 +132,12 @@ def choice(call: Call) -> State | list[State] | None:
     if condition.constant is None:
         made = call.algebra.join(states[::-1], call.shape)
         _note_unread_masks(call, made)
-        return made
+        first, second = _is_floor(values[1], if_true), _is_floor(values[2], if_false)
+        return (
+            made
+            if first is None or second is None
+            else replace(made, floor=as_mask(first & second))
+        )
     mask = without_repeats(condition.constant).bool().cpu()
     parts = [call.algebra.join([x], call.shape) for x in (if_true, if_false)]
     if if_true.tags and if_false.tags:
@@ -154,13 +166,15 @@ def triangle(call: Call) -> State:
 
 @rule(
     """sum mean nansum nanmean prod var std var_mean std_mean norm linalg_norm linalg_vector_norm
-    any all count_nonzero median nanmedian mode kthvalue min amin argmin aminmax max amax argmax
-    logsumexp special_logsumexp"""
+    any all count_nonzero median nanmedian mode kthvalue quantile nanquantile min amin argmin
+    aminmax max amax argmax logsumexp special_logsumexp"""
 )
 def reduction(call: Call) -> State | Sequence[State] | None:
+    if "quantile" in call.name and isinstance(call.given["q"], Tensor):
+        return None
     if len(call.read) > 1:  # `max(x, y)`
         return lower_bound(call) if call.name == "max" else each(call)
-    skips_floor = "max" in call.name.removeprefix("amin") or "logsumexp" in call.name
+    skips_floor = call.name in ("max", "amax", "argmax") or "logsumexp" in call.name
     reduced = call.algebra.reduce(call.first, call.dims(), skips_floor=skips_floor)
     return [call.algebra.permute(reduced, lambda x: x.reshape(call.shape))] * len(call.results)
 
@@ -176,6 +190,10 @@ def softmax(call: Call) -> State | None:
 
 def masked_softmax(call: Call, scores: State, dim: int) -> State:
     """Return the state of a softmax, which turns masked scores into zeros."""
+    if scores.floor is not None and call.algebra.has_finite_masks:
+        # If a whole row is lowered by one number, the softmax spreads over all of it again.
+        floor = with_ndim(scores.floor, len(scores.shape))
+        scores = replace(scores, floor=as_mask(floor & ~floor.all(dim, keepdim=True)))
     made = call.algebra.spread(scores, [dim], skips_floor=True)
     return replace(made, **{"floor" if "log" in call.name else "zeros": scores.floor})  # type: ignore[arg-type]
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from modflow.positions.rules.registry import Call, rule
 from modflow.positions.states import MASKED, State, as_mask, either
 from modflow.record import Shape
+from modflow.tracing import nested
 
 Picker = Callable[[Tensor], Tensor]  # It takes the indexed elements out of a tensor.
 
@@ -26,9 +27,12 @@ def _subscript(call: Call, key: Any, shape: Shape) -> tuple[Picker, list[State]]
     """Return how a key picks from the first operand, and the states of the key's tensors."""
     parts = list(key) if isinstance(key, tuple) else [key]
     widths = [_width(part) for part in parts]
-    values, states, advanced = [], [], []
+    values, states, advanced = [], list[State](), []
     dim = made = 0  # the next dimension of the operand, and of the result
     for place, (part, width) in enumerate(zip(parts, widths, strict=True)):
+        if isinstance(part, slice):  # Its bounds may be tensors, as in `x[: lengths.max()]`.
+            states += map(call.state, nested.tensors_in([part.start, part.stop]))
+            part = _with_values(call, part)
         width = len(call.first.shape) - sum(widths) if part is ... else width
         is_advanced = isinstance(part, list) or (isinstance(part, Tensor) and part.ndim > 0)
         if isinstance(part, Tensor):
@@ -38,6 +42,7 @@ def _subscript(call: Call, key: Any, shape: Shape) -> tuple[Picker, list[State]]
                 and not is_mask
                 and not call.first.varies_along(dim)
                 and call.name == "getitem"
+                and either(call.first.zeros, call.first.floor) is None
             ):
                 part = torch.zeros(part.shape, dtype=torch.long)  # Any index gives the same tags.
             elif (part := call.values(part)) is None:
@@ -61,6 +66,14 @@ def _subscript(call: Call, key: Any, shape: Shape) -> tuple[Picker, list[State]]
         if state.tags
     ]
     return lambda x: x[tuple(values)], placed
+
+
+def _with_values(call: Call, part: Any) -> Any:
+    """Return one part of a key with its tensors on the CPU, or None for one that has no values."""
+    if isinstance(part, slice):
+        bounds = (part.start, part.stop, part.step)
+        return slice(*(x if x is None else int(_with_values(call, x)) for x in bounds))
+    return call.values(part) if isinstance(part, Tensor) else part
 
 
 def _width(part: Any) -> int:
@@ -97,7 +110,8 @@ def read(call: Call) -> State | None:
         return _read(call, _subscript(call, call.given["mask"], call.shape))
     if call.name in ("getitem", "index"):
         return _read(call, _subscript(call, _key(call), call.shape))
-    if call.name == "gather" and not call.first.varies_along(call.given["dim"]):
+    has_masks = either(call.first.zeros, call.first.floor) is not None
+    if call.name == "gather" and not has_masks and not call.first.varies_along(call.given["dim"]):
         sizes = [slice(size) for size in call.shape]
         sizes[call.given["dim"]] = slice(1)
         return _read(call, (lambda x: x[tuple(sizes)].expand(call.shape), [call.of("index")]))
@@ -125,7 +139,7 @@ def write(call: Call) -> State | None:
     if call.name in ("setitem", "index_put"):
         key = _key(call)
         parts = key if isinstance(key, tuple) else (key,)
-        values = [call.values(part) if isinstance(part, Tensor) else part for part in parts]
+        values = [_with_values(call, part) for part in parts]
         if any(x is None and y is not None for x, y in zip(values, parts, strict=True)):
             return None
         found = _subscript(call, key, tuple(numbers[tuple(values)].shape))
@@ -173,7 +187,7 @@ def lookup(call: Call) -> State | None:
     if call.of("weight").tags:
         return None
     return call.algebra.join(
-        [call.algebra.permute(State(ids.shape, ids.tags), lambda x: x[..., None])], call.shape
+        [call.algebra.permute(ids.without_masks(), lambda x: x[..., None])], call.shape
     )
 
 
@@ -189,7 +203,7 @@ def nonzero(call: Call) -> Sequence[State] | None:
     """The index of an element stands for that element's position."""
     if (values := call.values(call.read[0])) is None or not values.ndim:
         return None
-    state = call.algebra.enumerated(State(call.first.shape, call.first.tags))
+    state = call.algebra.enumerated(call.first.without_masks())
     (picked,) = call.algebra.move([state], lambda x: [x[values != 0]])
     if len(call.shape) == 2:
         picked = call.algebra.permute(picked, lambda x: x[:, None].expand(call.shape))
@@ -199,9 +213,13 @@ def nonzero(call: Call) -> Sequence[State] | None:
 @rule("sort argsort topk")
 def order(call: Call) -> Sequence[State] | None:
     """Sorting integers, such as tokens by expert, only reorders them. Ranking floats mixes."""
-    dim, state = call.given["dim"], State(call.first.shape, call.first.tags)
+    dim, state = call.given["dim"], call.first.without_masks()
     if not state.shape or call.read[0].is_floating_point() or not state.varies_along(dim):
-        made = call.algebra.join([call.algebra.reduce(state, [dim])], call.shape)
+        skips_floor = call.name == "topk" and call.given["largest"]
+        reduced = call.algebra.reduce(
+            replace(call.first, zeros=None), [dim], skips_floor=skips_floor
+        )
+        made = call.algebra.join([reduced], call.shape)
     elif (index := call.values(call.results[-1])) is None:
         return None
     else:

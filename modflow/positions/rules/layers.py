@@ -14,6 +14,8 @@ from modflow.positions.algebra import Window
 from modflow.positions.rules.registry import Call, rule, spatial
 from modflow.positions.states import State, with_ndim
 
+_SAMPLED = "where this op reads depends on values"
+
 
 def _each(value: Any, count: int) -> list[Any]:
     """Return an argument such as `stride=2` with one entry for each spatial dimension."""
@@ -27,7 +29,7 @@ def _slid(call: Call, state: State, count: int, window: Callable[[int, int, int]
     Args:
         window: Takes the index among those dimensions, the dimension itself and its new size.
     """
-    state = State(state.shape, state.tags)
+    state = state.without_masks()
     for at, dim in enumerate(range(len(state.shape) - count, len(state.shape))):
         state = call.algebra.window(state, window(at, dim, call.shape[dim]))
     return State(call.shape, state.tags)
@@ -80,8 +82,8 @@ def _within_groups(call: Call, x: State, dim: int, groups: int, size: int) -> St
     """Return the state of `size` channels that each depend on all channels of their group."""
     shape = (*x.shape[:dim], size, *x.shape[dim + 1 :])
     if groups == 1 or not x.varies_along(dim):
-        return State(shape, call.algebra.reduce(State(x.shape, x.tags), [dim]).tags)
-    grouped = call.algebra.permute(State(x.shape, x.tags), lambda y: y.unflatten(dim, (groups, -1)))
+        return State(shape, call.algebra.reduce(x.without_masks(), [dim]).tags)
+    grouped = call.algebra.permute(x.without_masks(), lambda y: y.unflatten(dim, (groups, -1)))
     reduced = call.algebra.reduce(grouped, [dim + 1])
     return call.algebra.permute(
         reduced, lambda y: y.squeeze(dim + 1).repeat_interleave(size // groups, dim)
@@ -160,7 +162,8 @@ def interpolate(call: Call) -> State:
 @rule("grid_sample")
 def sample(call: Call) -> State:
     """The grid may point anywhere in its own image."""
-    image = call.algebra.reduce(call.of("input"), range(2, len(call.shape)))
+    with call.algebra.guessing(_SAMPLED):
+        image = call.algebra.reduce(call.of("input"), range(2, len(call.shape)))
     grid = call.algebra.permute(
         call.algebra.reduce(call.of("grid"), [-1]), lambda x: x.movedim(-1, 1)
     )
@@ -176,9 +179,40 @@ def deformable(call: Call) -> State | None:
         for x in ("offset", "mask")
         if len(call.of(x).shape) == 4
     ]
-    return call.algebra.join(
-        [*steering, call.algebra.reduce(call.of("input"), (1, 2, 3))], call.shape
-    )
+    with call.algebra.guessing(_SAMPLED):
+        image = call.algebra.reduce(call.of("input"), (1, 2, 3))
+    return call.algebra.join([*steering, image], call.shape)
+
+
+@rule("affine_grid")
+def grid_of_each(call: Call) -> State:
+    theta = call.algebra.reduce(call.first.without_masks(), [1, 2])
+    more = [None] * (len(call.shape) - 3)
+    return call.algebra.join([call.algebra.permute(theta, lambda x: x[(..., *more)])], call.shape)
+
+
+@rule(spatial("max_unpool"))
+def unpool(call: Call) -> State:
+    with call.algebra.guessing(_SAMPLED):
+        dims = range(-int(call.name[-2]), 0)
+        states = [call.algebra.reduce(call.state(x).without_masks(), dims) for x in call.read]
+    return call.algebra.join(states, call.shape)
+
+
+@rule("stft")
+def spectrogram(call: Call) -> State | None:
+    given = call.given
+    if not call.has_only("input"):
+        return None
+    size, hop = given["n_fft"], given["hop_length"] or given["n_fft"] // 4
+    dim = len(call.first.shape) - 1
+    start = -(size // 2) if given.get("center") else 0
+    taps = torch.arange(call.shape[dim + 1])[:, None] * hop + start + torch.arange(size)
+    mode = given.get("pad_mode", "constant")
+    frames = call.algebra.window(call.first.without_masks(), Window(dim, taps, hop, None, mode))
+    more = [None] * (len(call.shape) - dim - 2)
+    laid_out = call.algebra.permute(frames, lambda x: x[(..., None, slice(None), *more)])
+    return call.algebra.join([laid_out], call.shape)
 
 
 @rule("torchvision::roi_align torchvision::roi_pool")
@@ -195,7 +229,7 @@ def regions(call: Call) -> list[State] | None:
 
 @rule("batch_norm instance_norm group_norm prelu local_response_norm")
 def channel_norm(call: Call) -> State | None:
-    x, given = State(call.first.shape, call.first.tags), call.given
+    x, given = call.first.without_masks(), call.given
     positions = range(2, len(x.shape))
     if not call.has_only("input"):
         return None
@@ -213,6 +247,8 @@ def channel_norm(call: Call) -> State | None:
 def layer_norm(call: Call) -> State:
     count = len(_each(call.given["normalized_shape"], 1))
     made = call.algebra.spread(call.of("input"), range(-count, 0))
+    if call.name == "layer_norm" and math.prod(call.shape[-count:]) == 1:
+        made = State(call.shape)  # A single value minus its mean is zero.
     return call.algebra.join([made, call.of("weight"), call.of("bias")], call.shape)
 
 
@@ -220,4 +256,6 @@ def layer_norm(call: Call) -> State:
 def fourier(call: Call) -> State:
     if call.shape == call.first.shape:
         return call.algebra.spread(call.first, call.dims())
-    return call.algebra.join([call.algebra.reduce(call.first, call.dims())], call.shape)
+    is_padded = (call.given.get("n") or 0) > call.first.shape[call.dims()[-1]]
+    with call.algebra.guessing("a padded FFT may be a causal convolution" if is_padded else None):
+        return call.algebra.join([call.algebra.reduce(call.first, call.dims())], call.shape)

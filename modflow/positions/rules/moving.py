@@ -56,7 +56,7 @@ def permute(call: Call) -> Sequence[State] | None:
     """cat stack hstack vstack dstack column_stack chunk split tensor_split hsplit vsplit unbind
     select narrow slice roll flip fliplr flipud rot90 repeat tile repeat_interleave pixel_shuffle
     pixel_unshuffle channel_shuffle diagonal diag_embed atleast_1d atleast_2d atleast_3d meshgrid
-    unsafe_chunk unsafe_split"""
+    unsafe_chunk unsafe_split diag take fft_fftshift fft_ifftshift"""
 )
 def select(call: Call) -> Sequence[State] | None:
     first = next(iter(call.given.values()))
@@ -73,6 +73,8 @@ def repeated(call: Call, tensors: Sequence[Tensor], how: Move = "select") -> Seq
     others = {id(x): call.values(x) for x in call.read if not any(x is y for y in tensors)}
     if any(value is None for value in others.values()):
         return None
+    if "pack" not in call.name and any(call.states[key].tags for key in others):
+        return None  # The counts or indices come from the input, as they may for `take`.
 
     def again(*stand_ins: Tensor) -> list[Tensor]:
         given: dict[int, Any] = others | {
@@ -87,7 +89,7 @@ def repeated(call: Call, tensors: Sequence[Tensor], how: Move = "select") -> Seq
 
 @rule("pad constant_pad_nd")
 def pad(call: Call) -> State:
-    state, sizes = State(call.first.shape, call.first.tags), list(map(int, call.given["pad"]))
+    state, sizes = call.first.without_masks(), list(map(int, call.given["pad"]))
     for at, (before, after) in enumerate(zip(sizes[::2], sizes[1::2], strict=True)):
         if before or after:
             dim = len(state.shape) - 1 - at
@@ -102,16 +104,17 @@ def pad(call: Call) -> State:
 def unfold(call: Call) -> Sequence[State] | None:
     if "kernel_size" not in call.given:  # `Tensor.unfold`
         return repeated(call, call.read)
-    options = {name: call.given[name] for name in ("kernel_size", "dilation", "padding", "stride")}
-    return call.algebra.move([call.first], lambda x: [functional.unfold(x, **options)])
+    return call.algebra.move([call.first], lambda x: [_patches(call, x)])
+
+
+def _patches(call: Call, image: Tensor) -> Tensor:
+    names = ("kernel_size", "dilation", "padding", "stride")
+    return functional.unfold(image, **{name: call.given[name] for name in names})
 
 
 @rule("fold")
 def fold(call: Call) -> State:
-    options = {name: call.given[name] for name in ("kernel_size", "dilation", "padding", "stride")}
     numbers = torch.arange(1, call.results[0].numel() + 1).double().view(call.shape)
-    places = functional.unfold(numbers, **options).long()  # The padding goes to a spare place, 0.
-    flat = call.algebra.scatter(
-        call.algebra.without(call.first, None), places, (numbers.numel() + 1,)
-    )
+    places = _patches(call, numbers).long()  # The padding goes to a spare element, 0.
+    flat = call.algebra.scatter(call.first, places, (numbers.numel() + 1,))
     return call.algebra.move([flat], lambda x: [x[1:].reshape(call.shape)])[0]

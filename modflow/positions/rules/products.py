@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from string import ascii_uppercase
+from string import ascii_lowercase, ascii_uppercase
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ def contract(call: Call, terms: Sequence[tuple[State, str]], result: str) -> Sta
             ]
 
         if state.tags:
-            aligned.append(algebra.permute(State(state.shape, state.tags), align))
+            aligned.append(algebra.permute(state.without_masks(), align))
         if mixes and (mask := state.zero_mask()) is not None:
             masks.append(align(with_ndim(mask, len(letters))))
         algebra.needed_values |= mixes and state.lacks_values
@@ -61,8 +61,8 @@ def matrix_product(call: Call, left: State, right: State) -> State:
 
 @rule("matmul linalg_matmul mm bmm mv dot vdot addmm baddbmm addmv")
 def matmul(call: Call) -> State:
-    states = [call.state(value) for value in list(call.given.values())[: 2 + ("add" in call.name)]]
-    if call.given.keys() & {"beta"}:
+    states = [call.state(value) for value in list(call.given.values())[:2]]
+    if "beta" in call.given:
         states = [
             call.of(x)
             for x in ("input", "mat1", "batch1", "mat", "mat2", "batch2", "vec")
@@ -109,6 +109,34 @@ def einsum(call: Call) -> State | None:
     return contract(call, list(zip(states, terms, strict=True)), spelled(result, len(call.shape)))
 
 
+@rule("tensordot")
+def tensordot(call: Call) -> State | None:
+    left, right = map(call.state, nested.tensors_in(call.args)[:2])
+    dims = call.given.get("dims")
+    if isinstance(dims, int):
+        dims = range(-dims, 0), range(dims)
+    if not isinstance(dims, list | tuple):
+        return None
+    first, second = ascii_uppercase[: len(left.shape)], list(ascii_lowercase[: len(right.shape)])
+    for ours, theirs in zip(*dims, strict=True):
+        second[theirs] = first[ours]
+    result = [x for x in (*first, *second) if (x in first) != (x in second)]
+    return contract(call, [(left, first), (right, "".join(second))], "".join(result))
+
+
+@rule("inverse linalg_inv linalg_cholesky linalg_det linalg_svdvals linalg_solve_triangular")
+def matrix_function(call: Call) -> State | None:
+    """Each element depends on all of its own matrices, and on no others of the batch."""
+    if len({tensor.ndim for tensor in call.read}) > 1:
+        return None
+    count = len(call.shape) - call.read[0].ndim + 2  # the dimensions of one matrix's result
+    states = [call.algebra.reduce(call.state(x).without_masks(), [-2, -1]) for x in call.read]
+    return call.algebra.join(
+        [call.algebra.permute(x, lambda y: y[(..., 0, 0, *[None] * count)]) for x in states],
+        call.shape,
+    )
+
+
 @rule("outer")
 def outer(call: Call) -> State:
     left, right = (call.state(value) for value in list(call.given.values())[:2])
@@ -117,8 +145,8 @@ def outer(call: Call) -> State:
 
 @rule("cdist")
 def distances(call: Call) -> State:
-    right = call.algebra.permute(State(call.of("x2").shape, call.of("x2").tags), lambda x: x.mT)
-    return matrix_product(call, State(call.of("x1").shape, call.of("x1").tags), right)
+    right = call.algebra.permute(call.of("x2").without_masks(), lambda x: x.mT)
+    return matrix_product(call, call.of("x1").without_masks(), right)
 
 
 @rule("cosine_similarity pairwise_distance")

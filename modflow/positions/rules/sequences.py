@@ -34,7 +34,7 @@ def _mask(call: Call, name: str, *, hides: bool, shaped: Callable[[Tensor], Tens
     hidden = (
         None if hidden is None else as_mask(without_repeats(shaped(hidden.expand(state.shape))))
     )
-    return call.algebra.permute(State(state.shape, state.tags), shaped), hidden
+    return call.algebra.permute(state.without_masks(), shaped), hidden
 
 
 def _attend(
@@ -52,7 +52,7 @@ def _attend(
 
 @rule("scaled_dot_product_attention")
 def attention(call: Call) -> State:
-    q, k, v = (State(x.shape, x.tags) for x in map(call.of, ("query", "key", "value")))
+    q, k, v = (x.without_masks() for x in map(call.of, ("query", "key", "value")))
     if call.given.get("enable_gqa"):
         k, v = (
             call.algebra.permute(x, lambda y: y.repeat_interleave(q.shape[-3] // y.shape[-3], -3))
@@ -70,7 +70,7 @@ def multi_head(call: Call) -> Sequence[State] | None:
     is_batched, heads = len(call.shape) == 3, given["num_heads"]
 
     def projected(name: str) -> State:  # as (batch, 1, time, 1)
-        reduced = algebra.reduce(State(call.of(name).shape, call.of(name).tags), [-1])
+        reduced = algebra.reduce(call.of(name).without_masks(), [-1])
         return algebra.permute(
             reduced, lambda x: x.transpose(0, 1)[:, None] if is_batched else x[None, None]
         )
@@ -90,7 +90,7 @@ def multi_head(call: Call) -> Sequence[State] | None:
     )
     q, k, v = map(projected, ("query", "key", "value"))
     q = replace(q, shape=(q.shape[0], heads, *q.shape[2:]))
-    made, weights = _attend(call, q, k, v, masks[is_causal:], is_causal)
+    made, weights = _attend(call, q, k, v, masks[1:] if is_causal else masks, is_causal)
     made = algebra.permute(
         algebra.reduce(made, [1]), lambda x: x[:, 0].transpose(0, 1) if is_batched else x[0, 0]
     )
@@ -116,7 +116,7 @@ def recurrent(call: Call) -> Sequence[State] | None:
     given, algebra = call.given, call.algebra
     if not call.has_only("input", "data", "hx", "batch_sizes"):
         return None
-    x = algebra.reduce(State(call.first.shape, call.first.tags), [-1])
+    x = algebra.reduce(call.first.without_masks(), [-1])
     is_packed = "batch_sizes" in given
     if is_packed:
         if (sizes := call.values(given["batch_sizes"])) is None:
