@@ -59,13 +59,14 @@ def changed(tensor, dim, at):
     return tensor
 
 
-def does_mix(model, args, kwargs, dim=0, causal=False):
+def does_mix(model, args, kwargs, dim=0, causal=False, before=None):
     """Tell whether changing a position of the first tensor changes an output at another.
 
-    With `causal`, only earlier positions count, and only in the first output.
+    With `causal`, only earlier positions count, and only in the first output. `before` has the
+    outputs for the unchanged input, if they are known.
     """
     first = oracle.tensors((args, kwargs))[0]
-    before, count = outputs(model, args, kwargs), first.shape[dim]
+    before, count = before or outputs(model, args, kwargs), first.shape[dim]
     if args and isinstance(args[0], list):  # A detector takes a list of images.
         after = outputs(model, ([args[0][0], torch.rand_like(args[0][1])],), kwargs)
         return any(map(differ, before, after))
@@ -125,13 +126,16 @@ def check(name):
     clean = []
     for mode in ("eval", "train"):
         try:
-            outputs(model.train(mode == "train"), *two)
+            before = outputs(model.train(mode == "train"), *two)
         except Exception:
             continue  # A detector needs targets in train mode.
         given = (args, kwargs) if mode == "eval" else two
         traced = modflow.trace(model, input_data=given[0], input_kwargs=given[1], mode=mode)
         for label, dim, causal in (("samples", 0, False), ("causality", 1, True))[: 1 + is_text]:
-            places, mixes = traced.mixing(dim, causal=causal), does_mix(model, *two, dim, causal)
+            places, mixes = (
+                traced.mixing(dim, causal=causal),
+                does_mix(model, *two, dim, causal, before),
+            )
             outcome = RIGHT if bool(places) == mixes else WRONG
             outcome = UNDECIDED if places and all(place.doubt for place in places) else outcome
             is_expected = all("batch_norm" in x.op or causal for x in places) and outcome == RIGHT
