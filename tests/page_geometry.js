@@ -31,3 +31,31 @@ window.sizeOfNames = () => {
   const name = document.querySelector(".tile text");
   return name.getScreenCTM().a * parseFloat(getComputedStyle(name).fontSize);
 };
+
+window.namesOf = selector => [...document.querySelectorAll(selector)].map(each => each.dataset.name);
+
+// Where a box's top left corner is in the window, or null if the box is not drawn.
+window.cornerOf = name => {
+  const box = document.querySelector(`:is(.tile, .frame)[data-name="${name}"]`);
+  return box && [box.getScreenCTM().e, box.getScreenCTM().f];
+};
+
+// Turn the wheel until a tile is in the middle of the window.
+window.scrollToTile = name => {
+  const tile = document.querySelector(`.tile[data-name="${name}"] > rect`).getBoundingClientRect(), sight = canvas.getBoundingClientRect();
+  const [deltaX, deltaY] = [tile.x + tile.width / 2 - sight.x - sight.width / 2, tile.y + tile.height / 2 - sight.y - sight.height / 2];
+  canvas.dispatchEvent(new WheelEvent("wheel", { deltaX, deltaY, cancelable: true }));
+  return new Promise(done => setTimeout(done, 300));  // The address follows once the wheel rests.
+};
+
+window.clickEdge = (from, to) => {
+  const title = [...document.querySelectorAll(".reach title")].find(each => each.textContent === `${from} → ${to}`);
+  title.parentElement.dispatchEvent(new MouseEvent("click", { bubbles: true }));
+};
+
+// The panel's lists of links, by their headings.
+window.listedLinks = () => Object.fromEntries([...document.querySelectorAll("#details dd:has(button)")]
+  .map(list => [list.previousSibling.textContent, [...list.children].map(link => link.textContent)]));
+
+window.errors = [];
+addEventListener("error", event => errors.push(event.message));

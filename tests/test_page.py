@@ -1,31 +1,27 @@
 """The HTML page, clicked in headless Chromium."""
 
-import shutil
+import random
 from xml.etree import ElementTree
 
 import pytest
 
 import modflow
 from benchmarks import networks
-from tests.helpers import ROOT, SIZE, Net, changed_blocks, hostile_graph, torchvision_graph
-
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+from modflow.render.picture.arranging import cells, columns, frames, routing, rows
+from tests import browsers
+from tests.helpers import SIZE, Net, changed_blocks, hostile_graph, torchvision_graph
 
 
 @pytest.fixture(scope="module")
 def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    path = next(filter(None, map(shutil.which, BROWSERS)), None)
-    if path is None:
-        pytest.skip("there is no Chromium on PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path)
+    with browsers.chromium() as started:
+        yield started
 
 
 @pytest.fixture
 def show(browser, tmp_path):
-    page, trouble = browser.new_page(viewport={"width": 1440, "height": 800}, offline=True), []
-    page.add_init_script(path=ROOT / "tests" / "page_geometry.js")
+    page, trouble = browser.new_page(viewport=browsers.WINDOW, offline=True), []
+    page.add_init_script(path=browsers.GEOMETRY)
     page.on("pageerror", lambda error: trouble.append(error))
     page.on("dialog", lambda dialog: trouble.append(dialog.message))
     page.on(
@@ -89,6 +85,64 @@ def test_it_opens_on_the_whole_model_and_no_edge_crosses_a_box(show, graphs, nam
     assert names(page, ".tile") == at_start and all(page.evaluate(IN_SIGHT, ".tile"))
 
 
+def random_nesting(rng):
+    """Return a random tree of boxes, and random edges between its tiles' numbers."""
+    tiles = []
+
+    def box(depth):
+        size = {"width": rng.uniform(20, 300), "height": rng.uniform(10, 50)}
+        if depth < 3 and rng.random() < 0.3:
+            return size | {"children": [box(depth + 1) for _ in range(rng.randint(1, 5))]}
+        tiles.append(size | {"key": len(tiles)})
+        return tiles[-1]
+
+    root = {"width": 0, "height": 0, "children": [box(0) for _ in range(rng.randint(2, 12))]}
+    pairs = (sorted(rng.sample(range(len(tiles)), 2)) for _ in range(3 * len(tiles) // 2))
+    edges = [(*pair, rng.random() < 0.3) for pair in pairs]
+    return root, edges + [(len(tiles) - 1, len(tiles) - 2, False)] * (rng.random() < 0.3)
+
+
+def arranged_in_python(tree, pairs, count):
+    """Return the size of the drawing, the corners of all boxes and the points of all edges."""
+    boxes, tiles = [], {}
+
+    def cell(box):
+        boxes.append(made := cells.Cell(box["width"], box["height"]))
+        made.children = [cell(child) for child in box.get("children", ())]
+        tiles[box.get("key")] = made
+        return made
+
+    root = cell(tree)
+    edges = [cells.Edge(tiles[a], tiles[b], is_skip=is_skip) for a, b, is_skip in pairs]
+    frames.arrange(root, edges)
+    split = columns.Columns(root, 1 if any(edge.loop is root for edge in edges) else count)
+    split.place()
+    corners = [n for box in boxes[1:] for n in (box.x, box.y, box.width, box.height)]
+    points = [n for edge in edges for point in routing.route(edge, split) for n in point]
+    return [split.width, split.height, *corners, *points]
+
+
+def test_the_page_and_the_pictures_are_arranged_alike(show, resnet):
+    page = show(resnet)
+    gaps = {
+        **{"padding": cells.PADDING, "row": cells.ROW_GAP, "box": cells.GAP, "stem": cells.STEM},
+        **{"slot": cells.SLOT_GAP, "mostExtra": frames._MOST_EXTRA_GAP, "lane": columns._LANE},
+        **{"widestRow": rows._WIDEST_ROW, "costOfALane": columns._COST_OF_A_LANE},
+    }
+    assert page.evaluate("gaps => Object.keys(Object.assign(GAPS, gaps)).length", gaps) == len(gaps)
+    in_the_page = """([root, pairs, count]) => {
+      const within = box => (box.children ?? []).flatMap(child => [child, ...within(child)]);
+      const boxes = within(root), tiles = boxes.filter(box => !box.children);
+      const edges = pairs.map(([a, b, skip]) => ({ source: tiles[a], target: tiles[b], skip }));
+      arrange(root, edges, choices => choices[count - 1] ?? choices[0]);
+      const corners = boxes.map(box => [box.x, box.y, box.width, box.height]);
+      return [root.width, root.height, corners, edges.map(edge => edge.points)].flat(3);
+    }"""
+    for seed in range(200):
+        case = [*random_nesting(random.Random(seed)), seed % 4 + 1]
+        assert page.evaluate(in_the_page, case) == pytest.approx(arranged_in_python(*case)), seed
+
+
 def test_the_check_sees_an_edge_behind_a_box(show, resnet):
     page = show(resnet)
     page.evaluate("document.querySelector('.edge').setAttribute('d', view.edges[0].path + 'v90')")
@@ -98,6 +152,7 @@ def test_the_check_sees_an_edge_behind_a_box(show, resnet):
 def test_a_click_shows_details_and_lights_up_neighbours(show, resnet):
     page = show(resnet)
     page.click("#open-all")
+    page.click("#fit")
     click(page, "layer1.1.conv1")
     assert "kernel_size=(3, 3)" in page.inner_text("#details")
     assert names(page, ".tile.feeds") == resnet.producers("layer1.1.conv1")
@@ -176,6 +231,9 @@ def test_a_closed_repeat_lights_only_what_is_fed(show, llama, tmp_path):
         ("BasicBlock", 8, "layer1.0"),
         ("maxpool", 1, "bn1"),
         ("layer3.1.bn2.running_mean", 1, "layer3.1.bn2"),
+        ("layer4[1].conv2", 1, "layer4.1.conv2"),
+        ("layer2.1.bn1.run", 2, "layer2.1.bn1"),
+        ("model.conv1.weight", 1, "conv1"),
         ("'module.layer2.0.conv1.weight',", 1, "layer2.0.conv1"),
     ],
 )
@@ -193,6 +251,21 @@ def test_search(show, resnet, text, count, first):
         or page.inner_text("#results")
         or names(page, ".match, .selected")
     )
+
+
+def test_search_finds_repeats_and_never_guesses(show, llama, resnet):
+    page = show(llama)
+
+    def found(text):
+        page.fill("#search", text)
+        return [line.split()[0] for line in page.locator("#results button").all_inner_texts()]
+
+    assert found("model.layers.[0-79]") == found("80 × Llama") == ["model.layers.[0-79]"]
+    assert found("layers[5]")[0] == "model.layers.5" and "model.layers.57" not in found("layers[5]")
+    assert len(found("down_proj.weight")) == 80
+    assert found("model.layers.80.mlp.down_proj") == found("lm_head.bias") == []
+    page = show(resnet)
+    assert found("layer9.0.conv1.weight") == found("conv1.wrong") == []
 
 
 def test_the_address_holds_the_view(show, resnet):
@@ -241,6 +314,7 @@ def test_pan_zoom_pinch_and_theme(show, resnet):
 def test_colours_and_saving_the_view(show, resnet):
     page = show(resnet, color_by="macs")
     page.click("#close-all")
+    page.click("#fit")
     assert page.inner_text("#key").split()[0].startswith("macs:") and "462M" in page.inner_text(
         "#key"
     )
@@ -249,6 +323,19 @@ def test_colours_and_saving_the_view(show, resnet):
     picture = ElementTree.parse(saving.value.path()).getroot()
     (tile,) = picture.findall(".//*[@data-name='layer1']")
     assert tile[0].get("fill") == "rgba(240,112,79,1)" and "layer4" in "".join(picture.itertext())
+
+
+def test_the_saved_picture_has_the_title_and_only_what_is_in_sight(show, resnet):
+    page = show(resnet)
+    for key in "o++++":
+        page.keyboard.press(key)
+    page.evaluate("scrollToTile('layer4.0.conv2')")
+    with page.expect_download() as saving:
+        page.click("#save")
+    picture = ElementTree.parse(saving.value.path()).getroot()
+    saved = [each.get("data-name") for each in picture.iterfind(".//*[@data-name]")]
+    assert "layer4.0.conv2" in saved and "conv1" not in saved and int(picture.get("height")) < 900
+    assert next(picture.itertext()) == page.inner_text("#title")
 
 
 def source_shown(page):

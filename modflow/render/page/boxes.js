@@ -8,8 +8,6 @@
 const byId = id => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const MOST_SKIPS = 400, LONGEST_LINE = 48, TOGGLE_WIDTH = 18;
-// A module with more than this share of all nodes gets no frame, as a frame cannot span columns.
-const LARGEST_FRAME = 0.6;
 const ruler = document.createElement("canvas").getContext("2d");
 const groups = [], groupsAround = new Map();
 // For each node, its neighbours as pairs of a node's number and whether the edge is a skip.
@@ -80,7 +78,7 @@ function sized(box) {
     return ruler.measureText(shorten(line)).width;
   });
   box.width = Math.max(...widths) + (isNode(box.item) ? 16 : TOGGLE_WIDTH + 8);
-  box.height = (box.children ? 5 : 8) + 14 * box.lines.length;
+  box.height = (box.children ? 1 : 8) + 14 * box.lines.length;
   return box;
 }
 
@@ -107,7 +105,7 @@ function buildView(withSkips) {
       if (item.open) view.opened.push(item);
       if (item.items && !item.open && item.changes) return box(item, [`~ ${name}`, typed, count(item.changes, "change")]);
       if (item.items && !item.open) return box(item, [name, typed, measured || costs(item)]);
-      if (item.items && item.end - item.start > LARGEST_FRAME * data.nodes.length) return boxes(item.items, within);
+      if (item.unframed) return boxes(item.items, within);
       if (item.items) return box(item, [name, item.type], boxes(item.items, item.path));
       const lines = [name, item.type, costs(item)];
       if (item.open) return box(item, lines, boxes(item.blocks.flat(), within));
@@ -138,6 +136,17 @@ function edgesOf({ opened, standIn }, withSkips) {
   const nearest = new Map();  // There are too many skips to tell apart, so each tile keeps one.
   for (const edge of skips) if (!(nearest.get(edge.target)?.from > edge.from)) nearest.set(edge.target, edge);
   return { edges: [...direct, ...nearest.values()], leftOut: skips.length - nearest.size };
+}
+
+// Return every connection that a drawn edge stands for, as { from, to, skip }. Within a closed repeat
+// those are its counterparts in the other blocks, but not the connections from one block to another.
+function connectionsOf({ standIn }, edge) {
+  const blockOf = (repeat, node) => Math.floor((node - repeat.start) / (repeat.end - repeat.start) * repeat.blocks.length + 1e-9);
+  const crossesBlocks = (from, to) => groupsAround.get(from).some(group =>
+    group.blocks && !group.open && holds(group, to) && blockOf(group, from) !== blockOf(group, to));
+  return standIn.flatMap((tile, from) => (tile === edge.source ? targets[from] : [])
+    .filter(([to]) => standIn[to] === edge.target && !crossesBlocks(from, to))
+    .map(([to, skip]) => ({ from, to, skip })));
 }
 
 // Return an item's neighbours outside itself, from `sources` or `targets`, as [node, is a skip] pairs.

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib import resources
+from itertools import zip_longest
 from typing import Any
 
 import networkx as nx
@@ -29,7 +30,7 @@ from modflow.wording import printable, shapes_text
 Edges = dict[str, list[tuple[int, int]]]  # Pairs of positions, under "edges" and "skips".
 
 # They are joined into one script in this order, and share its global scope.
-_SCRIPTS = ("arrange", "boxes", "drawing", "panel", "camera", "page")
+_SCRIPTS = ("arrange", "boxes", "drawing", "panel", "search", "camera", "saving", "address", "page")
 _MOST_EDGES = 100_000  # If the skips would bring the edges above this, the page has no skips.
 
 
@@ -65,6 +66,7 @@ def to_html(
         },
         "nodes": [_node_data(layout, at, measure) for at in range(len(graph))],
         "modules": list(_other_modules(layout)),
+        "keys": list(_state_keys(layout).items()),
         **edges[None],
         "isDiff": any(CHANGE in facts for facts in layout.facts),
         "edgeChanges": {
@@ -121,6 +123,33 @@ def _other_modules(layout: Layout) -> Iterator[tuple[str, str, int]]:
                     if module.path and module.path not in seen:
                         seen.add(module.path)
                         yield printable(module.path), printable(module.type), position
+
+
+def _state_keys(layout: Layout) -> dict[str, int]:
+    """Return each key of the model's `state_dict` with the position of the node that stands for it.
+
+    That is the node which holds the tensor's module, or else the first that uses the weight. A
+    buffer of a container goes with the container's first node. Layers that never ran have no keys.
+    """
+    if (view := layout.view) is None:
+        return {}
+    record, keys = view.record, {}
+    holder: dict[int, int] = {}
+    user: dict[int, int] = {}
+    for position, node in reversed(list(enumerate(layout.ids))):
+        user |= dict.fromkeys(view.weights(node), position)
+        if node in view.call:
+            holder |= dict.fromkeys(record.subtree(record.calls[view.call[node]].module), position)
+    first_node = {path: position for path, _, position in _other_modules(layout)}
+    for index, module in enumerate(record.modules):
+        # Files of the first format version have only the first path of each weight.
+        paths = (record.weights[weight].path or "" for weight in module.weights)
+        names = module.names or [path.rpartition(".")[2] for path in paths]
+        for name, weight in zip_longest(names, module.weights):
+            found = holder.get(index, user.get(weight, first_node.get(module.path or "")))
+            if module.path is not None and found is not None:
+                keys[printable(f"{module.path}.{name}".removeprefix("."))] = found
+    return keys
 
 
 def _node_data(layout: Layout, at: int, measure: Measure | None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-// Drawing an arranged view as SVG, highlighting the selection, and saving the view as a picture.
+// Drawing an arranged view as SVG, and highlighting the selection.
 // Users' text is only ever set as `textContent` or as an attribute's value, so it cannot become markup.
 
 const canvas = byId("canvas"), world = byId("world");
@@ -16,7 +16,7 @@ function html(parent, tag, text = "", className = "") {
 }
 
 function onClick(element, action) {
-  element.addEventListener("click", event => { event.stopPropagation(); action(); });
+  element.addEventListener("click", event => { event.stopPropagation(); action(); rewriteAddress(); });
 }
 
 // Return the colour scale for `color_by` over the shown tiles, or null if the page has no such numbers.
@@ -42,7 +42,7 @@ function drawBox(box, layers, scale) {
   let face = box.element;
   if (isFrame) {
     face = svg(svg(layers.tiles, "g", { ...attributes, class: kind.replace("frame", "title") }), "g", { class: "handle" });
-    svg(face, "rect", { width: box.titleWidth, height: box.header });
+    svg(face, "rect", { width: box.titleWidth, height: box.header + 4 });
   } else {
     face.style.setProperty("--family", data.families[facts.family ?? "module"]);
     if (data.isDiff) face.classList.add(facts.family);
@@ -62,6 +62,16 @@ function drawBox(box, layers, scale) {
   box.children?.forEach(child => drawBox(child, layers, scale));
 }
 
+// Return the SVG path along an edge's vertical stretches, with a curve from each to the next.
+function pathOf(points) {
+  let path = `M${points[0].join(" ")}`;
+  for (let at = 2; at < points.length; at += 2) {
+    const [[fromX, fromY], [x, y]] = [points[at - 1], points[at]], half = (fromY + y) / 2;
+    if (Math.abs(x - fromX) >= 0.5) path += `V${fromY}C${fromX} ${half} ${x} ${half} ${x} ${y}`;
+  }
+  return `${path}V${points.at(-1)[1]}`;
+}
+
 // Replace the drawing. Each edge gets a wider, invisible path as well, which is easier to click.
 function drawView(view) {
   world.replaceChildren();
@@ -69,9 +79,10 @@ function drawView(view) {
   view.scale = scaleOf(view);
   view.root.children.forEach(box => drawBox(box, layers, view.scale));
   for (const edge of view.edges) {
+    edge.path = pathOf(edge.points);
     const reach = svg(layers.edges, "path", { class: "reach", d: edge.path });
     svg(reach, "title", {}, `${nameOf(edge.source.item)} → ${nameOf(edge.target.item)}`);
-    onClick(reach, () => selectEdge(edge));
+    onClick(reach, () => select(null, edge));
     edge.element = svg(layers.edges, "path", { class: edge.skip ? "edge skip" : "edge", d: edge.path });
     if (edge.change) edge.element.classList.add(edge.change);
   }
@@ -105,38 +116,4 @@ function highlight(view, item, edge, matches) {
     each.element.classList.toggle("selected", each === edge);
   }
   world.classList.toggle("has-selection", item !== null || Boolean(edge));
-}
-
-// Return the whole view as a standalone SVG file, with its styles as attributes and its key below it.
-function asPicture(view) {
-  const copy = canvas.cloneNode(true), originals = canvas.querySelectorAll("*"), { width, height } = view.root;
-  const pixel = document.createElement("canvas").getContext("2d", { willReadFrequently: true });
-  const plain = color => {  // Other programs cannot read the browser's `color(...)` notation.
-    if (!color.startsWith("color(")) return color;
-    pixel.clearRect(0, 0, 1, 1);
-    pixel.fillStyle = color;
-    pixel.fillRect(0, 0, 1, 1);
-    const [red, green, blue, alpha] = pixel.getImageData(0, 0, 1, 1).data;
-    return `rgba(${red},${green},${blue},${alpha / 255})`;
-  };
-  copy.querySelectorAll("*").forEach((element, at) => {
-    const style = getComputedStyle(originals[at]);
-    const names = { text: ["fill", "font-family", "font-size", "font-weight"], rect: ["fill", "stroke", "stroke-width", "stroke-dasharray"], path: ["fill", "stroke", "stroke-width", "stroke-dasharray"] };
-    for (const name of names[element.tagName] ?? []) element.setAttribute(name, plain(style.getPropertyValue(name)));
-    if (element.classList.contains("edge")) element.setAttribute("marker-end", "url(#tip)");
-  });
-  for (const element of copy.querySelectorAll(".reach, .toggle, .handle > rect")) element.remove();
-  copy.querySelector("#world").setAttribute("transform", "translate(0 8)");
-  const { backgroundColor, color } = getComputedStyle(document.body);
-  let x = PADDING;
-  for (const entry of byId("key").children) {
-    const style = getComputedStyle(entry), size = entry.offsetWidth;
-    svg(copy, "rect", { x, y: height + 14, width: size, height: 18, rx: 6, fill: plain(style.backgroundColor), stroke: style.borderColor });
-    svg(copy, "text", { x: x + 6, y: height + 27, fill: style.color || color, "font-size": 11, "font-family": style.fontFamily }, entry.textContent);
-    x += size + 4;
-  }
-  const size = { width: Math.ceil(Math.max(width, x)), height: Math.ceil(height + 40) };
-  for (const [name, value] of Object.entries(size)) copy.setAttribute(name, value);
-  copy.prepend(svg(copy, "rect", { ...size, fill: backgroundColor }));
-  return new XMLSerializer().serializeToString(copy);
 }

@@ -1,40 +1,62 @@
-// The page's state, and the keys and buttons that change it. The state is the selection and the open
-// groups. It is kept in the URL's fragment, here called the address, so that links and Back work.
+// The page's state, and the keys and buttons that change it. The state is the selection, the open groups,
+// the theme and the camera. Only Overview and Fit change the zoom unasked, and every other change of the
+// drawing keeps the reader's place.
 
 const MOST_AT_START = 150;  // An overview with more tiles cannot fit, and is not even arranged.
-let view, selected = null, selectedEdge = null, matches = [], matchAt = -1, overviewAddress = null;
+// The overview gives no frame to a module with more than this share of all nodes, as a frame cannot span columns.
+const LARGEST_FRAME = 0.6;
+let view, selected = null, selectedEdge = null, matches = [], matchAt = -1, chosenTheme = null;
 const changes = [...data.nodes.keys()].filter(node => data.nodes[node].sign);
+
+// Return the split into columns that fills the window best. If even that is too small to read, return
+// the single column, which is easier to scroll through.
+function bestColumns(choices) {
+  const worth = each => Math.min(1, zoomFor(each.width, each.height)) * 0.96 ** each.starts.length;
+  const best = choices.reduce((a, b) => (worth(b) > worth(a) ? b : a));
+  return zoomFor(best.width, best.height) > 0.6 ? best : choices[0];
+}
 
 function arrangedView() {
   const made = buildView(byId("skips").checked);
-  arrange(made.root, made.edges, zoomFor);
+  arrange(made.root, made.edges, bestColumns);
   return made;
 }
 
 // Arrange and draw the view. If the selected item is now hidden, select the group that hides it.
 function draw() {
+  for (const group of groups) group.unframed &&= group.open && group !== selected;
   view = arrangedView();
   drawView(view);
   showKey(view);
-  selectedEdge = null;
   if (selected !== null) selected = boxShowing(view, selected)?.item ?? null;
+  const ends = [selectedEdge?.from, selectedEdge?.to].map(node => view.standIn[node]);
+  selectedEdge = view.edges.find(edge => edge.source === ends[0] && edge.target === ends[1]) ?? null;
 }
 
-// Bring the highlights, the panel and the address up to date with the selection.
+// Make a change and draw again. The selected box stays where it is if it is visible, and otherwise the
+// box in the middle of the window does. `held` names another box to keep in its place. A drawing that has
+// shrunk enough to fit the window is shown whole.
+function redrawInPlace(change, held = null) {
+  const box = [held, selected].map(item => view.boxOf.get(item)).find(each => each && visibilityOf(each).isVisible) ?? tileInMiddle(view);
+  const tileCount = view.tiles.length;
+  change();
+  draw();
+  const after = view.boxOf.get(box.item) ?? view.standIn[startOf(box.item)];
+  move((box.x - after.x) * camera.zoom, (box.y - after.y) * camera.zoom);
+  if (view.tiles.length < tileCount && zoomFor(view.root.width, view.root.height) >= camera.zoom) panToShow(view.root);
+  keepInSight(view);
+  refresh();
+}
+
+// Bring the highlights and the panel up to date with the selection.
 function refresh() {
   highlight(view, selected, selectedEdge, matches);
   showDetails(selected, selectedEdge);
   byId("changes").value = changes.includes(selected) ? `${changes.indexOf(selected) + 1} of ${changes.length}` : count(changes.length, "change");
-  if (address() !== (location.hash || overviewAddress)) location.hash = address();
 }
 
-function select(item) {
-  [selected, selectedEdge] = [item, null];
-  refresh();
-}
-
-function selectEdge(edge) {
-  [selected, selectedEdge] = [null, edge];
+function select(item, edge = null) {
+  [selected, selectedEdge] = [item, edge];
   refresh();
 }
 
@@ -43,51 +65,50 @@ function openAround(item) {
   for (const group of groupsAround.get(item)) group.open ||= !group.blocks || startOf(item) >= endOf(group.blocks[0].at(-1));
 }
 
-// Select an item, and open, zoom and pan as needed to show it.
+// Select an item, and open and pan as needed to show it.
 function reveal(item) {
-  openAround(item);
-  // A very large module has no frame while it is open, so close it to have a box to select.
-  if (item.items && item.end - item.start > LARGEST_FRAME * data.nodes.length) item.open = false;
-  selected = item;
-  draw();
-  refresh();
-  if (camera.zoom < 0.6) zoom(0.9 / camera.zoom);
-  keepInSight(view, view.boxOf.get(selected));
+  asHistoryEntry(() => {
+    redrawInPlace(() => {
+      openAround(item);
+      [selected, selectedEdge] = [item, null];
+    });
+    keepInSight(view, view.boxOf.get(selected));
+  }, { isJump: true });
 }
 
-// Open or close a group. Then show the whole view if it stays legible, or else keep the group in place.
+// Open or close a group, and pan no further than it takes to show what is in it.
 function toggle(group) {
-  const before = view.boxOf.get(group);
-  group.open = !group.open;
-  selected = group;
-  draw();
-  const after = view.boxOf.get(group);
-  if (!after) selected = boxShowing(view, group.start).item;
-  if (zoomFor(view.root.width, view.root.height) >= Math.min(camera.zoom, LEGIBLE)) fit(view.root);
-  else if (before && after) move((before.x - after.x) * camera.zoom, (before.y - after.y) * camera.zoom);
-  refresh();
-  keepInSight(view, view.boxOf.get(selected));
+  asHistoryEntry(() => {
+    redrawInPlace(() => {
+      group.open = !group.open;
+      [selected, selectedEdge] = [group, null];
+    }, group);
+    panToShow(view.boxOf.get(group));
+    panToShow(view.standIn[group.start]);
+  });
 }
 
-// Draw again, and fit the view to the window if a `smallestZoom` is given.
-function redraw(smallestZoom) {
-  draw();
-  if (smallestZoom) fit(view.root, smallestZoom);
-  refresh();
-  keepInSight(view, view.boxOf.get(selected));
+// Opening all modules leaves each repeat as it is, since most of a large model lies in its repeats.
+function openAll() {
+  asHistoryEntry(() => redrawInPlace(() => groups.forEach(group => { group.open ||= !group.blocks; })));
 }
 
-// Open or close all modules. Repeats are closed, unless one has to show the selection.
-function setAll(open) {
-  for (const group of groups) group.open = open && !group.blocks;
-  if (open && selected !== null) openAround(selected);
-  redraw(0.7);
+function closeAll() {
+  asHistoryEntry(() => redrawInPlace(() => groups.forEach(group => { group.open = false; })));
+}
+
+function toggleSkips() {
+  if (data.hasSkips) asHistoryEntry(() => redrawInPlace(() => { byId("skips").checked = !byId("skips").checked; }));
 }
 
 // Open as many modules as leave the whole model legible in the window. A diff opens those that changed.
 function openOverview() {
   byId("skips").checked = data.showSkips;
-  if (data.isDiff) return groups.forEach(group => { group.open = Boolean(group.items && group.changes); });
+  for (const group of groups) {
+    group.unframed = Boolean(group.items) && group.end - group.start > LARGEST_FRAME * data.nodes.length;
+    group.open = Boolean(group.items && group.changes);
+  }
+  if (data.isDiff) return;
   openWhatFits(() => {
     if (buildView(false).tiles.length > MOST_AT_START) return false;
     const { width, height } = arrangedView().root;
@@ -96,14 +117,21 @@ function openOverview() {
 }
 
 function overview() {
-  openOverview();
-  redraw(LEGIBLE);
+  asHistoryEntry(() => {
+    openOverview();
+    if (selected?.open && selected.unframed) selected = null;
+    draw();
+    fit(view.root, LEGIBLE);
+    refresh();
+    keepInSight(view, view.boxOf.get(selected));
+  }, { isJump: true });
 }
 
-// Select the next tile in execution order if `by` is 1, or the previous one if it is -1.
+// Select the next tile in execution order if `by` is 1, or the previous one if it is -1. Without a
+// selection, select the first tile that is visible.
 function step(by) {
   const box = view.boxOf.get(selected), first = view.tiles.findIndex(tile => tile.chain.includes(box));
-  const tile = view.tiles[!box ? 0 : first + (box.children && by > 0 ? 0 : by)];
+  const tile = box ? view.tiles[first + (box.children && by > 0 ? 0 : by)] : view.tiles.find(each => visibilityOf(each).isVisible) ?? tileInMiddle(view);
   if (!tile) return;
   select(tile.item);
   keepInSight(view, tile);
@@ -125,16 +153,21 @@ function search() {
   matches = find(byId("search").value);
   matchAt = -1;
   byId("matches").value = byId("search").value.trim() ? `${matches.length} found` : "";
-  showMatches(matches);
+  showMatches(matches, showMatch);
   highlight(view, selected, selectedEdge, matches);
+}
+
+// Show a search result, and give its button the focus, so that keys no longer type into the field.
+function showMatch(at) {
+  matchAt = at;
+  byId("matches").value = `${at + 1} of ${matches.length}`;
+  reveal(matches[at].item);
+  (byId("results").querySelectorAll("button")[at] ?? byId("results")).focus();
 }
 
 // Show the next search result if `by` is 1, or the previous one if it is -1.
 function nextMatch(by) {
-  if (!matches.length) return;
-  matchAt = (Math.max(matchAt, by < 0 ? 0 : -1) + by + matches.length) % matches.length;
-  byId("matches").value = `${matchAt + 1} of ${matches.length}`;
-  reveal(matches[matchAt].item);
+  if (matches.length) showMatch((Math.max(matchAt, by < 0 ? 0 : -1) + by + matches.length) % matches.length);
 }
 
 // Show the next change of a diff after the selection if `by` is 1, or the previous one if it is -1.
@@ -157,75 +190,57 @@ function save() {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-function setTheme(dark) {
-  document.documentElement.dataset.theme = dark ? "dark" : "light";
-}
-
-// Return the address for the current state, such as `#open=0-2_5&select=conv1`. `open` has ranges of
-// the open groups' numbers.
-function address() {
-  const runs = [];
-  for (const { number } of groups.filter(group => group.open)) {
-    if (runs.at(-1)?.[1] === number - 1) runs.at(-1)[1] = number; else runs.push([number, number]);
-  }
-  const parts = { open: runs.map(([first, last]) => (first === last ? first : `${first}-${last}`)).join("_") };
-  if (byId("skips").checked) parts.skips = "on";
-  if (selected !== null) parts.select = nameOf(selected);
-  if (selected !== null && !isNode(selected)) parts.group = selected.number;  // A module may be called twice.
-  return `#${new URLSearchParams(parts)}`;
-}
-
-// Set the state from the address and draw it. An address without `open` shows the overview.
-function followAddress() {
-  const parts = new URLSearchParams(location.hash.slice(1)), name = parts.get("select");
-  if (parts.has("open")) {
-    const runs = parts.get("open").split("_").filter(Boolean).map(run => run.split("-").map(Number));
-    for (const group of groups) group.open = runs.some(run => run[0] <= group.number && group.number <= run.at(-1));
-    byId("skips").checked = parts.has("skips") && data.hasSkips;
-  } else {
-    openOverview();
-  }
-  const named = [groups[parts.get("group")], ...data.nodes.keys(), ...groups].find(item => item !== undefined && nameOf(item) === name);
-  selected = named ?? null;
-  if (selected !== null) openAround(selected);
-  draw();
-  // Writing the address in its usual form must not add a step to the history.
-  if (location.hash) history.replaceState(null, "", address()); else overviewAddress = address();
-  fit(view.root, LEGIBLE);
-  refresh();
-  keepInSight(view, view.boxOf.get(selected));
+// Set the theme to "light" or "dark", or to the system's if it is null.
+function setTheme(theme) {
+  chosenTheme = theme;
+  document.documentElement.dataset.theme = theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
 }
 
 const KEYS = {
   ArrowUp: () => move(0, 60), ArrowDown: () => move(0, -60),
   ArrowLeft: () => move(60, 0), ArrowRight: () => move(-60, 0),
   "+": () => zoom(1.25), "=": () => zoom(1.25), "-": () => zoom(0.8),
-  j: () => step(1), k: () => step(-1), f: () => fit(view.root), h: overview,
-  o: () => setAll(true), c: () => setAll(false), s: () => byId("skips").click(),
-  t: () => setTheme(document.documentElement.dataset.theme !== "dark"), "/": () => byId("search").select(),
-  n: () => nextChange(1), p: () => nextChange(-1), Escape: clear, Enter: openSelected, Backspace: closeSelected,
+  j: () => step(1), k: () => step(-1), f: () => fit(view.root), h: overview, o: openAll, c: closeAll, s: toggleSkips,
+  t: () => setTheme(document.documentElement.dataset.theme === "dark" ? "light" : "dark"), "/": () => byId("search").select(),
+  n: () => (matches.length ? nextMatch : nextChange)(1), p: () => (matches.length ? nextMatch : nextChange)(-1),
+  Escape: clear, Enter: openSelected, Backspace: closeSelected,
 };
-const BUTTONS = { overview, "open-all": KEYS.o, "close-all": KEYS.c, "zoom-in": KEYS["+"], "zoom-out": KEYS["-"], fit: KEYS.f, save, theme: KEYS.t,
-  "next-change": KEYS.n, "previous-change": KEYS.p };
+const BUTTONS = { overview, "open-all": openAll, "close-all": closeAll, "zoom-in": KEYS["+"], "zoom-out": KEYS["-"], fit: KEYS.f, save, theme: KEYS.t,
+  "next-change": () => nextChange(1), "previous-change": () => nextChange(-1) };
+
+function onKey(event) {
+  const { key, target } = event, isTyping = target === byId("search") && key !== "Escape";
+  const isOnShownResult = target === (byId("results").querySelectorAll("button")[matchAt] ?? byId("results"));
+  if (key === "Enter" && (isTyping || isOnShownResult)) {
+    nextMatch(event.shiftKey ? -1 : 1);
+  } else if (isTyping || !KEYS[key] || event.ctrlKey || event.metaKey || event.altKey || (key === "Enter" && target.tagName === "BUTTON")) {
+    return;
+  } else {
+    if (isOnShownResult) canvas.focus();
+    KEYS[key]();
+  }
+  event.preventDefault();
+  if (event.repeat) rewriteAddressSoon(); else rewriteAddress();
+}
 
 function listen() {
-  listenToPointers();
+  listenToPointers(rewriteAddressSoon);
   canvas.addEventListener("click", () => select(null));
-  document.addEventListener("keydown", event => {
-    if (event.target === byId("search") && event.key !== "Escape") {
-      if (event.key === "Enter") nextMatch(event.shiftKey ? -1 : 1);
-    } else if (KEYS[event.key] && !event.ctrlKey && !event.metaKey && !event.altKey) {
-      if (event.key === "Enter" && event.target.tagName === "BUTTON") return;  // Enter presses a focused button.
-      event.preventDefault();
-      KEYS[event.key]();
-    }
-  });
+  document.addEventListener("keydown", onKey);
   // After a click with the mouse, the keys belong to the graph again.
-  document.addEventListener("click", event => { if (event.detail && event.target.tagName === "BUTTON") canvas.focus(); });
+  document.addEventListener("click", event => {
+    if (event.target.tagName !== "BUTTON") return;
+    if (event.detail) canvas.focus();
+    rewriteAddress();
+  });
+  canvas.addEventListener("click", rewriteAddress);
   for (const [id, action] of Object.entries(BUTTONS)) byId(id).onclick = action;
   byId("search").oninput = search;
-  byId("skips").onchange = () => redraw(Math.min(camera.zoom, LEGIBLE));
-  addEventListener("hashchange", () => { if ((location.hash || overviewAddress) !== address()) followAddress(); });
+  byId("skips").onchange = () => {  // The history needs the state before the tick.
+    byId("skips").checked = !byId("skips").checked;
+    toggleSkips();
+  };
+  addEventListener("popstate", followAddress);
   addEventListener("resize", () => keepInSight(view, view.boxOf.get(selected)));
 }
 
@@ -237,7 +252,6 @@ function start() {
   byId("skips").disabled = !data.hasSkips;
   byId("stepper").hidden = !data.isDiff;
   byId("skips").parentElement.hidden = data.isDiff;
-  setTheme(matchMedia("(prefers-color-scheme: dark)").matches);
   listen();
   followAddress();
 }

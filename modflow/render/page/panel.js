@@ -3,8 +3,8 @@
 const MOST_LISTED = 200;
 
 // Add a button that selects an item and brings it into sight.
-function link(parent, item, text = nameOf(item)) {
-  html(parent, "button", text).onclick = () => reveal(item);
+function link(parent, item) {
+  html(parent, "button", nameOf(item)).onclick = () => reveal(item);
 }
 
 // Show the facts and neighbours of the selected item, or the two ends of the selected edge.
@@ -21,8 +21,11 @@ function showDetails(item, edge) {
     for (const node of nodes) link(entry, node);
   };
   if (edge) {
-    links("From", [edge.from], "feeds");
-    links("To", [edge.to], "fed");
+    const all = connectionsOf(view, edge), own = all.filter(each => each.skip === edge.skip);
+    const ends = (connections, end) => [...new Set(connections.map(each => each[end]))].sort((a, b) => a - b);
+    const sides = [["From", "from", "feeds"], ["To", "to", "fed"]];
+    for (const [name, end, style] of sides) links(name, ends(own, end), style);
+    for (const [name, end, style] of sides) links(`${name}, through skips`, ends(all, end).filter(node => !own.some(each => each[end] === node)), style);
   }
   if (item === null) return;
   const node = factsOf(item);
@@ -46,39 +49,22 @@ function showDetails(item, edge) {
   }
 }
 
-// Return the nodes and modules whose path, class or alias contains the text, exact paths first.
-// If there is none, take the text for a state_dict key such as `module.conv1.weight`, and return
-// the module with the longest path in that key.
-function find(text) {
-  const wanted = text.trim().replace(/^["']|["'],?$/g, "").toLowerCase();
-  if (!wanted) return [];
-  const framed = new Set(groups.map(group => group.path));
-  const known = [
-    ...data.nodes.map((node, item) => ({ item, name: node.id, type: node.type ?? "", more: node.aliases ?? "" })),
-    ...groups.filter(group => group.items).map(item => ({ item, name: item.path, type: item.type })),
-    ...data.modules.filter(([name]) => !framed.has(name)).map(([name, type, item]) => ({ item, name, type })),
-  ];
-  const found = known.filter(({ name, type, more = "" }) => `${name}\n${type}\n${more}`.toLowerCase().includes(wanted));
-  if (found.length) {
-    const isExact = match => match.name.toLowerCase() === wanted;
-    return found.sort((a, b) => isExact(b) - isExact(a) || startOf(a.item) - startOf(b.item) || endOf(b.item) - endOf(a.item));
-  }
-  const holders = known.filter(({ name }) => `.${wanted}`.includes(`.${name.toLowerCase()}.`));
-  return holders.sort((a, b) => b.name.length - a.name.length).slice(0, 1);
-}
-
-function showMatches(matches) {
+// List the search results. A click on one calls `onChosen` with its index.
+function showMatches(matches, onChosen) {
   const list = byId("results");
   list.replaceChildren();
   if (matches.length) html(list, "h2", "Found");
-  for (const { item, name, type } of matches.slice(0, MOST_LISTED)) {
-    link(list, item, `${name}  ${type}${name === nameOf(item) ? "" : `, in ${nameOf(item)}`}`);
-  }
+  matches.slice(0, MOST_LISTED).forEach(({ item, name, type }, at) => {
+    const text = `${name}  ${type}`.trimEnd() + (`${name}.`.startsWith(`${nameOf(item)}.`) ? "" : `, in ${nameOf(item)}`);
+    html(list, "button", text).onclick = () => onChosen(at);
+  });
   if (matches.length > MOST_LISTED) html(list, "p", `and ${matches.length - MOST_LISTED} more`);
 }
 
-// Explain the colours of a view, and say which edges it leaves out.
+// Explain the colours of a view, say which edges it leaves out, and offer to close the unframed modules.
 function showKey(view) {
+  byId("unframed").replaceChildren();
+  for (const group of view.opened.filter(each => each.unframed)) html(byId("unframed"), "button", `Close ${group.path}`).onclick = () => toggle(group);
   const key = byId("key"), swatch = (text, look) => Object.assign(html(key, "span", text).style, look);
   key.replaceChildren();
   if (view.scale) {
