@@ -23,6 +23,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("path", WITH_EXAMPLES, ids=lambda path: str(path.relative_to(ROOT)))
 def test_docstrings(path):
     name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
@@ -54,15 +59,31 @@ def test_shell_examples(page, tmp_path, monkeypatch, capsys):
 def test_the_readmes_first_command_prints_what_is_shown(capsys):
     pytest.importorskip("torchvision")
     assert main(shlex.split(blocks(PAGES[0], "sh")[0].rpartition("bin/modflow ")[2])) == 0
-    assert doctest.OutputChecker().check_output(
-        blocks(PAGES[0], "text")[0], capsys.readouterr().out, FLAGS
-    )
+    shown = blocks(PAGES[0], "pycon")[0].partition(">>> print(graph)\n")[2]
+    assert doctest.OutputChecker().check_output(shown, capsys.readouterr().out, FLAGS)
+
+
+def test_the_readmes_further_jobs_run(resnet18, resnet, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"modflow": modflow, "torchvision": pytest.importorskip("torchvision")}
+    names.update(model=resnet18, graph=resnet)
+    exec(blocks(PAGES[0], "python")[0], names)
+    assert names["smaller"].fc.in_features == 256 and (tmp_path / "net.svg").exists()
+
+
+def test_the_line_for_pandas_gives_a_row_for_each_node(resnet):
+    names = {"pandas": pytest.importorskip("pandas"), "graph": resnet}
+    exec(blocks(ROOT / "docs" / "formats.md", "python")[0], names)
+    assert list(names["table"].index) == list(resnet)
+    assert names["table"]["macs"].sum() == 1_814_073_344
 
 
 def test_links_lead_somewhere_and_every_name_is_documented():
     for page in PAGES:
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"
+        for link in re.findall(r"\]\((?!http)([^)]+)", page.read_text("utf-8")):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, link)
     members = [*vars(modflow.LayerGraph), *vars(modflow.Trace)]
     methods = [name for name in members if not name.startswith("_")]
     for names, page in (([*modflow.__all__, *methods], "api.md"), (COMMANDS, "command.md")):

@@ -102,6 +102,14 @@ def test_an_object_that_holds_modules():
         traced.extract("encoder")
 
 
+def test_a_function_that_belongs_to_no_python_module():
+    layer = nn.Linear(4, 4)
+    function = eval("lambda x: layer(x)", {"layer": layer})
+    assert function.__module__ is None
+    graph = modflow.layer_graph(function, (1, 4), modules={"fc": layer})
+    assert list(graph) == ["<input:x>", "fc", "<output>"]
+
+
 def test_a_function_that_needs_no_argument_is_given_none():
     net = nn.Linear(4, 2)
     graph = modflow.layer_graph(lambda count=3: net(torch.ones(count, 4)), modules={"net": net})

@@ -94,7 +94,8 @@ def _may_hold_modules(value: Any) -> bool:
 def _make_holder(function: Callable[..., Any], owner: Any, held: Mapping[str, Any]) -> Holder:
     """Return a `Holder` that is named after `owner`, calls `function` and contains `held`."""
     name = getattr(owner, "__name__", type(owner).__name__)
-    holder: Holder = _register_all(type(name, (Holder,), {"__module__": owner.__module__})(), held)
+    origin = getattr(owner, "__module__", None) or "__main__"  # A function from `exec` has none.
+    holder: Holder = _register_all(type(name, (Holder,), {"__module__": origin})(), held)
     # The tracer restores whatever a module's attributes reach, so `_reached` protects these too.
     vars(holder).update(forward=function, _reached=[owner, *_optimizers_of(function)])
     return holder
