@@ -1,6 +1,7 @@
 """Draw the zoo and measure each picture: python -m benchmarks.pictures [GLOB ...]
 
-It reads the SVG files alone. Exits with 1 if one is illegible or a line crosses a box or text.
+It reads the SVG files alone. Exits with 1 if one is illegible, if a line crosses a box or text, or
+if a model's text tree is wider than 110 columns.
 """
 
 import argparse
@@ -75,7 +76,8 @@ def check(name):
     with tempfile.TemporaryDirectory() as folder:
         start = time.process_time()
         graph.save(path := Path(folder) / "net.svg")
-        return {"seconds": time.process_time() - start, **measure(path)}
+        found = {"seconds": time.process_time() - start, **measure(path)}
+    return {**found, "tree": max(map(len, graph.to_text(style="tree").splitlines()))}
 
 
 def main():
@@ -85,12 +87,12 @@ def main():
     options = parser.parse_args()
     names, measured, faults = catalog.matching(options.globs), [], 0
     for name, found in over_zoo(check, names, options.jobs, batch=60):
-        if isinstance(found, str) or found["names"] < 6 or found["crossed"]:
+        if isinstance(found, str) or found["names"] < 6 or found["crossed"] or found["tree"] > 110:
             print(f"{name}: {found}", flush=True)
             faults += 1
         measured += [] if isinstance(found, str) else [found]
-    print(f"{len(names) - faults} of {len(names)} are legible, with no line across a box or text")
-    for key in ("names", "width", "boxes", "seconds"):
+    print(f"{len(names) - faults} of {len(names)} are legible, uncrossed, and have a narrow tree")
+    for key in ("names", "width", "boxes", "seconds", "tree"):
         values = [found[key] for found in measured]
         print(
             f"{key}: {min(values):.2f} to {max(values):.2f}, median {statistics.median(values):.2f}"
