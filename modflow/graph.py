@@ -87,6 +87,7 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
         width: int | None = None,
         color: bool = False,
         ascii_only: bool = False,
+        skips: bool = True,
     ) -> str:
         """Return the graph as text.
 
@@ -94,11 +95,13 @@ class LayerGraph(nx.DiGraph):  # type: ignore[type-arg]
             style: "flow" draws lanes, "tree" indents branches, and "modules" follows
                 `print(model)`.
             collapse: Whether repeated blocks are shown once; None does so when the text is long.
-            width: The most columns a line may take; None aims at 100, but never cuts a name.
+            width: The most columns a line may take; None aims at 100, or at 110 for a tree, but
+                never cuts a name.
             color: Whether to colour the text with ANSI escape codes.
             ascii_only: Whether to draw with ASCII characters instead of Unicode ones.
+            skips: Whether to show skip connections, as in `add ← bn1`.
         """
-        return terminal.to_text(self, self._view, style, collapse, width, color, ascii_only)
+        return terminal.to_text(self, self._view, style, collapse, width, color, ascii_only, skips)
 
     def save(
         self,

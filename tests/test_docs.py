@@ -72,7 +72,8 @@ def test_the_readmes_further_jobs_run(resnet18, resnet, tmp_path, monkeypatch):
 
 
 def test_the_line_for_pandas_gives_a_row_for_each_node(resnet):
-    names = {"pandas": pytest.importorskip("pandas"), "graph": resnet}
+    pytest.importorskip("pandas")
+    names = {"graph": resnet}
     exec(blocks(ROOT / "docs" / "formats.md", "python")[0], names)
     assert list(names["table"].index) == list(resnet)
     assert names["table"]["macs"].sum() == 1_814_073_344

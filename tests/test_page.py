@@ -268,6 +268,20 @@ def test_search_finds_repeats_and_never_guesses(show, llama, resnet):
     assert found("layer9.0.conv1.weight") == found("conv1.wrong") == []
 
 
+def test_an_empty_graph_opens(show, resnet):
+    page = show(resnet.subgraph([]))
+    assert "0 layers" in page.inner_text("#title") and not names(page, ".tile")
+
+
+def test_resizing_does_not_jump_back_to_the_selection(show, resnet):
+    page = show(resnet)
+    page.keyboard.press("j")
+    page.evaluate("zoom(4); keepInSight(view, view.tiles.at(-1))")
+    camera = page.evaluate("camera")
+    page.evaluate("dispatchEvent(new Event('resize'))")
+    assert page.evaluate("camera") == camera
+
+
 def test_the_address_holds_the_view(show, resnet):
     page = show(resnet)
     at_start = names(page, ".tile")

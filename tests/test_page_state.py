@@ -81,7 +81,9 @@ def test_the_place_and_the_zoom_are_kept(at_layer4, actions):
     assert place(at_layer4).expected == before
 
 
-@pytest.mark.parametrize("actions", ["c", "#close-all o", "j Backspace", "j Backspace Enter", "j k"])
+@pytest.mark.parametrize(
+    "actions", ["c", "#close-all o", "j Backspace", "j Backspace Enter", "j k"]
+)
 def test_the_zoom_is_kept_and_the_same_stage_stays_in_sight(at_layer4, actions):
     zoom = at_layer4.value("camera.zoom")
     run(at_layer4, actions)

@@ -2,6 +2,7 @@
 
 import io
 import re
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -90,7 +91,7 @@ def test_a_tap_on_every_layer_does_not_make_the_tree_wide():
 
 
 def skips(graph, **options):
-    return re.findall(r"\w+ ← [^,\n]+", graph.to_text(**options))
+    return re.findall(r"[\w×]+ ← [^,\n]+", graph.to_text(**options))
 
 
 @pytest.mark.parametrize(
@@ -100,6 +101,7 @@ def skips(graph, **options):
         (lambda m, x: m.c(m.b(y := m.a(x)).add_(y.relu())), ["add ← a"]),
         (lambda m, x: m.b(m.a(x)).sigmoid() * x, ["mul ← <input:x>"]),
         (lambda m, x: torch.cat([x, y := m.a(x), m.b(y)]), ["cat ← <input:x> & a"]),
+        (lambda m, x: m.c(m.b(y := m.a(x)) + y + y), ["add×2 ← a"]),
         (lambda m, x: m.c(m.a(x) + m.b(x)), []),  # The lanes show both.
         (lambda m, x: m.b((y := m.a(x)) * y.sigmoid() + torch.ones(4)), []),
     ],
@@ -108,6 +110,29 @@ def test_an_op_that_joins_a_hidden_edge_names_its_source(body, expected):
     graph = modflow.layer_graph(Net(body), SIZE)
     assert skips(graph) == skips(graph, style="tree") == expected
     assert skips(graph, width=40) == expected and skips(graph.view(reduce=False)) == []
+
+
+def test_a_rolled_view_keeps_the_skips_of_later_calls(tmp_path):
+    graph = modflow.layer_graph(Net(lambda m, x: m.c((y := m.a(x)) + m.a(m.b(y)))), SIZE)
+    assert skips(graph) == ["add ← a"] and skips(graph.view(roll=True)) == ["skip ← a"]
+    if find_spec("pygraphviz"):
+        graph.view(roll=True).save(tmp_path / "net.svg")
+
+
+def test_skips_can_be_turned_off_and_follow_edits():
+    graph = modflow.layer_graph(Net(lambda m, x: m.c(m.b(y := m.a(x)) + y)), SIZE)
+    assert skips(graph, skips=False) == [] and "add ← a" not in graph.reverse().to_text()
+    graph.remove_edge("b", "c")
+    assert skips(graph) == ["add ← a"]
+    graph.remove_edge("a", "b")
+    assert skips(graph) == []
+
+
+@pytest.mark.parametrize("style", ["flow", "tree"])
+def test_a_repeat_says_that_each_block_reads_the_encoder(style):
+    model = nn.Transformer(8, 2, dim_feedforward=16, batch_first=True)
+    text = modflow.layer_graph(model, [(1, 3, 8)] * 2).to_text(style, width=200)
+    assert re.findall(r"[\w.]+ → \w+ of each", text) == ["encoder.norm → multihead_attn of each"]
 
 
 def test_skips_in_real_models(resnet, llama):

@@ -140,7 +140,8 @@ def _torchvision_builder(name: str, arguments: dict[str, Any]) -> Callable[[], A
 def _published_size(weights: Any, model: Any) -> tuple[int, ...] | None:
     """Return the input shape that a torchvision model's weights were evaluated at, if they say.
 
-    The models for detection and optical flow take any size, and publish none.
+    A video model gets `_CLIP_FRAMES` frames. The models for detection and optical flow take any
+    size, and publish none.
     """
     preset = weights.transforms()
     size = getattr(preset, "crop_size", None) or getattr(preset, "resize_size", None)

@@ -86,14 +86,19 @@ def _counted(ops: Sequence[str]) -> list[str]:
     runs = [(name, len(list(run))) for name, run in groupby(ops)]
     if len(runs) > 8:
         runs = list(Counter(ops).items())
-    return [name if count == 1 else f"{name}×{count}" for name, count in runs]
+    texts = []
+    for name, count in runs:
+        op, arrow, sources = name.partition(" ← ")
+        texts.append(name if count == 1 else f"{op}×{count}{arrow}{sources}")
+    return texts
 
 
 def brief_ops_texts(ops: Sequence[str], rearranging: Container[str]) -> list[str]:
     """Return ever shorter texts for a list of ops, of which a caller takes the first that fits.
 
-    The ops that only rearrange values go first, and from a list of more than three at once. The
-    others then go from the end, and "…" marks that. No op is cut, and one with a `←` always stays.
+    The ops that only rearrange values are dropped first, and a list of more than three ops never
+    shows them. Then ops are dropped from the end, and "…" marks that. No op is cut in the middle,
+    and one that names a skip with `←` always stays.
     """
     major = [name for name in ops if name not in rearranging]
     texts = [ops_text(major if major and len(ops) > 3 else ops), ops_text(major)]

@@ -44,7 +44,8 @@ class Layout:
         every_block: Whether to look for repeats inside a repeat's later blocks too, for an output
             in which the reader can open those.
         title: A title to use instead of the graph's own.
-        skips: Whether to show skip connections, be they edges of the graph or hidden in it.
+        skips: Whether to show skip connections. In an unreduced graph those are the edges with
+            `skip=True`, and in a reduced graph they come from `hidden_skips`.
     """
 
     def __init__(
@@ -112,15 +113,45 @@ class Layout:
 
     @cached_property
     def _skips(self) -> dict[int, list[Skip]]:
-        """The hidden skips that join in each node, without those that the user has cut off."""
+        """The hidden skips that join in each node.
+
+        If the user has removed nodes or edges, a skip is left out unless both of its ends are
+        still there and connected.
+        """
+        graph = self.graph
+        if self.view is None or not self.shows_skips:
+            return {}
+        lost_an_edge = any(
+            a in graph and b in graph and not graph.has_edge(a, b) for a, b in self.view.edges
+        )
         found: dict[int, list[Skip]] = {}
-        for skip in hidden_skips(self.view) if self.view and self.shows_skips else ():
-            sources = tuple(source for source in skip.sources if source in self.position)
-            if sources and skip.target in self.position:
-                found.setdefault(self.position[skip.target], []).append(
-                    skip._replace(sources=sources)
-                )
+        for skip in (skip for skip in hidden_skips(self.view) if skip.target in graph):
+            if sources := tuple(
+                source
+                for source in skip.sources
+                if source in graph and (not lost_an_edge or nx.has_path(graph, source, skip.target))
+            ):
+                target = self.position[skip.target]
+                found.setdefault(target, []).append(skip._replace(sources=sources))
         return found
+
+    def _skips_into_each(self, repeat: Repeat) -> set[tuple[int, int]]:
+        """Return the edges into a repeat's first block that are hidden skips in all later blocks.
+
+        A decoder's cross-attention is an example. The encoder feeds it in every block, but the
+        reduction keeps only the first of those edges.
+        """
+
+        def has_skip(source: str, target: int) -> bool:
+            return any(source in skip.sources for skip in self._skips.get(target, ()))
+
+        return {
+            (self.position[source], at)
+            for at in range(repeat.start, repeat.start + repeat.size)
+            for source in self.graph.pred[self.ids[at]]
+            if self.position[source] < repeat.start
+            and all(has_skip(source, x) for x in range(at + repeat.size, repeat.end, repeat.size))
+        }
 
     def edge_changes(self) -> dict[tuple[int, int], str]:
         """Return "added" or "removed" for each shown edge of a diff that only one model has."""
@@ -196,10 +227,18 @@ class Layout:
         return [*own, *ops.values()]
 
     def _sources_text(self, position: int, number: int, within: str) -> str:
-        """Name the sources of a node's nth skip, in a way that holds for all its copies."""
+        """Name the sources of a node's nth skip, in a way that holds for all its copies.
+
+        In a repeat, the first block's skip may start at `embed`, and the second block's at the end
+        of the first. That source is called "block input". If the second block's skip starts at yet
+        another node outside the repeat, the source is called "embed in the first block".
+        """
         sources = self._skips[position][number].sources
         repeat = (self.around[position] or [None])[-1]
-        later = self._skips.get(position + repeat.size, ())[number:] if repeat else ()
+        of_second_block = self._skips.get(position + repeat.size, ())[number:] if repeat else ()
+        counterparts = next((skip.sources for skip in of_second_block), sources)
+        if len(counterparts) != len(sources):
+            counterparts = sources
 
         def name(source: str, in_next_block: str) -> str:
             at, other = self.position[source], self.position[in_next_block]
@@ -207,8 +246,7 @@ class Layout:
                 return relative(source, within)
             return "block input" if other >= repeat.start else f"{source} in the first block"
 
-        others = later[0].sources if later and len(later[0].sources) == len(sources) else sources
-        names = list(dict.fromkeys(map(name, sources, others)))
+        names = list(dict.fromkeys(map(name, sources, counterparts)))
         if len(names) > _MOST_SOURCES:
             names = [names[-1], f"{len(names) - 1} more"]
         return " & ".join(names)
@@ -300,7 +338,7 @@ class Layout:
         if between_blocks:
             remarks += phrases(repeat.to_next - repeat.to_all_later, "{} → {} of the next")
         remarks += phrases(repeat.to_all_later, "{} → {} of all later ones")
-        remarks += phrases(repeat.into_each, "{} → {} of each")
+        remarks += phrases(repeat.into_each | self._skips_into_each(repeat), "{} → {} of each")
         remarks += phrases(repeat.out_of_each, "{} of each → {}")
         if repeat.epilogue and self.view:
             remarks.append(f"then {ops_text(op_names(self.view.record, repeat.epilogue))}")

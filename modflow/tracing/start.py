@@ -190,7 +190,8 @@ def _with_decoder_ids(
         return failed
     outcome = attempt(replace(given, kwargs=given.kwargs | {"decoder_input_ids": ids}))
     facts = run_facts(outcome.graph)
-    if outcome.error and len(facts.nodes) <= len(run_facts(failed.graph).nodes) + 1:
+    nodes_without_ids = len(facts.nodes) - 1  # The new input is a node itself.
+    if outcome.error and nodes_without_ids <= len(run_facts(failed.graph).nodes):
         return failed
     facts.notes.insert(0, f"modflow added decoder_input_ids of shape {tuple(ids.shape)}")
     return outcome

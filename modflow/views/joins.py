@@ -15,7 +15,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from modflow.views.reduce import sources
-from modflow.views.view import View, op_groups
+from modflow.views.view import View, op_groups, op_names
 
 
 class Skip(NamedTuple):
@@ -39,16 +39,40 @@ def hidden_skips(view: View) -> list[Skip]:
     node_of = {step: node for node, step in view.step.items()}
     implied: dict[int, list[int]] = {}
     for _ in sources(view.steps, node_of, reduce=True, implied=implied):
-        pass
+        pass  # The sweep is run only to fill `implied`.
+    # For each step, the node that shows it and the index among that node's ops.
     places: dict[int, tuple[str, int | None]] = {}
     for node, hosted in view.hosted.items():
-        if view.record.steps[view.step[node]].kind != "output":  # That only collects tensors.
+        if view.record.steps[view.step[node]].kind != "output":  # An output is not a join.
             places[view.step[node]] = node, None
         if not implied.keys().isdisjoint(hosted):
             for at, (_, steps) in enumerate(op_groups(view.record, hosted)):
                 places.update(dict.fromkeys(steps, (node, at)))
-    return [
+    skips = [
         Skip(tuple(node_of[source] for source in found), *places[step])
         for step, found in implied.items()
         if step in places
     ]
+    return _rolled(view, skips) if view.options.roll else skips
+
+
+def _rolled(view: View, skips: list[Skip]) -> list[Skip]:
+    """Return the skips with each layer named by its first call, as in a rolled view.
+
+    A rolled node lists the ops of its first call. If a later call has other ops, its skips
+    therefore join in the node itself.
+    """
+    first_call: dict[str, str] = {}
+    shown = {node: node for node in view.step}
+    for node, call in view.call.items():
+        if (path := view.record.module_of(call).path) is not None:
+            shown[node] = first_call.setdefault(path, node)
+
+    def ops(node: str) -> list[str]:
+        return op_names(view.record, view.hosted[node])
+
+    merged: dict[tuple[str, int | None], dict[str, None]] = {}
+    for found, target, op in skips:
+        place = shown[target], op if ops(target) == ops(shown[target]) else None
+        merged.setdefault(place, {}).update(dict.fromkeys(shown[source] for source in found))
+    return [Skip(tuple(found), *place) for place, found in merged.items()]

@@ -123,9 +123,10 @@ class Outline:
     def open_each_kind(self, opened: set[int], fits: Callable[[set[int]], bool]) -> None:
         """Add calls to `opened`, so that each main kind of block is open in one place.
 
-        A kind is a class with the classes of its children. The place is a run of sibling calls of
-        that kind with equally many parameters, since a picture shows such a run once. The kinds
-        that hold the most layers come first. `fits` is as in `open_while`.
+        A kind is a class together with the classes of its children, whatever their sizes and
+        number. Sibling calls of one kind with equally many parameters are opened together, since a
+        picture shows them once, as a repeat. The kinds that hold the most layers are opened first.
+        `fits` is as in `open_while`.
         """
         kinds = {at: self._kind(at) for at in self._children if at}
         layers: Counter[Hashable] = Counter()

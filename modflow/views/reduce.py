@@ -50,8 +50,8 @@ def sources(
     transitive reduction.
 
     Args:
-        implied: If given, it gets an entry for each node at which sources are left out, kept or
-            not. The entry has the last such source on the way from each of the node's producers.
+        implied: An output argument. It maps each node at which the reduction drops sources to the
+            latest dropped source on each incoming path. That node need not be a kept one.
     """
     order: list[N] = []
     # Each node's `nearest` and `behind`, both in terms of positions in `order`. An entry is freed

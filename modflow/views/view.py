@@ -34,6 +34,7 @@ class View:
         call: The index of the call, for each layer or closed call.
         hosted: The ops that are folded into each node.
         inside: The steps inside each closed call.
+        edges: The edges of a reduced view as it was built, by which a user's edits can be told.
     """
 
     record: Record
@@ -44,6 +45,7 @@ class View:
     call: dict[str, int] = field(default_factory=dict)
     hosted: dict[str, list[int]] = field(default_factory=dict)
     inside: dict[str, list[int]] = field(default_factory=dict)
+    edges: list[tuple[str, str]] = field(default_factory=list)
 
     def weights(self, node: str) -> set[int]:
         """Return the weights that make up a node's parameter count."""
@@ -116,6 +118,7 @@ def build(
     )
     if options.roll:
         into.update(roll(result))
+    view.edges.extend(into.edges if options.reduce else ())
 
     params, trainable = record.count(weights := record.weights_under(0))
     into.graph.update(name=record.name, params=params, trainable=trainable, **vars(options))

@@ -63,7 +63,8 @@ function asHistoryEntry(action, { isJump = false } = {}) {
 function followAddress() {
   clearTimeout(pendingRewrite);
   const parts = new URLSearchParams(location.hash.slice(1)), name = parts.get("select");
-  const keptPlace = view && history.state?.jumps === jumps && JSON.stringify(camera) !== cameraOnArrival ? placeInMiddle(view) : null;
+  const crossesNoJump = history.state?.jumps === jumps, pannedSinceArrival = JSON.stringify(camera) !== cameraOnArrival;
+  const keptPlace = view && crossesNoJump && pannedSinceArrival ? placeInMiddle(view) : null;
   if (!view || !history.state) setTheme(["light", "dark"].find(theme => theme === parts.get("theme")) ?? chosenTheme);
   jumps = history.state?.jumps ?? jumps + 1;
   if (parts.has("open")) {

@@ -141,7 +141,7 @@ function edgesOf({ opened, standIn }, withSkips) {
 // Return every connection that a drawn edge stands for, as { from, to, skip }. Within a closed repeat
 // those are its counterparts in the other blocks, but not the connections from one block to another.
 function connectionsOf({ standIn }, edge) {
-  const blockOf = (repeat, node) => Math.floor((node - repeat.start) / (repeat.end - repeat.start) * repeat.blocks.length + 1e-9);
+  const blockOf = (repeat, node) => Math.floor((node - repeat.start) * repeat.blocks.length / (repeat.end - repeat.start));
   const crossesBlocks = (from, to) => groupsAround.get(from).some(group =>
     group.blocks && !group.open && holds(group, to) && blockOf(group, from) !== blockOf(group, to));
   return standIn.flatMap((tile, from) => (tile === edge.source ? targets[from] : [])

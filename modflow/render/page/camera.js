@@ -47,7 +47,10 @@ function keepInSight(view, box) {
 
 // Pan as little as it takes to show a box. Of a box that is larger than the window, show the top left.
 function panToShow(box) {
-  const shift = (start, size, room) => Math.max(Math.min(0, room - MARGIN - start - size * camera.zoom), Math.min(0, MARGIN - start)) + Math.max(0, MARGIN - start);
+  function shift(start, size, room) {
+    const toShowStart = MARGIN - start, toShowEnd = room - MARGIN - start - size * camera.zoom;
+    return Math.max(toShowStart, Math.min(0, toShowEnd));
+  }
   move(shift(camera.x + box.x * camera.zoom, box.width, viewport().width), shift(camera.y + box.y * camera.zoom, box.height, viewport().height));
 }
 

@@ -48,7 +48,7 @@ def to_html(
     has to look at the edges of open boxes.
     """
     layout = Layout(graph, view, collapse, every_block=True)
-    hidden = _hidden_skips(graph, view)
+    hidden = _implied_edges(graph, view)
     edges: dict[Box | None, Edges] = defaultdict(lambda: {"edges": [], "skips": []})
     for source, target, skip in (*graph.edges(data="skip", default=False), *(hidden or ())):
         pair = layout.position[source], layout.position[target]
@@ -88,8 +88,12 @@ def to_html(
     return re.sub(r"\{\{(\w+)\}\}", lambda match: parts[match[1]], _asset("page.html"))
 
 
-def _hidden_skips(graph: nx.DiGraph[str], view: View | None) -> list[tuple[str, str, bool]] | None:
-    """Return the edges that reduction dropped from the graph, or None if there are too many."""
+def _implied_edges(graph: nx.DiGraph[str], view: View | None) -> list[tuple[str, str, bool]] | None:
+    """Return the edges that reduction dropped from the graph, or None if there are too many.
+
+    The text and the pictures show one skip for each join. The page needs every edge instead, since
+    its panel lists all that feeds the selected node, and the reader decides which modules are open.
+    """
     if view is None or not view.options.reduce:
         return []
     options, limits = replace(view.options, reduce=False), replace(view.limits, edges=_MOST_EDGES)
@@ -126,7 +130,7 @@ def _other_modules(layout: Layout) -> Iterator[tuple[str, str, int]]:
 
 
 def _state_keys(layout: Layout) -> dict[str, int]:
-    """Return each key of the model's `state_dict` with the position of the node that stands for it.
+    """Return the name of each parameter and buffer, with the position of the node that shows it.
 
     That is the node which holds the tensor's module, or else the first that uses the weight. A
     buffer of a container goes with the container's first node. Layers that never ran have no keys.

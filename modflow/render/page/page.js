@@ -5,15 +5,17 @@
 const MOST_AT_START = 150;  // An overview with more tiles cannot fit, and is not even arranged.
 // The overview gives no frame to a module with more than this share of all nodes, as a frame cannot span columns.
 const LARGEST_FRAME = 0.6;
+const COLUMN_PENALTY = 0.96;  // A further column must make the drawing about 4% larger to be worth it.
+const READABLE_ZOOM = 0.6;
 let view, selected = null, selectedEdge = null, matches = [], matchAt = -1, chosenTheme = null;
 const changes = [...data.nodes.keys()].filter(node => data.nodes[node].sign);
 
 // Return the split into columns that fills the window best. If even that is too small to read, return
 // the single column, which is easier to scroll through.
 function bestColumns(choices) {
-  const worth = each => Math.min(1, zoomFor(each.width, each.height)) * 0.96 ** each.starts.length;
+  const worth = each => Math.min(1, zoomFor(each.width, each.height)) * COLUMN_PENALTY ** each.starts.length;
   const best = choices.reduce((a, b) => (worth(b) > worth(a) ? b : a));
-  return zoomFor(best.width, best.height) > 0.6 ? best : choices[0];
+  return zoomFor(best.width, best.height) > READABLE_ZOOM ? best : choices[0];
 }
 
 function arrangedView() {
@@ -172,6 +174,7 @@ function nextMatch(by) {
 
 // Show the next change of a diff after the selection if `by` is 1, or the previous one if it is -1.
 function nextChange(by) {
+  // A group counts as lying just before its first node.
   const from = selected === null ? -by * Infinity : startOf(selected) - (isNode(selected) ? 0 : 0.5);
   const found = by > 0 ? changes.find(node => node > from) ?? changes[0] : changes.findLast(node => node < from) ?? changes.at(-1);
   if (found !== undefined) reveal(found);
@@ -241,7 +244,7 @@ function listen() {
     toggleSkips();
   };
   addEventListener("popstate", followAddress);
-  addEventListener("resize", () => keepInSight(view, view.boxOf.get(selected)));
+  addEventListener("resize", () => keepInSight(view));
 }
 
 function start() {
@@ -252,6 +255,7 @@ function start() {
   byId("skips").disabled = !data.hasSkips;
   byId("stepper").hidden = !data.isDiff;
   byId("skips").parentElement.hidden = data.isDiff;
+  if (!data.nodes.length) return;
   listen();
   followAddress();
 }

@@ -1,6 +1,7 @@
 // Finding the nodes, modules and repeats that a typed or pasted text names.
 
-// Wrappers such as DataParallel, torch.compile, Lightning and peft put these before a checkpoint's keys.
+// DataParallel, torch.compile, FSDP and peft put these before a checkpoint's keys, and code puts `model.` or
+// `self.` before a path. No other prefix is dropped, or `layer9.0.conv1` would find the unrelated `conv1`.
 const WRAPPER = /^(module|_orig_mod|_fsdp_wrapped_module|base_model|model|self)\./;
 
 // Return the matches for a text, each with an `item`, and the `name` and `type` under which it was found.

@@ -51,7 +51,7 @@ def for_page(
         )
 
     layout = _fitted_layout(graph, view, collapse, fits, skips)
-    edges = layout.edges()
+    edges = [*layout.edges(), *layout.skip_arrows()]
     row = {position: at for at, position in enumerate(layout.copies)}
     passed = sum(abs(row[target] - row[source]) for source, target in edges)
     if len(row) > _MOST_TILES or len(edges) > _MOST_ARROWS or passed > _MOST_PASSED:
@@ -192,5 +192,5 @@ def _notes_on_omissions(layout: Layout, graph: nx.DiGraph[str]) -> list[str]:
             f"of one, such as {layout.ids[largest]}."
         )
     if layout.shows_skips and layout.graph.graph["reduce"] and not graph.graph.get("reduce", True):
-        notes.append("Not all skips fit, so only one is drawn for each join.")
+        notes.append("Not all skips fit, so each join shows only its nearest ones.")
     return [shorten(printable(note), 400) for note in notes]

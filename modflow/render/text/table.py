@@ -134,8 +134,10 @@ def _with_extra(
 ) -> Iterator[str]:
     """Yield a row's line, with its extra text after the columns or else on a line of its own."""
     extras = [pen.text(text) for text in (row.extra, *row.shorter_extras)]
-    for extra in extras[:2]:
-        for end in (5,) if row.macs else (5, 4):  # The text may use an empty cell of multiply-adds.
+    # The text starts after all five columns, or else in the last one if that has no multiply-adds.
+    column_counts = (5,) if row.macs else (5, 4)
+    for extra in extras[:2]:  # The later ones lack ops that compute something.
+        for end in column_counts:
             used = sum(width + _GAP for width in widths[:end] if width)
             if not extra or used + _width(extra) <= room:
                 columns = _columns(row, texts[:end], widths[:end], pen)

@@ -34,6 +34,7 @@ def to_text(
     check_choice("style", style, STYLES)
     if collapse is not None:
         check_flag("collapse", collapse)
+    check_flag("skips", skips)
     if width is not None and not is_count(width, 1):
         raise ModflowError(f"width must be a whole number from 1, or None, not {width!r}.")
     pen = table.Pen(width, color, ascii_only)

@@ -26,7 +26,9 @@ from modflow.render.layout import Layout
 from modflow.render.text.table import Pen
 from modflow.wording import shapes_text
 
-USUAL_WIDTH = 110
+_USUAL_WIDTH = 110
+_WIDEST_TYPE = 28
+_GAPS = 4  # There are two spaces after the name, and two after the class.
 _ROOT = -1  # It stands before all nodes that have no source.
 _DEEPEST = 4  # From this level on, the longest branch continues straight down, to save width.
 
@@ -45,12 +47,13 @@ def tree_lines(layout: Layout, pen: Pen) -> Iterator[str]:
     sources: dict[int, list[int]] = {position: [] for position in layout.copies}
     for source, target in sorted(layout.edges()):
         sources[target].append(source)
-    lines, width = list(_arranged(sources)), pen.width or USUAL_WIDTH
+    lines, width = list(_arranged(sources)), pen.width or _USUAL_WIDTH
     columns = [_columns(layout, line, pen) for line in lines]
+    # These are the widths of the three columns.
     names, types, shapes = (max((cell_len(x[at]) for x in columns), default=0) for at in range(3))
     # A few long names or classes push their own lines to the right, and not all others.
-    types = min(types, 28)
-    names = min(names, width - types - shapes - 4)
+    types = min(types, _WIDEST_TYPE)
+    names = min(names, width - types - shapes - _GAPS)
     for line, texts in zip(lines, columns, strict=True):
         name, type_, shape = _fitted(texts, names, types, width, pen)
         facts = layout.facts[line.position]
@@ -83,10 +86,10 @@ def _fitted(texts: list[str], names: int, types: int, width: int, pen: Pen) -> l
     name, type_, shape = texts
     if pen.width:
         shape = shape if cell_len(shape) < width / 3 else ""
-        room = width - 4 - cell_len(shape)
+        room = width - _GAPS - cell_len(shape)
         type_ = pen.cut(type_, max(room - cell_len(name), room // 3))
         name = pen.cut(name, room - cell_len(type_), middle=True)
-    spare = max(width - 4 - cell_len(name + type_ + shape), 0)
+    spare = max(width - _GAPS - cell_len(name + type_ + shape), 0)
     after_name = min(max(names - cell_len(name), 0), spare)
     after_type = max(names + types - cell_len(name + type_) - after_name, 0)
     after_type = min(after_type, spare - after_name)
@@ -103,7 +106,7 @@ def _remark(layout: Layout, position: int, sources: list[int]) -> str:
 
 
 def _is_join(position: int, sources: list[int]) -> bool:
-    """Tell whether a node must name its sources: it has several, or one that does not run first."""
+    """Tell whether a node must name its sources: it has several, or one that runs later."""
     return len(sources) > 1 or any(source >= position for source in sources)
 
 
