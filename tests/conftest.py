@@ -12,12 +12,24 @@ from tests.helpers import torchvision_model, weightless
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
+# The files that `pytest -m quick` runs. Together they must take under a minute.
+QUICK = {
+    *("tracer", "flows", "python", "names", "untouched", "inputs", "source_lines", "record"),
+    *("special_layers", "passes", "structure", "questions", "answers", "costs", "text", "formats"),
+}
+
 
 def pytest_addoption(parser):
     parser.addoption(
         "--device",
         help="make models and tensors on this device, such as cuda, and fake no GPU that exists",
     )
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.stem.removeprefix("test_") in QUICK:
+            item.add_marker("quick")
 
 
 def pytest_configure(config):

@@ -4,12 +4,13 @@ import random
 from xml.etree import ElementTree
 
 import pytest
+from torch import nn
 
 import modflow
 from benchmarks import networks
 from modflow.render.picture.arranging import cells, columns, frames, routing, rows
 from tests import browsers
-from tests.helpers import SIZE, Net, changed_blocks, hostile_graph, torchvision_graph
+from tests.helpers import SIZE, Net, changed_blocks, hostile_graph, torchvision_graph, weightless
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +83,9 @@ def test_it_opens_on_the_whole_model_and_no_edge_crosses_a_box(show, graphs, nam
         page.keyboard.press(key)
     assert page.evaluate(CROSSED) == []
     page.click("#overview")
+    assert page.is_checked("#skips") and all(page.evaluate(IN_SIGHT, ".tile"))
+    page.keyboard.press("s")
+    page.click("#overview")
     assert names(page, ".tile") == at_start and all(page.evaluate(IN_SIGHT, ".tile"))
 
 
@@ -125,9 +129,15 @@ def arranged_in_python(tree, pairs, count):
 def test_the_page_and_the_pictures_are_arranged_alike(show, resnet):
     page = show(resnet)
     gaps = {
-        **{"padding": cells.PADDING, "row": cells.ROW_GAP, "box": cells.GAP, "stem": cells.STEM},
-        **{"slot": cells.SLOT_GAP, "mostExtra": frames._MOST_EXTRA_GAP, "lane": columns._LANE},
-        **{"widestRow": rows._WIDEST_ROW, "costOfALane": columns._COST_OF_A_LANE},
+        "padding": cells.PADDING,
+        "row": cells.ROW_GAP,
+        "box": cells.GAP,
+        "stem": cells.STEM,
+        "slot": cells.SLOT_GAP,
+        "mostExtra": frames._MOST_EXTRA_GAP,
+        "lane": columns._LANE,
+        "widestRow": rows._WIDEST_ROW,
+        "costOfALane": columns._COST_OF_A_LANE,
     }
     assert page.evaluate("gaps => Object.keys(Object.assign(GAPS, gaps)).length", gaps) == len(gaps)
     in_the_page = """([root, pairs, count]) => {
@@ -266,6 +276,13 @@ def test_search_finds_repeats_and_never_guesses(show, llama, resnet):
     assert found("model.layers.80.mlp.down_proj") == found("lm_head.bias") == []
     page = show(resnet)
     assert found("layer9.0.conv1.weight") == found("conv1.wrong") == []
+    page = show(modflow.layer_graph(weightless("T5EncoderModel"), (1, 8)))
+    page.fill("#search", "block[4]")  # Its attention's ops are folded into a layer of block 0.
+    page.press("#search", "Enter")
+    assert selection(page).startswith("encoder.block.4.")
+    assert found("block[4].layer[1]")[0] == "encoder.block.4.layer.1"
+    page = show(modflow.layer_graph(nn.Sequential(nn.Sequential(nn.Linear(4, 4))), (1, 4)))
+    assert found("model[0][0]") == ["0.0"]
 
 
 def test_an_empty_graph_opens(show, resnet):

@@ -163,16 +163,20 @@ class Fan(nn.Module):
         def forward(self, x, memory):
             return self.out(self.own(x) + self.cross(memory))
 
+    class Head(nn.Linear):
+        def forward(self, results):
+            return super().forward(torch.stack(results))
+
     def __init__(self):
         super().__init__()
-        self.memory, self.head = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.memory, self.head = nn.Linear(4, 4), self.Head(4, 4)
         self.blocks = nn.ModuleList(self.Block() for _ in range(16))
 
     def forward(self, x):
         memory, results = self.memory(x), []
         for block in self.blocks:
             results.append(x := block(x, memory))
-        return self.head(torch.stack(results))
+        return self.head(results)
 
 
 def test_a_line_lists_all_the_connections_that_it_stands_for(show):

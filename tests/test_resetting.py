@@ -122,7 +122,7 @@ def test_a_mask_stays_and_a_recurrent_layer_gets_new_rows():
 @pytest.mark.parametrize(
     ("units", "optimizer", "message"),
     [
-        ({"0": [0], "1": [8]}, None, "no unit 8"),
+        ({"0": [0], "1": [8]}, None, "cannot reset unit 8"),
         ({"0": [0], "1": [0]}, None, "parametrized"),
         ({"0": [0], "2": [0]}, None, "the model's output"),
         ({"0": [0]}, "adam", "must be an optimizer"),

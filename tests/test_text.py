@@ -14,7 +14,7 @@ from torch import nn
 import modflow
 from modflow.graph import view_of
 from modflow.render.layout import Layout
-from tests.helpers import SIZE, Net, Residual, contents, torchvision_graph
+from tests.helpers import SIZE, Net, Residual, contents, torchvision_graph, weightless
 
 
 def fork():
@@ -133,6 +133,50 @@ def test_a_repeat_says_that_each_block_reads_the_encoder(style):
     model = nn.Transformer(8, 2, dim_feedforward=16, batch_first=True)
     text = modflow.layer_graph(model, [(1, 3, 8)] * 2).to_text(style, width=200)
     assert re.findall(r"[\w.]+ → \w+ of each", text) == ["encoder.norm → multihead_attn of each"]
+
+
+def two_back(x, blocks):
+    before = x
+    for block in blocks:
+        before, x = x, block(x) + before
+    return x
+
+
+def chained(x, blocks, skip):
+    y = x
+    for block in blocks:
+        y = block(y) + skip(x, y)
+    return y
+
+
+@pytest.mark.parametrize(
+    ("loop", "expected", "in_picture"),
+    [
+        (lambda x, blocks: chained(x, blocks, lambda x, y: y), "add ← block input", None),
+        (lambda x, blocks: chained(x, blocks, lambda x, y: x), "add ← a", "a → 1 of each"),
+        (two_back, "add ← 1 of 2 blocks earlier", "1 of 2 blocks earlier → 1"),
+        (lambda x, blocks: x + sum(block(x) for block in blocks), "add ← a", "then add ← a"),
+    ],
+)
+def test_a_skip_in_a_repeat_is_true_of_every_block(loop, expected, in_picture, tmp_path):
+    blocks = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in range(30))
+    graph = modflow.layer_graph(Net(lambda m, x: m.b(loop(m.a(x), m.blocks)), blocks=blocks), SIZE)
+    assert skips(graph, width=200) == [expected]
+    graph.save(tmp_path / "net.dot")
+    picture = (tmp_path / "net.dot").read_text("utf-8")
+    assert picture.count("style=dashed") + picture.count('style="dashed"') == 1
+    assert in_picture in picture if in_picture else " → " not in picture
+
+
+def test_a_repeat_of_pairs_counts_both_blocks():
+    pairs = (nn.Sequential(nn.Linear(a, b), nn.Linear(b, b)) for a, b in [(4, 8), (8, 4)] * 3)
+    text = modflow.layer_graph(nn.Sequential(*pairs), SIZE).to_text(collapse=True)
+    assert "3 × 2 Sequential" in text
+
+
+def test_costs_stay_at_100_columns_beside_long_names():
+    text = modflow.layer_graph(weightless("BartModel"), (1, 16)).to_text(width=100)
+    assert re.search(r"fc1 .* 67.1M MACs", text) and max(map(len, text.splitlines())) <= 100
 
 
 def test_skips_in_real_models(resnet, llama):
@@ -283,7 +327,8 @@ def test_layers_called_in_a_loop_fold_under_their_parents_name():
         collapse=True
     )
     assert (
-        "cell.(a, b)  3 × Linear" in text and "the same layers each time; b → a of the next" in text
+        "cell.(a, b)  3 × 2 Linear" in text
+        and "the same layers each time; b → a of the next" in text
     )
 
 

@@ -76,6 +76,11 @@ def family(attributes: Mapping[str, Any]) -> Family:
     return next(matching, _BY_NAME["layer"])
 
 
+def relative(name: str, within: str) -> str:
+    """Return a name without the leading path `within`, if it starts with that path."""
+    return name.removeprefix(within + ".") if within else name
+
+
 def ops_text(ops: Sequence[str]) -> str:
     """Return a list of ops as text, such as `add, relu×2`."""
     return ", ".join(_counted(ops))

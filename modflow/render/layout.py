@@ -25,13 +25,12 @@ from modflow.analysis.repeats.boxes import Box, nest
 from modflow.analysis.repeats.finder import Edges, Repeat, RepeatFinder
 from modflow.record import common_parts
 from modflow.render import labels
-from modflow.render.labels import ops_text
-from modflow.views.joins import Skip, hidden_skips
-from modflow.views.view import View, op_names
+from modflow.render.labels import ops_text, relative
+from modflow.render.skips import ShownSkips
+from modflow.views.view import View, op_groups
 from modflow.wording import fans
 
 LONG = 48  # With `collapse=None`, a graph of more nodes than this shows each repeat once.
-_MOST_SOURCES = 3  # Of a join with more skips, as in a DenseNet, only the nearest is shown.
 _LONGEST_LIST = 32  # A repeat's heading lists its modules' names up to this many characters.
 
 
@@ -94,64 +93,19 @@ class Layout:
                 found[shown] = found.get(shown, True) and bool(skip)
         return found
 
+    @cached_property
+    def skips(self) -> ShownSkips:
+        """The skips that the reduction hides, as this layout shows them."""
+        return ShownSkips(self.graph, self.view, self.position, self.around, self.prefix)
+
     def skip_arrows(self) -> list[tuple[int, int]]:
         """Return the skips that reduction hides, as pairs of shown nodes.
 
         Each leads from the node at which it branches off to the node in which the paths join.
         """
-        pairs = (
-            (self.position[source], target)
-            for target, skips in self._skips.items()
-            for skip in skips
-            if self._shown_as[target] in self._skips  # The first block of a repeat has one too.
-            for source in (
-                skip.sources if len(skip.sources) <= _MOST_SOURCES else skip.sources[-1:]
-            )
-        )
+        pairs = self.skips.pairs(self.shown_as) if self.shows_skips else ()
         shown = (pair for pair in pairs if not isinstance(self.hidden_by(*pair), Repeat))
         return list(dict.fromkeys((self._shown_as[a], self._shown_as[b]) for a, b in shown))
-
-    @cached_property
-    def _skips(self) -> dict[int, list[Skip]]:
-        """The hidden skips that join in each node.
-
-        If the user has removed nodes or edges, a skip is left out unless both of its ends are
-        still there and connected.
-        """
-        graph = self.graph
-        if self.view is None or not self.shows_skips:
-            return {}
-        lost_an_edge = any(
-            a in graph and b in graph and not graph.has_edge(a, b) for a, b in self.view.edges
-        )
-        found: dict[int, list[Skip]] = {}
-        for skip in (skip for skip in hidden_skips(self.view) if skip.target in graph):
-            if sources := tuple(
-                source
-                for source in skip.sources
-                if source in graph and (not lost_an_edge or nx.has_path(graph, source, skip.target))
-            ):
-                target = self.position[skip.target]
-                found.setdefault(target, []).append(skip._replace(sources=sources))
-        return found
-
-    def _skips_into_each(self, repeat: Repeat) -> set[tuple[int, int]]:
-        """Return the edges into a repeat's first block that are hidden skips in all later blocks.
-
-        A decoder's cross-attention is an example. The encoder feeds it in every block, but the
-        reduction keeps only the first of those edges.
-        """
-
-        def has_skip(source: str, target: int) -> bool:
-            return any(source in skip.sources for skip in self._skips.get(target, ()))
-
-        return {
-            (self.position[source], at)
-            for at in range(repeat.start, repeat.start + repeat.size)
-            for source in self.graph.pred[self.ids[at]]
-            if self.position[source] < repeat.start
-            and all(has_skip(source, x) for x in range(at + repeat.size, repeat.end, repeat.size))
-        }
 
     def edge_changes(self) -> dict[tuple[int, int], str]:
         """Return "added" or "removed" for each shown edge of a diff that only one model has."""
@@ -218,38 +172,12 @@ class Layout:
         """
         ops = self._ops(position)
         own = []
-        for number, skip in enumerate(self._skips.get(position, ())):
-            text = self._sources_text(position, number, within)
-            if skip.op is None:
+        for op, text in self.skips.named(position, within) if self.shows_skips else ():
+            if op is None:
                 own.append(f"skip ← {text}")
-            elif skip.op in ops:
-                ops[skip.op] += f" & {text}" if "←" in ops[skip.op] else f" ← {text}"
+            elif op in ops:
+                ops[op] += f" & {text}" if "←" in ops[op] else f" ← {text}"
         return [*own, *ops.values()]
-
-    def _sources_text(self, position: int, number: int, within: str) -> str:
-        """Name the sources of a node's nth skip, in a way that holds for all its copies.
-
-        In a repeat, the first block's skip may start at `embed`, and the second block's at the end
-        of the first. That source is called "block input". If the second block's skip starts at yet
-        another node outside the repeat, the source is called "embed in the first block".
-        """
-        sources = self._skips[position][number].sources
-        repeat = (self.around[position] or [None])[-1]
-        of_second_block = self._skips.get(position + repeat.size, ())[number:] if repeat else ()
-        counterparts = next((skip.sources for skip in of_second_block), sources)
-        if len(counterparts) != len(sources):
-            counterparts = sources
-
-        def name(source: str, in_next_block: str) -> str:
-            at, other = self.position[source], self.position[in_next_block]
-            if repeat is None or at == other or at >= repeat.start:
-                return relative(source, within)
-            return "block input" if other >= repeat.start else f"{source} in the first block"
-
-        names = list(dict.fromkeys(map(name, sources, counterparts)))
-        if len(names) > _MOST_SOURCES:
-            names = [names[-1], f"{len(names) - 1} more"]
-        return " & ".join(names)
 
     def _ops(self, position: int) -> dict[int, str]:
         """Return the ops to show for a node, by their index in its attribute `ops`.
@@ -304,11 +232,10 @@ class Layout:
 
     def heading(self, repeat: Repeat) -> tuple[str, str]:
         """Return a repeat's name and its count, such as `layers.[0-79]` and `80 × Block`."""
-        types = dict.fromkeys(self.type_of(_outermost_named(item)) for item in repeat.blocks[0])
+        counts = Counter(self.type_of(_outermost_named(item)) for item in repeat.blocks[0])
+        types = [name if n == 1 else f"{n} {name}" for name, n in counts.items() if name]
         paths = [_outermost_named(item).path for block in repeat.blocks for item in block]
-        return _name_as_ranges(
-            paths
-        ), f"{len(repeat.blocks)} × {' + '.join(filter(None, types))}".rstrip()
+        return _name_as_ranges(paths), f"{len(repeat.blocks)} × {' + '.join(types)}".rstrip()
 
     def prefix(self, repeat: Repeat) -> str:
         """Return the path to strip from the names inside a repeat, such as `layers.0`."""
@@ -321,8 +248,9 @@ class Layout:
     def remarks(self, repeat: Repeat, *, between_blocks: bool = True) -> list[str]:
         """Return phrases for the connections and ops that a repeat's first block cannot show.
 
-        With `between_blocks=False`, edges to just the next block are left out, for an output that
-        draws them as arrows.
+        With `between_blocks=False`, edges to just the next block are left out, for a picture, which
+        draws them as arrows. A picture does not name skips beside their ops, so it gets phrases for
+        those that enter every block.
         """
         prefix = self.prefix(repeat)
 
@@ -338,10 +266,17 @@ class Layout:
         if between_blocks:
             remarks += phrases(repeat.to_next - repeat.to_all_later, "{} → {} of the next")
         remarks += phrases(repeat.to_all_later, "{} → {} of all later ones")
-        remarks += phrases(repeat.into_each | self._skips_into_each(repeat), "{} → {} of each")
+        into_each = self.skips.into_each(repeat, with_joining_ops=not between_blocks)
+        remarks += phrases(repeat.into_each | into_each, "{} → {} of each")
+        if self.shows_skips and not between_blocks:
+            remarks += self.skips.from_further_back(repeat)
         remarks += phrases(repeat.out_of_each, "{} of each → {}")
         if repeat.epilogue and self.view:
-            remarks.append(f"then {ops_text(op_names(self.view.record, repeat.epilogue))}")
+            ops = [
+                name + (self.skips.joined_by(steps) if self.shows_skips else "")
+                for name, steps in op_groups(self.view.record, repeat.epilogue)
+            ]
+            remarks.append(f"then {ops_text(ops)}")
         return remarks
 
     def _find_copies(self, items: Iterable[Box], around: tuple[Repeat, ...]) -> None:
@@ -371,11 +306,6 @@ class Layout:
                 self._boxes_around.update(dict.fromkeys(later, inner))
                 for block in item.others:
                     self._find_boxes_around(block, inner)
-
-
-def relative(name: str, within: str) -> str:
-    """Return a name without the leading path `within`, if it starts with that path."""
-    return name.removeprefix(within + ".") if within else name
 
 
 def _outermost_named(box: Box) -> Box:

@@ -62,5 +62,5 @@ def note_on_idle_parts(run: RunFacts) -> list[str]:
     names = some(sorted(parts, key=lambda path: -sum(parts[path])))
     return [
         f"{names} never ran on the input that modflow chose, which leaves out {share:.1%} of the "
-        "parameters; give an input that reaches them"
+        "parameters; give an input that reaches them, or trace in train mode if only training does"
     ]

@@ -25,11 +25,13 @@ class Skip(NamedTuple):
         sources: The nodes at which the shortcuts branch off, in execution order.
         target: The node in which the paths join.
         op: The index of the joining op in the target's `ops`, or None if the target itself joins.
+        step: The joining step's row in the record.
     """
 
     sources: tuple[str, ...]
     target: str
     op: int | None
+    step: int
 
 
 def hidden_skips(view: View) -> list[Skip]:
@@ -49,7 +51,7 @@ def hidden_skips(view: View) -> list[Skip]:
             for at, (_, steps) in enumerate(op_groups(view.record, hosted)):
                 places.update(dict.fromkeys(steps, (node, at)))
     skips = [
-        Skip(tuple(node_of[source] for source in found), *places[step])
+        Skip(tuple(node_of[source] for source in found), *places[step], step)
         for step, found in implied.items()
         if step in places
     ]
@@ -71,8 +73,10 @@ def _rolled(view: View, skips: list[Skip]) -> list[Skip]:
     def ops(node: str) -> list[str]:
         return op_names(view.record, view.hosted[node])
 
-    merged: dict[tuple[str, int | None], dict[str, None]] = {}
-    for found, target, op in skips:
+    merged: dict[tuple[str, int | None], Skip] = {}
+    for found, target, op, step in skips:
         place = shown[target], op if ops(target) == ops(shown[target]) else None
-        merged.setdefault(place, {}).update(dict.fromkeys(shown[source] for source in found))
-    return [Skip(tuple(found), *place) for place, found in merged.items()]
+        skip = merged.get(place, Skip((), *place, step))
+        together = dict.fromkeys([*skip.sources, *(shown[source] for source in found)])
+        merged[place] = skip._replace(sources=tuple(together))
+    return list(merged.values())

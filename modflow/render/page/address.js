@@ -72,6 +72,7 @@ function followAddress() {
     setRanges("unframed", parts.get("unframed"));
     byId("skips").checked = parts.has("skips") && data.hasSkips;
   } else {
+    byId("skips").checked = data.showSkips;
     openOverview();
   }
   selected = [groups[parts.get("group")], ...data.nodes.keys(), ...groups].find(item => item !== undefined && nameOf(item) === name) ?? null;

@@ -30,16 +30,16 @@ function fit({ width, height }, smallest = 0) {
 }
 
 // Return whether a tile or a frame's title is wholly visible, and the move that would bring it into view.
-function visibilityOf(box) {
+function visibilityOf(box, room = viewport()) {
   const x = camera.x + box.x * camera.zoom, y = camera.y + box.y * camera.zoom;
   const width = (box.titleWidth ?? box.width) * camera.zoom, height = (box.header ?? box.height) * camera.zoom;
-  const isVisible = x >= 0 && y >= 0 && x + width <= viewport().width && y + height <= viewport().height;
-  return { isVisible, dx: viewport().width / 2 - x - width / 2, dy: viewport().height / 3 - y };
+  const isVisible = x >= 0 && y >= 0 && x + width <= room.width && y + height <= room.height;
+  return { isVisible, dx: room.width / 2 - x - width / 2, dy: room.height / 3 - y };
 }
 
 // Pan to a box if it is not visible. Without a box, pan to the nearest tile if no tile is visible.
 function keepInSight(view, box) {
-  const places = (box ? [box] : view.tiles).map(visibilityOf);
+  const places = (box ? [box] : view.tiles).map(each => visibilityOf(each));
   if (!places.length || places.some(place => place.isVisible)) return;
   const { dx, dy } = places.reduce((a, b) => (Math.hypot(b.dx, b.dy) < Math.hypot(a.dx, a.dy) ? b : a));
   move(dx, dy);

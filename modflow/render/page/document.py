@@ -114,19 +114,20 @@ def _implied_edges(graph: nx.DiGraph[str], view: View | None) -> list[tuple[str,
 def _other_modules(layout: Layout) -> Iterator[tuple[str, str, int]]:
     """Yield the called modules that are not nodes, so that the page's search finds them too.
 
-    Each comes as its path, its class name and the position of the first node that holds one of its
-    ops or layers.
+    Each comes as its path, its class name and a node's position. That is the module's first layer,
+    or if it has none, the first node into which one of its ops is folded.
     """
-    view, seen = layout.view, set(layout.ids)
-    for position, node in enumerate(layout.ids):
-        if view is not None and node in view.step:
-            for step in (view.step[node], *view.inside.get(node, ()), *view.hosted[node]):
-                for module in map(
-                    view.record.module_of, view.record.enclosing(view.record.steps[step].call)
-                ):
-                    if module.path and module.path not in seen:
-                        seen.add(module.path)
-                        yield printable(module.path), printable(module.type), position
+    if (view := layout.view) is None:
+        return
+    record, seen = view.record, set(layout.ids)
+    nodes = [(position, node) for position, node in enumerate(layout.ids) if node in view.step]
+    steps = [(at, x) for at, node in nodes for x in (view.step[node], *view.inside.get(node, ()))]
+    steps += [(at, step) for at, node in nodes for step in view.hosted[node]]
+    for position, step in steps:
+        for module in map(record.module_of, record.enclosing(record.steps[step].call)):
+            if module.path and module.path not in seen:
+                seen.add(module.path)
+                yield printable(module.path), printable(module.type), position
 
 
 def _state_keys(layout: Layout) -> dict[str, int]:

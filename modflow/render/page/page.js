@@ -105,7 +105,6 @@ function toggleSkips() {
 
 // Open as many modules as leave the whole model legible in the window. A diff opens those that changed.
 function openOverview() {
-  byId("skips").checked = data.showSkips;
   for (const group of groups) {
     group.unframed = Boolean(group.items) && group.end - group.start > LARGEST_FRAME * data.nodes.length;
     group.open = Boolean(group.items && group.changes);
@@ -244,7 +243,12 @@ function listen() {
     toggleSkips();
   };
   addEventListener("popstate", followAddress);
-  addEventListener("resize", () => keepInSight(view));
+  let size = viewport();
+  addEventListener("resize", () => {  // A selection that was visible stays so.
+    const box = view.boxOf.get(selected);
+    keepInSight(view, box && visibilityOf(box, size).isVisible ? box : undefined);
+    size = viewport();
+  });
 }
 
 function start() {

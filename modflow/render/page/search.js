@@ -21,7 +21,7 @@ function find(text) {
   const contains = part => ({ name, type, aliases = "" }) => `${name}.\n${type}\n${aliases}`.toLowerCase().includes(part);
 
   // Python's `layers[57].mlp` is the path `layers.57.mlp`. The last dot keeps `layers[5]` from finding layer 57.
-  let dotted = typed.replace(/\[["']?(\w+)["']?\]\.?/g, ".$1.");
+  let dotted = typed.replace(/\[["']?(\w+)["']?\]\.?/g, ".$1.").replaceAll("..", ".");
   let found = firstFound(contains(typed), contains(dotted));
   while (!found.length && WRAPPER.test(dotted)) {
     dotted = dotted.replace(WRAPPER, "");

@@ -15,8 +15,18 @@ from ubelt import group_items
 from modflow.analysis.repeats.boxes import Box
 from modflow.analysis.repeats.finder import Repeat
 from modflow.render.colors import Measure, Scale, number_text
-from modflow.render.labels import CHANGE, CHANGE_TEXT, FAMILIES, MODULE, SIGNS, Family, notes
-from modflow.render.layout import Layout, relative
+from modflow.render.labels import (
+    CHANGE,
+    CHANGE_TEXT,
+    FAMILIES,
+    MODULE,
+    SIGNS,
+    Family,
+    notes,
+    relative,
+)
+from modflow.render.layout import Layout
+from modflow.render.skips import MOST_SOURCES
 from modflow.views.carried import Carried
 from modflow.wording import macs_text, plural, printable, rounded, shapes_text, shorten
 
@@ -109,6 +119,9 @@ class Scene:
                 x.skip and not x.joins for x in self.arrows
             ),
             "dashed: a skip, to the box in which it joins": any(x.joins for x in self.arrows),
+            f"of more than {MOST_SOURCES} skips into a box, only the nearest is drawn": (
+                self._layout.shows_skips and self._layout.skips.are_too_many()
+            ),
             "blue: to the next block": any(arrow.repeat for arrow in self.arrows),
             "thick arrow, +: added": any(arrow.change == "added" for arrow in self.arrows),
             "dotted arrow, -: removed": any(arrow.change == "removed" for arrow in self.arrows),

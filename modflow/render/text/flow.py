@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from modflow.analysis.repeats.boxes import Box
 from modflow.analysis.repeats.finder import Repeat
-from modflow.render.labels import family
-from modflow.render.layout import Layout, relative
+from modflow.render.labels import family, relative
+from modflow.render.layout import Layout
 from modflow.render.text import lanes
 from modflow.render.text.table import Row
 from modflow.wording import macs_text, shapes_text

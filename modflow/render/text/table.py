@@ -5,6 +5,7 @@ Widths are counted in terminal cells, since some characters take two.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -81,7 +82,7 @@ class Pen:
         """Return text as lines that fit after `indent` cells. Only a set width breaks words."""
         width = max((self.width or USUAL_WIDTH) - indent, 8)
         lines = [""]
-        for word in self.text(text).split(" "):
+        for word in re.split("(?<!←)(?<!<-) (?!←|<-)", self.text(text)):  # `add ← a` stays whole.
             for piece in chop_cells(word, width) if self.width and _width(word) > width else [word]:
                 if lines[-1] and _width(lines[-1]) + 1 + _width(piece) > width:
                     lines.append("")
@@ -173,6 +174,9 @@ def _fit(wanted: list[int], room: int, *, may_cut_names: bool) -> list[int]:
     name, type_, shape, params, macs, extra = range(6)
     steps = [(extra, 12), (type_, 20), (extra, 0), (type_, 12), (shape, 18)]
     if may_cut_names:
+        with_costs = _narrowed(wanted, [*steps, (name, 36), (type_, 9), (name, 30)], room)
+        if _total(with_costs) <= room:
+            return with_costs
         steps += [(name, 36), (macs, 0), (params, 0), (type_, 0), (name, 24), (shape, 0), (name, 4)]
     return _narrowed(wanted, steps, room)
 
@@ -184,14 +188,14 @@ def _narrowed(wanted: list[int], steps: list[tuple[int, int]], room: int) -> lis
     column.
     """
     widths = list(wanted)
-
-    def excess() -> int:
-        return sum(width + _GAP for width in widths if width) - _GAP - room
-
     for column, least in steps:
-        if (over := excess()) > 0:
+        if (over := _total(widths) - room) > 0:
             widths[column] = min(widths[column], max(least, widths[column] - over) if least else 0)
     return widths
+
+
+def _total(widths: list[int]) -> int:
+    return sum(width + _GAP for width in widths if width) - _GAP
 
 
 def _width(text: str) -> int:

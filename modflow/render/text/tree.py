@@ -21,7 +21,7 @@ from dataclasses import dataclass
 import networkx as nx
 from rich.cells import cell_len
 
-from modflow.render.labels import family
+from modflow.render.labels import family, ops_text
 from modflow.render.layout import Layout
 from modflow.render.text.table import Pen
 from modflow.wording import shapes_text
@@ -102,7 +102,8 @@ def _remark(layout: Layout, position: int, sources: list[int]) -> str:
     parts = [f"(×{copies})"] if copies > 1 else []
     if _is_join(position, sources):
         parts.append(f"← {', '.join(map(layout.name, sources))}")
-    return "  ".join([*parts, *(op for op in layout.ops_with_skips(position) if "←" in op)])
+    skips = ops_text([op for op in layout.ops_with_skips(position) if "←" in op])
+    return "  ".join(filter(None, [*parts, skips]))
 
 
 def _is_join(position: int, sources: list[int]) -> bool:
