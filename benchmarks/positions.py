@@ -11,6 +11,7 @@ import random
 import sys
 import warnings
 from collections import Counter
+from unittest import mock
 
 import numpy
 import torch
@@ -38,7 +39,9 @@ def outputs(model, args, kwargs):
     random.seed(0)
     numpy.random.seed(0)
     torch.manual_seed(0)
-    result = model(*args, **kwargs)
+    # If routing changes an expert's number of tokens, its dropout would shift all later draws.
+    with mock.patch.object(functional, "dropout", lambda x, *args, **kwargs: x):
+        result = model(*args, **kwargs)
     is_per_image = isinstance(result, list) and isinstance(result[0], dict)
     return (
         [each[None] for each in oracle.tensors(result[0])]
@@ -65,7 +68,8 @@ def does_mix(model, args, kwargs, dim=0, causal=False, before=None):
     With `causal`, only earlier positions count, and only in the first output. `before` has the
     outputs for the unchanged input, if they are known.
     """
-    first = oracle.tensors((args, kwargs))[0]
+    # The ids of a text with images hold placeholders that must stay, so its images are changed.
+    first = kwargs.get("pixel_values", oracle.tensors((args, kwargs))[0])
     before, count = before or outputs(model, args, kwargs), first.shape[dim]
     if args and isinstance(args[0], list):  # A detector takes a list of images.
         after = outputs(model, ([args[0][0], torch.rand_like(args[0][1])],), kwargs)
@@ -119,6 +123,9 @@ def leaky(block):
 def check(name):
     model, args, kwargs = catalog.build(name)
     two, found = other_batch(args, kwargs), {}
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):  # Smaller weights would let a norm's eps drown the signal.
+            nn.init.normal_(layer.weight, 0, layer.weight[0].numel() ** -0.5)
     calibrate(randomize(model), *two)
     is_text = "input_ids" in kwargs and kwargs.keys().isdisjoint(
         {"pixel_values", "decoder_input_ids"}

@@ -426,3 +426,20 @@ def test_the_inputs_that_are_followed():
             traced.mixing(**options)
     with pytest.raises(ModflowError, match="fails with two"):
         modflow.trace(Net(lambda m, x: m.a(x.view(4))), (1, 4)).mixing()
+
+
+def test_the_padding_of_a_fold_does_not_mix_samples():
+    def body(m, x):
+        patches = F.unfold(m.a(x), 3, padding=1)
+        return m.b(F.fold(patches + patches.mean(1, keepdim=True), x.shape[2:], 3, padding=1))
+
+    assert places(Net(body, "ab"), torch.randn(3, 2, 4, 4)) == []
+
+
+def test_setting_requires_grad_is_no_doubt():
+    def body(m, x):
+        x = x.clone()
+        x.requires_grad = True
+        return m.a(x)
+
+    assert places(Net(body, "a"), torch.randn(SIZE)) == []

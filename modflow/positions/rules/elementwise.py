@@ -15,7 +15,7 @@ from modflow.positions.states import MASKED, State, as_mask, either, with_ndim, 
 
 _COPIES = """clone contiguous detach data to type type_as float half double bfloat16 long int bool
     cpu cuda xpu pin_memory to_copy alias lift_fresh tensor as_tensor new_tensor deepcopy dropout
-    dropout1d dropout2d dropout3d nan_to_num requires_grad share_memory"""
+    dropout1d dropout2d dropout3d nan_to_num requires_grad set_requires_grad share_memory"""
 _KEEP_ZEROS = frozenset(["neg", "abs", "relu", "gelu", "silu", "tanh", "square", "sqrt"])
 _ZERO_AT_FLOOR = frozenset(["exp", "exp2", "sigmoid", "relu", "softplus"])
 

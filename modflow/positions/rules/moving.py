@@ -115,6 +115,9 @@ def _patches(call: Call, image: Tensor) -> Tensor:
 @rule("fold")
 def fold(call: Call) -> State:
     numbers = torch.arange(1, call.results[0].numel() + 1).double().view(call.shape)
-    places = _patches(call, numbers).long()  # The padding goes to a spare element, 0.
-    flat = call.algebra.scatter(call.first, places, (numbers.numel() + 1,))
-    return call.algebra.move([flat], lambda x: [x[1:].reshape(call.shape)])[0]
+    places, count = _patches(call, numbers).long() - 1, numbers.numel()
+    # Each element that falls into the padding gets a spare place of its own, so that none meet.
+    spare = int((places < 0).sum())
+    places[places < 0] = torch.arange(count, count + spare)
+    flat = call.algebra.scatter(call.first, places, (count + spare,))
+    return call.algebra.move([flat], lambda x: [x[:count].reshape(call.shape)])[0]
