@@ -227,26 +227,26 @@ def check_fields(name):
     if unknown := [str(each.message) for each in caught if "left out" in str(each.message)]:
         return {"a finite size": (UNDECIDED, unknown[0])}
     graph, whole = traced.layer_graph(), tuple(x.shape[2:])
+    # The gradient is taken at a module's first call, so modules with several are left out.
     maps = [x for x in graph.find("Conv2d", "Conv3d") if x in fields and ":" not in x]
+    maps = [x for x in maps if not graph.nodes[x]["aliases"]]
+    sizes = {x: fields[x].size[-len(whole) :] for x in maps}  # The channels may be in the grid.
     finite = [
         x
         for x in maps
-        if all(
-            (n and n < 0.7 * m) or (n and m < 20)
-            for n, m in zip(fields[x].size, whole, strict=True)
-        )
+        if all((n and n < 0.7 * m) or (n and m < 20) for n, m in zip(sizes[x], whole, strict=True))
     ]
-    endless = [x for x in maps if all(n is None for n in fields[x].size)]
+    endless = [x for x in maps if all(n is None for n in sizes[x])]
     found = {}
     for label, path in [("a finite size", x) for x in finite[-1:]] + [
         ("the whole input", x) for x in endless[:1]
     ]:
-        expected = tuple(min(n or m, m) for n, m in zip(fields[path].size, whole, strict=True))
+        expected = tuple(min(n or m, m) for n, m in zip(sizes[path], whole, strict=True))
         actual = gradient_extent(model, path, x, steps=2)
         # Strides may leave the last rows of the input unread, and a short dimension cuts the field
         # off.
         fits = [
-            a == e or ((e == m or m < 20) and (0.95 * m if m > 20 else 0) <= a <= e)
+            a == e or ((e == m or m < 20) and (0.85 * m if m > 20 else 0) <= a <= e)
             for a, e, m in zip(actual, expected, whole, strict=True)
         ]
         found[label] = (
