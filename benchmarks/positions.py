@@ -185,6 +185,11 @@ class Reached(Exception):
     pass
 
 
+def channels_first(x):
+    """Return a video whose frames come before its three colours with the colours first."""
+    return x.transpose(1, 2) if x.ndim == 5 and x.shape[2] == 3 else x
+
+
 def gradient_extent(model, path, x, steps=4):
     """Return the largest extent of the input's gradient from the middle elements of a result."""
 
@@ -204,7 +209,7 @@ def gradient_extent(model, path, x, steps=4):
         (gradient,) = torch.autograd.grad(
             (chosen * torch.randn_like(chosen)).sum(), x, retain_graph=True
         )
-        hit = gradient[0].ne(0).any(0).nonzero()
+        hit = channels_first(gradient)[0].ne(0).any(0).nonzero()
         sizes.append(hit.amax(0) - hit.amin(0) + 1)
     return tuple(torch.stack(sizes).amax(0).tolist())
 
@@ -226,7 +231,7 @@ def check_fields(name):
         fields = traced.receptive_fields()
     if unknown := [str(each.message) for each in caught if "left out" in str(each.message)]:
         return {"a finite size": (UNDECIDED, unknown[0])}
-    graph, whole = traced.layer_graph(), tuple(x.shape[2:])
+    graph, whole = traced.layer_graph(), tuple(channels_first(x).shape[2:])
     # The gradient is taken at a module's first call, so modules with several are left out.
     maps = [x for x in graph.find("Conv2d", "Conv3d") if x in fields and ":" not in x]
     maps = [x for x in maps if not graph.nodes[x]["aliases"]]

@@ -168,3 +168,14 @@ def test_the_command(capsys):
     assert ["layer4", "435×435", "32×32"] in [
         x.split() for x in capsys.readouterr().out.splitlines()
     ]
+
+
+def test_the_padding_of_a_fold_does_not_make_the_field_endless():
+    def patches(m, x):
+        return F.fold(
+            F.unfold(x, 3, padding=1).mean(1, keepdim=True).expand(-1, 36, -1), 16, 3, padding=1
+        )
+
+    model = nn.Sequential(conv(1), step(patches), conv(1))
+    assert modflow.trace(model, (1, 4, 16, 16)).receptive_fields()["2"] == ((5, 5), (1, 1))
+    assert gradient_extent(model, "2", torch.randn(1, 4, 16, 16)) == (5, 5)
