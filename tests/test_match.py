@@ -450,3 +450,23 @@ def test_what_a_conversion_cannot_make_equal_gets_a_note(first, second, text):
     }
     a, b = (step(body, w=nn.Parameter(torch.ones(4)), **layers) for body in (first, second))
     assert text in "".join(match(a, b, torch.ones(SIZE)).notes)
+
+
+def test_functional_attention_with_separate_weights_and_a_dummy_fused_one():
+    def separate(m, x):
+        biases = torch.cat([m.a.bias, m.b.bias, m.c.bias])
+        weights = {
+            f"{role}_proj_weight": m.get_submodule(x).weight for role, x in ("qa", "kb", "vc")
+        }
+        arguments = x, x, x, 4, 2, torch.empty(0), biases, None, None, False, 0.0
+        return F.multi_head_attention_forward(
+            *arguments, m.d.weight, m.d.bias, use_separate_proj_weight=True, **weights
+        )[0]
+
+    fused = Net(lambda m, x: m.attn(x, x, x)[0], "", attn=nn.MultiheadAttention(4, 2))
+    ported(Net(separate, "abcd"), fused, torch.randn(3, 2, 4))
+
+
+def test_a_layer_that_gets_no_rows_is_paired():
+    a, b = (Net(lambda m, x: m.b(m.a(x)[:0].softmax(0).unsqueeze(1)), "ab") for _ in range(2))
+    assert match(a, b, torch.randn(SIZE)).pairs == [(["a"], ["a"]), (["b"], ["b"])]

@@ -163,7 +163,7 @@ class _Builder:
         width = shape_of(self._record, (at, 0))[-1]
         for place, role in enumerate(routes.ATTENTION_ROLES):
             data, rows = operand_of(row, role), np.arange(place * width, (place + 1) * width)
-            if operand_of(row, "in_proj_weight"):
+            if not (row.arguments or {}).get("use_separate_proj_weight"):
                 node = _piece(projection(data, "in_proj_weight", "in_proj_bias"), rows)
             else:
                 node = projection(data, f"{role[0]}_proj_weight", "in_proj_bias")

@@ -65,6 +65,8 @@ def _first_row(wiring: Wiring, node: Node, path: list[Result], labels: Labels) -
         if moved is None:
             return None
         labels = moved[slot]
+    if not labels.size:  # The map got no rows, as a detector's head does if nothing was found.
+        return None
     assert node.matrix
     window: Shape = (node.matrix.inputs,)
     if kernel := node.matrix.kernel:
