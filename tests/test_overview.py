@@ -149,6 +149,19 @@ def test_each_edge_has_the_shape_that_it_carries(tmp_path):
     ]
 
 
+def test_a_result_that_is_read_twice_is_one_shape_on_its_edge(tmp_path):
+    first, twice = Net(lambda m, x: m.a(x), "a"), Net(lambda m, xy: m.a(xy[0]) + xy[0] * xy[1], "a")
+    model = Net(lambda m, x: m.twice((m.first(x), m.a(x))), "a", first=first, twice=twice)
+    assert ', +1"' not in drawn(modflow.layer_graph(model, SIZE, depth=1), tmp_path, "dot")
+
+
+def test_closed_boxes_lose_their_costs_if_nothing_else_makes_the_picture_fit(tmp_path):
+    timm = pytest.importorskip("timm")
+    graph = modflow.layer_graph(timm.create_model("hrnet_w18_small").eval(), (1, 3, 224, 224))
+    assert "their shapes and costs" in drawn(graph, tmp_path)
+    assert pictures.measure(tmp_path / "net.svg")["names"] >= 6
+
+
 def test_a_repeat_of_calls_begins_where_a_call_does():
     def body(m, x):
         levels = [m.a(x), m.b(x), *[m.c(x)] * 3]

@@ -32,15 +32,14 @@ class Carried:
         """Walk back from a node through folded ops, and return the shapes from each node found."""
         steps, found = self._view.record.steps, dict[str, list[Shape]]()
         own = {self._view.step[target], *self._view.inside.get(target, ())}
-        pending = [result for step in own for result in steps[step].inputs]
-        seen = set(pending)
-        reached = []
+        seen = {result for step in own for result in steps[step].inputs}
+        pending, reached = list(seen), []
         while pending:
             step, slot = pending.pop()
             if step in self._node_of:
                 reached.append((step, slot))
             else:
-                pending += [result for result in steps[step].inputs if result not in seen]
+                pending += set(steps[step].inputs) - seen
                 seen.update(steps[step].inputs)
         for step, slot in sorted(reached):
             found.setdefault(self._node_of[step], []).extend(

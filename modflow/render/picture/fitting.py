@@ -60,7 +60,13 @@ def for_page(
             "take too long to draw. Save graph.view(depth='auto', reduce=True) with collapse=None "
             "(in the shell, --depth auto --reduce), or the .html page."
         )
-    return _best_sheet(layout, measure, _notes_on_omissions(layout, graph))
+    notes = _notes_on_omissions(layout, graph)
+    sheet = _best_sheet(layout, measure, notes)
+    if not sheet.is_legible and collapse is None and len(row) <= _MOST_ON_A_PAGE:
+        notes.append("To fit the page, closed modules are drawn without their shapes and costs.")
+        if (briefer := _best_sheet(layout, measure, notes, with_summaries=False)).is_legible:
+            return briefer
+    return sheet
 
 
 def for_mermaid(
@@ -163,7 +169,9 @@ def _is_unedited(graph: nx.DiGraph[str], view: View) -> bool:
     )
 
 
-def _best_sheet(layout: Layout, measure: Measure | None, notes: list[str]) -> Sheet:
+def _best_sheet(
+    layout: Layout, measure: Measure | None, notes: list[str], *, with_summaries: bool = True
+) -> Sheet:
     """Return the sheet that is largest on the page, from trying it with and without big clusters.
 
     A cluster cannot continue in the next column, so leaving out the frame of a large module can
@@ -171,7 +179,7 @@ def _best_sheet(layout: Layout, measure: Measure | None, notes: list[str]) -> Sh
     """
     sheets = []
     for largest_cluster in (1, 0.6, 0.3):
-        scene = Scene(layout, measure, largest_cluster)
+        scene = Scene(layout, measure, largest_cluster, with_summaries=with_summaries)
         scene.notes += notes
         sheets.append((min((sheet := Sheet(scene)).scale, 1) * largest_cluster**0.1, sheet))
         if sheet.scale >= 1 or len(scene.tiles) > _MOST_ON_A_PAGE:

@@ -79,12 +79,18 @@ class Scene:
         measure: The number by which to colour the tiles. Without it, colours show the layers'
             families.
         largest_cluster: A module with more than this share of all tiles gets no cluster.
+        with_summaries: Whether a closed module's tile has its shapes and costs.
     """
 
     def __init__(
-        self, layout: Layout, measure: Measure | None = None, largest_cluster: float = 1
+        self,
+        layout: Layout,
+        measure: Measure | None = None,
+        largest_cluster: float = 1,
+        *,
+        with_summaries: bool = True,
     ) -> None:
-        self._layout, self._measure = layout, measure
+        self._layout, self._measure, self._with_summaries = layout, measure, with_summaries
         self._most_in_cluster = largest_cluster * len(layout.copies)
         self._repeats: list[tuple[Repeat, Cluster]] = []
         self.tiles: list[Tile] = []
@@ -186,7 +192,7 @@ class Scene:
         facts, is_closed = layout.facts[at], layout.is_closed(at)
         kind = layout.class_name(at)
         details = [printable(layout.ops_within(layout.ops(at), _LONGEST_LINE))]
-        if is_closed:
+        if is_closed and self._with_summaries:
             shapes = (
                 shapes_text(layout.shapes(at, side), 1) for side in ("in_shapes", "out_shapes")
             )
@@ -226,7 +232,8 @@ class Scene:
                 )
                 is_varied = any("*" in shape for shape in shapes) and len(shapes) == 1
                 shapes = shapes if is_varied else [list(shape) for shape in found]
-            if layout.is_closed(source) and len(shapes) == 1 and shapes == layout.shapes(source):
+            has_summary = self._with_summaries and layout.is_closed(source)
+            if has_summary and len(shapes) == 1 and shapes == layout.shapes(source):
                 shapes = []  # A closed box already shows its only result.
             change = changes.get((source, target))
             label = SIGNS[change] if change else shapes_text(shapes, most=1)
