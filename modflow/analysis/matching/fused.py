@@ -65,13 +65,15 @@ class Splitter:
         ends = [result for result in labels if self._leaves(result, walk)]
         if not ends or all(present[end].all() for end in ends):
             return None
-        # An atom is a set of channels that no slice parts.
-        kinds, atom_of = np.unique([present[end] for end in ends], axis=1, return_inverse=True)
-        carried = {end: set(np.flatnonzero(kinds[at]).tolist()) for at, end in enumerate(ends)}
+        # An atom is a set of channels that no slice parts. Each slice refines the atoms.
+        atom_of = np.zeros(count, int)
+        for end in ends:
+            _, atom_of = np.unique(2 * atom_of + present[end], return_inverse=True)
+        carried = {end: set(np.unique(atom_of[present[end]]).tolist()) for end in ends}
         groups = self._rejoined(carried, walk)
         if len(groups) < 2:
             return None
-        rows = [np.flatnonzero(np.isin(atom_of.ravel(), atoms)) for atoms in groups]
+        rows = [np.flatnonzero(np.isin(atom_of, atoms)) for atoms in groups]
         rows.sort(key=lambda each: int(each[0]))
         found_in = {
             result: {at for at, each in enumerate(rows) if mask[each].any()}
