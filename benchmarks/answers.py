@@ -73,6 +73,16 @@ class Subject:
             for name, held in self.model.state_dict().items():
                 held.copy_(state[name])
 
+    def survives_rounding(self):
+        """Whether the outputs can judge a change. A detector that ranks tied scores cannot."""
+        try:
+            with self.keeping_outputs():
+                for weight in self.model.parameters():
+                    weight *= 1 + 1e-6
+        except AssertionError:
+            return False
+        return True
+
 
 def costs(subject):
     graph = subject.graph
@@ -137,6 +147,8 @@ def chains(subject):
         for _, path in pairs:  # as they are made, norms change nothing
             norm = model.get_submodule(path)
             norm.running_mean.normal_(0, 0.1), norm.running_var.uniform_(0.8, 1.2)
+    if not subject.survives_rounding():
+        return 0
     with subject.keeping_outputs():
         for first, second in pairs:
             layer, norm = model.get_submodule(first), model.get_submodule(second)
