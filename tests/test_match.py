@@ -467,6 +467,11 @@ def test_functional_attention_with_separate_weights_and_a_dummy_fused_one():
     ported(Net(separate, "abcd"), fused, torch.randn(3, 2, 4))
 
 
+def test_a_layer_that_gets_no_rows_is_paired():
+    a, b = (Net(lambda m, x: m.b(m.a(x)[:0].softmax(0).unsqueeze(1)), "ab") for _ in range(2))
+    assert match(a, b, torch.randn(SIZE)).pairs == [(["a"], ["a"]), (["b"], ["b"])]
+
+
 def test_a_layer_that_gets_no_rows_is_ported():
     a, b = (Net(lambda m, x: m.b(m.a(x).relu().flatten(1)), "ab") for _ in range(2))
     converted = match(a, b, torch.randn(0, 1, 4)).convert(a.state_dict())
