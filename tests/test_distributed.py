@@ -1,6 +1,7 @@
 """Wrappers and pipelines on a real group of two processes."""
 
 import datetime
+import os
 from copy import deepcopy
 
 import pytest
@@ -91,6 +92,9 @@ def work(rank, job, meeting_place):
     job(rank)
     distributed.barrier()
     distributed.destroy_process_group()
+    # torch still holds the group, so Gloo's threads live on, and one that frees a tensor while
+    # Python shuts down aborts the process. Every check has passed, so skip the shutdown.
+    os._exit(0)
 
 
 @pytest.mark.skipif(not distributed.is_available(), reason="torch was built without distributed")
