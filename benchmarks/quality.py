@@ -20,6 +20,7 @@ LANGUAGE_MODELS = {
     "distilbert/distilgpt2": ("*.mlp.*", 1.8),
 }
 PHOTOS = "china.jpg", "flower.jpg"
+DRAWS = 6  # Two draws of crops can differ by more than the tools do.
 
 
 def language(name, only, most):
@@ -62,12 +63,11 @@ def crops(count):
     return torch.stack([crop(photos[at % len(photos)]) for at in range(count)])
 
 
-def vision():
-    import timm
+def on_one_draw(model, seed):
+    """Return a row for each budget: the share of multiply-adds left, and each score's result."""
     import torch_pruning
 
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     scored, judged = crops(64).split(32)
     with torch.no_grad():
         labels, expected = model(scored).argmax(1), model(judged)
@@ -84,7 +84,7 @@ def vision():
         return float(F.cosine_similarity(*centred).mean())
 
     scores = traced.unit_scores(list(scored.split(4))), traced.unit_scores(batches, loss)
-    lead = 0
+    rows = []
     for ratio in (0.05, 0.1, 0.2, 0.3):
         theirs = copy.deepcopy(model)
         importance = torch_pruning.importance.GroupTaylorImportance()
@@ -97,9 +97,18 @@ def vision():
         macs = flops(theirs, (scored[:1],), {}) // 2
         found = [kept(theirs), *(kept(traced.prune(max_macs=macs, scores=x)) for x in scores)]
         share = 2 * macs / flops(model, (scored[:1],), {})
+        rows.append([share, *found])
+    return rows
+
+
+def vision():
+    import timm
+
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    means = torch.tensor([on_one_draw(model, seed) for seed in range(DRAWS)]).mean(0).tolist()
+    for share, *found in means:
         print(f"| {share:.0%} | {' | '.join(f'{each:.3f}' for each in found)} |", flush=True)
-        lead += found[-1] - found[0]
-    return lead >= 0  # on average over the budgets
+    return all(with_loss >= theirs for _, theirs, _, with_loss in means)
 
 
 def main():
