@@ -26,6 +26,7 @@ number of dimensions. The files, in the order of use:
     recorder.py     runs the model, and intercepts what the opened code calls
     recording.py    ties the values in that run to nodes
     numbers.py      the sizes that turn arithmetic into nodes, and branches into assertions
+    attributes.py   follows the attributes that the opened code and the submodules share
     graph.py        the graph, with each node's origin
     following.py    records again to find what else the code depends on, such as a dtype
     rehearsals.py   makes those further recordings cheap

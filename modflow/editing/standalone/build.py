@@ -75,7 +75,9 @@ class _Builder:
             models.set_training(model, run.mode == "train")
         self._is_training = model.training
         self._other_mode = "eval" if model.training else "train"
-        self._new_plan = partial(_plan, request, copier)
+        usual = self._flags_in("train" if model.training else "eval")
+        unusual = {path for path, x in nn.Module.named_modules(model) if x.training != usual[path]}
+        self._new_plan = partial(_plan, request, copier, unusual)
         self._subject = Subject(
             known=_known(model, example.named),
             plan=self._new_plan(),
@@ -208,12 +210,13 @@ def _known(model: nn.Module, arguments: dict[str, object]) -> Known:
     return Known(model, paths | models.tensor_paths(model), objects, generators)
 
 
-def _plan(request: parts.Request, copier: ModelCopier) -> Plan:
+def _plan(request: parts.Request, copier: ModelCopier, in_another_mode: set[str]) -> Plan:
     """Return the first plan: which modules of the copy to open, and where the cuts lie."""
     run = request.run
     key_of = {call: id(copier.copy_of(call.site.module)) for call in run.calls}
     numbers = parts.call_numbers(run, key_of.__getitem__)
     plan = Plan(opened={key_of[run.calls[0]]}, points={}, needed_calls=set())
+    plan.in_another_mode = in_another_mode
     plan.needed_calls = {(key_of[call], numbers[call.index]) for call in request.needs.calls}
     for is_input, places in ((True, request.starts), (False, request.ends)):
         for place in places:

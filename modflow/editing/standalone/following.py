@@ -246,6 +246,7 @@ def _require_answer(graph: PartGraph, answer: Answer, allowed: list[Any]) -> Non
     node, value = answer
     origin = origin_of(node)
     name = node.args[1] if node.target is getattr else getattr(node.target, "__name__", node.target)
+    name = "training" if node.op == "call_module" and type(value) is bool else name
     name = "a result" if node.target is operator.getitem else name
     with graph.graph.inserting_before(node.next):
         if isinstance(value, Tensor):

@@ -6,10 +6,11 @@ import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from modflow.tracing.dependencies import upstream
 
@@ -60,12 +61,14 @@ class PartGraph:
         held: The module, tensor or other object for each `call_module` and `get_attr` target.
         cuts: A tail's inputs by name. Until `tails.py` makes them placeholders, each is a node that
             passes on what the model computed there.
+        attribute_reads: The nodes that read what a whole call has set, with each attribute's path.
     """
 
     def __init__(self) -> None:
         self.graph = fx.Graph()
         self.held: dict[str, Any] = {}
         self.cuts: dict[str, fx.Node] = {}
+        self.attribute_reads: dict[fx.Node, str] = {}
 
     def add(
         self, origin: Origin, op: str, target: Any, args: Any = (), kwargs: Any = None
@@ -78,6 +81,17 @@ class PartGraph:
     def call(self, origin: Origin, function: Callable[..., Any], *args: Any) -> fx.Node:
         """Add a call of a function, with a fresh origin at the same place as `origin`."""
         return self.add(Origin(origin.scope, origin.place), "call_function", function, args)
+
+    def flag(self, origin: Origin, path: str, *, is_training: bool) -> fx.Node:
+        """Add a node that tells the mode of the opened module at `path`.
+
+        The node calls a module, as loading would freeze an attribute.
+        """
+        target = f"{path}._is_training".lstrip(".")
+        if target not in self.held:
+            module = self.held[target] = nn.Module().train(is_training)
+            vars(module)["forward"] = partial(getattr, module, "training")
+        return self.add(Origin(origin.scope, origin.place), "call_module", target)
 
     def require(self, origin: Origin, condition: fx.Node, what: str) -> fx.Node:
         """Add an assertion that stays in the part. `what` says what the model's code does there."""

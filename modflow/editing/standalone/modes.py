@@ -52,7 +52,7 @@ def merge_modes(graph: PartGraph, other: PartGraph, *, is_training: bool) -> Non
             _use_dropout_layer(graph, node, is_training=is_training)
             continue
         with graph.graph.inserting_before(node):
-            flag = _flag(graph, origin, is_training=is_training)
+            flag = graph.flag(origin, origin.scope, is_training=is_training)
             leaves[at] = flag if is_flag else graph.call(origin, operator.getitem, by_flag, flag)
         set_leaves(node, leaves)
 
@@ -62,21 +62,12 @@ def require_mode(graph: PartGraph, reason: str, *, is_training: bool) -> None:
     origin = Origin("", f"With mode={'eval' if is_training else 'train'!r},")
     with graph.graph.inserting_before(next(x for x in graph.graph.nodes if x.op != "placeholder")):
         graph.require_equal(
-            origin, _flag(graph, origin, is_training=is_training), is_training, reason
+            origin, graph.flag(origin, "", is_training=is_training), is_training, reason
         )
 
 
 def _place(node: fx.Node) -> tuple[str, str]:
     return origin_of(node).place, str(node.target)
-
-
-def _flag(graph: PartGraph, origin: Origin, *, is_training: bool) -> fx.Node:
-    """Add a node that tells the mode. It calls a module, as loading would freeze an attribute."""
-    target = f"{origin.scope}._is_training".lstrip(".")
-    if target not in graph.held:
-        module = graph.held[target] = nn.Module().train(is_training)
-        vars(module)["forward"] = partial(getattr, module, "training")
-    return graph.add(Origin(origin.scope, origin.place), "call_module", target)
 
 
 def _use_dropout_layer(graph: PartGraph, node: fx.Node, *, is_training: bool) -> None:

@@ -27,6 +27,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
+from modflow.tracing.recording import call_site
 from modflow.undo import UndoLog
 
 
@@ -83,10 +84,14 @@ class Symbolic:
         return id(self)
 
     def __repr__(self) -> str:
-        return repr(self.value)
+        return repr(self._for_text())
 
     def __format__(self, spec: str) -> str:
-        return format(self.value, spec)
+        return format(self._for_text(), spec)
+
+    def _for_text(self) -> Any:
+        """Return the plain number. Text can select a weight by name, so only a message is free."""
+        return self.value if call_site.is_only_a_message() else self.fixed()
 
     def __deepcopy__(self, memo: Any) -> Symbolic:
         return self

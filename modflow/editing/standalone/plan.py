@@ -44,6 +44,8 @@ class Plan:
         shadowed: The globals of the files whose `len`, `int` and the like get stand-ins, by id.
         fixed_lines: The source lines whose sizes stay plain numbers, fixed by an assertion.
         cloned: The inputs and outputs to copy, because the model later writes to them in place.
+        in_another_mode: The paths of the modules that `train()` or `eval()` would not have left in
+            the mode in which they were traced.
     """
 
     opened: set[int]
@@ -55,6 +57,7 @@ class Plan:
     shadowed: dict[int, dict[str, Any]] = field(default_factory=dict)
     fixed_lines: set[str] = field(default_factory=set)
     cloned: set[str] = field(default_factory=set)
+    in_another_mode: set[str] = field(default_factory=set)
 
     def fingerprint(self) -> Any:
         """Return a value that changes whenever a recording would come out differently."""

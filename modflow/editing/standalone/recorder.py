@@ -12,8 +12,8 @@ from __future__ import annotations
 import operator
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial, wraps
 from types import FunctionType
@@ -26,6 +26,7 @@ from torch.overrides import TorchFunctionMode
 from modflow.editing import models
 from modflow.editing.parts.hooks import Point
 from modflow.editing.standalone import numbers
+from modflow.editing.standalone.attributes import Attributes
 from modflow.editing.standalone.graph import origin_of, passed_on, placeholder_name
 from modflow.editing.standalone.numbers import is_symbolic, plain
 from modflow.editing.standalone.plan import Helper, Plan, has_a_module, users_frames
@@ -59,7 +60,7 @@ class Recorder(TorchFunctionMode):
         self._call_counts = Counter[int]()
         self._op_points: list[tuple[list[Point], Counter[str]]] = []  # of each running opened call
         self._at_points: list[tuple[str, Any, int]] = []  # a name, a storage and its writes so far
-        self._attributes = {id(each): dict(vars(each)) for each in walk(known.model)}
+        self._attributes = Attributes(self.recording, plan, known, self._is_recording, self._answer)
         self._drawn, self._class_count = random_state.positions(known.generators), len(plan.classes)
 
     def record(self, arguments: dict[str, Any], positional: int, method: Any, log: UndoLog) -> None:
@@ -106,6 +107,7 @@ class Recorder(TorchFunctionMode):
         for space in plan.shadowed.values():
             numbers.shadow_conversions(space, log)
         torch_compat.wrap_custom_functions(self._call_custom_function, log)
+        self._attributes.intercept(log)
 
     def _wrapper(self, function: Any, record: Callable[[Any, Any], Any]) -> Any:
         @wraps(function)
@@ -117,13 +119,13 @@ class Recorder(TorchFunctionMode):
     def _is_recording(self) -> bool:
         return not self.recording.is_paused and threading.get_ident() == self._thread
 
-    @contextmanager
-    def _paused(self) -> Iterator[None]:
-        before, self.recording.is_paused = self.recording.is_paused, True
+    def _run(self, target: Any, call: Callable[[], Any]) -> Any:
+        """Carry out a call. If it fails, the opened code may go on in a way that no graph can."""
         try:
-            yield
-        finally:
-            self.recording.is_paused = before
+            return self._executor.run(target, call)
+        except Exception as error:
+            self.recording.problem(f"catches the {type(error).__name__} of a call", is_kept=True)
+            raise
 
     def _answer(self, node: fx.Node, value: Any) -> Any:
         return self._executor.answer(self.recording, node, value)
@@ -159,13 +161,13 @@ class Recorder(TorchFunctionMode):
         path = self._known.paths[id(module)]
         if id(module) in plan.opened:
             return self._run_opened(module, number, partial(function, *args, **kwargs))
-        recording.held[path], settings = module, self._settings_of(module)
+        recording.held[path], settings = module, self._attributes.settings_of(module)
         self._in_a_module = True
         try:
             node, result = self._call_whole("call_module", path, function, args, kwargs)
         finally:
             self._in_a_module = False
-        self._attributes |= {id(each): dict(vars(each)) for each in walk(module)}
+        self._attributes.note_state_of(module)
         result = self._answer(node, None) if result is None else result
         origin = origin_of(node)
         origin.after += settings
@@ -185,21 +187,6 @@ class Recorder(TorchFunctionMode):
             self._op_points.pop()
             recording.scope = outer
 
-    def _settings_of(self, module: nn.Module) -> list[fx.Node]:
-        """Add a node for each attribute that the opened code has set on a whole module."""
-        recording, nodes = self.recording, []
-        for each in walk(module):
-            before = self._attributes.get(id(each), {})
-            for name, value in list(vars(each).items()):
-                is_data = type(value) in (*nested.LITERALS, tuple) or isinstance(value, Tensor)
-                if (is_data or is_symbolic(value)) and before.get(name, self) is not value:
-                    with self._paused():
-                        args = recording.argument(each), name, recording.argument(value)
-                    nodes.append(recording.call(recording.here(), setattr, *args))
-                    origin_of(nodes[-1]).is_helper = True
-                    vars(each)[name] = plain(value)
-        return nodes
-
     # Inputs and outputs
 
     def _points_in(self, module: nn.Module, number: int, *, at_ops: bool) -> list[Point]:
@@ -212,7 +199,7 @@ class Recorder(TorchFunctionMode):
         for point in sorted(points, key=lambda point: not point.is_input):
             self._plan.inlined.update(frame.f_code for frame in users_frames())
             if point.is_input:
-                with self._paused():
+                with recording.paused():
                     node = recording.call(recording.here(), passed_on, recording.argument(result))
                     recording.cuts[point.name] = node
                     result = recording.track(result, node, rebinds=True)
@@ -222,7 +209,7 @@ class Recorder(TorchFunctionMode):
             if point.label is None or point.label in found:
                 value = result if point.label is None else nested.pick(result, found[point.label])
                 value = self._safe_from_writes(point, value)
-                with self._paused():
+                with recording.paused():
                     self.outputs[point.name] = recording.argument(value)
         wanted = sum(not each.is_input for group in self._plan.points.values() for each in group)
         if len(self.outputs) == wanted:
@@ -234,7 +221,7 @@ class Recorder(TorchFunctionMode):
         """Return a copy of a point's value if the model is known to write to it later."""
         if point.name in self._plan.cloned:
             return models.map_tensors(value, lambda tensor: tensor.clone())
-        with self._paused():
+        with self.recording.paused():
             for storage in map(torch_compat.storage_of, nested.tensors_in(value)):
                 self._at_points.append((point.name, storage, len(self.recording.writers[storage])))
         return value
@@ -255,7 +242,7 @@ class Recorder(TorchFunctionMode):
         """Record how an object of a tracked class is made, or a call of one of its methods."""
         instance = args[0]
         if name == "__init__" and type(instance) in self._plan.classes:
-            with self._paused():
+            with self.recording.paused():
                 function(*plain(args), **plain(kwargs))
             self._call_whole("call_function", type(instance), None, args[1:], kwargs, instance)
             return None
@@ -281,7 +268,7 @@ class Recorder(TorchFunctionMode):
         """
         recording = self.recording
         self._note_other_randomness()
-        with self._paused():
+        with recording.paused():
             given = [*args, *kwargs.values()]
             lists = {id(each): (each, each.copy()) for each in given if type(each) in (list, dict)}
             fx_args, fx_kwargs = recording.argument(tuple(args)), recording.argument(dict(kwargs))
@@ -289,9 +276,10 @@ class Recorder(TorchFunctionMode):
             versions = list(map(torch_compat.version, tensors))
             if function is not None:
                 call = partial(function, *plain(tuple(args)), **plain(dict(kwargs)))
-                made = self._executor.run(target, call)
+                made = self._run(target, call)
             node = self._add_call(op, target, fx_args, fx_kwargs, tensors)
             origin_of(node).is_helper = op == "call_function"
+            self._attributes.note_whole_call(node)
             for tensor, version in zip(tensors, versions, strict=True):
                 if torch_compat.version(tensor) != version:
                     recording.writers[torch_compat.storage_of(tensor)].append(node)
@@ -367,7 +355,7 @@ class Recorder(TorchFunctionMode):
         if self.recording.is_paused:
             result = run()
         else:
-            with self._paused():
+            with self.recording.paused():
                 result = self._record_op(op, run, args, kwargs or {})
         points, counts = self._op_points[-1] if self._op_points else ((), Counter())
         if points and not (op.is_metadata or op.is_value_read):
@@ -381,7 +369,7 @@ class Recorder(TorchFunctionMode):
         recording = self.recording
         fx_args, fx_kwargs = recording.argument(tuple(args)), recording.argument(kwargs)
         signature, tensors = ops.signature_of(op, plain(tuple(args)), plain(kwargs))
-        result = self._executor.run(op.name, run)
+        result = self._run(op.name, run)
         if op.kind is ops.Kind.SIZE and isinstance(result, torch.Size):
             return self._track_shape(fx_args[0], result)
         if op.kind is ops.Kind.MEMORY or op.kind is ops.Kind.POINTER:

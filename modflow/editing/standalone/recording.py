@@ -17,7 +17,8 @@ import enum
 import operator
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -88,6 +89,14 @@ class Recording(PartGraph):
         self._nodes: dict[int, tuple[Any, fx.Node, list[Any]]] = {}
         self._computed: dict[Any, Any] = {}
         self._value_reads: set[fx.Node] = set()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self.is_paused = self.is_paused, True
+        try:
+            yield
+        finally:
+            self.is_paused = before
 
     def here(self) -> Origin:
         """Return an origin for the line of the model's code that is running."""

@@ -53,6 +53,9 @@ def start_at_cut(
         origin_of(node).is_kept = True
     samples = _sample(part, model, inputs)
     skipped = _skipped_nodes(part, needed_inputs)
+    for node, path in part.attribute_reads.items():
+        if not skipped.isdisjoint(origin_of(node).after):
+            origin_of(node).problem = f"reads {path}, which is set before the cut"
     first = next(node for node in graph.nodes if node.op != "placeholder")
     at_cut: dict[fx.Node, list[Any]] = {}
     for cut, placeholder in _add_placeholders(part).items():
@@ -72,6 +75,7 @@ def start_at_cut(
         origin.after[:] = [each for each in origin.after if each not in skipped]
         if origin.is_kept and node.op != "output" and node not in part.cuts.values():
             origin.is_kept = _stays(node, skipped)
+    part.raise_problems()
 
 
 def _sample(part: PartGraph, model: nn.Module, inputs: Sequence[Arguments]) -> Samples:

@@ -10,8 +10,10 @@ from __future__ import annotations
 import ast
 import dis
 import linecache
+import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import filterfalse
@@ -26,6 +28,11 @@ _MODFLOW = str(Path(__file__).parents[2]) + os.sep
 _PLUMBING = (_MODFLOW, *(_TORCH + name for name in ("overrides.py", "_tensor.py")))
 # These parts of torch read values only to check arguments and pick kernels, which changes no edge.
 _TORCH_CHECKS = tuple(_TORCH + name for name in ("nn" + os.sep, "distributions", "ao", "__init__"))
+_LOG_LEVELS = ("debug", "info", "warning", "error", "critical", "log")
+_TAKE_A_MESSAGE = (
+    *(print, warnings.warn, torch._assert),
+    *(getattr(owner, level) for owner in (logging, logging.Logger) for level in _LOG_LEVELS),
+)
 
 
 def call_model(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -89,6 +96,21 @@ def is_only_a_check() -> bool:
     return not any(_would_catch(frame) for frame in frames if is_users(frame))
 
 
+def is_only_a_message() -> bool:
+    """Tell whether the text that the user's code is formatting can only be shown or raised.
+
+    That is so in an `assert` or `raise`, and in a statement that calls `print`, a logger or the
+    like. The function is looked up, not judged by its name. Without the source, the answer is no.
+    """
+    if (frame := next(filter(is_users, _model_frames()), None)) is None:
+        return True
+    statement = next(reversed(_statements_around(frame)), None)
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        called = _look_up(statement.value.func, frame)
+        return any(getattr(called, "__func__", called) is each for each in _TAKE_A_MESSAGE)
+    return isinstance(statement, ast.Assert | ast.Raise)
+
+
 def comes_from_a_raise(error: BaseException) -> bool:
     """Tell whether an exception began at a `raise` or an `assert`, and not in a failing call."""
     entry = error.__traceback__
@@ -120,6 +142,14 @@ def _model_frames() -> Iterator[FrameType]:
     while frame and frame.f_code is not MODEL_BOUNDARY:
         yield frame
         frame = frame.f_back
+
+
+def _look_up(name: ast.expr, frame: FrameType) -> Any:
+    """Return what a name such as `self.log.debug` stands for in a frame, or else None."""
+    if isinstance(name, ast.Attribute):
+        return getattr(_look_up(name.value, frame), name.attr, None)
+    names = frame.f_builtins | frame.f_globals | dict(frame.f_locals)
+    return names.get(name.id) if isinstance(name, ast.Name) else None
 
 
 def _only_raises(statement: ast.stmt | None, line: int) -> bool:

@@ -1,0 +1,196 @@
+"""A standalone part follows or refuses the Python that no op shows: attributes, text and `try`."""
+
+import logging
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import modflow
+from modflow import ModflowError
+from tests.helpers import Net, large, saved_and_loaded
+
+SHORT, LONG = (2, 6, 4), (3, 60, 4)
+LOGGER = logging.getLogger(__name__)
+
+
+def standalone(model, inputs=None, **options):
+    traced = modflow.trace(model, SHORT, **options)
+    return saved_and_loaded(traced.extract("c", inputs, standalone=True))
+
+
+def between(op, **members):
+    return large(lambda m, x: m.c(op(m, m.notes(m.a(x)))), notes=Notes(), **members)
+
+
+def assert_same(part, model, size=LONG):
+    x, results = torch.randn(size), []
+    for module in (part, model):
+        torch.manual_seed(0)
+        results.append(module(x))
+    assert_close(*results)
+
+
+class Notes(nn.Linear):
+    """Leaves notes that are the same at all the sizes which `extract` tries."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.table, self.history = {}, []
+
+    def forward(self, x):
+        self.is_long = x.size(1) > 50
+        self.gain = self.table["gain"] = 1 + self.is_long
+        self.history[:] = [self.gain]
+        self.mean = x.mean()
+        return super().forward(x)
+
+
+READS = {
+    "number": lambda m, y: y * m.notes.gain,
+    "dict": lambda m, y: y * m.notes.table["gain"],
+    "list": lambda m, y: y * m.notes.history[-1],
+    "tensor": lambda m, y: y * m.notes.mean,
+    "two calls": lambda m, y: m.notes.gain * m.notes(y[:, :3]) * m.notes.gain,
+}
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize("op", READS.values(), ids=READS)
+def test_an_attribute_that_a_submodule_sets_is_followed(op, has_run):
+    model = between(op)
+    if has_run:  # The attribute then has the traced value already.
+        with torch.no_grad():
+            model(torch.randn(SHORT))
+    part = standalone(model)
+    assert_same(part, model)
+    assert_same(part, model, SHORT)
+
+
+def test_a_branch_on_such_an_attribute_is_asserted():
+    model = between(lambda m, y: -y if m.notes.is_long else y)
+    part = standalone(model)
+    assert_same(part, model, SHORT)
+    with pytest.raises(AssertionError, match="Trace the model as you now call it"):
+        part(torch.randn(LONG))
+
+
+def test_a_tail_refuses_an_attribute_from_before_its_cut():
+    with pytest.raises(ModflowError, match=r"reads notes\.gain, which is set before the cut"):
+        standalone(between(READS["number"]), "notes")
+
+
+class Tells(nn.Linear):
+    def __init__(self, listener):
+        super().__init__(4, 4)
+        self.listeners = [listener]
+
+    def forward(self, x):
+        self.listeners[0].gain = 1 + (x.size(1) > 50)
+        return super().forward(x)
+
+
+class Listens(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * self.gain
+
+
+def test_a_submodule_may_set_an_attribute_of_another():
+    listens = Listens(4, 4)
+    model = between(lambda m, y: m.listens(m.tells(y)), listens=listens, tells=Tells(listens))
+    assert_same(standalone(model), model)
+
+
+def test_a_submodule_that_sets_an_attribute_around_the_cut_is_refused():
+    model = between(lambda m, y: m.tells(y) * m.gain)
+    model.tells = Tells(model)
+    with pytest.raises(ModflowError, match="reads gain, which a submodule sets"):
+        standalone(model)
+
+
+def test_the_mode_of_a_submodule_is_its_own():
+    model = between(lambda m, y: F.dropout(y, 0.5, m.a.training))
+    part = standalone(model)
+    for outer, inner in ((True, False), (False, True), (True, True), (False, False)):
+        for each in (part, model):
+            each.train(outer).a.train(inner)
+        assert_same(part, model)
+
+
+def test_a_branch_on_the_mode_of_a_submodule_is_asserted():
+    model = between(lambda m, y: y * (0.5 if m.a.training else 2.0))
+    part = standalone(model)
+    for training in (True, False):
+        assert_same(part.train(training), model.train(training))
+    part.a.train()
+    with pytest.raises(AssertionError, match="depends on training"):
+        part(torch.randn(SHORT))
+
+
+def test_a_block_that_was_traced_in_another_mode_than_the_model_still_trains():
+    block = Net(lambda m, x: m.b(F.dropout(m.a(x), 0.5, m.training)))
+    model = large(lambda m, x: m.block(x), block=block).train()
+    block.eval()
+    part = modflow.trace(model, SHORT, mode=None).extract("block.b", standalone=True)
+    assert_same(part, model)
+    for training in (True, False):
+        assert_same(part.train(training), model.train(training))
+
+
+LOOKUPS = {
+    "str": lambda m, y: y * {"60": 2}.get(str(y.size(1)), 1),
+    "f-string": lambda m, y: y * getattr(m, f"gain_{y.size(1)}", 1),
+    "shape": lambda m, y: y * (1 + ("60" in str(y.shape))),
+}
+
+
+@pytest.mark.parametrize("op", LOOKUPS.values(), ids=LOOKUPS)
+def test_a_size_that_becomes_text_is_refused(op):
+    with pytest.raises(ModflowError, match=r"\.py:\d+ depends on a size"):
+        standalone(between(op, gain_60=2))
+
+
+def test_a_size_in_a_message_stays_free():
+    def body(m, x):
+        y = m.a(x)
+        print("after a:", y.shape, f"{len(y)} samples")
+        LOGGER.debug(f"{y.size(1)} tokens")
+        warnings.warn(f"{y.shape}", PendingDeprecationWarning, stacklevel=1)
+        torch._assert(y.size(1) > 0, f"{y.size(1)} tokens are too few")
+        return m.c(y)
+
+    model = large(body)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PendingDeprecationWarning)
+        assert_same(standalone(model), model)
+
+
+def in_windows(y):
+    try:
+        return y.unflatten(1, (-1, 60)).flip(2).flatten(1, 2)
+    except RuntimeError:
+        return y
+
+
+def test_a_helper_that_catches_an_exception_runs_its_own_code():
+    model = between(lambda m, y: in_windows(y))
+    part = standalone(model)
+    assert_same(part, model)
+    assert_same(part, model, SHORT)
+
+
+@pytest.mark.parametrize("attempt", [lambda m, y: y.view(3, 60, 4), lambda m, y: m.pool(y)])
+def test_an_exception_that_is_caught_around_the_cut_is_refused(attempt):
+    def body(m, x):
+        y = m.a(x)
+        try:
+            y = -attempt(m, y)
+        except RuntimeError:
+            y = y + 1
+        return m.c(y)
+
+    with pytest.raises(ModflowError, match=r"\.py:\d+ catches the RuntimeError"):
+        standalone(large(body, pool=nn.MaxPool2d((60, 1))))
