@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections import defaultdict
 
 import pytest
 import torch
@@ -39,7 +40,7 @@ class Notes(nn.Linear):
 
     def __init__(self):
         super().__init__(4, 4)
-        self.table, self.history = {}, []
+        self.table, self.history = defaultdict(int), []
 
     def forward(self, x):
         self.is_long = x.size(1) > 50
@@ -79,7 +80,7 @@ def test_a_branch_on_such_an_attribute_is_asserted():
 
 
 def test_a_tail_refuses_an_attribute_from_before_its_cut():
-    with pytest.raises(ModflowError, match=r"reads notes\.gain, which is set before the cut"):
+    with pytest.raises(ModflowError, match=r"reads notes\.gain, which a call that the tail skips"):
         standalone(between(READS["number"]), "notes")
 
 
@@ -94,6 +95,8 @@ class Tells(nn.Linear):
 
 
 class Listens(nn.Linear):
+    gain = 1
+
     def forward(self, x):
         return super().forward(x) * self.gain
 
@@ -102,6 +105,48 @@ def test_a_submodule_may_set_an_attribute_of_another():
     listens = Listens(4, 4)
     model = between(lambda m, y: m.listens(m.tells(y)), listens=listens, tells=Tells(listens))
     assert_same(standalone(model), model)
+
+
+def test_a_tail_refuses_an_attribute_that_a_skipped_submodule_sets_for_another():
+    listens = Listens(4, 4)
+    model = between(lambda m, y: m.listens(m.tells(y)), listens=listens, tells=Tells(listens))
+    with pytest.raises(ModflowError, match=r"reads listens\.gain"):
+        standalone(model, "tells")
+
+
+def test_a_call_stays_for_the_attribute_that_it_sets_to_the_same_value():
+    listens = Listens(4, 4)
+    listens.gain = 1
+    model = between(
+        lambda m, y: (m.tells(y), m.listens(y))[1], listens=listens, tells=Tells(listens)
+    )
+    assert_same(standalone(model), model)
+
+
+def test_an_attribute_is_reset_even_if_it_had_that_value_in_the_trace():
+    def op(m, y):
+        y = m.tells(y)
+        m.listens.gain = 1
+        return m.listens(y)
+
+    listens = Listens(4, 4)
+    model = between(op, listens=listens, tells=Tells(listens))
+    assert_same(standalone(model), model)
+
+
+def test_a_part_that_reads_an_attribute_still_follows_the_dtype():
+    model = between(lambda m, y: y + torch.ones(4).to(y.dtype) * m.notes.gain)
+    x = torch.randn(LONG).double()
+    assert_close(standalone(model).double()(x), model.double()(x))
+
+
+def test_autocast_is_asserted_even_if_a_hook_passes_on_a_value():
+    seen = {}
+    model = between(lambda m, y: -y if torch.is_autocast_enabled("cpu") else y + seen.pop("gain"))
+    model.a.register_forward_hook(lambda *_: seen.update(gain=1))
+    part = modflow.trace(model, SHORT).extract("c", standalone=True)
+    with torch.autocast("cpu"), pytest.raises(AssertionError, match="depends on autocast"):
+        part(torch.randn(SHORT))
 
 
 def test_a_submodule_that_sets_an_attribute_around_the_cut_is_refused():
@@ -158,6 +203,7 @@ def test_a_size_in_a_message_stays_free():
         y = m.a(x)
         print("after a:", y.shape, f"{len(y)} samples")
         LOGGER.debug(f"{y.size(1)} tokens")
+        LOGGER.error("%s", y.shape)
         warnings.warn(f"{y.shape}", PendingDeprecationWarning, stacklevel=1)
         torch._assert(y.size(1) > 0, f"{y.size(1)} tokens are too few")
         return m.c(y)

@@ -2,7 +2,8 @@
 
 In this package a *cut* is any of the part's outputs and inputs. Only the modules that enclose one
 are *opened*: the code of their `forward` is recorded in the graph. Every other submodule is one
-`call_module` node, and runs its own Python at any size and on any branch.
+`call_module` node, and runs its own Python at any size and on any branch. A *whole call* is
+the call of such a submodule, or of a helper function that is likewise one node.
 
     >>> import modflow, torch
     >>> from torch import nn

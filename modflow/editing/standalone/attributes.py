@@ -1,17 +1,18 @@
 """Follow the attributes through which the opened code and a whole call pass values.
 
-No op shows that an attribute is read or set, so both are intercepted while a part is recorded:
+No op shows that an attribute is read or assigned, so both are intercepted during a recording:
 
     self.attn.length = x.size(1)    # a `setattr` node, before the next call of `attn`
-    y = self.embed(x)               # a whole call, which sets `embed.grid`
+    y = self.embed(x)               # a whole call, which assigns `embed.grid`
     h, w = self.embed.grid          # a `getattr` node, after that call
     if self.norm.training: ...      # a `getattr` node too, as a submodule has a mode of its own
 
-Any other attribute is a setting of the model, and becomes a constant.
+Any other attribute is taken to be the same in every call, and becomes a constant.
 """
 
 from __future__ import annotations
 
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -21,11 +22,14 @@ from modflow.editing.standalone.graph import origin_of
 from modflow.editing.standalone.numbers import is_symbolic, plain
 from modflow.editing.standalone.plan import Plan
 from modflow.editing.standalone.recording import Known, Recording
+from modflow.editing.standalone.rehearsals import Executor
 from modflow.tracing import nested, torch_compat
 from modflow.tracing.modules.layers import walk
 from modflow.undo import UndoLog
 
 _TORCHS_OWN = frozenset({*vars(nn.Module()), "__dict__"})
+_DICTS = (dict, OrderedDict, defaultdict)
+_CONTAINERS = (list, *_DICTS)
 Key = tuple[int, str]  # a module's id and the name of one of its attributes
 
 
@@ -34,7 +38,6 @@ class Attributes:
 
     Args:
         is_recording: Tells whether the opened code is running, as opposed to a whole call.
-        answer: Takes a node and the flag or None that it gave, and returns what the model gets.
     """
 
     def __init__(
@@ -42,30 +45,31 @@ class Attributes:
         recording: Recording,
         plan: Plan,
         known: Known,
+        executor: Executor,
         is_recording: Callable[[], bool],
-        answer: Callable[[fx.Node, Any], Any],
     ) -> None:
-        self._recording, self._plan, self._known = recording, plan, known
-        self._is_recording, self._answer = is_recording, answer
-        self._before = {id(each): dict(vars(each)) for each in walk(known.model)}
+        self._recording, self._plan, self._paths = recording, plan, known.paths
+        self._executor, self._is_recording = executor, is_recording
+        self._states = {id(each): vars(each) for each in walk(known.model)}
+        self._assigned: set[Key] = set()  # by the opened code, with no `setattr` node as yet
         self._touched: set[Key] = set()  # by the whole call that is running
         # The whole call that last wrote to an attribute, or None if the opened code did.
         self._writers: dict[Key, fx.Node | None] = {}
 
     def intercept(self, log: UndoLog) -> None:
         """Watch the attributes of the model's modules until `log` is undone."""
-        get, set_, paths = nn.Module.__getattribute__, nn.Module.__setattr__, self._known.paths
+        get, set_ = nn.Module.__getattribute__, nn.Module.__setattr__
 
         def on_get(module: nn.Module, name: str) -> Any:
             value = get(module, name)
-            is_watched = name == "training" or name not in _TORCHS_OWN
-            return (
-                self._on_get(module, name, value) if is_watched and id(module) in paths else value
-            )
+            if id(module) in self._states and (name == "training" or name not in _TORCHS_OWN):
+                return self._on_get(module, name, value)
+            return value
 
         def on_set(module: nn.Module, name: str, value: Any) -> None:
             set_(module, name, value)
             if self._is_recording():
+                self._assigned.add((id(module), name))
                 self._writers[id(module), name] = None
             elif name not in _TORCHS_OWN:
                 self._touched.add((id(module), name))
@@ -75,77 +79,87 @@ class Attributes:
 
     def note_whole_call(self, node: fx.Node) -> None:
         """Take a call that has just returned as the writer of the attributes that it touched."""
-        self._writers |= dict.fromkeys(self._touched, node)
-        self._touched.clear()
+        states, touched = self._states, self._touched
+        found = [
+            (key, states[key[0]][key[1]]) for key in touched if key[1] in states.get(key[0], ())
+        ]
+        for key, value in self._executor.run("attributes", lambda: found):
+            if key not in touched:  # In a rehearsal the call has not run, so its effect is copied.
+                states[key[0]][key[1]] = value
+            if type(value) not in _CONTAINERS:
+                self._assigned.discard(key)
+            self._writers[key] = node
+        touched.clear()
 
-    def note_state_of(self, module: nn.Module) -> None:
-        """Note a whole module's attributes after its call, to tell later changes from them."""
-        self._before |= {id(each): dict(vars(each)) for each in walk(module)}
+    def before_call_of(self, module: nn.Module) -> dict[fx.Node, str]:
+        """Return the nodes that assign a whole module's attributes from outside, with their paths.
 
-    def settings_of(self, module: nn.Module) -> list[fx.Node]:
-        """Add a node for each attribute that the opened code has set on a whole module.
-
-        The module's call must run after the nodes returned. They include the whole calls that have
-        set one of its attributes from outside.
+        Those are other whole calls, and the `setattr` nodes that this adds for the opened code.
         """
-        recording, nodes = self._recording, []
+        recording, nodes = self._recording, {}
         for each in walk(module):
-            before = self._before.get(id(each), {})
             for name, value in list(vars(each).items()):
+                key = id(each), name
                 is_data = type(value) in (*nested.LITERALS, tuple) or isinstance(value, Tensor)
-                if not (is_data or is_symbolic(value)) or before.get(name, self) is value:
+                if not (is_data or is_symbolic(value)):
                     continue
-                if writer := self._writers.get((id(each), name)):
-                    nodes.append(writer)
-                    continue
-                with recording.paused():
-                    args = recording.argument(each), name, recording.argument(value)
-                nodes.append(recording.call(recording.here(), setattr, *args))
-                origin_of(nodes[-1]).is_helper = True
-                vars(each)[name] = plain(value)
+                if key in self._assigned:
+                    self._assigned.remove(key)
+                    with recording.paused():
+                        node = self._call(setattr, each, name, value)
+                    nodes[node], vars(each)[name] = self._path(key), plain(value)
+                elif (writer := self._writers.get(key)) and writer.target != self._paths[
+                    id(module)
+                ]:
+                    nodes[writer] = self._path(key)
         return nodes
 
     def _on_get(self, module: nn.Module, name: str, value: Any) -> Any:
         """Return what the running code is to get for an attribute."""
-        key = id(module), name
+        key, recording = (id(module), name), self._recording
         if not self._is_recording():
             # Writes to the items of a list or a dict cannot be seen, so any use may be one.
-            if type(value) in (list, dict) and id(module) not in self._plan.opened:
+            if type(value) in _CONTAINERS and id(module) not in self._plan.opened:
                 self._touched.add(key)
             return value
         if writer := self._writers.get(key):
-            with self._recording.paused():
+            with recording.paused():
                 return self._read(module, name, value, writer)
         if name == "training" and key not in self._writers and self._has_its_own_mode(module):
-            with self._recording.paused():
-                return self._answer(self._mode_of(module), value)
+            with recording.paused():
+                return self._executor.answer(recording, self._mode_of(module), value)
         return value
 
     def _read(self, module: nn.Module, name: str, value: Any, writer: fx.Node) -> Any:
         """Add a node that reads what a whole call has left in an attribute, and track the value."""
-        recording, path = self._recording, f"{self._known.paths[id(module)]}.{name}".lstrip(".")
+        recording, path = self._recording, self._path((id(module), name))
+        # The part passes its helpers a stand-in for an opened module. A submodule does not get it.
         if id(module) in self._plan.opened and writer.op == "call_module":
             recording.problem(f"reads {path}, which a submodule sets", is_kept=True)
             return value
-        node = self._getattr(module, name)
-        origin_of(node).after.append(writer)
-        recording.attribute_reads[node] = path
-        return self._answer(node, None) if value is None else recording.track(value, node)
+        node = self._call(getattr, module, name)
+        recording.read_attributes(node, {writer: path})
+        if value is None:
+            return self._executor.answer(recording, node, None)
+        return recording.track(dict(value) if type(value) in _DICTS else value, node)
 
     def _has_its_own_mode(self, module: nn.Module) -> bool:
         """Tell whether a module's mode may differ from the one that `modes.py` follows."""
-        path = self._known.paths[id(module)]
+        path = self._paths[id(module)]
         return path != self._recording.scope or path in self._plan.in_another_mode
 
     def _mode_of(self, module: nn.Module) -> fx.Node:
         recording = self._recording
         if self._plan.opened.isdisjoint(map(id, walk(module))):
-            return self._getattr(module, "training")
-        path = self._known.paths[id(module)]  # The part has a plain container in its place.
+            return self._call(getattr, module, "training")
+        path = self._paths[id(module)]  # The part has a plain container in its place.
         return recording.flag(recording.here(), path, is_training=module.training)
 
-    def _getattr(self, module: nn.Module, name: str) -> fx.Node:
+    def _call(self, function: Callable[..., Any], *args: Any) -> fx.Node:
         recording = self._recording
-        node = recording.call(recording.here(), getattr, recording.argument(module), name)
+        node = recording.call(recording.here(), function, *recording.argument(args))
         origin_of(node).is_helper = True
         return node
+
+    def _path(self, key: Key) -> str:
+        return f"{self._paths[key[0]]}.{key[1]}".lstrip(".")

@@ -176,7 +176,7 @@ def follow_circumstances(subject: Subject, take: Take) -> PartGraph:
         rehearse = (lambda value, at=position: compare(other_answers={at: value})) if real else None
         changes += _follow_answer(graph, answer, rehearse)
     first = next(node for node in nodes if node.op != "placeholder")
-    for setup, query, traced, what in _settings(subject, can_rehearse=real is not None):
+    for setup, query, traced, what in _settings(subject):
         if compare(setup) != []:
             changes.append(partial(_require_setting, graph, first, query, traced, what))
     for change in changes:
@@ -246,7 +246,8 @@ def _require_answer(graph: PartGraph, answer: Answer, allowed: list[Any]) -> Non
     node, value = answer
     origin = origin_of(node)
     name = node.args[1] if node.target is getattr else getattr(node.target, "__name__", node.target)
-    name = "training" if node.op == "call_module" and type(value) is bool else name
+    if node.op == "call_module" and type(value) is bool:  # from `PartGraph.flag`
+        name = "training"
     name = "a result" if node.target is operator.getitem else name
     with graph.graph.inserting_before(node.next):
         if isinstance(value, Tensor):
@@ -259,23 +260,22 @@ def _require_answer(graph: PartGraph, answer: Answer, allowed: list[Any]) -> Non
             graph.require_equal(origin, node, value, f"depends on {name} being {value}")
 
 
-def _settings(subject: Subject, *, can_rehearse: bool) -> Iterator[tuple[Setup, Any, bool, str]]:
+def _settings(subject: Subject) -> Iterator[tuple[Setup, Any, bool, str]]:
     """Yield how to change each of torch's settings, how to ask for it, its value and its name."""
     was_on = subject.needs_gradients
     switch_gradients = partial(torch.set_grad_enabled, not was_on)
     yield lambda log: switch_gradients(), (torch.is_grad_enabled,), was_on, "the grad mode"
-    if can_rehearse:  # A real run would be slow, and give other dtypes.
-        if not was_on:
-            enter = partial(torch_compat.set_inference_mode, True)
-            yield enter, (torch.is_inference_mode_enabled,), False, "inference mode"
-        device = subject.example.device.type
-        is_on = torch.is_autocast_enabled(device)
+    if not was_on:
+        enter = partial(torch_compat.set_inference_mode, True)
+        yield enter, (torch.is_inference_mode_enabled,), False, "inference mode"
+    device = subject.example.device.type
+    is_on = torch.is_autocast_enabled(device)
 
-        def switch_autocast(log: UndoLog) -> None:
-            for each in {device, "cuda"}:  # `is_autocast_enabled()` asks about CUDA.
-                torch.set_autocast_enabled(each, not is_on)
+    def switch_autocast(log: UndoLog) -> None:
+        for each in {device, "cuda"}:  # `is_autocast_enabled()` asks about CUDA.
+            torch.set_autocast_enabled(each, not is_on)
 
-        yield switch_autocast, (torch.is_autocast_enabled, device), is_on, "autocast"
+    yield switch_autocast, (torch.is_autocast_enabled, device), is_on, "autocast"
 
 
 def _require_setting(graph: PartGraph, first: fx.Node, query: Any, traced: bool, what: str) -> None:

@@ -61,14 +61,14 @@ class PartGraph:
         held: The module, tensor or other object for each `call_module` and `get_attr` target.
         cuts: A tail's inputs by name. Until `tails.py` makes them placeholders, each is a node that
             passes on what the model computed there.
-        attribute_reads: The nodes that read what a whole call has set, with each attribute's path.
+        attribute_reads: A node that reads an attribute, the node that wrote it, and its path.
     """
 
     def __init__(self) -> None:
         self.graph = fx.Graph()
         self.held: dict[str, Any] = {}
         self.cuts: dict[str, fx.Node] = {}
-        self.attribute_reads: dict[fx.Node, str] = {}
+        self.attribute_reads: list[tuple[fx.Node, fx.Node, str]] = []
 
     def add(
         self, origin: Origin, op: str, target: Any, args: Any = (), kwargs: Any = None
@@ -85,13 +85,18 @@ class PartGraph:
     def flag(self, origin: Origin, path: str, *, is_training: bool) -> fx.Node:
         """Add a node that tells the mode of the opened module at `path`.
 
-        The node calls a module, as loading would freeze an attribute.
+        The node calls a module, since fx would turn the read of a flag into a constant on loading.
         """
         target = f"{path}._is_training".lstrip(".")
         if target not in self.held:
             module = self.held[target] = nn.Module().train(is_training)
             vars(module)["forward"] = partial(getattr, module, "training")
         return self.add(Origin(origin.scope, origin.place), "call_module", target)
+
+    def read_attributes(self, node: fx.Node, writers: dict[fx.Node, str]) -> None:
+        """Make a node run after those that write the attributes which it reads, given by path."""
+        origin_of(node).after += writers
+        self.attribute_reads += [(node, writer, path) for writer, path in writers.items()]
 
     def require(self, origin: Origin, condition: fx.Node, what: str) -> fx.Node:
         """Add an assertion that stays in the part. `what` says what the model's code does there."""

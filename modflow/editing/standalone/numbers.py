@@ -90,7 +90,7 @@ class Symbolic:
         return format(self._for_text(), spec)
 
     def _for_text(self) -> Any:
-        """Return the plain number. Text can select a weight by name, so only a message is free."""
+        """Return the plain number, and fix it unless the text is a message: it may be a key."""
         return self.value if call_site.is_only_a_message() else self.fixed()
 
     def __deepcopy__(self, memo: Any) -> Symbolic:

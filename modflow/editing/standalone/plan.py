@@ -44,8 +44,8 @@ class Plan:
         shadowed: The globals of the files whose `len`, `int` and the like get stand-ins, by id.
         fixed_lines: The source lines whose sizes stay plain numbers, fixed by an assertion.
         cloned: The inputs and outputs to copy, because the model later writes to them in place.
-        in_another_mode: The paths of the modules that `train()` or `eval()` would not have left in
-            the mode in which they were traced.
+        in_another_mode: The paths of the modules whose mode was set apart from the model's, as by
+            `model.train(); model.block.eval()` before a trace with `mode=None`.
     """
 
     opened: set[int]

@@ -60,7 +60,7 @@ class Recorder(TorchFunctionMode):
         self._call_counts = Counter[int]()
         self._op_points: list[tuple[list[Point], Counter[str]]] = []  # of each running opened call
         self._at_points: list[tuple[str, Any, int]] = []  # a name, a storage and its writes so far
-        self._attributes = Attributes(self.recording, plan, known, self._is_recording, self._answer)
+        self._attributes = Attributes(self.recording, plan, known, executor, self._is_recording)
         self._drawn, self._class_count = random_state.positions(known.generators), len(plan.classes)
 
     def record(self, arguments: dict[str, Any], positional: int, method: Any, log: UndoLog) -> None:
@@ -120,7 +120,7 @@ class Recorder(TorchFunctionMode):
         return not self.recording.is_paused and threading.get_ident() == self._thread
 
     def _run(self, target: Any, call: Callable[[], Any]) -> Any:
-        """Carry out a call. If it fails, the opened code may go on in a way that no graph can."""
+        """Carry out a call. A failure is a problem, in case the opened code catches it."""
         try:
             return self._executor.run(target, call)
         except Exception as error:
@@ -161,16 +161,15 @@ class Recorder(TorchFunctionMode):
         path = self._known.paths[id(module)]
         if id(module) in plan.opened:
             return self._run_opened(module, number, partial(function, *args, **kwargs))
-        recording.held[path], settings = module, self._attributes.settings_of(module)
+        recording.held[path], writers = module, self._attributes.before_call_of(module)
         self._in_a_module = True
         try:
             node, result = self._call_whole("call_module", path, function, args, kwargs)
         finally:
             self._in_a_module = False
-        self._attributes.note_state_of(module)
         result = self._answer(node, None) if result is None else result
+        recording.read_attributes(node, writers)
         origin = origin_of(node)
-        origin.after += settings
         origin.is_skipped = (id(module), number) not in plan.needed_calls
         origin.is_kept = not origin.is_skipped  # It may leave something behind for a later call.
         return self._handle_points(self._points_in(module, number, at_ops=False), result)

@@ -53,9 +53,9 @@ def start_at_cut(
         origin_of(node).is_kept = True
     samples = _sample(part, model, inputs)
     skipped = _skipped_nodes(part, needed_inputs)
-    for node, path in part.attribute_reads.items():
-        if not skipped.isdisjoint(origin_of(node).after):
-            origin_of(node).problem = f"reads {path}, which is set before the cut"
+    for node, writer, path in part.attribute_reads:
+        if writer in skipped:
+            origin_of(node).problem = f"reads {path}, which a call that the tail skips may set"
     first = next(node for node in graph.nodes if node.op != "placeholder")
     at_cut: dict[fx.Node, list[Any]] = {}
     for cut, placeholder in _add_placeholders(part).items():

@@ -28,10 +28,13 @@ _MODFLOW = str(Path(__file__).parents[2]) + os.sep
 _PLUMBING = (_MODFLOW, *(_TORCH + name for name in ("overrides.py", "_tensor.py")))
 # These parts of torch read values only to check arguments and pick kernels, which changes no edge.
 _TORCH_CHECKS = tuple(_TORCH + name for name in ("nn" + os.sep, "distributions", "ao", "__init__"))
-_LOG_LEVELS = ("debug", "info", "warning", "error", "critical", "log")
 _TAKE_A_MESSAGE = (
-    *(print, warnings.warn, torch._assert),
-    *(getattr(owner, level) for owner in (logging, logging.Logger) for level in _LOG_LEVELS),
+    print,
+    warnings.warn,
+    torch._assert,
+    logging.debug,
+    logging.info,
+    logging.warning,
 )
 
 
@@ -102,12 +105,14 @@ def is_only_a_message() -> bool:
     That is so in an `assert` or `raise`, and in a statement that calls `print`, a logger or the
     like. The function is looked up, not judged by its name. Without the source, the answer is no.
     """
-    if (frame := next(filter(is_users, _model_frames()), None)) is None:
+    frame = next(filter(is_users, _model_frames()), None)
+    if frame is None or frame.f_globals is vars(logging):
         return True
     statement = next(reversed(_statements_around(frame)), None)
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
         called = _look_up(statement.value.func, frame)
-        return any(getattr(called, "__func__", called) is each for each in _TAKE_A_MESSAGE)
+        is_a_loggers = isinstance(getattr(called, "__self__", None), logging.Logger)
+        return is_a_loggers or any(called is each for each in _TAKE_A_MESSAGE)
     return isinstance(statement, ast.Assert | ast.Raise)
 
 
