@@ -1,8 +1,11 @@
 """A standalone part follows or refuses the Python that no op shows: attributes, text and `try`."""
 
+import copy
+import enum
 import logging
 import warnings
 from collections import defaultdict
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -77,6 +80,64 @@ def test_a_branch_on_such_an_attribute_is_asserted():
     assert_same(part, model, SHORT)
     with pytest.raises(AssertionError, match="Trace the model as you now call it"):
         part(torch.randn(LONG))
+
+
+class Length(enum.Enum):
+    SHORT, LONG = 1, 2
+
+
+@dataclass
+class Report:
+    gain: int
+
+
+class Chooses(nn.Module):
+    """Leaves one of two values in an attribute, and returns it too."""
+
+    def __init__(self, *choices):
+        super().__init__()
+        self.choices = choices
+
+    def forward(self, x):
+        self.choice = copy.deepcopy(self.choices[x.size(1) > 50])
+        return x + 1, self.choice
+
+
+CHOICES = {
+    "empty list": ([], [2], lambda choice, y: y + sum(choice)),
+    "enum": (Length.SHORT, Length.LONG, lambda choice, y: y * choice.value),
+    "set": ({1}, {2}, lambda choice, y: y * max(choice)),
+    "function": (torch.relu, torch.tanh, lambda choice, y: choice(y)),
+    "dataclass": (Report(1), Report(2), lambda choice, y: y * choice.gain),
+    "length": ([1], [1, 1], lambda choice, y: y * len(choice)),
+    "key": ({"a": 1}, {"b": 1}, lambda choice, y: y * choice.get("b", 3)),
+}
+
+
+@pytest.mark.parametrize("is_returned", [False, True])
+@pytest.mark.parametrize(("short", "long", "use"), CHOICES.values(), ids=CHOICES)
+def test_a_value_that_cannot_be_followed_is_asserted(short, long, use, is_returned):
+    def op(m, y):
+        y, choice = m.chooses(y)
+        return use(choice if is_returned else m.chooses.choice, y)
+
+    model = between(op, chooses=Chooses(short, long))
+    part = standalone(model)
+    assert_same(part, model, (3, 7, 4))
+    with pytest.raises(AssertionError, match="Trace the model as you now call it"):
+        part(torch.randn(LONG))
+
+
+class Counts(nn.Linear):
+    def forward(self, x):
+        self.positions = torch.arange(x.size(1))[:, None]
+        return super().forward(x)[:, :32]
+
+
+def test_a_tail_does_not_run_its_cut_again_for_an_attribute():
+    model = between(lambda m, y: m.counts(y) * m.counts.positions.sum(), counts=Counts(4, 4))
+    with pytest.raises(ModflowError, match=r"reads counts\.positions"):
+        standalone(model, "counts")
 
 
 def test_a_tail_refuses_an_attribute_from_before_its_cut():
@@ -185,6 +246,28 @@ def test_a_block_that_was_traced_in_another_mode_than_the_model_still_trains():
         assert_same(part.train(training), model.train(training))
 
 
+def test_a_tail_may_branch_on_the_mode_of_a_submodule():
+    model, x = between(lambda m, y: y.relu() if m.c.training else y), torch.randn(LONG)
+    part = standalone(model, "notes")
+    assert_close(part(model.notes(model.a(x))), model(x))
+    with pytest.raises(AssertionError, match="Trace the model as you now call it"):
+        part.train()(x)
+
+
+def test_a_branch_on_the_mode_of_an_enclosing_block_is_asserted():
+    block = Net(lambda m, x: m.b(m.a(x).relu() if m.training else m.a(x)))
+    traced = modflow.trace(large(lambda m, x: m.block(x), block=block), SHORT)
+    part = saved_and_loaded(traced.extract("block.b", standalone=True))
+    part.block.train()
+    with pytest.raises(AssertionError, match="With mode='train'"):
+        part(torch.randn(SHORT))
+
+
+def test_a_submodule_that_forward_puts_into_eval_mode_stays_so():
+    model = between(lambda m, y: m.teacher.eval()(y), teacher=nn.Dropout())
+    assert_same(standalone(model).train(), model.train())
+
+
 LOOKUPS = {
     "str": lambda m, y: y * {"60": 2}.get(str(y.size(1)), 1),
     "f-string": lambda m, y: y * getattr(m, f"gain_{y.size(1)}", 1),
@@ -194,7 +277,7 @@ LOOKUPS = {
 
 @pytest.mark.parametrize("op", LOOKUPS.values(), ids=LOOKUPS)
 def test_a_size_that_becomes_text_is_refused(op):
-    with pytest.raises(ModflowError, match=r"\.py:\d+ depends on a size"):
+    with pytest.raises(ModflowError, match=r"\.py:\d+ makes text of a size"):
         standalone(between(op, gain_60=2))
 
 
@@ -212,6 +295,21 @@ def test_a_size_in_a_message_stays_free():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PendingDeprecationWarning)
         assert_same(standalone(model), model)
+
+
+def test_an_exception_in_arithmetic_on_a_size_is_asserted():
+    def body(m, x):
+        try:
+            gain = 1 / (x.size(1) // 50)
+        except ZeroDivisionError:
+            gain = 3
+        return m.c(x * gain)
+
+    model = large(body)
+    part = standalone(model)
+    assert_same(part, model, (3, 7, 4))
+    with pytest.raises(AssertionError, match="depends on a size"):
+        part(torch.randn(LONG))
 
 
 def in_windows(y):

@@ -125,9 +125,9 @@ class Attributes:
         if writer := self._writers.get(key):
             with recording.paused():
                 return self._read(module, name, value, writer)
-        if name == "training" and key not in self._writers and self._has_its_own_mode(module):
+        if name == "training" and key not in self._writers:
             with recording.paused():
-                return self._executor.answer(recording, self._mode_of(module), value)
+                return self._read_mode(module, value)
         return value
 
     def _read(self, module: nn.Module, name: str, value: Any, writer: fx.Node) -> Any:
@@ -141,19 +141,23 @@ class Attributes:
         recording.read_attributes(node, {writer: path})
         if value is None:
             return self._executor.answer(recording, node, None)
-        return recording.track(dict(value) if type(value) in _DICTS else value, node)
+        value = dict(value) if type(value) in _DICTS else value
+        if type(value) in (tuple, list, dict):
+            recording.require_same_items(value, node)
+        return recording.track(value, node)
 
-    def _has_its_own_mode(self, module: nn.Module) -> bool:
-        """Tell whether a module's mode may differ from the one that `modes.py` follows."""
-        path = self._paths[id(module)]
-        return path != self._recording.scope or path in self._plan.in_another_mode
-
-    def _mode_of(self, module: nn.Module) -> fx.Node:
-        recording = self._recording
-        if self._plan.opened.isdisjoint(map(id, walk(module))):
-            return self._call(getattr, module, "training")
-        path = self._paths[id(module)]  # The part has a plain container in its place.
-        return recording.flag(recording.here(), path, is_training=module.training)
+    def _read_mode(self, module: nn.Module, is_training: bool) -> Any:
+        """Add a node for a module's `training` flag, unless it is one that `modes.py` follows."""
+        recording, plan, path = self._recording, self._plan, self._paths[id(module)]
+        if path == recording.scope and path not in plan.in_another_mode:
+            plan.read_their_mode.add(path)
+            return is_training
+        if plan.opened.isdisjoint(map(id, walk(module))):
+            node = self._call(getattr, module, "training")
+        else:  # The part has a plain container in its place.
+            node = recording.flag(recording.here(), path, is_training=is_training)
+        recording.modes[node] = is_training
+        return self._executor.answer(recording, node, is_training)
 
     def _call(self, function: Callable[..., Any], *args: Any) -> fx.Node:
         recording = self._recording

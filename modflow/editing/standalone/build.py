@@ -122,7 +122,10 @@ class _Builder:
             reference.compare(module, replace(first_call, buffers={}), None)
         reference.compare_at_other_sizes(module, self._expected_at_other_sizes())
         if reason := reason or self._difference_in_other_mode(module):
-            modes.require_mode(graph, reason, is_training=self._is_training)
+            paths = sorted({"", *self._subject.plan.read_their_mode})
+            modes.require_mode(
+                graph, reason, {x: self._model.get_submodule(x).training for x in paths}
+            )
             module = self._assemble(graph)
         if renamed := sorted(module.state_dict().keys() - nn.Module.state_dict(self._model).keys()):
             warnings.warn(

@@ -31,6 +31,7 @@ class Origin:
         after: Nodes that must run first although they are no arguments, such as in-place writes.
         reads: The arguments whose values it takes. None means all.
         is_kept: It stays in the part even if no output depends on it.
+        goes_with: It stays in the part if this node does.
         is_helper: It calls a Python function or a class that is no op of torch's.
         is_skipped: It calls a module whose values the outputs do not need.
         is_random: It draws random numbers.
@@ -43,6 +44,7 @@ class Origin:
     after: list[fx.Node] = field(default_factory=list)
     reads: Sequence[fx.Node] | None = None
     is_kept: bool = False
+    goes_with: fx.Node | None = None
     is_helper: bool = False
     is_skipped: bool = False
     is_random: bool = False
@@ -62,6 +64,7 @@ class PartGraph:
         cuts: A tail's inputs by name. Until `tails.py` makes them placeholders, each is a node that
             passes on what the model computed there.
         attribute_reads: A node that reads an attribute, the node that wrote it, and its path.
+        modes: The nodes that read another module's `training` flag, with what it was in this run.
     """
 
     def __init__(self) -> None:
@@ -69,6 +72,7 @@ class PartGraph:
         self.held: dict[str, Any] = {}
         self.cuts: dict[str, fx.Node] = {}
         self.attribute_reads: list[tuple[fx.Node, fx.Node, str]] = []
+        self.modes: dict[fx.Node, bool] = {}
 
     def add(
         self, origin: Origin, op: str, target: Any, args: Any = (), kwargs: Any = None
@@ -123,6 +127,8 @@ class PartGraph:
         """Return the nodes that the kept ones and those in `also` need, in execution order."""
         kept = [node for node in self.graph.nodes if origin_of(node).is_kept]
         found = upstream([*kept, *also], prerequisites)
+        more = [node for node in self.graph.nodes if origin_of(node).goes_with in found]
+        found = upstream([*found, *more], prerequisites)
         return [node for node in self.graph.nodes if node in found]
 
     def raise_problems(self) -> None:

@@ -57,13 +57,17 @@ def merge_modes(graph: PartGraph, other: PartGraph, *, is_training: bool) -> Non
         set_leaves(node, leaves)
 
 
-def require_mode(graph: PartGraph, reason: str, *, is_training: bool) -> None:
-    """Add an assertion that the part is in the traced mode. `reason` is a clause that says why."""
-    origin = Origin("", f"With mode={'eval' if is_training else 'train'!r},")
+def require_mode(graph: PartGraph, reason: str, traced: ModesByPath) -> None:
+    """Assert that the part and some opened modules are in the modes in which they were traced.
+
+    Args:
+        reason: A clause that says why.
+    """
     with graph.graph.inserting_before(next(x for x in graph.graph.nodes if x.op != "placeholder")):
-        graph.require_equal(
-            origin, graph.flag(origin, "", is_training=is_training), is_training, reason
-        )
+        for path, is_training in traced.items():
+            origin = Origin("", f"With mode={'eval' if is_training else 'train'!r},")
+            flag = graph.flag(origin, path, is_training=is_training)
+            graph.require_equal(origin, flag, is_training, reason)
 
 
 def _place(node: fx.Node) -> tuple[str, str]:

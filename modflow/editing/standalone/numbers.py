@@ -36,7 +36,7 @@ class Follower(Protocol):
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any: ...
 
-    def fix(self, number: Symbolic, *, is_key: bool = False) -> None: ...
+    def fix(self, number: Symbolic, *, is_key: bool = False, what: str | None = None) -> None: ...
 
 
 class Symbolic:
@@ -91,7 +91,9 @@ class Symbolic:
 
     def _for_text(self) -> Any:
         """Return the plain number, and fix it unless the text is a message: it may be a key."""
-        return self.value if call_site.is_only_a_message() else self.fixed()
+        if not call_site.is_only_a_message():
+            self.follower.fix(self, what="makes text of a size, which might serve as a key")
+        return self.value
 
     def __deepcopy__(self, memo: Any) -> Symbolic:
         return self

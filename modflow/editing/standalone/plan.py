@@ -46,6 +46,7 @@ class Plan:
         cloned: The inputs and outputs to copy, because the model later writes to them in place.
         in_another_mode: The paths of the modules whose mode was set apart from the model's, as by
             `model.train(); model.block.eval()` before a trace with `mode=None`.
+        read_their_mode: The paths of the opened modules whose code reads `self.training`.
     """
 
     opened: set[int]
@@ -58,6 +59,7 @@ class Plan:
     fixed_lines: set[str] = field(default_factory=set)
     cloned: set[str] = field(default_factory=set)
     in_another_mode: set[str] = field(default_factory=set)
+    read_their_mode: set[str] = field(default_factory=set)
 
     def fingerprint(self) -> Any:
         """Return a value that changes whenever a recording would come out differently."""

@@ -19,7 +19,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from types import FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -119,6 +119,7 @@ class Recording(PartGraph):
         what = what or (ON_A_SIZE if sources.isdisjoint(self._value_reads) else ON_VALUES)
         if what == ON_A_SIZE and type(answer) is bool and condition.target not in _COMPARISONS:
             name = getattr(condition.target, "__name__", condition.target)
+            name = condition.args[1] if condition.target is getattr else name
             what = f"depends on the answer of {name}"
         if what == ON_VALUES and any(origin_of(node).is_random for node in sources):
             self.problem("branches on random numbers", is_kept=True)
@@ -139,7 +140,12 @@ class Recording(PartGraph):
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Return `function(*operands)`, as a symbolic number or as a truth that is asserted."""
-        value = function(*plain(operands))
+        try:
+            value = function(*plain(operands))
+        except (ArithmeticError, ValueError):  # The model may catch it, and take another branch.
+            for each in filter(is_symbolic, operands):
+                self.fix(each)
+            raise
         args = [each.source if is_symbolic(each) else each for each in operands]
         key = function, *((type(each), each) for each in args)
         if self.is_paused and type(value) is not bool:
@@ -150,13 +156,13 @@ class Recording(PartGraph):
             self._computed[key] = self._track_literal(value, node, origins)
         return self._computed[key]
 
-    def fix(self, number: Symbolic, *, is_key: bool = False) -> None:
+    def fix(self, number: Symbolic, *, is_key: bool = False, what: str | None = None) -> None:
         """Add an assertion that a number keeps its value."""
         if is_key:
             self.note_trouble(lines=number.origins)
         if (key := ("fixed", number.source)) not in self._computed:
             self._computed[key] = True
-            self.decide(number.source, number.value)
+            self.decide(number.source, number.value, what)
 
     # From values to nodes
 
@@ -260,10 +266,20 @@ class Recording(PartGraph):
             value = self._track_items(value, node, rebinds=rebinds)
         elif isinstance(value, tuple):  # such as the result of `max`
             value = type(value)(self._track_items(tuple(value), node, rebinds=rebinds))
+        elif _is_a_choice(value):
+            self.decide(
+                node, self._constant(value), f"depends on getting the same {type(value).__name__}"
+            )
+            return value
         elif isinstance(value, nn.Module) or id(value) in self._known.objects:
             return value
         else:
             self.track_contents(value, node, rebinds=rebinds)
+            for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) else ():
+                item = getattr(value, field.name, None)
+                if type(item) in (bool, int, float, str):
+                    read = self.call(origin_of(node), getattr, node, field.name)
+                    self.decide(read, item, f"depends on the field {field.name}")
         self.bind(value, node)
         return value
 
@@ -278,15 +294,31 @@ class Recording(PartGraph):
                     origin_of(picked).after += self.writers.get(id(value), ())
                 self.bind(tensor, picked)
 
+    def require_same_items(self, container: Any, node: fx.Node) -> fx.Node:
+        """Add an assertion that a node gives a container with the same keys, or the same length."""
+        origin = origin_of(node)
+        if type(container) is dict and all(type(key) in (str, int) for key in container):
+            keys, what = (
+                self.call(origin, list, node),
+                f"depends on getting the keys {[*container]}",
+            )
+            return self.require_equal(origin, keys, [*container], what)
+        length, count = self.call(origin, len, node), len(container)
+        return self.require_equal(
+            origin, length, count, f"depends on getting {plural(count, 'result')}"
+        )
+
     def _track_items(self, container: Any, node: fx.Node, *, rebinds: bool) -> Any:
         """Tie each item of a tuple, list or dict to a node. Using one asserts their number."""
         origin, kind, items = origin_of(node), type(container), []
-        length, what = (
-            self.call(origin, len, node),
-            f"depends on getting {plural(len(container), 'result')}",
-        )
-        assertion = self.require_equal(origin, length, len(container), what)
+        assertion = self.require_same_items(container, node)
         origin_of(assertion).is_kept = False
+        # The code may depend on which items there are, even if it takes none of them.
+        if kind in (list, dict) or not container:
+            call = node
+            while call.target is operator.getitem and isinstance(call.args[0], fx.Node):
+                call = call.args[0]
+            origin_of(assertion).goes_with = call
         for key, item in container.items() if kind is dict else enumerate(container):
             if kind is not dict or type(key) in (str, int):
                 picked = self.call(origin, operator.getitem, node, key)
@@ -323,6 +355,14 @@ def _items(value: Any) -> list[Any]:
     if isinstance(value, dict):
         return list(dict.values(value))
     return list(value) if isinstance(value, tuple | list) else []
+
+
+def _is_a_choice(value: Any) -> bool:
+    """Tell whether a value selects what the code does, as an enum, a set or a function may."""
+    if isinstance(value, set | frozenset):
+        return all(type(each) in nested.LITERALS for each in value)
+    is_a_function = isinstance(value, FunctionType | BuiltinFunctionType)
+    return isinstance(value, enum.Enum) or (is_a_function and "<" not in value.__qualname__)
 
 
 def _is_torchs(cls: type) -> bool:

@@ -53,9 +53,6 @@ def start_at_cut(
         origin_of(node).is_kept = True
     samples = _sample(part, model, inputs)
     skipped = _skipped_nodes(part, needed_inputs)
-    for node, writer, path in part.attribute_reads:
-        if writer in skipped:
-            origin_of(node).problem = f"reads {path}, which a call that the tail skips may set"
     first = next(node for node in graph.nodes if node.op != "placeholder")
     at_cut: dict[fx.Node, list[Any]] = {}
     for cut, placeholder in _add_placeholders(part).items():
@@ -68,6 +65,9 @@ def start_at_cut(
                     pick: Any = operator.getitem if how == "item" else getattr
                     node = part.call(origin_of(cut), pick, node, key)
             at_cut[node] = [nested.pick(value, keys) for value in samples[cut]]
+    for node, writer, path in part.attribute_reads:
+        if not skipped.isdisjoint((writer, *writer.all_input_nodes)):
+            origin_of(node).problem = f"reads {path}, which a call that the tail skips may set"
     for node in [each for each in samples if each not in skipped and each not in cuts]:
         _replace_skipped_arguments(part, node, skipped, samples, at_cut)
     for node in graph.nodes:
@@ -87,12 +87,14 @@ def _sample(part: PartGraph, model: nn.Module, inputs: Sequence[Arguments]) -> S
     assembly = Assembly(part, model)
     samples: Samples = {node: [] for node in assembly.twins}
     names = [str(node.target) for node in assembly.graph.nodes if node.op == "placeholder"]
+    # The submodules are in the traced mode, which the graph of the other mode would refuse.
+    modes = {twin: part.modes[node] for node, twin in assembly.twins.items() if node in part.modes}
 
     def add_sample(root: nn.Module, arguments: Arguments) -> bool:
         runner = fx.Interpreter(root, garbage_collect_values=False, graph=assembly.graph)
         given = nested.replace([arguments[name] for name in names], Tensor.clone)
         try:
-            dry_run(root, lambda log: runner.run(*given))
+            dry_run(root, lambda log: runner.run(*given, initial_env=dict(modes)))
         except Exception:
             return False
         for node, twin in assembly.twins.items():
