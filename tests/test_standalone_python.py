@@ -128,6 +128,18 @@ def test_a_value_that_cannot_be_followed_is_asserted(short, long, use, is_return
         part(torch.randn(LONG))
 
 
+class Stacks(nn.Module):
+    def forward(self, images):
+        return torch.stack(images)
+
+
+def test_a_list_argument_that_only_a_submodule_opens_may_have_any_length():
+    model = large(lambda m, images: m.c(m.stacks(images)), stacks=Stacks())
+    images = list(torch.randn(3, 4))
+    part = modflow.trace(model, input_data=(images[:1],)).extract("c", standalone=True)
+    assert_close(part(images), model(images))
+
+
 class Counts(nn.Linear):
     def forward(self, x):
         self.positions = torch.arange(x.size(1))[:, None]

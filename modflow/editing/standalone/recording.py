@@ -313,12 +313,12 @@ class Recording(PartGraph):
         origin, kind, items = origin_of(node), type(container), []
         assertion = self.require_same_items(container, node)
         origin_of(assertion).is_kept = False
-        # The code may depend on which items there are, even if it takes none of them.
+        # The code may depend on which items a call has returned, even if it takes none of them.
         if kind in (list, dict) or not container:
             call = node
             while call.target is operator.getitem and isinstance(call.args[0], fx.Node):
                 call = call.args[0]
-            origin_of(assertion).goes_with = call
+            origin_of(assertion).goes_with = None if call.op == "placeholder" else call
         for key, item in container.items() if kind is dict else enumerate(container):
             if kind is not dict or type(key) in (str, int):
                 picked = self.call(origin, operator.getitem, node, key)
