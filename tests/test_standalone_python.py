@@ -21,8 +21,8 @@ SHORT, LONG = (2, 6, 4), (3, 60, 4)
 LOGGER = logging.getLogger(__name__)
 
 
-def standalone(model, inputs=None, **options):
-    traced = modflow.trace(model, SHORT, **options)
+def standalone(model, inputs=None):
+    traced = modflow.trace(model, SHORT)
     return saved_and_loaded(traced.extract("c", inputs, standalone=True))
 
 
@@ -204,6 +204,15 @@ def test_an_attribute_is_reset_even_if_it_had_that_value_in_the_trace():
 
     listens = Listens(4, 4)
     model = between(op, listens=listens, tells=Tells(listens))
+    assert_same(standalone(model), model)
+
+
+def test_an_attribute_that_is_set_through_vars_is_followed():
+    def op(m, y):
+        vars(m.listens)["gain"] = y.size(1) // 50 + 1
+        return m.listens(y)
+
+    model = between(op, listens=Listens(4, 4))
     assert_same(standalone(model), model)
 
 

@@ -51,6 +51,8 @@ class Attributes:
         self._recording, self._plan, self._paths = recording, plan, known.paths
         self._executor, self._is_recording = executor, is_recording
         self._states = {id(each): vars(each) for each in walk(known.model)}
+        # A change from these shows a write that has bypassed `__setattr__`, as through `vars`.
+        self._seen = {key: dict(state) for key, state in self._states.items()}
         self._assigned: set[Key] = set()  # by the opened code, with no `setattr` node as yet
         self._touched: set[Key] = set()  # by the whole call that is running
         # The whole call that last wrote to an attribute, or None if the opened code did.
@@ -88,29 +90,32 @@ class Attributes:
                 states[key[0]][key[1]] = value
             if type(value) not in _CONTAINERS:
                 self._assigned.discard(key)
-            self._writers[key] = node
+            self._writers[key], self._seen[key[0]][key[1]] = node, value
         touched.clear()
+
+    def after_call_of(self, module: nn.Module) -> None:
+        """Note a whole module's attributes, to tell later changes from its own."""
+        self._seen |= {id(each): dict(vars(each)) for each in walk(module)}
 
     def before_call_of(self, module: nn.Module) -> dict[fx.Node, str]:
         """Return the nodes that assign a whole module's attributes from outside, with their paths.
 
         Those are other whole calls, and the `setattr` nodes that this adds for the opened code.
         """
-        recording, nodes = self._recording, {}
+        recording, path, nodes = self._recording, self._paths[id(module)], {}
         for each in walk(module):
+            seen = self._seen.get(id(each), {})
             for name, value in list(vars(each).items()):
                 key = id(each), name
                 is_data = type(value) in (*nested.LITERALS, tuple) or isinstance(value, Tensor)
                 if not (is_data or is_symbolic(value)):
                     continue
-                if key in self._assigned:
-                    self._assigned.remove(key)
+                if key in self._assigned or name not in seen or seen[name] is not value:
+                    self._assigned.discard(key)
                     with recording.paused():
                         node = self._call(setattr, each, name, value)
                     nodes[node], vars(each)[name] = self._path(key), plain(value)
-                elif (writer := self._writers.get(key)) and writer.target != self._paths[
-                    id(module)
-                ]:
+                elif (writer := self._writers.get(key)) and writer.target != path:
                     nodes[writer] = self._path(key)
         return nodes
 

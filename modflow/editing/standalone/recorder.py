@@ -167,6 +167,7 @@ class Recorder(TorchFunctionMode):
             node, result = self._call_whole("call_module", path, function, args, kwargs)
         finally:
             self._in_a_module = False
+        self._attributes.after_call_of(module)
         result = self._answer(node, None) if result is None else result
         recording.read_attributes(node, writers)
         origin = origin_of(node)
