@@ -4,9 +4,11 @@ import copy
 import enum
 import logging
 import warnings
-from collections import defaultdict
+from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -36,6 +38,16 @@ def assert_same(part, model, size=LONG):
         torch.manual_seed(0)
         results.append(module(x))
     assert_close(*results)
+
+
+def assert_right_or_asserted(part, model):
+    assert_same(part, model, (3, 7, 4))
+    try:
+        actual = part(x := torch.randn(LONG))
+    except AssertionError as error:
+        assert "Trace the model as you now call it" in str(error)
+    else:
+        assert_close(actual, model(x))
 
 
 class Notes(nn.Linear):
@@ -91,6 +103,11 @@ class Report:
     gain: int
 
 
+class Info:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+
 class Chooses(nn.Module):
     """Leaves one of two values in an attribute, and returns it too."""
 
@@ -108,7 +125,13 @@ CHOICES = {
     "enum": (Length.SHORT, Length.LONG, lambda choice, y: y * choice.value),
     "set": ({1}, {2}, lambda choice, y: y * max(choice)),
     "function": (torch.relu, torch.tanh, lambda choice, y: choice(y)),
-    "dataclass": (Report(1), Report(2), lambda choice, y: y * choice.gain),
+    "namespace": (SimpleNamespace(gain=1), SimpleNamespace(gain=2), lambda x, y: y * x.gain),
+    "deque": (deque([1]), deque([2]), lambda choice, y: y * choice[0]),
+    "range": (range(1), range(2), lambda choice, y: y * len(choice)),
+    "NumPy number": (np.int64(1), np.int64(2), lambda choice, y: y * choice),
+    "field": (Report(False), Report(True), lambda choice, y: -y if choice.gain else y),
+    "missing field": (Info(), Info(gain=2), lambda choice, y: y * getattr(choice, "gain", 1)),
+    "tuple": ((1,), (1, 1), lambda choice, y: y * sum(1 for _ in choice)),
     "length": ([1], [1, 1], lambda choice, y: y * len(choice)),
     "key": ({"a": 1}, {"b": 1}, lambda choice, y: y * choice.get("b", 3)),
 }
@@ -126,6 +149,91 @@ def test_a_value_that_cannot_be_followed_is_asserted(short, long, use, is_return
     assert_same(part, model, (3, 7, 4))
     with pytest.raises(AssertionError, match="Trace the model as you now call it"):
         part(torch.randn(LONG))
+
+
+RESULTS = {
+    "dataclass": (Report(1), Report(2), lambda choice, y: y * choice.gain),
+    "object": (Info(sizes=[1]), Info(sizes=[2]), lambda choice, y: y * choice.sizes[0]),
+    "inner object": (*(Info(part=Info(gain=n)) for n in (1, 2)), lambda x, y: y * x.part.gain),
+    "ordered": (OrderedDict(gain=1), OrderedDict(gain=2), lambda choice, y: y * choice["gain"]),
+    "other keys": ({(0, 1): 1}, {(0, 1): 2}, lambda choice, y: y * choice[0, 1]),
+}
+
+
+@pytest.mark.parametrize("is_returned", [False, True])
+@pytest.mark.parametrize(("short", "long", "use"), RESULTS.values(), ids=RESULTS)
+def test_a_number_inside_a_result_is_followed(short, long, use, is_returned):
+    def op(m, y):
+        y, choice = m.chooses(y)
+        return use(choice if is_returned else m.chooses.choice, y)
+
+    model = between(op, chooses=Chooses(short, long))
+    assert_same(standalone(model), model)
+
+
+class Windows(nn.Module):
+    def forward(self, x):
+        return x.split(50, 1)
+
+
+@pytest.mark.parametrize("windows", [lambda m, y: y.split(50, 1), lambda m, y: m.windows(y)])
+def test_a_length_counts_even_if_no_item_is_used(windows):
+    model = between(lambda m, y: y * len(windows(m, y)), windows=Windows())
+    assert_right_or_asserted(standalone(model), model)
+
+
+def test_the_pieces_of_a_tensor_may_be_any_number_if_they_are_only_passed_on():
+    model = between(lambda m, y: torch.cat(y.split(50, 1), 1))
+    assert_same(standalone(model), model)
+
+
+class Finds(nn.Module):
+    def forward(self, x):
+        return [] if x.size(1) > 50 else [x]
+
+
+@pytest.mark.parametrize(("traced", "other"), [(SHORT, LONG), ((2, 60, 4), SHORT)])
+def test_a_branch_on_the_result_of_an_otherwise_unneeded_call_is_asserted(traced, other):
+    model = between(lambda m, y: -y if m.finds(y) else y, finds=Finds())
+    part = modflow.trace(model, traced).extract("c", standalone=True)
+    assert_same(part, model, traced)
+    with pytest.raises(AssertionError, match="Trace the model as you now call it"):
+        part(torch.randn(other))
+
+
+class Makes(nn.Module):
+    def __init__(self, make):
+        super().__init__()
+        self.make = make
+
+    def forward(self, x):
+        return self.make(1 + x.size(1) // 50)
+
+
+@pytest.mark.parametrize(
+    ("make", "use", "cause"),
+    [
+        (lambda n: lambda y: y * n, lambda f, y: f(y), "calls a function that another call"),
+        (lambda n: np.array([n]), lambda array, y: y * array[0], "gets a NumPy array"),
+    ],
+)
+def test_a_result_that_hides_its_numbers_is_refused(make, use, cause):
+    with pytest.raises(ModflowError, match=cause):
+        standalone(between(lambda m, y: use(m.makes(y), y), makes=Makes(make)))
+
+
+def test_the_length_of_a_list_argument_is_followed():
+    model = large(lambda m, images: m.c(m.stacks(images)) / len(images), stacks=Stacks())
+    images = list(torch.randn(3, 4))
+    part = modflow.trace(model, input_data=(images[:1],)).extract("<output>", standalone=True)
+    assert_close(saved_and_loaded(part)(images), model(images))
+
+
+def test_a_loop_that_only_counts_a_list_argument_is_refused():
+    model = large(lambda m, xs: m.c(m.stacks(xs) / sum(1 for _ in xs)), stacks=Stacks())
+    traced = modflow.trace(model, input_data=([torch.randn(4)],))
+    with pytest.raises(ModflowError, match="another result than the model"):
+        traced.extract("c", standalone=True)
 
 
 class Stacks(nn.Module):
@@ -222,10 +330,8 @@ def test_a_part_that_reads_an_attribute_still_follows_the_dtype():
     assert_close(standalone(model).double()(x), model.double()(x))
 
 
-def test_autocast_is_asserted_even_if_a_hook_passes_on_a_value():
-    seen = {}
-    model = between(lambda m, y: -y if torch.is_autocast_enabled("cpu") else y + seen.pop("gain"))
-    model.a.register_forward_hook(lambda *_: seen.update(gain=1))
+def test_autocast_is_asserted_even_if_a_submodule_fills_a_dict():
+    model = between(lambda m, y: -y if torch.is_autocast_enabled("cpu") else READS["dict"](m, y))
     part = modflow.trace(model, SHORT).extract("c", standalone=True)
     with torch.autocast("cpu"), pytest.raises(AssertionError, match="depends on autocast"):
         part(torch.randn(SHORT))

@@ -39,7 +39,7 @@ def outside_stores(reach: Reach) -> list[Any]:
     """Return the stores of the model that `reach` has searched, its hooks' included."""
     starts = [*reach.outside_functions, *reach.outside, *reach.uncopied]
     for cls in {cls for module in reach.modules for cls in type(module).__mro__}:
-        if not _is_library(cls):
+        if not is_library(cls):
             methods = (each for name, each in vars(cls).items() if name != "__init__")
             starts += [cls, *(filter(_is_function, methods) if "forward" in vars(cls) else ())]
     found = {id(each): each for each in (*reach.outside, *stores_behind(starts))}
@@ -93,7 +93,7 @@ def stores_behind(starts: Iterable[Any]) -> Iterator[Any]:
             yield from _variables_set_by(value)
         elif _is_container(value):
             yield value
-        elif not (isinstance(value, nn.Module | Tensor | types.ModuleType) or _is_library(value)):
+        elif not (isinstance(value, nn.Module | Tensor | types.ModuleType) or is_library(value)):
             yield value
             held = vars(value) if isinstance(value, type) else attributes(value)
             pending += (x for name, x in held.items() if _is_container(x) and name[:2] != "__")
@@ -110,11 +110,11 @@ def _named_by(function: types.FunctionType) -> list[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The cell is empty.
             named.append(cell.cell_contents)
-    for module in [x for x in named if type(x) is types.ModuleType and not _is_library(x)]:
+    for module in [x for x in named if type(x) is types.ModuleType and not is_library(x)]:
         named += (vars(module)[name] for name in code.co_names if name in vars(module))
         if not names_used(code, "STORE_ATTR").isdisjoint(vars(module)):
             named.append(vars(module))
-    return [each for each in named if not (_is_function(each) and _is_installed(each))]
+    return [each for each in named if not (_is_function(each) and is_installed(each))]
 
 
 def _variables_set_by(function: types.FunctionType) -> list[Any]:
@@ -132,12 +132,12 @@ def _is_function(value: Any) -> bool:
     return type(value) is types.FunctionType
 
 
-def _is_installed(function: types.FunctionType) -> bool:
+def is_installed(function: types.FunctionType) -> bool:
     package = str(function.__module__).partition(".")[0]
     return function.__code__.co_filename.startswith(_INSTALLED) or _is_library_name(package)
 
 
-def _is_library(value: Any) -> bool:
+def is_library(value: Any) -> bool:
     """Tell whether a class, a Python module or an object is torch's or the standard library's."""
     if isinstance(value, types.ModuleType):
         name = value.__name__

@@ -1,40 +1,46 @@
-"""Follow the attributes through which the opened code and a whole call pass values.
+"""Follow the attributes that the opened code reads, if a whole call may have set them.
 
 No op shows that an attribute is read or assigned, so both are intercepted during a recording:
 
     self.attn.length = x.size(1)    # a `setattr` node, before the next call of `attn`
-    y = self.embed(x)               # a whole call, which assigns `embed.grid`
+    y, info = self.embed(x)         # a whole call, which may assign `embed.grid`
     h, w = self.embed.grid          # a `getattr` node, after that call
+    y = y / info.scale              # likewise for an object that a call has made or may change
     if self.norm.training: ...      # a `getattr` node too, as a submodule has a mode of its own
 
-Any other attribute is taken to be the same in every call, and becomes a constant.
+`shared.py` knows who may write what. An attribute that nothing writes becomes a constant.
 """
 
 from __future__ import annotations
 
-from collections import OrderedDict, defaultdict
+import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
+from types import MemberDescriptorType
 from typing import Any
 
 from torch import Tensor, fx, nn
 
 from modflow.editing.standalone.graph import origin_of
-from modflow.editing.standalone.numbers import is_symbolic, plain
+from modflow.editing.standalone.holders import (
+    CONTAINERS,
+    MISSING,
+    PLUMBING,
+    can_be_watched,
+    contents,
+    holders_in,
+)
 from modflow.editing.standalone.plan import Plan
 from modflow.editing.standalone.recording import Known, Recording
 from modflow.editing.standalone.rehearsals import Executor
-from modflow.tracing import nested, torch_compat
+from modflow.editing.standalone.shared import SharedState, Writers
+from modflow.tracing import torch_compat
 from modflow.tracing.modules.layers import walk
 from modflow.undo import UndoLog
 
-_TORCHS_OWN = frozenset({*vars(nn.Module()), "__dict__"})
-_DICTS = (dict, OrderedDict, defaultdict)
-_CONTAINERS = (list, *_DICTS)
-Key = tuple[int, str]  # a module's id and the name of one of its attributes
-
 
 class Attributes:
-    """Adds the nodes for module attributes to one recording.
+    """Adds the nodes that read attributes to one recording, until `log` is undone.
 
     Args:
         is_recording: Tells whether the opened code is running, as opposed to a whole call.
@@ -46,129 +52,175 @@ class Attributes:
         plan: Plan,
         known: Known,
         executor: Executor,
+        shared: SharedState,
         is_recording: Callable[[], bool],
+        log: UndoLog,
     ) -> None:
-        self._recording, self._plan, self._paths = recording, plan, known.paths
-        self._executor, self._is_recording = executor, is_recording
-        self._states = {id(each): vars(each) for each in walk(known.model)}
-        # A change from these shows a write that has bypassed `__setattr__`, as through `vars`.
-        self._seen = {key: dict(state) for key, state in self._states.items()}
-        self._assigned: set[Key] = set()  # by the opened code, with no `setattr` node as yet
-        self._touched: set[Key] = set()  # by the whole call that is running
-        # The whole call that last wrote to an attribute, or None if the opened code did.
-        self._writers: dict[Key, fx.Node | None] = {}
+        self._recording, self._plan, self._known, self._shared = recording, plan, known, shared
+        self._executor, self._is_recording, self._log = executor, is_recording, log
+        self._watched, self._classes = set(map(id, walk(known.model))), set[type]()
+        self._results = set[int]()  # the objects that a node has given
+        # Each attribute that was read before any write, with its node if it has one.
+        self._early_reads: list[tuple[Any, str, fx.Node | None]] = []
+        self._intercept_reads(nn.Module)
+        self._intercept_assignments()
+        for value, name, is_outside in filter(shared.opened.may_read, shared.opened.owners):
+            if is_outside:  # No interception shows when the code gets a global.
+                self.hand_over(value, name)
 
-    def intercept(self, log: UndoLog) -> None:
-        """Watch the attributes of the model's modules until `log` is undone."""
-        get, set_ = nn.Module.__getattribute__, nn.Module.__setattr__
+    def hand_over(self, value: Any, name: str) -> None:
+        """Note that the opened code has a value, and watch the objects in it."""
+        for holder in holders_in(value):
+            self._shared.hold(holder, name)
+            if can_be_watched(holder):
+                self._watched.add(id(holder))
+                self._intercept_reads(type(holder))
 
-        def on_get(module: nn.Module, name: str) -> Any:
-            value = get(module, name)
-            if id(module) in self._states and (name == "training" or name not in _TORCHS_OWN):
-                return self._on_get(module, name, value)
-            return value
+    def note_result(self, value: Any) -> None:
+        """Note that a node has given an object, whose attributes may thus differ in each call."""
+        self._results.add(id(value))
+        self._shared.forget_writes(value)
+        self.hand_over(value, type(value).__name__)
+
+    def finish(self) -> None:
+        """Follow the attributes that are written after their read, and so for the next call."""
+        recording, shared = self._recording, self._shared
+        for owner, name, node in self._early_reads:
+            is_a_module = isinstance(owner, nn.Module)
+            if is_a_module and not shared.is_opened(owner) and (id(owner), name) in shared.assigned:
+                shared.note_assignments(owner)
+            writers = shared.writers_of(owner, name)
+            if node:
+                recording.read_attributes(node, writers)
+            elif shared.is_opened(owner):
+                self._can_read(owner, writers)
+            elif writers and (is_a_module or id(owner) in self._known.objects):
+                self._plan.followed.add((id(owner), name))
+
+    def _intercept_reads(self, cls: type) -> None:
+        if cls in self._classes:
+            return
+        self._classes.add(cls)
+        get: Any = cls.__getattribute__
+
+        def on_get(owner: Any, name: str) -> Any:
+            if id(owner) not in self._watched or name in PLUMBING or not self._is_recording():
+                return get(owner, name)
+            if cls is not nn.Module and type(owner) is not cls:  # Its own class has seen the read.
+                return get(owner, name)
+            try:
+                value = get(owner, name)
+            except AttributeError:
+                with self._recording.paused():
+                    value = self._read_missing(owner, name)
+                if value is MISSING:
+                    raise
+                return value
+            with self._recording.paused():
+                stored = inspect.getattr_static(owner, name, MISSING)
+                # A method or a property runs code, whose own reads are intercepted.
+                is_stored = stored is value or isinstance(stored, MemberDescriptorType)
+                return self._read(owner, name, value) if is_stored and name[:2] != "__" else value
+
+        torch_compat.replace_attribute(cls, "__getattribute__", on_get, self._log)
+
+    def _intercept_assignments(self) -> None:
+        """Note each assignment to a module, since it may not change the value in this run."""
+        assign = nn.Module.__setattr__
 
         def on_set(module: nn.Module, name: str, value: Any) -> None:
-            set_(module, name, value)
-            if self._is_recording():
-                self._assigned.add((id(module), name))
-                self._writers[id(module), name] = None
-            elif name not in _TORCHS_OWN:
-                self._touched.add((id(module), name))
+            is_recording = self._is_recording()
+            with self._recording.paused() if is_recording else nullcontext():
+                assign(module, name, value)
+            if is_recording and name not in PLUMBING:
+                self._shared.assigned.add((id(module), name))
 
-        torch_compat.replace_attribute(nn.Module, "__getattribute__", on_get, log)
-        torch_compat.replace_attribute(nn.Module, "__setattr__", on_set, log)
+        torch_compat.replace_attribute(nn.Module, "__setattr__", on_set, self._log)
 
-    def note_whole_call(self, node: fx.Node) -> None:
-        """Take a call that has just returned as the writer of the attributes that it touched."""
-        states, touched = self._states, self._touched
-        found = [
-            (key, states[key[0]][key[1]]) for key in touched if key[1] in states.get(key[0], ())
-        ]
-        for key, value in self._executor.run("attributes", lambda: found):
-            if key not in touched:  # In a rehearsal the call has not run, so its effect is copied.
-                states[key[0]][key[1]] = value
-            if type(value) not in _CONTAINERS:
-                self._assigned.discard(key)
-            self._writers[key], self._seen[key[0]][key[1]] = node, value
-        touched.clear()
-
-    def after_call_of(self, module: nn.Module) -> None:
-        """Note a whole module's attributes, to tell later changes from its own."""
-        self._seen |= {id(each): dict(vars(each)) for each in walk(module)}
-
-    def before_call_of(self, module: nn.Module) -> dict[fx.Node, str]:
-        """Return the nodes that assign a whole module's attributes from outside, with their paths.
-
-        Those are other whole calls, and the `setattr` nodes that this adds for the opened code.
-        """
-        recording, path, nodes = self._recording, self._paths[id(module)], {}
-        for each in walk(module):
-            seen = self._seen.get(id(each), {})
-            for name, value in list(vars(each).items()):
-                key = id(each), name
-                is_data = type(value) in (*nested.LITERALS, tuple) or isinstance(value, Tensor)
-                if not (is_data or is_symbolic(value)):
-                    continue
-                if key in self._assigned or name not in seen or seen[name] is not value:
-                    self._assigned.discard(key)
-                    with recording.paused():
-                        node = self._call(setattr, each, name, value)
-                    nodes[node], vars(each)[name] = self._path(key), plain(value)
-                elif (writer := self._writers.get(key)) and writer.target != path:
-                    nodes[writer] = self._path(key)
-        return nodes
-
-    def _on_get(self, module: nn.Module, name: str, value: Any) -> Any:
-        """Return what the running code is to get for an attribute."""
-        key, recording = (id(module), name), self._recording
-        if not self._is_recording():
-            # Writes to the items of a list or a dict cannot be seen, so any use may be one.
-            if type(value) in _CONTAINERS and id(module) not in self._plan.opened:
-                self._touched.add(key)
+    def _read(self, owner: Any, name: str, value: Any) -> Any:
+        """Return what the opened code is to get for an attribute."""
+        shared, key = self._shared, (id(owner), name)
+        if key in shared.assigned:
             return value
-        if writer := self._writers.get(key):
-            with recording.paused():
-                return self._read(module, name, value, writer)
-        if name == "training" and key not in self._writers:
-            with recording.paused():
-                return self._read_mode(module, value)
+        writers = shared.writers_of(owner, name)
+        if name == "training" and isinstance(owner, nn.Module):
+            is_set = any(each.target is setattr for each in writers)
+            return value if is_set else self._read_mode(owner, value)
+        inside = [
+            x for x in holders_in(value) if isinstance(x, CONTAINERS) or not can_be_watched(x)
+        ]
+        changed = [each for each in inside if shared.writers_of(each)]
+        is_new = id(owner) in self._results and not isinstance(value, Tensor)
+        is_followed = bool(writers or changed or is_new or key in self._plan.followed)
+        node = None
+        if is_followed and self._can_read(owner, writers, *changed):
+            node = self._recording.call_helper(getattr, owner, name)
+            for found in (writers, *map(shared.writers_of, changed)):
+                self._recording.read_attributes(node, found)
+        if not writers:
+            self._early_reads.append((owner, name, node))
+        if node:
+            return self._track(value, node, shared.path(owner, name))
+        self.hand_over(value, shared.path(owner, name))
         return value
 
-    def _read(self, module: nn.Module, name: str, value: Any, writer: fx.Node) -> Any:
-        """Add a node that reads what a whole call has left in an attribute, and track the value."""
-        recording, path = self._recording, self._path((id(module), name))
-        # The part passes its helpers a stand-in for an opened module. A submodule does not get it.
-        if id(module) in self._plan.opened and writer.op == "call_module":
-            recording.problem(f"reads {path}, which a submodule sets", is_kept=True)
-            return value
-        node = self._call(getattr, module, name)
-        recording.read_attributes(node, {writer: path})
+    def _track(self, value: Any, node: fx.Node, path: str) -> Any:
+        """Tie an attribute's value to its node, and return what the opened code is to get."""
         if value is None:
-            return self._executor.answer(recording, node, None)
-        value = dict(value) if type(value) in _DICTS else value
-        if type(value) in (tuple, list, dict):
-            recording.require_same_items(value, node)
-        return recording.track(value, node)
+            return self._executor.answer(self._recording, node, None)
+        # The code may depend on a container's length, and take none of its items.
+        origin_of(node).is_kept = isinstance(value, (*CONTAINERS, tuple))
+        tracked = self._recording.track(value, node)
+        for copy, original in zip(holders_in(tracked), holders_in(value), strict=True):
+            self._shared.hold(copy, path, original)
+        return tracked
+
+    def _read_missing(self, owner: Any, name: str) -> Any:
+        """Return what the opened code is to get for a name that is no plain attribute, or MISSING.
+
+        A buffer and a submodule are such names. So is an attribute that a call may yet create.
+        """
+        recording, shared = self._recording, self._shared
+        if isinstance(owner, nn.Module):
+            if name in dict(torch_compat.buffers(owner)) and not shared.is_opened(owner):
+                return self._read(owner, name, contents(owner)[name])
+            child = dict(torch_compat.children(owner)).get(name)
+            if child is not None and shared.writers_of(owner, name, by_name=True):
+                return self._read(owner, name, child)
+        writers = shared.writers_of(owner, name)
+        may_appear = (
+            writers or id(owner) in self._results or (id(owner), name) in self._plan.followed
+        )
+        if name[:2] != "__" and not hasattr(owner, name):
+            node = None
+            if may_appear and self._can_read(owner, writers):
+                node = recording.call_helper(hasattr, owner, name)
+                recording.read_attributes(node, writers)
+                recording.decide(
+                    node, False, f"depends on there being no {shared.path(owner, name)}"
+                )
+            self._early_reads.append((owner, name, node))
+        return MISSING
+
+    def _can_read(self, owner: Any, writers: Writers, *holders: Any) -> bool:
+        """Tell whether the part's copy of an owner gets these writes. If not, add a problem."""
+        shared = self._shared
+        # The part passes its helpers a stand-in for an opened module. A submodule does not get it.
+        paths = [x for node, x in writers.items() if node.op == "call_module"]
+        if paths and shared.is_opened(owner):
+            self._recording.problem(f"reads {paths[0]}, which a submodule sets", is_kept=True)
+            return False
+        return shared.can_copy(owner, *holders)
 
     def _read_mode(self, module: nn.Module, is_training: bool) -> Any:
         """Add a node for a module's `training` flag, unless it is one that `modes.py` follows."""
-        recording, plan, path = self._recording, self._plan, self._paths[id(module)]
+        recording, plan, path = self._recording, self._plan, self._known.paths[id(module)]
         if path == recording.scope and path not in plan.in_another_mode:
             plan.read_their_mode.add(path)
             return is_training
         if plan.opened.isdisjoint(map(id, walk(module))):
-            node = self._call(getattr, module, "training")
+            node = recording.call_helper(getattr, module, "training")
         else:  # The part has a plain container in its place.
             node = recording.flag(recording.here(), path, is_training=is_training)
         recording.modes[node] = is_training
         return self._executor.answer(recording, node, is_training)
-
-    def _call(self, function: Callable[..., Any], *args: Any) -> fx.Node:
-        recording = self._recording
-        node = recording.call(recording.here(), function, *recording.argument(args))
-        origin_of(node).is_helper = True
-        return node
-
-    def _path(self, key: Key) -> str:
-        return f"{self._paths[key[0]]}.{key[1]}".lstrip(".")

@@ -19,12 +19,12 @@ from modflow.editing.reach import Reach
 from modflow.editing.sharing import BufferLinks
 from modflow.editing.standalone import modes, tails
 from modflow.editing.standalone.assembly import Assembly
-from modflow.editing.standalone.checks import Expected, Reference
+from modflow.editing.standalone.checks import AssertionFailed, Expected, Reference
 from modflow.editing.standalone.following import Subject, Take, follow_circumstances, settled_takes
 from modflow.editing.standalone.graph import PartGraph, Unfollowable, placeholder_name
 from modflow.editing.standalone.plan import Plan
 from modflow.editing.standalone.recording import ON_VALUES, Known
-from modflow.editing.standalone.samples import other_sizes, unusual_inputs
+from modflow.editing.standalone.samples import other_sizes, unusual_inputs, with_longer_lists
 from modflow.editing.stores import outside_stores, sparing_stores
 from modflow.errors import ModflowError
 from modflow.record import Record
@@ -121,6 +121,10 @@ class _Builder:
             first_call = replace(expected, inputs=expected.inputs[:1], results=expected.results[:1])
             reference.compare(module, replace(first_call, buffers={}), None)
         reference.compare_at_other_sizes(module, self._expected_at_other_sizes())
+        longer = with_longer_lists(self._arguments)
+        if longer and (expected := reference.run(longer, None)):
+            with suppress(AssertionFailed):  # A part may insist on the traced length.
+                reference.compare(module, expected, None)
         if reason := reason or self._difference_in_other_mode(module):
             paths = sorted({"", *self._subject.plan.read_their_mode})
             modes.require_mode(

@@ -211,6 +211,10 @@ def _follow_answer(
 ) -> Iterator[Callable[[], object]]:
     """Yield the changes to the graph that make it right for another answer than the traced one."""
     node, value = answer
+    if isinstance(value, tuple | list | dict):
+        if _is_otherwise_unused(node) and (not value or _matters_if_empty(value, rehearse)):
+            yield partial(setattr, origin_of(node), "is_kept", True)  # with its length's assertion
+        return
     others = _other_answers(value)
     followed, uses = [value], set()
     for other in others:
@@ -224,6 +228,20 @@ def _follow_answer(
     yield from (partial(_set_leaf, user, at, node) for user, at in uses)
     if len(followed) == 1 or len(followed) <= len(others):
         yield partial(_require_answer, graph, answer, followed)
+
+
+def _is_otherwise_unused(node: fx.Node) -> bool:
+    """Tell whether no op and no call takes a container or one of its items."""
+    return all(
+        user.target in (len, list)
+        or (user.target is operator.getitem and _is_otherwise_unused(user))
+        for user in node.users
+    )
+
+
+def _matters_if_empty(container: Any, rehearse: Callable[[Any], Any] | None) -> bool:
+    found = rehearse(type(container)()) if rehearse else Unfollowable()
+    return found != [] and not isinstance(found, LookupError | ValueError)  # from unpacking it
 
 
 def _other_answers(value: Any) -> list[Any]:

@@ -18,6 +18,7 @@ import builtins
 import math
 import operator
 import types
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from functools import partial
 from numbers import Real
@@ -29,6 +30,8 @@ from torch import Tensor, fx
 
 from modflow.tracing.recording import call_site
 from modflow.undo import UndoLog
+
+DICTS = (dict, OrderedDict, defaultdict)
 
 
 class Follower(Protocol):
@@ -142,17 +145,26 @@ def plain(value: Any) -> Any:
         return value.value
     if kind is slice:
         return slice(*plain((value.start, value.stop, value.step)))
-    if kind not in (tuple, list, dict, torch.Size):
+    if kind not in (tuple, list, torch.Size, *DICTS):
         return value
-    before = list(value.values() if kind is dict else value)
+    before = list(value.values() if kind in DICTS else value)
     items = list(map(plain, before))
     if all(map(operator.is_, items, before)):
         return value
-    return dict(zip(value, items, strict=True)) if kind is dict else kind(items)
+    return with_items(value, items)
+
+
+def with_items(container: Any, items: list[Any]) -> Any:
+    """Return a tuple, list or dict like this one, with other items."""
+    if type(container) not in DICTS:
+        return getattr(type(container), "_make", type(container))(items)
+    copy = container.copy()
+    copy.update(zip(container, items, strict=True))
+    return copy
 
 
 def shadow_conversions(space: dict[str, Any], log: UndoLog) -> None:
-    """Let the code of one file pass symbolic numbers through `len`, `int`, `min`, `math` and so on.
+    """Let the code of one file pass symbolic numbers through `int`, `min`, `math` and so on.
 
     Python insists that these return plain numbers, so the file's globals get stand-ins for them
     until `log` is undone. For any other argument a stand-in acts as the original does.
@@ -169,6 +181,13 @@ def shadow_conversions(space: dict[str, Any], log: UndoLog) -> None:
         space[name] = shadow
 
 
+def shadow_length(space: dict[str, Any], length: Callable[[Any], Any], log: UndoLog) -> None:
+    """Let the code of one file call `length` in place of `len`, until `log` is undone."""
+    if "len" not in space:
+        log.add(_remover(space, "len"))
+        space["len"] = length
+
+
 def _remover(space: dict[str, Any], name: str) -> Callable[[], object]:
     return partial(space.pop, name, None)
 
@@ -180,10 +199,6 @@ def _following(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*args, **kwargs) if result is NotImplemented else result
 
     return call
-
-
-def _length(value: Any) -> Any:
-    return value.size(0) if isinstance(value, Tensor) and value.dim() else len(value)
 
 
 class _Conversion(type):
@@ -207,7 +222,6 @@ class _Conversion(type):
 
 
 _BUILTINS: dict[str, Any] = {
-    "len": _length,
     "int": _Conversion("int", (int,), {}),
     "float": _Conversion("float", (float,), {}),
     "min": _following(builtins.min),

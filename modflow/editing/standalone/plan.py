@@ -41,9 +41,11 @@ class Plan:
         helpers: The functions to keep whole, each with the dicts that refer to it.
         classes: The classes whose instances are made and changed by whole calls, as a cache is.
         inlined: The code that cannot be kept whole, since it runs modules or uses their weights.
-        shadowed: The globals of the files whose `len`, `int` and the like get stand-ins, by id.
+        shadowed: The globals of the files whose `int`, `min` and the like get stand-ins, by id.
         fixed_lines: The source lines whose sizes stay plain numbers, fixed by an assertion.
         cloned: The inputs and outputs to copy, because the model later writes to them in place.
+        followed: The attributes that are read by a node although no write comes before the read,
+            each as its owner's id and its name.
         in_another_mode: The paths of the modules whose mode was set apart from the model's, as by
             `model.train(); model.block.eval()` before a trace with `mode=None`.
         read_their_mode: The paths of the opened modules whose code reads `self.training`.
@@ -58,18 +60,19 @@ class Plan:
     shadowed: dict[int, dict[str, Any]] = field(default_factory=dict)
     fixed_lines: set[str] = field(default_factory=set)
     cloned: set[str] = field(default_factory=set)
+    followed: set[tuple[int, str]] = field(default_factory=set)
     in_another_mode: set[str] = field(default_factory=set)
     read_their_mode: set[str] = field(default_factory=set)
 
     def fingerprint(self) -> Any:
         """Return a value that changes whenever a recording would come out differently."""
-        grown = self.classes, self.shadowed, self.fixed_lines, self.cloned
+        grown = self.classes, self.shadowed, self.fixed_lines, self.cloned, self.followed
         return set(self.helpers), *map(len, grown)
 
     def learn(self, troubles: list[Trouble]) -> None:
         """Keep the outermost eligible helper whole for each trouble.
 
-        If there is none, the file gets versions of `len`, `int` and `math` that take symbolic
+        If there is none, the file gets versions of `int`, `min` and `math` that take symbolic
         numbers, and the sizes that must be plain are fixed.
         """
         self.helpers = {key: x for key, x in self.helpers.items() if key.code not in self.inlined}

@@ -9,6 +9,7 @@ helper functions only through their effects on ops.
 
 from __future__ import annotations
 
+import inspect
 import operator
 import threading
 from collections import Counter
@@ -28,10 +29,12 @@ from modflow.editing.parts.hooks import Point
 from modflow.editing.standalone import numbers
 from modflow.editing.standalone.attributes import Attributes
 from modflow.editing.standalone.graph import origin_of, passed_on, placeholder_name
-from modflow.editing.standalone.numbers import is_symbolic, plain
+from modflow.editing.standalone.holders import can_be_watched
+from modflow.editing.standalone.numbers import DICTS, is_symbolic, plain
 from modflow.editing.standalone.plan import Helper, Plan, has_a_module, users_frames
 from modflow.editing.standalone.recording import ON_VALUES, Known, Recording
 from modflow.editing.standalone.rehearsals import Executor
+from modflow.editing.standalone.shared import SharedState
 from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.inputs.example import entry
 from modflow.tracing.modules import random_state
@@ -60,7 +63,6 @@ class Recorder(TorchFunctionMode):
         self._call_counts = Counter[int]()
         self._op_points: list[tuple[list[Point], Counter[str]]] = []  # of each running opened call
         self._at_points: list[tuple[str, Any, int]] = []  # a name, a storage and its writes so far
-        self._attributes = Attributes(self.recording, plan, known, executor, self._is_recording)
         self._drawn, self._class_count = random_state.positions(known.generators), len(plan.classes)
 
     def record(self, arguments: dict[str, Any], positional: int, method: Any, log: UndoLog) -> None:
@@ -70,13 +72,22 @@ class Recorder(TorchFunctionMode):
             if nested.tensors_in(value):
                 origin = replace(recording.here(), is_kept=True)
                 placeholders[name] = recording.add(origin, "placeholder", placeholder_name(name))
-        for name, node in placeholders.items():
-            given[name] = recording.track(arguments[name], node)
+        called = entry(self._known.model, method)
+        self._shared = SharedState(recording, self._plan, self._known, self._executor, called)
         self._intercept(log)
+        with recording.paused():
+            for name, value in arguments.items():
+                if name in placeholders:
+                    given[name] = recording.track(value, placeholders[name])
+                elif can_be_watched(value):
+                    self._attributes.hand_over(value, name)
         args = [given.pop(name) for name in list(given)[:positional]]
-        run = partial(call_site.call_model, entry(self._known.model, method), args, given)
+        run = partial(call_site.call_model, called, args, given)
         with suppress(EarlyExit), self:
             self._run_opened(self._known.model, 1, run) if method else run()
+        with recording.paused():
+            self._shared.finish()
+            self._attributes.finish()
         for name, storage, count in self._at_points:
             if len(recording.writers[storage]) > count:
                 self._plan.cloned.add(name)
@@ -107,7 +118,18 @@ class Recorder(TorchFunctionMode):
         for space in plan.shadowed.values():
             numbers.shadow_conversions(space, log)
         torch_compat.wrap_custom_functions(self._call_custom_function, log)
-        self._attributes.intercept(log)
+        for function in self._shared.opened.functions:
+            if "len" in function.__code__.co_names:
+                numbers.shadow_length(function.__globals__, self._length, log)
+        recording, known, executor = self.recording, self._known, self._executor
+        with recording.paused():
+            self._attributes = Attributes(
+                recording, plan, known, executor, self._shared, self._is_recording, log
+            )
+        recording.on_object = self._attributes.note_result
+
+    def _length(self, value: Any) -> Any:
+        return self.recording.length(value) if self._is_recording() else len(value)
 
     def _wrapper(self, function: Any, record: Callable[[Any, Any], Any]) -> Any:
         @wraps(function)
@@ -161,18 +183,18 @@ class Recorder(TorchFunctionMode):
         path = self._known.paths[id(module)]
         if id(module) in plan.opened:
             return self._run_opened(module, number, partial(function, *args, **kwargs))
-        recording.held[path], writers = module, self._attributes.before_call_of(module)
+        recording.held[path] = module
         self._in_a_module = True
         try:
             node, result = self._call_whole("call_module", path, function, args, kwargs)
         finally:
             self._in_a_module = False
-        self._attributes.after_call_of(module)
         result = self._answer(node, None) if result is None else result
-        recording.read_attributes(node, writers)
         origin = origin_of(node)
         origin.is_skipped = (id(module), number) not in plan.needed_calls
         origin.is_kept = not origin.is_skipped  # It may leave something behind for a later call.
+        if origin.is_skipped and type(result) in (tuple, list, *DICTS):
+            result = self._answer(node, result)  # The code may only ask whether it is empty.
         return self._handle_points(self._points_in(module, number, at_ops=False), result)
 
     def _run_opened(self, module: nn.Module, number: int, run: Callable[[], Any]) -> Any:
@@ -270,22 +292,36 @@ class Recorder(TorchFunctionMode):
         self._note_other_randomness()
         with recording.paused():
             given = [*args, *kwargs.values()]
-            lists = {id(each): (each, each.copy()) for each in given if type(each) in (list, dict)}
+            called = recording.held[target] if op == "call_module" else function or target
+            for each in given:
+                if can_be_watched(each) or id(each) in self._known.objects:
+                    self._attributes.hand_over(each, type(each).__name__)
+            whole = self._shared.before_call(called, _by_name(called, args, kwargs))
             fx_args, fx_kwargs = recording.argument(tuple(args)), recording.argument(dict(kwargs))
             tensors = nested.tensors_in(given)
             versions = list(map(torch_compat.version, tensors))
+            # A list or a dict is passed itself and not as a copy, since the call may change it.
+            lists = {
+                id(each): (each, each.copy()) for each in given if type(each) in (list, *DICTS)
+            }
+            for each, _ in lists.values():
+                _refill(each, plain(each))
             if function is not None:
+                whole.take_contents()
                 call = partial(function, *plain(tuple(args)), **plain(dict(kwargs)))
                 made = self._run(target, call)
             node = self._add_call(op, target, fx_args, fx_kwargs, tensors)
             origin_of(node).is_helper = op == "call_function"
-            self._attributes.note_whole_call(node)
+            changed = self._shared.after_call(whole, node)
             for tensor, version in zip(tensors, versions, strict=True):
                 if torch_compat.version(tensor) != version:
                     recording.writers[torch_compat.storage_of(tensor)].append(node)
+            for key, (each, before) in lists.items():
+                if key not in changed:
+                    _refill(each, before)
             made = recording.track(made, node)
             for at, each in enumerate(given):
-                is_changed = id(each) in lists and not _has_same_items(*lists[id(each)])
+                is_changed = id(each) in changed and not isinstance(each, nn.Module)
                 if is_changed or type(each) in self._plan.classes:
                     self._note_change(node, at, each)
             self._drawn = random_state.positions(self._known.generators)
@@ -307,18 +343,25 @@ class Recorder(TorchFunctionMode):
     def _note_change(self, node: fx.Node, position: int, value: Any) -> None:
         """Note that a whole call may have changed a mutable argument, as by appending to a list."""
         recording, passed = self.recording, [*node.args, *node.kwargs.values()][position]
+        is_known = id(value) in self._known.objects
         if not isinstance(passed, fx.Node):  # A literal list needs a node, to be read afterwards.
             with recording.graph.inserting_before(node):
-                passed = recording.call(origin_of(node), type(value), passed)
-            origin_of(passed).is_helper = True
+                passed = (
+                    recording.reference(value)
+                    if is_known
+                    else recording.call_helper(type(value), passed)
+                )
             if position < len(node.args):
                 node.update_arg(position, passed)
             else:
                 node.update_kwarg(list(node.kwargs)[position - len(node.args)], passed)
         origin_of(node).after += recording.writers[id(value)]
         recording.writers[id(value)].append(node)
+        if type(value) in (list, *DICTS) and not is_known:
+            _refill(value, recording.track(value, passed))
+        else:
+            recording.track_contents(value, passed)
         recording.bind(value, passed)
-        recording.track_contents(value, passed)
 
     def _add_call(
         self, op: str, target: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor]
@@ -451,6 +494,18 @@ def _is_always_false(node: fx.Node) -> bool:
     return getattr(drawn, "target", None) is torch.rand and bool(rate == 0)
 
 
-def _has_same_items(now: Any, before: Any) -> bool:
-    now, before = (list(x.values()) if type(x) is dict else x for x in (now, before))
-    return len(now) == len(before) and all(map(operator.is_, now, before))
+def _by_name(called: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Return a call's arguments by the names of its parameters, or by position where it has none."""
+    function = called.forward if isinstance(called, nn.Module) else called
+    names: list[str] = []
+    with suppress(TypeError, ValueError):  # It is built in, and does not tell.
+        names += inspect.signature(function).parameters
+    return {names[at] if at < len(names) else str(at): x for at, x in enumerate(args)} | kwargs
+
+
+def _refill(container: Any, other: Any) -> None:
+    """Give a list or a dict the items of another, which has the same keys."""
+    if type(container) is list:
+        container[:] = other
+    else:
+        container.update(other)

@@ -19,7 +19,8 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from types import BuiltinFunctionType, FunctionType, MethodType
+from functools import wraps
+from types import BuiltinFunctionType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,12 +28,15 @@ import torch
 from torch import Tensor, fx, nn
 
 from modflow.editing.standalone.graph import Origin, PartGraph, origin_of
+from modflow.editing.standalone.holders import CONTAINERS, can_be_watched, contents
 from modflow.editing.standalone.numbers import (
+    DICTS,
     Symbolic,
     SymbolicFloat,
     SymbolicInt,
     is_symbolic,
     plain,
+    with_items,
 )
 from modflow.editing.standalone.plan import Plan, Trouble, trouble_in, users_frames
 from modflow.tracing import nested, torch_compat
@@ -70,6 +74,7 @@ class Recording(PartGraph):
         troubles: What the next recording should avoid; see `plan.py`.
         writers: For each storage, and the id of each mutable object, the nodes that wrote to it.
         is_paused: Whether a call is running whose inside is not recorded.
+        on_object: Is told of each object that a node gives, if its attributes can be watched.
     """
 
     def __init__(
@@ -81,6 +86,7 @@ class Recording(PartGraph):
     ) -> None:
         super().__init__()
         self.scope, self.is_paused = "", False
+        self.on_object: Callable[[Any], None] = lambda value: None
         self.troubles: list[Trouble] = []
         self.writers: dict[Any, list[fx.Node]] = defaultdict(list)
         self.originals: dict[int, Any] = {}  # the helper behind each stand-in, by the stand-in's id
@@ -111,6 +117,12 @@ class Recording(PartGraph):
         self.note_trouble()
         origin = dataclasses.replace(self.here(), problem=clause, is_kept=is_kept)
         return self.add(origin, "call_function", print)
+
+    def call_helper(self, function: Callable[..., Any], *args: Any) -> fx.Node:
+        """Add a call of a Python function such as `getattr`, with the model's values as arguments."""
+        node = self.call(self.here(), function, *self.argument(args))
+        origin_of(node).is_helper = True
+        return node
 
     def decide(self, condition: fx.Node, answer: Any, what: str | None = None) -> None:
         """Add an assertion that a node gives the answer on which the running code may branch."""
@@ -173,6 +185,8 @@ class Recording(PartGraph):
             return value
         if is_symbolic(value):
             return value.source
+        if kind is fx.Node:  # from `call_helper`
+            return value
         if isinstance(value, np.generic):
             return value.item()
         if (node := self.node_of(value)) is not None:
@@ -186,6 +200,12 @@ class Recording(PartGraph):
         if isinstance(value, Tensor):
             return self._older_tensor(value)
         return self._object(self.originals.get(id(value), value))
+
+    def reference(self, holder: Any) -> fx.Node:
+        """Return a node that gives this very list or dict, where `argument` would describe one."""
+        if id(holder) in self._known.objects:
+            return self._held(holder)
+        return self._nodes[id(holder)][1] if self.is_bound(holder) else self._object(holder)
 
     def node_of(self, value: Any) -> fx.Node | None:
         """Return the node that gave a value, unless the model has changed its items since."""
@@ -215,7 +235,8 @@ class Recording(PartGraph):
             items = {key: self.argument(item) for (_, key), item in parts}
             origin = dataclasses.replace(self.here(), is_helper=True)
             if dataclasses.is_dataclass(value) or hasattr(value, "_make"):
-                return self.add(origin, "call_function", kind, (), items)
+                self.bind(value, node := self.add(origin, "call_function", kind, (), items))
+                return node
             whole = items if isinstance(value, Mapping) else list(items.values())
             return self.add(origin, "call_function", kind, (whole,))
         if isinstance(kind.__init__, FunctionType) and not _is_torchs(kind):
@@ -229,15 +250,18 @@ class Recording(PartGraph):
 
     def _constant(self, value: Any, held: Any = None) -> fx.Node:
         """Return the `get_attr` node for something that is the same in every call."""
+        self.bind(value, node := self._held(value, held))
+        return node
+
+    def _held(self, value: Any, held: Any = None) -> fx.Node:
+        """Add a `get_attr` node for a value. The part holds `held` in its place, if that is given."""
         target = self._known.paths.get(id(value)) if held is None else None
         if not target:
             name = "constant" if isinstance(value, Tensor) else type(value).__name__
             target = f"_{name}_{len(self.held)}".lower()
             target = f"{self.scope}.{target}" if self.scope else target
         self.held[target] = value if held is None else held
-        node = self.add(self.here(), "get_attr", target)
-        self.bind(value, node)
-        return node
+        return self.add(self.here(), "get_attr", target)
 
     # From nodes to values
 
@@ -262,26 +286,44 @@ class Recording(PartGraph):
             return value
         if is_symbolic(value) or type(value) in nested.LITERALS:
             return self._track_literal(plain(value), node, frozenset([call_site.users_line()]))
-        if type(value) in (*_SEQUENCES, dict) or hasattr(value, "_make"):
+        if type(value) in (*_SEQUENCES, *DICTS) or hasattr(value, "_make"):
             value = self._track_items(value, node, rebinds=rebinds)
         elif isinstance(value, tuple):  # such as the result of `max`
             value = type(value)(self._track_items(tuple(value), node, rebinds=rebinds))
-        elif _is_a_choice(value):
-            self.decide(
-                node, self._constant(value), f"depends on getting the same {type(value).__name__}"
-            )
+        elif self._is_a_choice(value):
+            self.require_same(value, node, f"depends on getting the same {type(value).__name__}")
             return value
-        elif isinstance(value, nn.Module) or id(value) in self._known.objects:
-            return value
+        elif isinstance(value, np.ndarray) and id(value) not in self._known.objects:
+            self.problem("gets a NumPy array from a call", is_kept=True)
+        elif isinstance(value, FunctionType):
+            value = self._for_passing_on(value)
         else:
-            self.track_contents(value, node, rebinds=rebinds)
-            for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) else ():
-                item = getattr(value, field.name, None)
-                if type(item) in (bool, int, float, str):
-                    read = self.call(origin_of(node), getattr, node, field.name)
-                    self.decide(read, item, f"depends on the field {field.name}")
+            self._track_object(value, node, rebinds=rebinds)
         self.bind(value, node)
         return value
+
+    def _track_object(self, value: Any, node: fx.Node, *, rebinds: bool) -> None:
+        """Have the reads of an object's attributes followed, and assert what cannot be."""
+        if not can_be_watched(value):
+            self.require_same(value, node, f"depends on what is in a {type(value).__name__}")
+        else:
+            self.on_object(value)
+            for key, item in contents(value).items() if isinstance(value, CONTAINERS) else ():
+                if type(key) in (str, int) and type(item) in nested.LITERALS:
+                    picked = self.call(origin_of(node), operator.getitem, node, key)
+                    self.require_same(item, picked, f"depends on the item {key!r} of a result")
+        self.track_contents(value, node, rebinds=rebinds)
+
+    def _for_passing_on(self, function: Any) -> Any:
+        """Return a stand-in for a function that a call has made. Only whole calls may call it."""
+
+        @wraps(function)
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            if not self.is_paused:
+                self.problem("calls a function that another call has made", is_kept=True)
+            return function(*args, **kwargs)
+
+        return stand_in
 
     def track_contents(self, value: Any, node: fx.Node, *, rebinds: bool = False) -> None:
         """Tie the new tensors inside an object, such as a model's output class, to its node."""
@@ -294,46 +336,81 @@ class Recording(PartGraph):
                     origin_of(picked).after += self.writers.get(id(value), ())
                 self.bind(tensor, picked)
 
-    def require_same_items(self, container: Any, node: fx.Node) -> fx.Node:
-        """Add an assertion that a node gives a container with the same keys, or the same length."""
-        origin = origin_of(node)
-        if type(container) is dict and all(type(key) in (str, int) for key in container):
-            keys, what = (
-                self.call(origin, list, node),
-                f"depends on getting the keys {[*container]}",
-            )
-            return self.require_equal(origin, keys, [*container], what)
-        length, count = self.call(origin, len, node), len(container)
-        return self.require_equal(
-            origin, length, count, f"depends on getting {plural(count, 'result')}"
+    def length(self, value: Any) -> Any:
+        """Return `len(value)`, as a symbolic number for a tensor or for a result of a node."""
+        if not self.is_paused and isinstance(value, Tensor) and value.dim():
+            return value.size(0)
+        if self.is_paused or (node := self.node_of(value)) is None or node.op == "get_attr":
+            return len(value)
+        count = self.call(self.here(), len, node)
+        origin_of(count).after += self.writers.get(id(value), ())
+        return self.track(len(value), count)
+
+    def require_same(self, value: Any, node: fx.Node, what: str) -> None:
+        """Assert that a node gives what is in a value now, apart from new tensors."""
+        origin = dataclasses.replace(self.here(), is_kept=False)
+        if isinstance(value, Tensor) or (
+            can_be_watched(value) and not isinstance(value, CONTAINERS)
+        ):
+            if id(value) in self._known.objects:
+                self.require(
+                    origin, self.call(origin, operator.is_, node, self.argument(value)), what
+                )
+        elif isinstance(value, set):
+            self.require_equal(origin, node, self._held(value.copy()), what)
+        elif type(value) in nested.LITERALS or is_symbolic(value) or self._is_a_choice(value):
+            self.require_equal(origin, node, self.argument(value), what)
+        elif isinstance(value, SimpleNamespace):
+            self.require_same(vars(value), self.call_helper(vars, node), what)
+        elif isinstance(value, (*CONTAINERS, tuple)):
+            origin_of(self._require_same_keys(value, node)).is_kept = True
+            for key, item in contents(value).items():
+                self.require_same(
+                    item, self.call(origin, operator.getitem, node, self.argument(key)), what
+                )
+
+    def _is_a_choice(self, value: Any) -> bool:
+        """Tell whether a value selects what the code does, as an enum, a module or a function may."""
+        if isinstance(value, set | frozenset):
+            return all(type(each) in nested.LITERALS for each in value)
+        if isinstance(value, FunctionType | BuiltinFunctionType):
+            return "<" not in value.__qualname__ or id(value) in self._known.objects
+        return isinstance(value, (*_UNCHANGING, np.generic)) or (
+            isinstance(value, nn.Module) and id(value) in self._known.paths
         )
+
+    def _require_same_keys(self, container: Any, node: fx.Node) -> fx.Node:
+        """Add an assertion of a container's keys or length, which stays only if it is needed."""
+        origin, count = origin_of(node), len(container)
+        if isinstance(container, dict) and all(type(key) in (str, int) for key in container):
+            asked, answer, what = list, [*container], f"the keys {[*container]}"
+        else:
+            asked, answer, what = len, count, plural(count, "result")
+        query = self.call(origin, asked, node)
+        origin_of(query).after += self.writers.get(id(container), ())
+        assertion = self.require_equal(origin, query, answer, f"depends on getting {what}")
+        origin_of(assertion).is_kept = False
+        return assertion
 
     def _track_items(self, container: Any, node: fx.Node, *, rebinds: bool) -> Any:
         """Tie each item of a tuple, list or dict to a node. Using one asserts their number."""
-        origin, kind, items = origin_of(node), type(container), []
-        assertion = self.require_same_items(container, node)
-        origin_of(assertion).is_kept = False
-        # The code may depend on which items a call has returned, even if it takes none of them.
-        if kind in (list, dict) or not container:
-            call = node
-            while call.target is operator.getitem and isinstance(call.args[0], fx.Node):
-                call = call.args[0]
-            origin_of(assertion).goes_with = None if call.op == "placeholder" else call
-        for key, item in container.items() if kind is dict else enumerate(container):
-            if kind is not dict or type(key) in (str, int):
-                picked = self.call(origin, operator.getitem, node, key)
-                origin_of(picked).after += [assertion, *self.writers.get(id(container), ())]
-                item = (
-                    self._answer(picked, None)
-                    if item is None
-                    else self.track(item, picked, rebinds=rebinds)
-                )
-            items.append(item)
-        if all(map(operator.is_, items, _items(container))):
-            return container
-        if kind is dict:
-            return dict(zip(container, items, strict=True))
-        return getattr(kind, "_make", kind)(items)
+        origin, items = origin_of(node), []
+        assertion = self._require_same_keys(container, node)
+        # The code may depend on which items a whole call has returned, even if it takes none.
+        call = node
+        while call.target is operator.getitem and isinstance(call.args[0], fx.Node):
+            call = call.args[0]
+        if call.op == "call_module" or origin_of(call).is_helper:
+            origin_of(assertion).goes_with = call
+        for key, item in contents(container).items():
+            picked = self.call(origin, operator.getitem, node, self.argument(key))
+            origin_of(picked).after += [assertion, *self.writers.get(id(container), ())]
+            is_none = item is None
+            items.append(
+                self._answer(picked, None) if is_none else self.track(item, picked, rebinds=rebinds)
+            )
+        is_unchanged = all(map(operator.is_, items, _items(container)))
+        return container if is_unchanged else with_items(container, items)
 
     def _track_literal(self, value: Any, node: fx.Node, origins: frozenset[str]) -> Any:
         is_number = type(value) in (int, float)
@@ -353,16 +430,8 @@ _OPPOSITES: dict[Any, Any] = {operator.eq: operator.ne, operator.ne: operator.eq
 def _items(value: Any) -> list[Any]:
     """Return the items of a container, or nothing for any other value."""
     if isinstance(value, dict):
-        return list(dict.values(value))
+        return list(contents(value).values())
     return list(value) if isinstance(value, tuple | list) else []
-
-
-def _is_a_choice(value: Any) -> bool:
-    """Tell whether a value selects what the code does, as an enum, a set or a function may."""
-    if isinstance(value, set | frozenset):
-        return all(type(each) in nested.LITERALS for each in value)
-    is_a_function = isinstance(value, FunctionType | BuiltinFunctionType)
-    return isinstance(value, enum.Enum) or (is_a_function and "<" not in value.__qualname__)
 
 
 def _is_torchs(cls: type) -> bool:

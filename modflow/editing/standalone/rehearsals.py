@@ -23,7 +23,7 @@ class Diverged(BaseException):
 
 
 class Answer(NamedTuple):
-    """A dtype, a device, a flag or an optional result that the opened code may branch on."""
+    """A dtype, a device, a flag, or a result that may be None or empty, which the opened code may branch on."""
 
     node: fx.Node
     value: Any
@@ -56,7 +56,7 @@ class Executor:
         self.answers.append(Answer(node, value))
         if value is None or isinstance(value, torch.Tensor):
             self.optional.add(node)
-        else:
+        elif not isinstance(value, tuple | list | dict):
             recording.note_trouble()
         return value
 

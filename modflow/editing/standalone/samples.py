@@ -39,6 +39,16 @@ def other_sizes(arguments: Mapping[str, Any]) -> Iterator[list[Arguments]]:
         yield [nested.replace(dict(arguments), partial(_resized, resize)) for resize in way]
 
 
+def with_longer_lists(arguments: Mapping[str, Any]) -> Arguments | None:
+    """Return the arguments with one more item in each list of tensors, or None if there is none."""
+    longer = {
+        name: type(value)([*value, value[-1]])
+        for name, value in arguments.items()
+        if type(value) in (list, tuple) and nested.tensors_in(value)
+    }
+    return {**arguments, **longer} if longer else None
+
+
 def unusual_inputs(arguments: Mapping[str, Any]) -> Iterator[Arguments]:
     """Yield inputs of odd sizes, which a stride or padding changes, and one of another dtype."""
     tensors = [x for x in nested.tensors_in(arguments, objects=False) if _can_be_resized(x)]

@@ -1,0 +1,294 @@
+"""Find the objects that some code can get at, and which of them it may change.
+
+The search starts at a module or a function. It follows each name in the code to the attributes,
+methods and globals of that name, and goes on with the code that it finds there. It leaves out the
+code of torch, of the standard library, and of installed packages that define none of the modules.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
+from itertools import product
+from types import FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from modflow.editing.reach import names_used, target_of
+from modflow.editing.standalone.bytecode import SETTING_METHODS, bytecode_of
+from modflow.editing.standalone.holders import CONTAINERS, contents, is_a_holder
+from modflow.editing.stores import is_installed, is_library
+from modflow.tracing import nested, torch_compat
+from modflow.tracing.recording import call_site
+
+Variable = tuple[Any, str]  # the name of a Python module or the id of a closure's cell, and a name
+
+_METHOD = "<method>"  # stands for the name of any method of a module
+_OWN_CLASS = {"__class__", "type", "cls"}  # how a method gets at its class
+_ENTRIES = ("forward", "__call__")
+_CALLED_UNNAMED = ("__call__", "__enter__", "__exit__", "__getitem__", "__next__")
+_CHANGING_METHODS = SETTING_METHODS.union(*map(vars, CONTAINERS)).difference(
+    *map(dir, (tuple, frozenset, MappingProxyType))
+)
+
+
+class Found(NamedTuple):
+    """An object that some code can get at, and how."""
+
+    value: Any
+    name: str  # of the last attribute or variable on the way to it
+    is_outside: bool  # The way leads through a global, a closure or a class.
+
+
+class Access:
+    """What the code behind a module or a function may do.
+
+    Args:
+        arguments: What `called` is passed, by the names of its parameters.
+        runs: Tells whether a module's `forward` and hooks belong to the code.
+        without: The functions and classes whose code does not.
+
+    Attributes:
+        owners: The modules and holders that it can get at, once for each name that leads to them.
+        functions: The functions that it may run.
+        names: The attributes that it may read from a module.
+        holder_names: Those that it may read from a holder.
+        variables: The globals and closure variables that it reads.
+        assigned_variables: Those that it assigns.
+    """
+
+    def __init__(
+        self,
+        called: Any,
+        arguments: Mapping[str, Any],
+        runs: Callable[[nn.Module], bool],
+        without: Container[Any] = (),
+    ) -> None:
+        self.owners: list[Found] = []
+        self.functions: set[FunctionType] = set()
+        self.names, self.holder_names = set(_CALLED_UNNAMED), set(_CALLED_UNNAMED)
+        self.variables, self.assigned_variables = set[Variable](), set[Variable]()
+        self._runs, self._without = runs, without
+        self._met: dict[Any, Any] = {}
+        self._packages = set[str]()  # that define the modules' classes
+        # What waits for code to name it, by whether it is an attribute of a module and by its name.
+        self._unnamed: dict[tuple[bool, str], list[Found]] = defaultdict(list)
+        self._packages.add(_package(getattr(called, "__module__", None)))
+        self._pending = deque([Found(called, "", False)])
+        self._pending += (Found(value, name, False) for name, value in arguments.items())
+        while self._pending:
+            self._visit(self._pending.popleft())
+        self._effects = _effects_of(frozenset(self.functions))
+
+    def may_read(self, found: Found) -> bool:
+        """Tell whether the code may look into an owner, and not only fill it as a log is filled."""
+        return not found.is_outside or found.name in {"__class__", _METHOD} | self._effects.read
+
+    def may_assign(self, found: Found) -> frozenset[str] | None:
+        """Return the attributes of an owner that the code may assign. None means anything in it."""
+        value, effects = found.value, self._effects
+        if isinstance(value, type):
+            names = _OWN_CLASS if found.name == "__class__" else {found.name}
+            codes = (bytecode_of(function.__code__) for function in self.functions)
+            stores = (x.assigned for x in codes if not x.stored_to.isdisjoint(names))
+            return frozenset[str]().union(*stores).intersection(vars(value))
+        is_named = found.name in effects.changed
+        if isinstance(value, CONTAINERS):
+            is_passed = effects.modules_change_arguments and not found.is_outside
+            return None if is_named or (is_passed and found.name in self.names) else frozenset()
+        is_users_module = isinstance(value, nn.Module) and not is_library(value)
+        classes = {"", *(cls.__name__ for cls in type(value).__mro__)}
+        if any((cls, found.name) in effects.set_freely for cls in classes) or (
+            is_users_module and self._runs(value) and classes & effects.setting_classes
+        ):
+            return None
+        if is_named or is_users_module:
+            return effects.assigned
+        return effects.assigned.intersection(contents(value))
+
+    def _visit(self, found: Found) -> None:
+        value, name, is_outside = found
+        if _is_data(value) or (key := (id(value), name, is_outside)) in self._met:
+            return
+        self._met[key] = value
+        if type(value) is FunctionType:
+            self._visit_function(value, is_a_method=name == _METHOD)
+        elif isinstance(value, nn.Module):
+            self.owners.append(found)
+            self._visit_module(value)
+        elif (parts := _parts_of(value)) is not None:
+            self._pending += (Found(each, name, is_outside) for each in parts)
+        elif is_a_holder(value):
+            self.owners.append(found)
+            is_a_class = isinstance(value, type)
+            for key, item in contents(value).items() if not is_a_class else ():
+                if isinstance(value, CONTAINERS):
+                    self._pending.append(Found(item, name, is_outside))
+                else:
+                    self._await_name(key, Found(item, key, is_outside), of_a_module=False)
+            self._visit_class(value if is_a_class else type(value))
+
+    def _visit_module(self, module: nn.Module) -> None:
+        if id(module) in self._met:
+            return
+        self._met[id(module)], does_run = module, self._runs(module)
+        self._packages.update(_package(cls.__module__) for cls in type(module).__mro__)
+        self._pending += (Found(x, name, False) for name, x in torch_compat.children(module))
+        for name, item in contents(module).items():
+            if does_run:  # torch's own `forward` methods name theirs unseen.
+                self._pending.append(Found(item, name, False))
+            else:
+                self._await_name(name, Found(item, name, False), of_a_module=True)
+        self._visit_class(type(module))
+        if does_run:
+            tables = (vars(module).get(name, {}) for name in torch_compat.HOOK_TABLES)
+            self._pending += (Found(hook, "", True) for table in tables for hook in table.values())
+            for table in map(vars, (module, *type(module).__mro__)):
+                self._pending += (Found(table[x], _METHOD, True) for x in _ENTRIES if x in table)
+
+    def _visit_class(self, cls: type) -> None:
+        """Let a class's methods and attributes be found by their names."""
+        is_a_module = issubclass(cls, nn.Module)
+        for base in cls.__mro__ if cls not in self._without else ():
+            if id(base) not in self._met and not is_library(base):
+                self._met[id(base)] = base
+                self.owners.append(Found(base, "__class__", True))
+                for name in vars(base).keys() - {"__init__", *(_ENTRIES if is_a_module else ())}:
+                    member = vars(base)[name]
+                    label = _METHOD if is_a_module and _has_code(member) else name
+                    self._await_name(name, Found(member, label, True), of_a_module=is_a_module)
+
+    def _await_name(self, name: str, found: Found, *, of_a_module: bool) -> None:
+        if name in (self.names if of_a_module else self.holder_names):
+            self._pending.append(found)
+        else:
+            self._unnamed[of_a_module, name].append(found)
+
+    def _visit_function(self, function: FunctionType, *, is_a_method: bool) -> None:
+        """Search a function. `is_a_method` means a method of a module."""
+        if function in self._without or function in self.functions:
+            return
+        wrapped = getattr(function, "__wrapped__", None)
+        self._pending.append(Found(wrapped, _METHOD if is_a_method else "", True))
+        package = _package(function.__globals__.get("__name__"))
+        if (
+            not call_site.is_users_file(function.__code__.co_filename)
+            or package in sys.stdlib_module_names
+            or (is_installed(function) and package not in self._packages)
+        ):
+            return
+        self.functions.add(function)
+        bytecode = bytecode_of(function.__code__)
+        of_holders = bytecode.names - bytecode.own_names if is_a_method else bytecode.names
+        for of_a_module, names in ((True, bytecode.names), (False, of_holders)):
+            known = self.names if of_a_module else self.holder_names
+            for name in names - known:
+                known.add(name)
+                self._pending += self._unnamed.pop((of_a_module, name), ())
+        # A library's helpers share loggers, registries and lazy imports, but no model's state.
+        has_state = is_a_method or not is_installed(function)
+        for variable, value, is_assigned in _variables_of(function):
+            if has_state or _has_code(value):
+                self._pending.append(Found(value, variable[1], True))
+            if has_state and variable[1] in bytecode.read:
+                self.variables.add(variable)
+            if has_state and is_assigned:
+                self.assigned_variables.add(variable)
+
+
+class _Effects(NamedTuple):
+    """What some functions may do together, in terms of names."""
+
+    read: frozenset[str]
+    assigned: frozenset[str]  # attributes
+    changed: frozenset[str]  # the attributes and variables whose objects may change
+    # Those whose objects may get any attribute, as from `setattr`, if they are of this class or "".
+    set_freely: frozenset[tuple[str, str]]
+    setting_classes: frozenset[str]  # whose methods do that to `self`; "" for any other function
+    modules_change_arguments: bool  # No name tells which calls lead to such a `forward`.
+
+
+@lru_cache(maxsize=2**6)
+def _effects_of(functions: frozenset[FunctionType]) -> _Effects:
+    """Return the joint effects. A call changes its argument if the function changes a parameter."""
+    codes = {function: bytecode_of(function.__code__) for function in functions}
+    methods, callees, changed = set(_CHANGING_METHODS), {"setattr", "delattr"}, set[str]()
+    count = 0
+    while count != (count := len(methods) + len(callees)):
+        for function, code in codes.items():
+            changed |= (own := code.changed(methods & code.names, callees & code.names))
+            is_bound = bool(_class_name(function))
+            if is_bound and not own.isdisjoint(code.parameters[:1]):
+                methods.add(function.__name__)
+            if not own.isdisjoint(code.parameters[is_bound:]):
+                callees.add(function.__name__)
+    setters = [x for x, code in codes.items() if code.set_freely() & {*code.parameters[:1]}]
+    set_freely = {("", name) for code in codes.values() for name in code.set_freely()}
+    for setter, code in product(filter(_class_name, setters), codes.values()):
+        set_freely |= {(_class_name(setter), x) for x in code.objects_of([setter.__name__])}
+    return _Effects(
+        frozenset[str]().union(*(code.read for code in codes.values())),
+        frozenset[str]().union(*(code.assigned for code in codes.values())),
+        frozenset(changed),
+        frozenset(set_freely),
+        frozenset(map(_class_name, setters)),
+        not callees.isdisjoint(_ENTRIES),
+    )
+
+
+def _class_name(function: FunctionType) -> str:
+    """Return the name of the class that defines a function, or "" if it is no method."""
+    outer = function.__qualname__.rpartition(".")[0].rpartition(".")[2]
+    return "" if outer == "<locals>" else outer
+
+
+def _variables_of(function: FunctionType) -> Iterator[tuple[Variable, Any, bool]]:
+    """Yield a function's globals, closure variables and defaults, and whether it assigns them."""
+    code, space = function.__code__, function.__globals__
+    bytecode, stored = bytecode_of(code), names_used(code, "STORE_GLOBAL")
+    for name in names_used(code, "LOAD_GLOBAL") & space.keys() | stored:
+        yield (space.get("__name__"), name), (value := space.get(name)), name in stored
+        if type(value) is ModuleType and not is_library(value):
+            is_changed = name in bytecode.stored_to
+            for each in bytecode.names & vars(value).keys():
+                is_assigned = is_changed and each in bytecode.assigned
+                yield (value.__name__, each), vars(value)[each], is_assigned
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The cell is empty.
+            yield (id(cell), name), cell.cell_contents, name in names_used(code, "STORE_DEREF")
+    defaults = reversed(function.__defaults__ or ())
+    for name, value in zip(reversed(code.co_varnames[: code.co_argcount]), defaults, strict=False):
+        yield (id(function), name), value, False
+
+
+def _is_data(value: Any) -> bool:
+    return type(value) in nested.LITERALS or issubclass(type(value), Tensor)
+
+
+def _has_code(value: Any) -> bool:
+    kinds = (FunctionType, MethodType, partial, property, staticmethod, classmethod, type)
+    return issubclass(type(value), kinds)
+
+
+def _parts_of(value: Any) -> Iterable[Any] | None:
+    """Return what a tuple, a bound method or the like consists of, or None for other values."""
+    if type(value) in (weakref.ref, *weakref.ProxyTypes):
+        return [target_of(value)]
+    if isinstance(value, MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, partial):
+        return value.func, *value.args, *value.keywords.values()
+    if isinstance(value, property):
+        return [value.fget]
+    return value if isinstance(value, tuple) else None
+
+
+def _package(module_name: object) -> str:
+    return str(module_name).partition(".")[0]

@@ -1,0 +1,155 @@
+"""Find what a function may read and write, on every branch, from its bytecode.
+
+A recording shows only the branches that ran. This finds the writes on the others too:
+
+    if x.size(1) > 50:
+        self.gain = 2               # assigns `gain`
+        self.table["gain"] = 2      # changes `table`
+
+Bytecode has names and no objects, so the answer errs on the side of more writes. It never gives a
+part a value. It only makes the part read or assert a value that would otherwise be a constant.
+"""
+
+from __future__ import annotations
+
+import dis
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from types import CodeType
+
+SETTING_METHODS = frozenset({"__setattr__", "register_buffer", "register_parameter"})
+
+_FILLING = ("append", "extend", "add", "update", "clear")
+_NAMING = frozenset({*dis.hasname, *dis.haslocal, *dis.hasfree})
+
+
+class Bytecode:
+    """The instructions of one function, with those of the lambdas and functions inside it.
+
+    Attributes:
+        names: The attributes and globals that it names, and its strings, which `getattr` may take.
+        own_names: Those among them that it only ever reads from its first parameter.
+        assigned: The attributes that it assigns or deletes.
+        stored_to: The names in the `a.b` of each `a.b[c] = d` or `a.b.c = d`.
+        read: The attributes and variables that it loads, other than to put something into them.
+        parameters: The names of its parameters, in order.
+    """
+
+    def __init__(self, code: CodeType) -> None:
+        codes = list(_with_nested(code))
+        steps = self._steps = [step for each in codes for step in dis.get_instructions(each)]
+        self.parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        strings = {x for each in codes for x in each.co_consts if type(x) is str}
+        self.names = frozenset(strings.union(*(each.co_names for each in codes)))
+        self.own_names = self.names - strings
+        self.assigned = {x.argval for x in steps if x.opname in ("STORE_ATTR", "DELETE_ATTR")}
+        self.stored_to: set[str] = set()
+        self._sources: dict[str, set[str]] = defaultdict(set)  # of each variable, as in `a = b.c`
+        self._uses: dict[str, list[int]] = defaultdict(list)  # the positions of each name
+        self._only_filled: set[int] = set()  # the positions of `a` in `a[b] = c` and `a.append(b)`
+        for at, step in enumerate(steps):
+            if step.opcode in dis.hasname:
+                self._note_name(at, step)
+            if step.opname.startswith(("STORE", "DELETE")):
+                self._note_store(at, step)
+        loads = (
+            x for at, x in enumerate(steps) if "LOAD" in x.opname and at not in self._only_filled
+        )
+        self.read = strings.union(_names_in(loads))
+
+    def _note_name(self, at: int, step: dis.Instruction) -> None:
+        self._uses[step.argval].append(at)
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            if tuple(_names_in([self._steps[at - 1]])[-1:]) != self.parameters[:1]:
+                self.own_names -= {step.argval}
+            if step.argval in _FILLING:
+                self._only_filled.add(at - 1)
+
+    def _note_store(self, at: int, step: dis.Instruction) -> None:
+        if step.opname.startswith(("STORE_FAST", "STORE_DEREF")):
+            value = self._operands(at, 1)
+            if not any(each.opname.startswith("CALL") for each in value):
+                self._sources[_names_in([step])[0]].update(_names_in(value))
+        elif step.opname.endswith(("ATTR", "SUBSCR", "SLICE")):
+            # The value lies below the other operands. In `a[b] += c` its code comes after theirs.
+            is_augmented = self._steps[at - 1].opname.startswith(("SWAP", "ROT"))
+            count = -_effect(step) - (step.opname.startswith("STORE") and not is_augmented)
+            self.stored_to.update(_names_in(self._operands(at, count)))
+            if not is_augmented:
+                self._only_filled.add(at - len(self._operands(at, count - 1)) - 1)
+
+    def changed(self, methods: Iterable[str], functions: Iterable[str]) -> set[str]:
+        """Return the names under which the code gets at the objects that it may change.
+
+        Args:
+            methods: The names of the methods that change their object, such as `append`.
+            functions: The names of the functions that change an argument, such as `setattr`.
+        """
+        found = self.stored_to | self.objects_of(methods) | self._arguments_of(functions)
+        return self._with_sources(found)
+
+    def set_freely(self) -> set[str]:
+        """Return the names of the objects that get attributes in other ways than by `a.b = c`."""
+        found = self.objects_of(SETTING_METHODS) | self._arguments_of(["setattr", "delattr"])
+        if not self.changed(_FILLING, ()).isdisjoint(("vars", "__dict__")):
+            found |= self.objects_of(["__dict__"]) | self._arguments_of(["vars"])
+        return self._with_sources(found)
+
+    def objects_of(self, methods: Iterable[str]) -> set[str]:
+        """Return the names in the `a.b` of each `a.b.method`."""
+        uses = (at for name in methods for at in self._uses.get(name, ()))
+        return {name for at in uses for name in _names_in(self._operands(at, 1))}
+
+    def _arguments_of(self, functions: Iterable[str]) -> set[str]:
+        """Return the names in the `a.b, c` of each `function(a.b, c)`."""
+        uses = (at for name in functions for at in self._uses.get(name, ()))
+        return {name for at in uses for name in _names_in(self._arguments(at))}
+
+    def _with_sources(self, names: set[str]) -> set[str]:
+        """Return these names, and those from which the variables among them were assigned."""
+        while more := set().union(*(self._sources.get(name, ()) for name in names)) - names:
+            names = names | more
+        return names
+
+    def _operands(self, end: int, count: int) -> Sequence[dis.Instruction]:
+        """Return the instructions that compute the top `count` values on the stack at `end`."""
+        start = end
+        while count > 0 and start > 0:
+            start -= 1
+            count -= _effect(self._steps[start])
+        return self._steps[start:end]
+
+    def _arguments(self, at: int) -> Iterator[dis.Instruction]:
+        """Yield the instructions between the one that loads a function and its call."""
+        depth = 0
+        for step in self._steps[at + 1 :]:
+            depth += _effect(step)
+            if step.opname.startswith("CALL") and depth <= 0:
+                return
+            yield step
+
+
+bytecode_of = lru_cache(maxsize=2**12)(Bytecode)
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield from _with_nested(each)
+
+
+def _effect(step: dis.Instruction) -> int:
+    """Return by how much an instruction grows the stack, if the code is read straight through."""
+    if step.opname == "JUMP_FORWARD":  # Only one of the values in `a if b else c` stays.
+        return -1
+    if step.opname == "FOR_ITER":  # The item is taken to stand for its container.
+        return 0
+    return dis.stack_effect(step.opcode, step.arg, jump=False)
+
+
+def _names_in(steps: Iterable[dis.Instruction]) -> list[str]:
+    """Return the names that some instructions use. From Python 3.13 on, one may use two."""
+    values = (step.argval for step in steps if step.opcode in _NAMING)
+    return [name for each in values for name in (each if type(each) is tuple else (each,))]

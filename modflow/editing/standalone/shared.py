@@ -1,0 +1,292 @@
+"""Keep account of who may write the Python state that the opened code and the whole calls share.
+
+That state is the attributes of modules, the contents of holders, and global or closure variables.
+A write counts if the run shows it, or if `access.py` finds it on any branch of a call's code.
+
+    who may write     who reads         what the graph gets
+    a whole call      the opened code   a node that reads the value; see `attributes.py`
+    a whole call      a whole call      the writer stays in the part, and a tail cannot skip it
+    the opened code   a whole call      a `setattr` node for a module, and otherwise a problem
+
+A write after a read counts too, since the part's next call will see it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import fx, nn
+
+from modflow.editing.standalone.access import Access, Found, Variable
+from modflow.editing.standalone.graph import origin_of
+from modflow.editing.standalone.holders import (
+    CONTAINERS,
+    MISSING,
+    can_be_watched,
+    changed_keys,
+    contents,
+)
+from modflow.editing.standalone.numbers import plain
+from modflow.editing.standalone.plan import Plan
+from modflow.editing.standalone.recording import Known, Recording
+from modflow.editing.standalone.rehearsals import Executor
+from modflow.tracing.modules.layers import walk
+from modflow.tracing.nested import LITERALS
+
+Writers = dict[fx.Node, str]  # nodes, each with the path of something that it may write
+
+
+class Write(NamedTuple):
+    """A node that may change an owner."""
+
+    node: fx.Node
+    names: frozenset[str] | None  # of attributes; None stands for anything in the owner
+    is_certain: bool = False  # It always happens, so that earlier writes do not matter.
+
+
+class Held(NamedTuple):
+    """A holder that the opened code has."""
+
+    holder: Any
+    seen: dict[Any, Any]  # its contents when they were last looked at
+    original: Any  # itself, or the holder of which it is a copy with symbolic numbers
+    path: str
+
+
+@dataclass
+class WholeCall:
+    """What a whole call may read and write, and what is known of that before it runs."""
+
+    called: Any
+    access: Access
+    passed: set[int]  # the ids of its arguments
+    writers: dict[tuple[int, str | None], Writers]  # by an owner's id and an attribute's name
+    before: dict[int, tuple[Any, dict[Any, Any]]]  # the owners with their contents, by id
+
+    def take_contents(self) -> None:
+        self.before = {key: (owner, contents(owner)) for key, (owner, _) in self.before.items()}
+
+
+class SharedState:
+    """The writes of one recording.
+
+    Attributes:
+        opened: What the opened code may do.
+        assigned: The attributes that it has assigned, which have no `setattr` node as yet.
+    """
+
+    def __init__(
+        self, recording: Recording, plan: Plan, known: Known, executor: Executor, entry: Any
+    ) -> None:
+        self._recording, self._plan, self._known = recording, plan, known
+        self._executor = executor
+        whole = {*(helper.function for helper in plan.helpers), *plan.classes}
+        self.opened: Access = executor.run(
+            "access", lambda: Access(entry, {"": known.model}, self.is_opened, whole)
+        )
+        self.assigned: set[tuple[int, str]] = set()
+        self._writes: dict[int, list[Write]] = defaultdict(list)  # by the owner's id
+        self._modules = {id(each): contents(each) for each in walk(known.model)}  # as last seen
+        self._held: dict[int, Held] = {}  # by id
+        self._names: dict[int, str] = {}  # of holders, for messages
+        self._outside = set[int]()  # the holders behind a global, a closure or a class
+        self._variable_writers: dict[Variable, list[fx.Node]] = defaultdict(list)
+        self._calls: list[tuple[fx.Node, WholeCall]] = []
+
+    def is_opened(self, module: Any) -> bool:
+        return id(module) in self._plan.opened
+
+    def can_copy(self, *owners: Any) -> bool:
+        """Tell whether a part can have its own copies of these owners. If not, add a problem."""
+        outside = [x for x in owners if id(x) in self._outside and id(x) not in self._modules]
+        for each in outside[:1]:
+            clause = (
+                f"shares {self.path(each)}, from outside the model, with a call that changes it"
+            )
+            self._recording.problem(clause, is_kept=True)
+        return not outside
+
+    def path(self, owner: Any, name: str | None = None) -> str:
+        """Return how a message names an owner, or one of its attributes."""
+        path = self._known.paths.get(id(owner), self._names.get(id(owner), type(owner).__name__))
+        path = owner.__name__ if isinstance(owner, type) else path
+        return f"{path}.{name}".lstrip(".") if name else path
+
+    def hold(self, holder: Any, path: str, original: Any = None) -> None:
+        """Note that the opened code has a holder, or a copy of `original`, and may change it."""
+        if id(holder) not in self._held:
+            original = holder if original is None else original
+            self._held[id(holder)] = Held(holder, contents(holder), original, path)
+            self._names[id(original)] = path
+
+    def forget_writes(self, owner: Any) -> None:
+        self._writes.pop(id(owner), None)
+
+    def writers_of(self, owner: Any, name: str | None = None, *, by_name: bool = False) -> Writers:
+        """Return the nodes that may have written an attribute, or anything in a holder.
+
+        Args:
+            by_name: Whether to leave out those that may have written just any attribute.
+        """
+        found = {}
+        for node, names, is_certain in reversed(self._writes.get(id(owner), ())):
+            if not by_name if names is None else name is None or name in names:
+                found[node] = self.path(owner, name)
+                if is_certain:
+                    break
+        return found
+
+    # Whole calls
+
+    def before_call(self, called: Any, arguments: Mapping[str, Any]) -> WholeCall:
+        """Add the nodes for the opened code's writes to what a module or a function may read."""
+        access = Access(called, arguments, lambda module: not self.is_opened(module))
+        for value, name, _ in access.owners:
+            self._names.setdefault(id(value), name)
+        self._outside |= {id(each.value) for each in access.owners if each.is_outside}
+        writers = self._writers_for(called, access)
+        owners = [*(each.value for each in access.owners), *(x.holder for x in self._held.values())]
+        passed = set(map(id, arguments.values()))
+        return WholeCall(called, access, passed, writers, {id(x): (x, contents(x)) for x in owners})
+
+    def after_call(self, call: WholeCall, node: fx.Node) -> set[int]:
+        """Tie a call's node to the writers of what it reads. Returns the owners it may change."""
+        self._calls.append((node, call))
+        for (key, _), writers in call.writers.items():
+            if self._lasts(key) or key in call.passed:
+                self._recording.read_attributes(node, writers)
+            else:  # A tail may skip these, as it skips the layers that fill a key-value cache.
+                origin_of(node).after += writers
+        self._note_variables(call.access, node)
+        written = self._seen_writes(call)
+        for found in call.access.owners:
+            names, seen = call.access.may_assign(found), written.get(id(found.value), frozenset())
+            written[id(found.value)] = None if names is None or seen is None else names | seen
+        written = {key: names for key, names in written.items() if names is None or names}
+        for key, names in written.items():
+            owner, before = call.before[key]
+            self._writes[key].append(Write(node, names))
+            if key in self._modules:
+                self._take_as_seen(owner, changed_keys(owner, before))
+            if key in self._held:
+                self._held[key] = self._held[key]._replace(seen=contents(owner))
+            if any(each.original is owner for each in self._held.values()):
+                self._keep_as_it_is(owner, node, names)
+        return set(written)
+
+    def finish(self) -> None:
+        """Tie each whole call to the later writes, which it sees when the part is called again."""
+        for node, call in self._calls:
+            for key, writers in self._writers_for(call.called, call.access).items():
+                if self._lasts(key[0]) and not any(
+                    each.target is setattr for each in call.writers.get(key, ())
+                ):
+                    self._recording.read_attributes(node, writers)
+
+    def _lasts(self, key: int) -> bool:
+        """Tell whether the owner with this id is there before the model is called."""
+        return key in self._modules or key in self._known.objects
+
+    def _seen_writes(self, call: WholeCall) -> dict[int, frozenset[str] | None]:
+        """Return the names that a call has changed in each owner, or None for a container."""
+        changes = {key: changed_keys(*pair) for key, pair in call.before.items()}
+        in_modules = [
+            (key, name, vars(owner)[name])
+            for key, (owner, _) in call.before.items()
+            if key in self._modules
+            for name in changes[key] & vars(owner).keys()
+        ]
+        # In a rehearsal the call has not run, so its effect on modules is copied.
+        for key, name, value in self._executor.run("attributes", lambda: in_modules):
+            if name not in changes[key]:
+                vars(call.before[key][0])[name] = value
+                changes[key].add(name)
+        return {
+            key: None if isinstance(call.before[key][0], CONTAINERS) else frozenset(names)
+            for key, names in changes.items()
+            if names
+        }
+
+    def _keep_as_it_is(self, holder: Any, writer: fx.Node, names: frozenset[str] | None) -> None:
+        """Assert the contents of a holder that the opened code may go on to read unseen."""
+        recording, path = self._recording, self.path(holder)
+        is_watched = can_be_watched(holder) and not isinstance(holder, CONTAINERS)
+        is_named = names is None or not names.isdisjoint(self.opened.names)
+        if is_named and not is_watched and self.can_copy(holder):
+            node = recording.reference(holder)
+            recording.read_attributes(node, {writer: path})
+            recording.require_same(holder, node, f"depends on what a call leaves in {path}")
+
+    def _note_variables(self, access: Access, node: fx.Node) -> None:
+        recording, opened = self._recording, self.opened
+        for variable in access.variables:
+            writers = (x for x in self._variable_writers[variable] if x.target != node.target)
+            recording.read_attributes(node, dict.fromkeys(writers, variable[1]))
+        for variable in access.assigned_variables:
+            self._variable_writers[variable].append(node)
+        for _, name in access.variables & opened.assigned_variables:
+            origin_of(node).problem = f"makes a call that reads the variable {name}, which it sets"
+        for _, name in access.assigned_variables & opened.variables:
+            recording.problem(f"shares the variable {name} with a call that sets it", is_kept=True)
+
+    # The opened code's writes
+
+    def _writers_for(self, called: Any, access: Access) -> dict[tuple[int, str | None], Writers]:
+        """Return the nodes, other than calls of `called`, that may write what some code reads."""
+        self._note_changed_holders()
+        path, found = self._known.paths.get(id(called), called), {}
+        for each in filter(access.may_read, access.owners):
+            owner = each.value
+            if id(owner) in self._modules:
+                self.note_assignments(owner, access.names if self.is_opened(owner) else None)
+            for name in self._names_to_read(each, access) if id(owner) in self._writes else ():
+                writers = {
+                    x: at for x, at in self.writers_of(owner, name).items() if x.target != path
+                }
+                if writers and self.is_opened(owner) and isinstance(called, nn.Module):
+                    at = self.path(owner, name)
+                    writers = {self._recording.problem(f"sets {at}, which {path} reads"): at}
+                found[id(owner), name] = writers
+        return found
+
+    def _names_to_read(self, found: Found, access: Access) -> Iterator[str | None]:
+        owner = found.value
+        if isinstance(owner, CONTAINERS):
+            yield None
+        elif isinstance(owner, nn.Module) and not self.is_opened(owner):
+            defaults = (x for x in access.names if type(getattr(type(owner), x, print)) in LITERALS)
+            yield from (*contents(owner), *defaults)
+        else:
+            yield from access.names & contents(owner).keys()
+
+    def note_assignments(self, module: nn.Module, names: set[str] | None = None) -> None:
+        """Add a `setattr` node for each of these attributes that the opened code has changed."""
+        recording, seen = self._recording, self._modules[id(module)]
+        changed = changed_keys(module, seen) | {x for key, x in self.assigned if key == id(module)}
+        for name in sorted(changed if names is None else changed & names):
+            value = contents(module).get(name, MISSING)
+            if value is MISSING:
+                node = recording.problem(f"deletes or replaces {self.path(module, name)}")
+            else:
+                node = recording.call_helper(setattr, module, name, value)
+            if name in vars(module):
+                vars(module)[name] = plain(value)
+            self.assigned.discard((id(module), name))
+            self._writes[id(module)].append(Write(node, frozenset([name]), is_certain=True))
+            self._take_as_seen(module, {name})
+
+    def _take_as_seen(self, module: nn.Module, names: set[str]) -> None:
+        kept = {name: x for name, x in self._modules[id(module)].items() if name not in names}
+        self._modules[id(module)] = kept | {k: x for k, x in contents(module).items() if k in names}
+
+    def _note_changed_holders(self) -> None:
+        """Add a problem for each holder that the opened code has changed. It counts if it is read."""
+        for key, (holder, seen, original, path) in self._held.items():
+            if changed := changed_keys(holder, seen):
+                self._held[key] = Held(holder, contents(holder), original, path)
+                clause = f"follows a change to {path}, which a call reads"
+                names = None if isinstance(holder, CONTAINERS) else frozenset(changed)
+                self._writes[id(original)].append(Write(self._recording.problem(clause), names))

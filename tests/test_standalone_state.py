@@ -1,0 +1,334 @@
+"""A standalone part heeds the state that its submodules share, on branches that never ran too."""
+
+import copy
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import modflow
+from modflow import ModflowError
+from tests.helpers import large, saved_and_loaded
+
+SHORT, LONG = (2, 6, 4), (3, 60, 4)
+ADVICE = "Trace the model as you now call it"
+TABLE, GAIN = {"gain": 1}, 1
+
+
+class State:
+    def __init__(self):
+        self.gain = 1
+
+    def double(self):
+        self.gain = 2
+
+    def update(self, **fields):
+        for name, value in fields.items():
+            setattr(self, name, value)
+
+
+@dataclass
+class Context:
+    gain: int = 1
+
+
+class Rarely(nn.Linear):
+    """Calls `write` only for inputs that are longer than any which `extract` tries."""
+
+    default = 1
+
+    def __init__(self, write):
+        super().__init__(4, 4)
+        self.write, self.gain, self.scale = write, 1, nn.Buffer(torch.ones(()))
+        self.table, self.history, self.state = {"gain": 1}, [1], State()
+        self.space, self.inner = SimpleNamespace(gain=1), nn.Dropout(0.0)
+
+    def forward(self, x):
+        if x.size(1) > 50:
+            self.write(self)
+        return super().forward(x)
+
+
+def assign(m):
+    m.gain = 2
+
+
+def create(m):
+    m.extra = 2
+
+
+def override(m):
+    m.default = 2
+
+
+def in_a_dict(m):
+    m.table["other" if m.training else "gain"] += 1
+
+
+def through_a_variable(m):
+    for table in [m.table]:
+        alias = table
+        alias["gain"] = 2
+
+
+def put(into):
+    into["gain"] = 2
+
+
+def in_an_object(m):
+    m.state.gain = 2
+
+
+def in_a_child(m):
+    m.inner.p = 0.5
+
+
+def in_a_buffer(m):
+    m.scale = m.scale * 2
+
+
+def in_a_namespace(m):
+    m.space.gain = 2
+
+
+def in_a_global(m):
+    TABLE["gain"] = 2
+
+
+def as_a_global(m):
+    global GAIN
+    GAIN = 2
+
+
+def in_its_class(m):
+    type(m).default = 2
+
+
+def model_that_reads(write, read):
+    return large(lambda m, x: m.c(m.sub(m.a(x)) * read(m.sub)), sub=Rarely(write))
+
+
+def standalone(model, inputs=None):
+    return modflow.trace(model, SHORT).extract("c", inputs, standalone=True)
+
+
+def assert_same(part, model, sizes=(SHORT, LONG, SHORT)):
+    for x in map(torch.randn, sizes):
+        assert_close(part(x), model(x))
+
+
+FOLLOWED = {
+    "attribute": (assign, lambda m: m.gain),
+    "class default": (override, lambda m: m.default),
+    "setattr": (lambda m: setattr(m, "GAIN".lower(), 2), lambda m: m.gain),
+    "vars": (lambda m: vars(m).update(gain=2), lambda m: m.gain),
+    "dict": (in_a_dict, lambda m: m.table["gain"]),
+    "alias": (through_a_variable, lambda m: m.table["gain"]),
+    "helper": (lambda m: put(m.table), lambda m: m.table["gain"]),
+    "object": (in_an_object, lambda m: m.state.gain),
+    "method": (lambda m: m.state.double(), lambda m: m.state.gain),
+    "update": (lambda m: m.state.update(gain=2), lambda m: m.state.gain),
+    "child": (in_a_child, lambda m: 1 + m.inner.p),
+    "buffer": (in_a_buffer, lambda m: m.scale),
+}
+
+
+@pytest.mark.parametrize(("write", "read"), FOLLOWED.values(), ids=FOLLOWED)
+def test_a_write_that_the_trace_did_not_reach_is_followed(write, read):
+    model = model_that_reads(write, read)
+    assert_same(copy.deepcopy(standalone(model)), model)
+
+
+@pytest.mark.parametrize("name", ["attribute", "dict", "object", "buffer"])
+def test_it_is_followed_after_loading_too(name):
+    model = model_that_reads(*FOLLOWED[name])
+    assert_same(saved_and_loaded(standalone(model)), model)
+
+
+ASSERTED = {
+    "new attribute": (create, lambda m: getattr(m, "extra", 1)),
+    "list": (lambda m: m.history.append(2), lambda m: m.history[-1]),
+    "namespace": (in_a_namespace, lambda m: m.space.gain),
+}
+
+
+@pytest.mark.parametrize(("write", "read"), ASSERTED.values(), ids=ASSERTED)
+def test_such_a_write_is_asserted_if_it_cannot_be_followed(write, read):
+    part = standalone(model := model_that_reads(write, read))
+    assert_same(part, model, [SHORT])
+    with pytest.raises(AssertionError, match=ADVICE):
+        part(torch.randn(LONG))
+
+
+REFUSED = {
+    "global dict": (in_a_global, lambda m: TABLE["gain"], "shares TABLE"),
+    "global": (as_a_global, lambda m: GAIN, "shares the variable GAIN"),
+    "class": (in_its_class, lambda m: m.default, "shares Rarely"),
+}
+
+
+@pytest.mark.parametrize(("write", "read", "cause"), REFUSED.values(), ids=REFUSED)
+def test_such_a_write_outside_the_model_is_refused(write, read, cause):
+    with pytest.raises(ModflowError, match=cause):
+        standalone(model_that_reads(write, read))
+
+
+@pytest.mark.parametrize("name", ["attribute", "dict", "object"])
+def test_a_tail_refuses_such_a_write_before_its_cut(name):
+    with pytest.raises(ModflowError, match="which a call that the tail skips may set"):
+        standalone(model_that_reads(*FOLLOWED[name]), "sub")
+
+
+@pytest.mark.parametrize("name", ["attribute", "object"])
+def test_a_read_before_such_a_write_sees_it_in_the_next_call(name):
+    write, read = FOLLOWED[name]
+    model = large(lambda m, x: m.c(read(m.sub) * m.sub(x)), sub=Rarely(write))
+    assert_same(standalone(model), model)
+
+
+def test_a_dict_that_was_fetched_before_such_a_write_is_asserted():
+    def body(m, x):
+        table = m.sub.table
+        return m.c(m.sub(x) * table["gain"])
+
+    part = standalone(model := large(body, sub=Rarely(in_a_dict)))
+    for each in (saved_and_loaded(part), part):
+        assert_same(each, model, [SHORT])
+        with pytest.raises(AssertionError, match="what a call leaves in"):
+            each(torch.randn(LONG))
+
+
+def test_an_attribute_that_nothing_writes_stays_a_constant():
+    part = standalone(model_that_reads(assign, lambda m: m.in_features * m.table["gain"]))
+    assert [node.target for node in part.graph.nodes] == ["x", "a", "sub", "mul", "c", "output"]
+
+
+class Reads(nn.Linear):
+    def __init__(self, state=None):
+        super().__init__(4, 4)
+        self.state, self.table, self.steps, self.sizes = state or State(), {"gain": 1}, 0, [1]
+
+    def forward(self, x):
+        return super().forward(x) * self.state.gain * self.table["gain"] * self.sizes[0] + (
+            self.steps > 2
+        )
+
+
+def with_shared_state(body):
+    sub = Rarely(in_an_object)
+    return large(body, sub=sub, reads=Reads(sub.state))
+
+
+def test_a_call_stays_for_an_object_that_it_shares_with_another():
+    model = with_shared_state(lambda m, x: m.c((m.sub(x), m.reads(x))[1]))
+    assert_same(saved_and_loaded(standalone(model)), model)
+
+
+def test_a_tail_refuses_an_object_that_it_shares_with_a_skipped_call():
+    with pytest.raises(ModflowError, match=r"reads state\.gain"):
+        standalone(with_shared_state(lambda m, x: m.c(m.reads(m.sub(x)))), "sub")
+
+
+def set_an_item(m, n):
+    m.reads.table["gain"] = n
+
+
+def set_a_field(m, n):
+    m.reads.state.gain = n
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("write", [set_an_item, set_a_field])
+def test_a_write_into_a_submodules_dict_or_object_is_refused(write, is_first):
+    def body(m, x):
+        x = x if is_first else m.reads(x)
+        write(m, x.size(1) // 50 + 1)
+        return m.c(m.reads(x) if is_first else x)
+
+    with pytest.raises(ModflowError, match=r"\.py:\d+ follows a change to reads\.(table|state)"):
+        standalone(large(body, reads=Reads()))
+
+
+def test_a_list_that_is_assigned_to_a_submodule_is_followed():
+    def body(m, x):
+        m.reads.sizes = [x.size(1) // 50 + 1]
+        return m.c(m.reads(x) * m.reads.sizes[0])
+
+    assert_same(standalone(model := large(body, reads=Reads())), model)
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_counter_in_a_submodule_goes_on_counting(is_first):
+    def body(m, x):
+        x = x if is_first else m.reads(x)
+        m.reads.steps += 1
+        return m.c(m.reads(x) if is_first else x)
+
+    assert_same(standalone(model := large(body, reads=Reads())), model, [SHORT] * 5)
+
+
+class Fills(nn.Linear):
+    def forward(self, x, context):
+        if x.size(1) > 50 and isinstance(context, dict):
+            context["gain"] = 2
+        elif x.size(1) > 50:
+            context.gain = 2
+        return super().forward(x)
+
+
+class Takes(nn.Linear):
+    def forward(self, x, context):
+        return super().forward(x) * gain_in(context)
+
+
+def gain_in(context):
+    return context["gain"] if isinstance(context, dict) else context.gain
+
+
+@pytest.mark.parametrize(
+    "make", [lambda x: {"gain": 1, "n": x.size(1)}, lambda x: State(), lambda x: Context()]
+)
+def test_an_argument_that_a_call_may_change_is_followed(make):
+    def body(m, x):
+        y = m.fills(x, context := make(x))
+        return m.c(m.takes(y, context) + gain_in(context))
+
+    model = large(body, fills=Fills(4, 4), takes=Takes(4, 4))
+    assert_same(saved_and_loaded(standalone(model)), model)
+    with pytest.raises(ModflowError, match="which a call that the tail skips may set"):
+        standalone(model, "fills")
+
+
+def test_a_change_to_an_object_that_is_then_passed_on_is_refused():
+    def body(m, x):
+        state = State()
+        state.gain = x.size(1) // 50 + 1
+        return m.c(m.takes(x, state))
+
+    with pytest.raises(ModflowError, match="follows a change to State"):
+        standalone(large(body, takes=Takes(4, 4)))
+
+
+def test_hooks_that_only_fill_a_list_do_not_hinder_a_tail():
+    seen, model = [], large(lambda m, x: m.c(m.b(m.a(x))))
+    for layer in (model.a, model.b, model.c):
+        layer.register_forward_hook(lambda module, args, y: seen.append(y))
+    x = torch.randn(LONG)
+    assert_close(standalone(model, "a")(model.a(x)), model(x))
+
+
+def test_a_value_that_a_hook_passes_on_outside_the_model_is_refused():
+    seen = {}
+    model = large(lambda m, x: m.c(m.a(x) * seen["gain"]))
+    model.a.register_forward_hook(lambda _, args, y: seen.update(gain=y.size(1) // 50 + 1))
+    with pytest.raises(ModflowError, match="shares seen, from outside the model"):
+        standalone(model)
+
+
+def test_the_classes_of_watched_objects_are_left_as_they_were():
+    before = dict(vars(State)), dict(vars(nn.Module)), dict(globals())
+    standalone(model_that_reads(in_an_object, lambda m: m.state.gain * len(m.history)))
+    assert (dict(vars(State)), dict(vars(nn.Module)), dict(globals())) == before
