@@ -45,6 +45,7 @@ class Rarely(nn.Linear):
         self.write, self.gain, self.scale = write, 1, nn.Buffer(torch.ones(()))
         self.table, self.history, self.state = {"gain": 1}, [1], State()
         self.space, self.inner = SimpleNamespace(gain=1), nn.Dropout(0.0)
+        self.puts = Puts()
 
     def forward(self, x):
         if x.size(1) > 50:
@@ -107,6 +108,11 @@ def in_its_class(m):
     type(m).default = 2
 
 
+class Puts(nn.Module):
+    def forward(self, place):
+        place["gain"] = 2
+
+
 def model_that_reads(write, read):
     return large(lambda m, x: m.c(m.sub(m.a(x)) * read(m.sub)), sub=Rarely(write))
 
@@ -128,6 +134,7 @@ FOLLOWED = {
     "dict": (in_a_dict, lambda m: m.table["gain"]),
     "alias": (through_a_variable, lambda m: m.table["gain"]),
     "helper": (lambda m: put(m.table), lambda m: m.table["gain"]),
+    "submodule": (lambda m: m.puts(m.table), lambda m: m.table["gain"]),
     "object": (in_an_object, lambda m: m.state.gain),
     "method": (lambda m: m.state.double(), lambda m: m.state.gain),
     "update": (lambda m: m.state.update(gain=2), lambda m: m.state.gain),

@@ -25,9 +25,14 @@ number of dimensions. The files, in the order of use:
     build.py        the entry point, and the error that names cuts nearby
     plan.py         which modules to open, and which helper functions to keep whole
     recorder.py     runs the model, and intercepts what the opened code calls
-    recording.py    ties the values in that run to nodes
+    recording.py    finds the node of each value in that run
+    results.py      ties what a call returns to its node
+    arguments.py    does the same for the arguments that a call changes
     numbers.py      the sizes that turn arithmetic into nodes, and branches into assertions
-    attributes.py   follows the attributes that the opened code and the submodules share
+    attributes.py   follows the attributes that the opened code reads
+    shared.py       knows which calls may write the state that the code shares
+    access.py       finds the objects that a call may read and change, with `bytecode.py`
+    holders.py      looks inside those objects
     graph.py        the graph, with each node's origin
     following.py    records again to find what else the code depends on, such as a dtype
     rehearsals.py   makes those further recordings cheap

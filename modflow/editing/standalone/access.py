@@ -74,6 +74,7 @@ class Access:
         self.names, self.holder_names = set(_CALLED_UNNAMED), set(_CALLED_UNNAMED)
         self.variables, self.assigned_variables = set[Variable](), set[Variable]()
         self._runs, self._without = runs, without
+        self._called_classes = {cls.__name__ for cls in type(called).__mro__}
         self._met: dict[Any, Any] = {}
         self._packages = set[str]()  # that define the modules' classes
         # What waits for code to name it, by whether it is an attribute of a module and by its name.
@@ -99,7 +100,8 @@ class Access:
             return frozenset[str]().union(*stores).intersection(vars(value))
         is_named = found.name in effects.changed
         if isinstance(value, CONTAINERS):
-            is_passed = effects.modules_change_arguments and not found.is_outside
+            # No name tells which calls lead to a `forward`, apart from the one that is called.
+            is_passed = not (found.is_outside or effects.changing_classes <= self._called_classes)
             return None if is_named or (is_passed and found.name in self.names) else frozenset()
         is_users_module = isinstance(value, nn.Module) and not is_library(value)
         classes = {"", *(cls.__name__ for cls in type(value).__mro__)}
@@ -210,7 +212,7 @@ class _Effects(NamedTuple):
     # Those whose objects may get any attribute, as from `setattr`, if they are of this class or "".
     set_freely: frozenset[tuple[str, str]]
     setting_classes: frozenset[str]  # whose methods do that to `self`; "" for any other function
-    modules_change_arguments: bool  # No name tells which calls lead to such a `forward`.
+    changing_classes: frozenset[str]  # whose `forward` may change an argument
 
 
 @lru_cache(maxsize=2**6)
@@ -218,7 +220,7 @@ def _effects_of(functions: frozenset[FunctionType]) -> _Effects:
     """Return the joint effects. A call changes its argument if the function changes a parameter."""
     codes = {function: bytecode_of(function.__code__) for function in functions}
     methods, callees, changed = set(_CHANGING_METHODS), {"setattr", "delattr"}, set[str]()
-    count = 0
+    count, changers = 0, set[FunctionType]()
     while count != (count := len(methods) + len(callees)):
         for function, code in codes.items():
             changed |= (own := code.changed(methods & code.names, callees & code.names))
@@ -227,6 +229,7 @@ def _effects_of(functions: frozenset[FunctionType]) -> _Effects:
                 methods.add(function.__name__)
             if not own.isdisjoint(code.parameters[is_bound:]):
                 callees.add(function.__name__)
+                changers.add(function)
     setters = [x for x, code in codes.items() if code.set_freely() & {*code.parameters[:1]}]
     set_freely = {("", name) for code in codes.values() for name in code.set_freely()}
     for setter, code in product(filter(_class_name, setters), codes.values()):
@@ -237,7 +240,7 @@ def _effects_of(functions: frozenset[FunctionType]) -> _Effects:
         frozenset(changed),
         frozenset(set_freely),
         frozenset(map(_class_name, setters)),
-        not callees.isdisjoint(_ENTRIES),
+        frozenset(_class_name(each) for each in changers if each.__name__ in _ENTRIES),
     )
 
 

@@ -14,8 +14,9 @@ No op shows that an attribute is read or assigned, so both are intercepted durin
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from itertools import filterfalse
 from types import MemberDescriptorType
 from typing import Any
 
@@ -29,10 +30,8 @@ from modflow.editing.standalone.holders import (
     can_be_watched,
     contents,
     holders_in,
+    is_watched_whole,
 )
-from modflow.editing.standalone.plan import Plan
-from modflow.editing.standalone.recording import Known, Recording
-from modflow.editing.standalone.rehearsals import Executor
 from modflow.editing.standalone.shared import SharedState, Writers
 from modflow.tracing import torch_compat
 from modflow.tracing.modules.layers import walk
@@ -46,29 +45,28 @@ class Attributes:
         is_recording: Tells whether the opened code is running, as opposed to a whole call.
     """
 
-    def __init__(
-        self,
-        recording: Recording,
-        plan: Plan,
-        known: Known,
-        executor: Executor,
-        shared: SharedState,
-        is_recording: Callable[[], bool],
-        log: UndoLog,
-    ) -> None:
-        self._recording, self._plan, self._known, self._shared = recording, plan, known, shared
-        self._executor, self._is_recording, self._log = executor, is_recording, log
-        self._watched, self._classes = set(map(id, walk(known.model))), set[type]()
-        self._results = set[int]()  # the objects that a node has given
+    def __init__(self, shared: SharedState, is_recording: Callable[[], bool], log: UndoLog) -> None:
+        self._shared, self._is_recording, self._log = shared, is_recording, log
+        self._recording, self._executor = shared.recording, shared.executor
+        self._plan, self._known = self._recording.plan, self._recording.known
+        shared.results.on_object = self._note_result
+        self._watched, self._classes = set(map(id, walk(self._known.model))), set[type]()
+        self._made = set[int]()  # the objects that a node has given
         # Each attribute that was read before any write, with its node if it has one.
         self._early_reads: list[tuple[Any, str, fx.Node | None]] = []
-        self._intercept_reads(nn.Module)
-        self._intercept_assignments()
         for value, name, is_outside in filter(shared.opened.may_read, shared.opened.owners):
             if is_outside:  # No interception shows when the code gets a global.
-                self.hand_over(value, name)
+                self._hand_over(value, name)
+        self._intercept_reads(nn.Module)
+        self._intercept_assignments()
 
-    def hand_over(self, value: Any, name: str) -> None:
+    def note_arguments(self, values: Iterable[Any]) -> None:
+        """Watch the objects that the opened code gets from its caller, or passes to a call."""
+        for value in values:
+            if can_be_watched(value) or id(value) in self._known.objects:
+                self._hand_over(value, type(value).__name__)
+
+    def _hand_over(self, value: Any, name: str) -> None:
         """Note that the opened code has a value, and watch the objects in it."""
         for holder in holders_in(value):
             self._shared.hold(holder, name)
@@ -76,11 +74,11 @@ class Attributes:
                 self._watched.add(id(holder))
                 self._intercept_reads(type(holder))
 
-    def note_result(self, value: Any) -> None:
+    def _note_result(self, value: Any) -> None:
         """Note that a node has given an object, whose attributes may thus differ in each call."""
-        self._results.add(id(value))
+        self._made.add(id(value))
         self._shared.forget_writes(value)
-        self.hand_over(value, type(value).__name__)
+        self._hand_over(value, type(value).__name__)
 
     def finish(self) -> None:
         """Follow the attributes that are written after their read, and so for the next call."""
@@ -146,11 +144,9 @@ class Attributes:
         if name == "training" and isinstance(owner, nn.Module):
             is_set = any(each.target is setattr for each in writers)
             return value if is_set else self._read_mode(owner, value)
-        inside = [
-            x for x in holders_in(value) if isinstance(x, CONTAINERS) or not can_be_watched(x)
-        ]
-        changed = [each for each in inside if shared.writers_of(each)]
-        is_new = id(owner) in self._results and not isinstance(value, Tensor)
+        unwatched = filterfalse(is_watched_whole, holders_in(value))
+        changed = [each for each in unwatched if shared.writers_of(each)]
+        is_new = id(owner) in self._made and not isinstance(value, Tensor)
         is_followed = bool(writers or changed or is_new or key in self._plan.followed)
         node = None
         if is_followed and self._can_read(owner, writers, *changed):
@@ -161,7 +157,7 @@ class Attributes:
             self._early_reads.append((owner, name, node))
         if node:
             return self._track(value, node, shared.path(owner, name))
-        self.hand_over(value, shared.path(owner, name))
+        self._hand_over(value, shared.path(owner, name))
         return value
 
     def _track(self, value: Any, node: fx.Node, path: str) -> Any:
@@ -170,7 +166,7 @@ class Attributes:
             return self._executor.answer(self._recording, node, None)
         # The code may depend on a container's length, and take none of its items.
         origin_of(node).is_kept = isinstance(value, (*CONTAINERS, tuple))
-        tracked = self._recording.track(value, node)
+        tracked = self._shared.results.track(value, node)
         for copy, original in zip(holders_in(tracked), holders_in(value), strict=True):
             self._shared.hold(copy, path, original)
         return tracked
@@ -188,9 +184,7 @@ class Attributes:
             if child is not None and shared.writers_of(owner, name, by_name=True):
                 return self._read(owner, name, child)
         writers = shared.writers_of(owner, name)
-        may_appear = (
-            writers or id(owner) in self._results or (id(owner), name) in self._plan.followed
-        )
+        may_appear = writers or id(owner) in self._made or (id(owner), name) in self._plan.followed
         if name[:2] != "__" and not hasattr(owner, name):
             node = None
             if may_appear and self._can_read(owner, writers):

@@ -41,6 +41,11 @@ def can_be_watched(value: Any) -> bool:
     return not is_fixed and is_a_holder(value)
 
 
+def is_watched_whole(value: Any) -> bool:
+    """Tell whether that shows every read of a holder. It does not show those of a dict's items."""
+    return can_be_watched(value) and not isinstance(value, CONTAINERS)
+
+
 def contents(value: Any) -> dict[Any, Any]:
     """Return the items or attributes of an owner or a tuple, by their keys, positions or names."""
     if isinstance(value, nn.Module):

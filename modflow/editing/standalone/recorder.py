@@ -9,7 +9,6 @@ helper functions only through their effects on ops.
 
 from __future__ import annotations
 
-import inspect
 import operator
 import threading
 from collections import Counter
@@ -27,13 +26,14 @@ from torch.overrides import TorchFunctionMode
 from modflow.editing import models
 from modflow.editing.parts.hooks import Point
 from modflow.editing.standalone import numbers
+from modflow.editing.standalone.arguments import Passed
 from modflow.editing.standalone.attributes import Attributes
 from modflow.editing.standalone.graph import origin_of, passed_on, placeholder_name
-from modflow.editing.standalone.holders import can_be_watched
 from modflow.editing.standalone.numbers import DICTS, is_symbolic, plain
 from modflow.editing.standalone.plan import Helper, Plan, has_a_module, users_frames
 from modflow.editing.standalone.recording import ON_VALUES, Known, Recording
 from modflow.editing.standalone.rehearsals import Executor
+from modflow.editing.standalone.results import Results
 from modflow.editing.standalone.shared import SharedState
 from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.inputs.example import entry
@@ -41,7 +41,6 @@ from modflow.tracing.modules import random_state
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.recording import call_site
 from modflow.tracing.recording.limits import EarlyExit
-from modflow.tracing.runners.real import Runner
 from modflow.undo import UndoLog
 from modflow.wording import plural
 
@@ -54,7 +53,8 @@ class Recorder(TorchFunctionMode):
     """
 
     def __init__(self, plan: Plan, known: Known, executor: Executor) -> None:
-        self.recording = Recording(plan, known, self._alias, self._answer)
+        self.recording = Recording(plan, known)
+        self._results = Results(self.recording, executor)
         self.outputs: dict[str, Any] = {}
         self._plan, self._known, self._executor = plan, known, executor
         self._thread = threading.get_ident()
@@ -73,14 +73,12 @@ class Recorder(TorchFunctionMode):
                 origin = replace(recording.here(), is_kept=True)
                 placeholders[name] = recording.add(origin, "placeholder", placeholder_name(name))
         called = entry(self._known.model, method)
-        self._shared = SharedState(recording, self._plan, self._known, self._executor, called)
+        self._shared = SharedState(recording, self._results, self._executor, called)
         self._intercept(log)
         with recording.paused():
-            for name, value in arguments.items():
-                if name in placeholders:
-                    given[name] = recording.track(value, placeholders[name])
-                elif can_be_watched(value):
-                    self._attributes.hand_over(value, name)
+            self._attributes.note_arguments(arguments.values())
+            for name, node in placeholders.items():
+                given[name] = self._results.track(arguments[name], node)
         args = [given.pop(name) for name in list(given)[:positional]]
         run = partial(call_site.call_model, called, args, given)
         with suppress(EarlyExit), self:
@@ -121,15 +119,10 @@ class Recorder(TorchFunctionMode):
         for function in self._shared.opened.functions:
             if "len" in function.__code__.co_names:
                 numbers.shadow_length(function.__globals__, self._length, log)
-        recording, known, executor = self.recording, self._known, self._executor
-        with recording.paused():
-            self._attributes = Attributes(
-                recording, plan, known, executor, self._shared, self._is_recording, log
-            )
-        recording.on_object = self._attributes.note_result
+        self._attributes = Attributes(self._shared, self._is_recording, log)
 
     def _length(self, value: Any) -> Any:
-        return self.recording.length(value) if self._is_recording() else len(value)
+        return self._results.length(value) if self._is_recording() else len(value)
 
     def _wrapper(self, function: Any, record: Callable[[Any, Any], Any]) -> Any:
         @wraps(function)
@@ -151,9 +144,6 @@ class Recorder(TorchFunctionMode):
 
     def _answer(self, node: fx.Node, value: Any) -> Any:
         return self._executor.answer(self.recording, node, value)
-
-    def _alias(self, tensor: Tensor) -> Tensor:
-        return self._executor.run("alias", partial(Runner().alias, tensor))  # type: ignore[no-any-return]
 
     # Modules
 
@@ -224,7 +214,7 @@ class Recorder(TorchFunctionMode):
                 with recording.paused():
                     node = recording.call(recording.here(), passed_on, recording.argument(result))
                     recording.cuts[point.name] = node
-                    result = recording.track(result, node, rebinds=True)
+                    result = self._results.track(result, node, rebinds=True)
                 result = self._safe_from_writes(point, result)
                 continue
             found = {nested.label(keys): keys for keys, _ in nested.results(result)}
@@ -291,39 +281,24 @@ class Recorder(TorchFunctionMode):
         recording = self.recording
         self._note_other_randomness()
         with recording.paused():
-            given = [*args, *kwargs.values()]
-            called = recording.held[target] if op == "call_module" else function or target
-            for each in given:
-                if can_be_watched(each) or id(each) in self._known.objects:
-                    self._attributes.hand_over(each, type(each).__name__)
-            whole = self._shared.before_call(called, _by_name(called, args, kwargs))
             fx_args, fx_kwargs = recording.argument(tuple(args)), recording.argument(dict(kwargs))
-            tensors = nested.tensors_in(given)
+            passed = Passed(recording, self._results, args, kwargs)
+            self._attributes.note_arguments(passed.values)
+            called = recording.held[target] if op == "call_module" else function or target
+            call = self._shared.before_call(called, passed.by_name(called))
+            tensors = nested.tensors_in(passed.values)
             versions = list(map(torch_compat.version, tensors))
-            # A list or a dict is passed itself and not as a copy, since the call may change it.
-            lists = {
-                id(each): (each, each.copy()) for each in given if type(each) in (list, *DICTS)
-            }
-            for each, _ in lists.values():
-                _refill(each, plain(each))
             if function is not None:
-                whole.take_contents()
-                call = partial(function, *plain(tuple(args)), **plain(dict(kwargs)))
-                made = self._run(target, call)
+                run = partial(function, *plain(tuple(args)), **plain(dict(kwargs)))
+                made = self._run(target, run)
             node = self._add_call(op, target, fx_args, fx_kwargs, tensors)
             origin_of(node).is_helper = op == "call_function"
-            changed = self._shared.after_call(whole, node)
+            changed = self._shared.after_call(call, node)
             for tensor, version in zip(tensors, versions, strict=True):
                 if torch_compat.version(tensor) != version:
                     recording.writers[torch_compat.storage_of(tensor)].append(node)
-            for key, (each, before) in lists.items():
-                if key not in changed:
-                    _refill(each, before)
-            made = recording.track(made, node)
-            for at, each in enumerate(given):
-                is_changed = id(each) in changed and not isinstance(each, nn.Module)
-                if is_changed or type(each) in self._plan.classes:
-                    self._note_change(node, at, each)
+            made = self._results.track(made, node)
+            passed.follow_changes(node, changed)
             self._drawn = random_state.positions(self._known.generators)
             # torch itself turns gradients off around the `forward` of a custom function.
             is_custom = isinstance(getattr(target, "__self__", None), type)
@@ -339,29 +314,6 @@ class Recorder(TorchFunctionMode):
                 tensor, recording.add(recording.here(), "call_method", "detach", (source,))
             )
         return value
-
-    def _note_change(self, node: fx.Node, position: int, value: Any) -> None:
-        """Note that a whole call may have changed a mutable argument, as by appending to a list."""
-        recording, passed = self.recording, [*node.args, *node.kwargs.values()][position]
-        is_known = id(value) in self._known.objects
-        if not isinstance(passed, fx.Node):  # A literal list needs a node, to be read afterwards.
-            with recording.graph.inserting_before(node):
-                passed = (
-                    recording.reference(value)
-                    if is_known
-                    else recording.call_helper(type(value), passed)
-                )
-            if position < len(node.args):
-                node.update_arg(position, passed)
-            else:
-                node.update_kwarg(list(node.kwargs)[position - len(node.args)], passed)
-        origin_of(node).after += recording.writers[id(value)]
-        recording.writers[id(value)].append(node)
-        if type(value) in (list, *DICTS) and not is_known:
-            _refill(value, recording.track(value, passed))
-        else:
-            recording.track_contents(value, passed)
-        recording.bind(value, passed)
 
     def _add_call(
         self, op: str, target: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor]
@@ -449,7 +401,7 @@ class Recorder(TorchFunctionMode):
             return self._answer(node, result)
         if is_detached and signature.written:
             return result  # The tensor keeps its node, and with that its gradient.
-        result = recording.track(result, node, rebinds=bool(signature.written))
+        result = self._results.track(result, node, rebinds=bool(signature.written))
         return result.fixed() if op.name in _GIVE_PLAIN_NUMBERS and is_symbolic(result) else result
 
     def _track_shape(self, tensor: fx.Node, shape: torch.Size) -> torch.Size:
@@ -464,7 +416,7 @@ class Recorder(TorchFunctionMode):
         for dim, size in enumerate(shape):
             own = replace(origin, after=[assertion])
             node = recording.add(own, "call_method", "size", (tensor, dim))
-            sizes.append(recording.track(size, node))
+            sizes.append(self._results.track(size, node))
         return torch.Size(sizes)
 
 
@@ -492,20 +444,3 @@ def _is_always_false(node: fx.Node) -> bool:
         return False
     drawn, rate = node.args
     return getattr(drawn, "target", None) is torch.rand and bool(rate == 0)
-
-
-def _by_name(called: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Return a call's arguments by the names of its parameters, or by position where it has none."""
-    function = called.forward if isinstance(called, nn.Module) else called
-    names: list[str] = []
-    with suppress(TypeError, ValueError):  # It is built in, and does not tell.
-        names += inspect.signature(function).parameters
-    return {names[at] if at < len(names) else str(at): x for at, x in enumerate(args)} | kwargs
-
-
-def _refill(container: Any, other: Any) -> None:
-    """Give a list or a dict the items of another, which has the same keys."""
-    if type(container) is list:
-        container[:] = other
-    else:
-        container.update(other)

@@ -23,7 +23,7 @@ class Diverged(BaseException):
 
 
 class Answer(NamedTuple):
-    """A dtype, a device, a flag, or a result that may be None or empty, which the opened code may branch on."""
+    """What the opened code may branch on: a dtype, a device, a flag, or a None or empty result."""
 
     node: fx.Node
     value: Any

@@ -25,14 +25,14 @@ from modflow.editing.standalone.graph import origin_of
 from modflow.editing.standalone.holders import (
     CONTAINERS,
     MISSING,
-    can_be_watched,
     changed_keys,
     contents,
+    is_watched_whole,
 )
 from modflow.editing.standalone.numbers import plain
-from modflow.editing.standalone.plan import Plan
-from modflow.editing.standalone.recording import Known, Recording
+from modflow.editing.standalone.recording import Recording
 from modflow.editing.standalone.rehearsals import Executor
+from modflow.editing.standalone.results import Results
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.nested import LITERALS
 
@@ -66,12 +66,12 @@ class WholeCall:
     writers: dict[tuple[int, str | None], Writers]  # by an owner's id and an attribute's name
     before: dict[int, tuple[Any, dict[Any, Any]]]  # the owners with their contents, by id
 
-    def take_contents(self) -> None:
-        self.before = {key: (owner, contents(owner)) for key, (owner, _) in self.before.items()}
-
 
 class SharedState:
     """The writes of one recording.
+
+    Args:
+        entry: The model, or the method of it that is called.
 
     Attributes:
         opened: What the opened code may do.
@@ -79,10 +79,10 @@ class SharedState:
     """
 
     def __init__(
-        self, recording: Recording, plan: Plan, known: Known, executor: Executor, entry: Any
+        self, recording: Recording, results: Results, executor: Executor, entry: Any
     ) -> None:
-        self._recording, self._plan, self._known = recording, plan, known
-        self._executor = executor
+        self.recording, self.results, self.executor = recording, results, executor
+        plan, known = self._plan, self._known = recording.plan, recording.known
         whole = {*(helper.function for helper in plan.helpers), *plan.classes}
         self.opened: Access = executor.run(
             "access", lambda: Access(entry, {"": known.model}, self.is_opened, whole)
@@ -106,7 +106,7 @@ class SharedState:
             clause = (
                 f"shares {self.path(each)}, from outside the model, with a call that changes it"
             )
-            self._recording.problem(clause, is_kept=True)
+            self.recording.problem(clause, is_kept=True)
         return not outside
 
     def path(self, owner: Any, name: str | None = None) -> str:
@@ -133,7 +133,8 @@ class SharedState:
         """
         found = {}
         for node, names, is_certain in reversed(self._writes.get(id(owner), ())):
-            if not by_name if names is None else name is None or name in names:
+            is_named = names is not None and (name is None or name in names)
+            if is_named or (names is None and not by_name):
                 found[node] = self.path(owner, name)
                 if is_certain:
                     break
@@ -157,7 +158,7 @@ class SharedState:
         self._calls.append((node, call))
         for (key, _), writers in call.writers.items():
             if self._lasts(key) or key in call.passed:
-                self._recording.read_attributes(node, writers)
+                self.recording.read_attributes(node, writers)
             else:  # A tail may skip these, as it skips the layers that fill a key-value cache.
                 origin_of(node).after += writers
         self._note_variables(call.access, node)
@@ -184,7 +185,7 @@ class SharedState:
                 if self._lasts(key[0]) and not any(
                     each.target is setattr for each in call.writers.get(key, ())
                 ):
-                    self._recording.read_attributes(node, writers)
+                    self.recording.read_attributes(node, writers)
 
     def _lasts(self, key: int) -> bool:
         """Tell whether the owner with this id is there before the model is called."""
@@ -200,7 +201,7 @@ class SharedState:
             for name in changes[key] & vars(owner).keys()
         ]
         # In a rehearsal the call has not run, so its effect on modules is copied.
-        for key, name, value in self._executor.run("attributes", lambda: in_modules):
+        for key, name, value in self.executor.run("attributes", lambda: in_modules):
             if name not in changes[key]:
                 vars(call.before[key][0])[name] = value
                 changes[key].add(name)
@@ -212,16 +213,15 @@ class SharedState:
 
     def _keep_as_it_is(self, holder: Any, writer: fx.Node, names: frozenset[str] | None) -> None:
         """Assert the contents of a holder that the opened code may go on to read unseen."""
-        recording, path = self._recording, self.path(holder)
-        is_watched = can_be_watched(holder) and not isinstance(holder, CONTAINERS)
+        recording, path = self.recording, self.path(holder)
         is_named = names is None or not names.isdisjoint(self.opened.names)
-        if is_named and not is_watched and self.can_copy(holder):
+        if is_named and not is_watched_whole(holder) and self.can_copy(holder):
             node = recording.reference(holder)
             recording.read_attributes(node, {writer: path})
-            recording.require_same(holder, node, f"depends on what a call leaves in {path}")
+            self.results.require_same(holder, node, f"depends on what a call leaves in {path}")
 
     def _note_variables(self, access: Access, node: fx.Node) -> None:
-        recording, opened = self._recording, self.opened
+        recording, opened = self.recording, self.opened
         for variable in access.variables:
             writers = (x for x in self._variable_writers[variable] if x.target != node.target)
             recording.read_attributes(node, dict.fromkeys(writers, variable[1]))
@@ -248,7 +248,7 @@ class SharedState:
                 }
                 if writers and self.is_opened(owner) and isinstance(called, nn.Module):
                     at = self.path(owner, name)
-                    writers = {self._recording.problem(f"sets {at}, which {path} reads"): at}
+                    writers = {self.recording.problem(f"sets {at}, which {path} reads"): at}
                 found[id(owner), name] = writers
         return found
 
@@ -264,7 +264,7 @@ class SharedState:
 
     def note_assignments(self, module: nn.Module, names: set[str] | None = None) -> None:
         """Add a `setattr` node for each of these attributes that the opened code has changed."""
-        recording, seen = self._recording, self._modules[id(module)]
+        recording, seen = self.recording, self._modules[id(module)]
         changed = changed_keys(module, seen) | {x for key, x in self.assigned if key == id(module)}
         for name in sorted(changed if names is None else changed & names):
             value = contents(module).get(name, MISSING)
@@ -283,10 +283,10 @@ class SharedState:
         self._modules[id(module)] = kept | {k: x for k, x in contents(module).items() if k in names}
 
     def _note_changed_holders(self) -> None:
-        """Add a problem for each holder that the opened code has changed. It counts if it is read."""
+        """Add a problem for each holder that the opened code has changed, in case it is read."""
         for key, (holder, seen, original, path) in self._held.items():
             if changed := changed_keys(holder, seen):
                 self._held[key] = Held(holder, contents(holder), original, path)
                 clause = f"follows a change to {path}, which a call reads"
                 names = None if isinstance(holder, CONTAINERS) else frozenset(changed)
-                self._writes[id(original)].append(Write(self._recording.problem(clause), names))
+                self._writes[id(original)].append(Write(self.recording.problem(clause), names))

@@ -1,0 +1,88 @@
+"""Follow the lists, dicts and objects that the opened code passes to a whole call to be changed.
+
+y = self.down(x, skips)     # appends to `skips`
+y = y + skips.pop()         # is tied to the item of the list that the graph has passed
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Container
+from contextlib import suppress
+from typing import Any
+
+from torch import fx, nn
+
+from modflow.editing.standalone.graph import origin_of
+from modflow.editing.standalone.numbers import DICTS, plain
+from modflow.editing.standalone.recording import Recording
+from modflow.editing.standalone.results import Results
+
+
+class Passed:
+    """The arguments of one whole call. Create it when their nodes have been looked up.
+
+    A call that may change a list or a dict must get that very object. So its symbolic numbers are
+    made plain in place, until `follow_changes` puts symbolic ones back.
+    """
+
+    def __init__(self, recording: Recording, results: Results, args: Any, kwargs: Any) -> None:
+        self.values = [*args, *kwargs.values()]
+        self._recording, self._results, self._keywords = recording, results, list(kwargs)
+        self._before = {id(x): x.copy() for x in self.values if type(x) in (list, *DICTS)}
+        for each in self.values:
+            if id(each) in self._before:
+                _refill(each, plain(each))
+
+    def by_name(self, called: Any) -> dict[str, Any]:
+        """Return the arguments by the names of a module's or a function's parameters."""
+        function = called.forward if isinstance(called, nn.Module) else called
+        count = len(self.values) - len(self._keywords)
+        names = list(map(str, range(count)))
+        with suppress(TypeError, ValueError):  # It is built in, and does not tell.
+            names[:0] = inspect.signature(function).parameters
+        return dict(zip((*names[:count], *self._keywords), self.values, strict=True))
+
+    def follow_changes(self, node: fx.Node, changed: Container[int]) -> None:
+        """Tie the contents of the arguments with these ids to what the call leaves in them."""
+        for at, each in enumerate(self.values):
+            is_changed = id(each) in changed and not isinstance(each, nn.Module)
+            if is_changed or type(each) in self._recording.plan.classes:
+                self._follow(each, self._node_for(node, at), node)
+            elif id(each) in self._before:
+                _refill(each, self._before[id(each)])
+
+    def _follow(self, value: Any, passed: fx.Node, call: fx.Node) -> None:
+        recording = self._recording
+        origin_of(call).after += recording.writers[id(value)]
+        recording.writers[id(value)].append(call)
+        if id(value) in self._before and id(value) not in recording.known.objects:
+            _refill(value, self._results.track(value, passed))
+        else:
+            self._results.track_tensors(value, passed)
+        recording.bind(value, passed)
+
+    def _node_for(self, call: fx.Node, at: int) -> fx.Node:
+        """Return the node of an argument. A literal list gets one, so that it can be read later."""
+        recording, value = self._recording, self.values[at]
+        literal = [*call.args, *call.kwargs.values()][at]
+        if isinstance(literal, fx.Node):
+            return literal
+        with recording.graph.inserting_before(call):
+            if id(value) in recording.known.objects:
+                node = recording.hold(value)
+            else:
+                node = recording.call_helper(type(value), literal)
+        if at < len(call.args):
+            call.update_arg(at, node)
+        else:
+            call.update_kwarg(self._keywords[at - len(call.args)], node)
+        return node
+
+
+def _refill(container: Any, other: Any) -> None:
+    """Give a list or a dict the items of another, which has the same keys."""
+    if type(container) is list:
+        container[:] = other
+    else:
+        container.update(other)
