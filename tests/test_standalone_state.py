@@ -173,7 +173,7 @@ def test_such_a_write_is_asserted_if_it_cannot_be_followed(write, read):
 REFUSED = {
     "global dict": (in_a_global, lambda m: TABLE["gain"], "shares TABLE"),
     "global": (as_a_global, lambda m: GAIN, "shares the variable GAIN"),
-    "class": (in_its_class, lambda m: m.default, "shares Rarely"),
+    "class": (in_its_class, lambda m: m.default, "shares the variable default"),
 }
 
 

@@ -13,7 +13,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import product
+from itertools import filterfalse, product
 from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ from modflow.editing.stores import is_installed, is_library
 from modflow.tracing import nested, torch_compat
 from modflow.tracing.recording import call_site
 
-Variable = tuple[Any, str]  # the name of a Python module or the id of a closure's cell, and a name
+Variable = tuple[Any, str]  # where it lies, such as a Python module's name, and its own name
 
 _METHOD = "<method>"  # stands for the name of any method of a module
 _OWN_CLASS = {"__class__", "type", "cls"}  # how a method gets at its class
@@ -58,7 +58,7 @@ class Access:
         functions: The functions that it may run.
         names: The attributes that it may read from a module.
         holder_names: Those that it may read from a holder.
-        variables: The globals and closure variables that it reads.
+        variables: The globals, closure variables and class attributes that it reads.
         assigned_variables: Those that it assigns.
     """
 
@@ -76,6 +76,7 @@ class Access:
         self._runs, self._without = runs, without
         self._called_classes = {cls.__name__ for cls in type(called).__mro__}
         self._met: dict[Any, Any] = {}
+        self._classes: dict[type, set[str]] = {}  # each with the names that lead to it
         self._packages = set[str]()  # that define the modules' classes
         # What waits for code to name it, by whether it is an attribute of a module and by its name.
         self._unnamed: dict[tuple[bool, str], list[Found]] = defaultdict(list)
@@ -85,19 +86,15 @@ class Access:
         while self._pending:
             self._visit(self._pending.popleft())
         self._effects = _effects_of(frozenset(self.functions))
+        self._note_class_attributes()
 
     def may_read(self, found: Found) -> bool:
         """Tell whether the code may look into an owner, and not only fill it as a log is filled."""
-        return not found.is_outside or found.name in {"__class__", _METHOD} | self._effects.read
+        return not found.is_outside or found.name == _METHOD or found.name in self._effects.read
 
     def may_assign(self, found: Found) -> frozenset[str] | None:
         """Return the attributes of an owner that the code may assign. None means anything in it."""
         value, effects = found.value, self._effects
-        if isinstance(value, type):
-            names = _OWN_CLASS if found.name == "__class__" else {found.name}
-            codes = (bytecode_of(function.__code__) for function in self.functions)
-            stores = (x.assigned for x in codes if not x.stored_to.isdisjoint(names))
-            return frozenset[str]().union(*stores).intersection(vars(value))
         is_named = found.name in effects.changed
         if isinstance(value, CONTAINERS):
             # No name tells which calls lead to a `forward`, apart from the one that is called.
@@ -113,6 +110,19 @@ class Access:
             return effects.assigned
         return effects.assigned.intersection(contents(value))
 
+    def _note_class_attributes(self) -> None:
+        """Count the attributes of classes among the variables, as in `type(self).calls += 1`."""
+        stores = [code for x in self.functions if (code := bytecode_of(x.__code__)).assigned]
+        for cls, names in self._classes.items():
+            self.variables |= {
+                (id(cls), name) for name in self._effects.read.intersection(vars(cls))
+            }
+            for code in stores:
+                if not code.stored_to.isdisjoint(names):
+                    self.assigned_variables |= {
+                        (id(cls), x) for x in code.assigned & vars(cls).keys()
+                    }
+
     def _visit(self, found: Found) -> None:
         value, name, is_outside = found
         if _is_data(value) or (key := (id(value), name, is_outside)) in self._met:
@@ -125,15 +135,16 @@ class Access:
             self._visit_module(value)
         elif (parts := _parts_of(value)) is not None:
             self._pending += (Found(each, name, is_outside) for each in parts)
+        elif isinstance(value, type):
+            self._visit_class(value, {name})
         elif is_a_holder(value):
             self.owners.append(found)
-            is_a_class = isinstance(value, type)
-            for key, item in contents(value).items() if not is_a_class else ():
+            for key, item in contents(value).items():
                 if isinstance(value, CONTAINERS):
                     self._pending.append(Found(item, name, is_outside))
                 else:
                     self._await_name(key, Found(item, key, is_outside), of_a_module=False)
-            self._visit_class(value if is_a_class else type(value))
+            self._visit_class(type(value), _OWN_CLASS)
 
     def _visit_module(self, module: nn.Module) -> None:
         if id(module) in self._met:
@@ -146,24 +157,23 @@ class Access:
                 self._pending.append(Found(item, name, False))
             else:
                 self._await_name(name, Found(item, name, False), of_a_module=True)
-        self._visit_class(type(module))
+        self._visit_class(type(module), _OWN_CLASS)
         if does_run:
             tables = (vars(module).get(name, {}) for name in torch_compat.HOOK_TABLES)
             self._pending += (Found(hook, "", True) for table in tables for hook in table.values())
             for table in map(vars, (module, *type(module).__mro__)):
                 self._pending += (Found(table[x], _METHOD, True) for x in _ENTRIES if x in table)
 
-    def _visit_class(self, cls: type) -> None:
-        """Let a class's methods and attributes be found by their names."""
+    def _visit_class(self, cls: type, names: set[str]) -> None:
+        """Let a class's methods and attributes be found. Code gets at it under these names."""
         is_a_module = issubclass(cls, nn.Module)
-        for base in cls.__mro__ if cls not in self._without else ():
-            if id(base) not in self._met and not is_library(base):
-                self._met[id(base)] = base
-                self.owners.append(Found(base, "__class__", True))
+        for base in filterfalse(is_library, cls.__mro__) if cls not in self._without else ():
+            if base not in self._classes:
                 for name in vars(base).keys() - {"__init__", *(_ENTRIES if is_a_module else ())}:
                     member = vars(base)[name]
                     label = _METHOD if is_a_module and _has_code(member) else name
                     self._await_name(name, Found(member, label, True), of_a_module=is_a_module)
+            self._classes[base] = self._classes.get(base, set()) | names
 
     def _await_name(self, name: str, found: Found, *, of_a_module: bool) -> None:
         if name in (self.names if of_a_module else self.holder_names):
@@ -219,7 +229,7 @@ class _Effects(NamedTuple):
 def _effects_of(functions: frozenset[FunctionType]) -> _Effects:
     """Return the joint effects. A call changes its argument if the function changes a parameter."""
     codes = {function: bytecode_of(function.__code__) for function in functions}
-    methods, callees, changed = set(_CHANGING_METHODS), {"setattr", "delattr"}, set[str]()
+    methods, callees, changed = set(_CHANGING_METHODS), set[str](), set[str]()
     count, changers = 0, set[FunctionType]()
     while count != (count := len(methods) + len(callees)):
         for function, code in codes.items():

@@ -19,7 +19,9 @@ from functools import lru_cache
 from types import CodeType
 
 SETTING_METHODS = frozenset({"__setattr__", "register_buffer", "register_parameter"})
+SETTING_FUNCTIONS = ("setattr", "delattr")
 
+_ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
 _FILLING = ("append", "extend", "add", "update", "clear")
 _NAMING = frozenset({*dis.hasname, *dis.haslocal, *dis.hasfree})
 
@@ -60,7 +62,7 @@ class Bytecode:
 
     def _note_name(self, at: int, step: dis.Instruction) -> None:
         self._uses[step.argval].append(at)
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        if step.opname in _ATTRIBUTE_READS:
             if tuple(_names_in([self._steps[at - 1]])[-1:]) != self.parameters[:1]:
                 self.own_names -= {step.argval}
             if step.argval in _FILLING:
@@ -87,24 +89,36 @@ class Bytecode:
             functions: The names of the functions that change an argument, such as `setattr`.
         """
         found = self.stored_to | self.objects_of(methods) | self._arguments_of(functions)
-        return self._with_sources(found)
+        return self._with_sources(found | self._first_arguments_of(SETTING_FUNCTIONS))
 
     def set_freely(self) -> set[str]:
         """Return the names of the objects that get attributes in other ways than by `a.b = c`."""
-        found = self.objects_of(SETTING_METHODS) | self._arguments_of(["setattr", "delattr"])
+        found = self.objects_of(SETTING_METHODS) | self._first_arguments_of(SETTING_FUNCTIONS)
         if not self.changed(_FILLING, ()).isdisjoint(("vars", "__dict__")):
-            found |= self.objects_of(["__dict__"]) | self._arguments_of(["vars"])
+            found |= self.objects_of(["__dict__"]) | self._first_arguments_of(["vars"])
         return self._with_sources(found)
 
     def objects_of(self, methods: Iterable[str]) -> set[str]:
         """Return the names in the `a.b` of each `a.b.method`."""
         uses = (at for name in methods for at in self._uses.get(name, ()))
-        return {name for at in uses for name in _names_in(self._operands(at, 1))}
+        reads = (at for at in uses if self._steps[at].opname in _ATTRIBUTE_READS)
+        return {name for at in reads for name in _names_in(self._operands(at, 1))}
 
     def _arguments_of(self, functions: Iterable[str]) -> set[str]:
         """Return the names in the `a.b, c` of each `function(a.b, c)`."""
         uses = (at for name in functions for at in self._uses.get(name, ()))
-        return {name for at in uses for name in _names_in(self._arguments(at))}
+        return {
+            name for at in uses for _, step in self._arguments(at) for name in _names_in([step])
+        }
+
+    def _first_arguments_of(self, functions: Iterable[str]) -> set[str]:
+        """Return the names in the `a.b` of each `function(a.b, c)`."""
+        found = set[str]()
+        for at in (at for name in functions for at in self._uses.get(name, ())):
+            steps = list(self._arguments(at))
+            ends = [count for count, (depth, _) in enumerate(steps, 1) if depth == 1]
+            found.update(_names_in(step for _, step in steps[: max(ends, default=len(steps))]))
+        return found
 
     def _with_sources(self, names: set[str]) -> set[str]:
         """Return these names, and those from which the variables among them were assigned."""
@@ -120,14 +134,14 @@ class Bytecode:
             count -= _effect(self._steps[start])
         return self._steps[start:end]
 
-    def _arguments(self, at: int) -> Iterator[dis.Instruction]:
-        """Yield the instructions between the one that loads a function and its call."""
+    def _arguments(self, at: int) -> Iterator[tuple[int, dis.Instruction]]:
+        """Yield the instructions between a function's load and its call, with the stack's growth."""
         depth = 0
         for step in self._steps[at + 1 :]:
-            depth += _effect(step)
-            if step.opname.startswith("CALL") and depth <= 0:
+            depth += 0 if step.opname == "PUSH_NULL" and not depth else _effect(step)
+            if "CALL" in step.opname and depth <= 0:  # Python 3.11 has a PRECALL first.
                 return
-            yield step
+            yield depth, step
 
 
 bytecode_of = lru_cache(maxsize=2**12)(Bytecode)

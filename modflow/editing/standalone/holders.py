@@ -23,22 +23,20 @@ CONTAINERS = (dict, list, set, deque)
 PLUMBING = frozenset({*dir(nn.Module())}) - {"training"}
 MISSING = object()
 
+_NO_HOLDERS = (nn.Module, Tensor, ModuleType, type, enum.Enum, tuple)
 _IMMUTABLE_TYPE = 1 << 8  # in `type.__flags__`
 
 
 def is_a_holder(value: Any) -> bool:
     kind = type(value)
-    if kind in nested.LITERALS or issubclass(
-        kind, (nn.Module, Tensor, ModuleType, enum.Enum, tuple)
-    ):
+    if kind in nested.LITERALS or issubclass(kind, _NO_HOLDERS):
         return False
     return issubclass(kind, (*CONTAINERS, SimpleNamespace, Namespace)) or not is_library(value)
 
 
 def can_be_watched(value: Any) -> bool:
     """Tell whether a value is a holder whose class lets the reads of attributes be intercepted."""
-    is_fixed = isinstance(value, type) or type(value).__flags__ & _IMMUTABLE_TYPE
-    return not is_fixed and is_a_holder(value)
+    return not type(value).__flags__ & _IMMUTABLE_TYPE and is_a_holder(value)
 
 
 def is_watched_whole(value: Any) -> bool:
@@ -57,7 +55,7 @@ def contents(value: Any) -> dict[Any, Any]:
         return {each: each for each in value}
     if isinstance(value, list | tuple | deque):
         return dict(enumerate(value))
-    return dict(vars(value)) if isinstance(value, type) else nested.attributes(value)
+    return nested.attributes(value)
 
 
 def changed_keys(value: Any, before: dict[Any, Any]) -> set[Any]:

@@ -16,6 +16,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import fx, nn
@@ -25,6 +26,7 @@ from modflow.editing.standalone.graph import origin_of
 from modflow.editing.standalone.holders import (
     CONTAINERS,
     MISSING,
+    PLUMBING,
     changed_keys,
     contents,
     is_watched_whole,
@@ -112,7 +114,6 @@ class SharedState:
     def path(self, owner: Any, name: str | None = None) -> str:
         """Return how a message names an owner, or one of its attributes."""
         path = self._known.paths.get(id(owner), self._names.get(id(owner), type(owner).__name__))
-        path = owner.__name__ if isinstance(owner, type) else path
         return f"{path}.{name}".lstrip(".") if name else path
 
     def hold(self, holder: Any, path: str, original: Any = None) -> None:
@@ -144,13 +145,13 @@ class SharedState:
 
     def before_call(self, called: Any, arguments: Mapping[str, Any]) -> WholeCall:
         """Add the nodes for the opened code's writes to what a module or a function may read."""
-        access = Access(called, arguments, lambda module: not self.is_opened(module))
+        passed = set(map(id, arguments.values()))
+        access = Access(called, arguments, partial(self._may_run, called, passed))
         for value, name, _ in access.owners:
             self._names.setdefault(id(value), name)
         self._outside |= {id(each.value) for each in access.owners if each.is_outside}
         writers = self._writers_for(called, access)
         owners = [*(each.value for each in access.owners), *(x.holder for x in self._held.values())]
-        passed = set(map(id, arguments.values()))
         return WholeCall(called, access, passed, writers, {id(x): (x, contents(x)) for x in owners})
 
     def after_call(self, call: WholeCall, node: fx.Node) -> set[int]:
@@ -186,6 +187,14 @@ class SharedState:
                     each.target is setattr for each in call.writers.get(key, ())
                 ):
                     self.recording.read_attributes(node, writers)
+
+    def _may_run(self, called: Any, passed: set[int], module: nn.Module) -> bool:
+        """Tell whether a whole call may run a module that it can get at.
+
+        A helper gets an opened module as a stand-in without weights, whose layers cannot run.
+        """
+        is_stood_in = not isinstance(called, nn.Module) and not passed.isdisjoint(self._plan.opened)
+        return not self.is_opened(module) and (id(module) in passed or not is_stood_in)
 
     def _lasts(self, key: int) -> bool:
         """Tell whether the owner with this id is there before the model is called."""
@@ -257,8 +266,13 @@ class SharedState:
         if isinstance(owner, CONTAINERS):
             yield None
         elif isinstance(owner, nn.Module) and not self.is_opened(owner):
-            defaults = (x for x in access.names if type(getattr(type(owner), x, print)) in LITERALS)
-            yield from (*contents(owner), *defaults)
+            defaults = (
+                x
+                for cls in type(owner).__mro__
+                for x in access.names & vars(cls).keys()
+                if type(vars(cls)[x]) in LITERALS
+            )
+            yield from {*contents(owner), *defaults} - PLUMBING
         else:
             yield from access.names & contents(owner).keys()
 
