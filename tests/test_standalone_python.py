@@ -229,6 +229,15 @@ def test_the_length_of_a_list_argument_is_followed():
     assert_close(saved_and_loaded(part)(images), model(images))
 
 
+def extract_from_a_dict(model, batch):
+    return modflow.trace(model, input_data=(batch,)).extract("c", standalone=True)
+
+
+def test_the_function_that_calls_extract_is_not_taken_for_a_helper():
+    model, batch = large(lambda m, x: m.c(x["image"])), {"image": torch.randn(SHORT), "flip": True}
+    assert_close(extract_from_a_dict(model, batch)(batch), model(batch))
+
+
 def test_a_loop_that_only_counts_a_list_argument_is_refused():
     model = large(lambda m, xs: m.c(m.stacks(xs) / sum(1 for _ in xs)), stacks=Stacks())
     traced = modflow.trace(model, input_data=([torch.randn(4)],))

@@ -73,8 +73,9 @@ class Access:
         self.functions: set[FunctionType] = set()
         self.names, self.holder_names = set(_CALLED_UNNAMED), set(_CALLED_UNNAMED)
         self.variables, self.assigned_variables = set[Variable](), set[Variable]()
-        self._runs, self._without = runs, without
+        self.runs, self._without = runs, without
         self._called_classes = {cls.__name__ for cls in type(called).__mro__}
+        self._assigned_to_holders = set[str]()
         self._met: dict[Any, Any] = {}
         self._classes: dict[type, set[str]] = {}  # each with the names that lead to it
         self._packages = set[str]()  # that define the modules' classes
@@ -103,12 +104,13 @@ class Access:
         is_users_module = isinstance(value, nn.Module) and not is_library(value)
         classes = {"", *(cls.__name__ for cls in type(value).__mro__)}
         if any((cls, found.name) in effects.set_freely for cls in classes) or (
-            is_users_module and self._runs(value) and classes & effects.setting_classes
+            is_users_module and self.runs(value) and classes & effects.setting_classes
         ):
             return None
-        if is_named or is_users_module:
-            return effects.assigned
-        return effects.assigned.intersection(contents(value))
+        assigned = effects.assigned if isinstance(value, nn.Module) else self._assigned_to_holders
+        return frozenset(
+            assigned if is_named or is_users_module else assigned & contents(value).keys()
+        )
 
     def _note_class_attributes(self) -> None:
         """Count the attributes of classes among the variables, as in `type(self).calls += 1`."""
@@ -149,7 +151,7 @@ class Access:
     def _visit_module(self, module: nn.Module) -> None:
         if id(module) in self._met:
             return
-        self._met[id(module)], does_run = module, self._runs(module)
+        self._met[id(module)], does_run = module, self.runs(module)
         self._packages.update(_package(cls.__module__) for cls in type(module).__mro__)
         self._pending += (Found(x, name, False) for name, x in torch_compat.children(module))
         for name, item in contents(module).items():
@@ -196,6 +198,9 @@ class Access:
             return
         self.functions.add(function)
         bytecode = bytecode_of(function.__code__)
+        self._assigned_to_holders |= (
+            bytecode.assigned_elsewhere if is_a_method else bytecode.assigned
+        )
         of_holders = bytecode.names - bytecode.own_names if is_a_method else bytecode.names
         for of_a_module, names in ((True, bytecode.names), (False, of_holders)):
             known = self.names if of_a_module else self.holder_names
@@ -203,7 +208,7 @@ class Access:
                 known.add(name)
                 self._pending += self._unnamed.pop((of_a_module, name), ())
         # A library's helpers share loggers, registries and lazy imports, but no model's state.
-        has_state = is_a_method or not is_installed(function)
+        has_state = (is_a_method and _class_name(function)) or not is_installed(function)
         for variable, value, is_assigned in _variables_of(function):
             if has_state or _has_code(value):
                 self._pending.append(Found(value, variable[1], True))
@@ -241,7 +246,12 @@ def _effects_of(functions: frozenset[FunctionType]) -> _Effects:
                 callees.add(function.__name__)
                 changers.add(function)
     setters = [x for x, code in codes.items() if code.set_freely() & {*code.parameters[:1]}]
-    set_freely = {("", name) for code in codes.values() for name in code.set_freely()}
+    set_freely = {
+        ("", name)
+        for function, code in codes.items()
+        for name in code.set_freely()
+        if not (_class_name(function) and name in code.parameters[:1])
+    }
     for setter, code in product(filter(_class_name, setters), codes.values()):
         set_freely |= {(_class_name(setter), x) for x in code.objects_of([setter.__name__])}
     return _Effects(

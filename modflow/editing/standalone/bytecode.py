@@ -33,6 +33,7 @@ class Bytecode:
         names: The attributes and globals that it names, and its strings, which `getattr` may take.
         own_names: Those among them that it only ever reads from its first parameter.
         assigned: The attributes that it assigns or deletes.
+        assigned_elsewhere: Those that it may assign to another object than its first parameter.
         stored_to: The names in the `a.b` of each `a.b[c] = d` or `a.b.c = d`.
         read: The attributes and variables that it loads, other than to put something into them.
         parameters: The names of its parameters, in order.
@@ -46,6 +47,7 @@ class Bytecode:
         self.names = frozenset(strings.union(*(each.co_names for each in codes)))
         self.own_names = self.names - strings
         self.assigned = {x.argval for x in steps if x.opname in ("STORE_ATTR", "DELETE_ATTR")}
+        self.assigned_elsewhere: set[str] = set()
         self.stored_to: set[str] = set()
         self._sources: dict[str, set[str]] = defaultdict(set)  # of each variable, as in `a = b.c`
         self._uses: dict[str, list[int]] = defaultdict(list)  # the positions of each name
@@ -63,7 +65,7 @@ class Bytecode:
     def _note_name(self, at: int, step: dis.Instruction) -> None:
         self._uses[step.argval].append(at)
         if step.opname in _ATTRIBUTE_READS:
-            if tuple(_names_in([self._steps[at - 1]])[-1:]) != self.parameters[:1]:
+            if not self._is_first_parameter(at - 1):
                 self.own_names -= {step.argval}
             if step.argval in _FILLING:
                 self._only_filled.add(at - 1)
@@ -78,8 +80,15 @@ class Bytecode:
             is_augmented = self._steps[at - 1].opname.startswith(("SWAP", "ROT"))
             count = -_effect(step) - (step.opname.startswith("STORE") and not is_augmented)
             self.stored_to.update(_names_in(self._operands(at, count)))
+            if step.opname.endswith("ATTR") and (
+                is_augmented or not self._is_first_parameter(at - 1)
+            ):
+                self.assigned_elsewhere.add(step.argval)
             if not is_augmented:
                 self._only_filled.add(at - len(self._operands(at, count - 1)) - 1)
+
+    def _is_first_parameter(self, at: int) -> bool:
+        return tuple(_names_in([self._steps[at]])[-1:]) == self.parameters[:1] != ()
 
     def changed(self, methods: Iterable[str], functions: Iterable[str]) -> set[str]:
         """Return the names under which the code gets at the objects that it may change.

@@ -11,7 +11,6 @@ from __future__ import annotations
 import gc
 import inspect
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
@@ -110,11 +109,14 @@ def has_a_module(frame: FrameType) -> bool:
     return any(isinstance(value, nn.Module) for value in frame.f_locals.values())
 
 
-def _frames() -> Iterator[FrameType]:
+def _frames() -> list[FrameType]:
+    """Return the frames inside the model's call. Before that call there are none."""
+    frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code is not call_site.MODEL_BOUNDARY:
-        yield frame
+        frames.append(frame)
         frame = frame.f_back
+    return frames if frame else []
 
 
 def _helper_of(frame: FrameType) -> Helper | None:

@@ -83,9 +83,6 @@ class Recorder(TorchFunctionMode):
         run = partial(call_site.call_model, called, args, given)
         with suppress(EarlyExit), self:
             self._run_opened(self._known.model, 1, run) if method else run()
-        with recording.paused():
-            self._shared.finish()
-            self._attributes.finish()
         for name, storage, count in self._at_points:
             if len(recording.writers[storage]) > count:
                 self._plan.cloned.add(name)
@@ -226,6 +223,9 @@ class Recorder(TorchFunctionMode):
         wanted = sum(not each.is_input for group in self._plan.points.values() for each in group)
         if len(self.outputs) == wanted:
             self._note_other_randomness()
+            with recording.paused():
+                self._shared.finish()
+                self._attributes.finish()
             raise EarlyExit
         return result
 

@@ -265,7 +265,7 @@ class SharedState:
         owner = found.value
         if isinstance(owner, CONTAINERS):
             yield None
-        elif isinstance(owner, nn.Module) and not self.is_opened(owner):
+        elif isinstance(owner, nn.Module) and access.runs(owner):
             defaults = (
                 x
                 for cls in type(owner).__mro__
