@@ -171,6 +171,16 @@ def test_a_number_inside_a_result_is_followed(short, long, use, is_returned):
     assert_same(standalone(model), model)
 
 
+def test_a_field_of_a_result_may_be_assigned():
+    def op(m, y):
+        y, report = m.chooses(y)
+        report.gain = 1
+        return m.b(y) * report.gain
+
+    model = between(op, chooses=Chooses(Report(1), Report(2)))
+    assert_same(standalone(model), model)
+
+
 class Windows(nn.Module):
     def forward(self, x):
         return x.split(50, 1)

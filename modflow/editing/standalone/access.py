@@ -207,8 +207,8 @@ class Access:
             for name in names - known:
                 known.add(name)
                 self._pending += self._unnamed.pop((of_a_module, name), ())
-        # A library's helpers share loggers, registries and lazy imports, but no model's state.
-        has_state = (is_a_method and _class_name(function)) or not is_installed(function)
+        # A library's helpers and decorators share loggers and registries, but no model's state.
+        has_state = (is_a_method and wrapped is None) or not is_installed(function)
         for variable, value, is_assigned in _variables_of(function):
             if has_state or _has_code(value):
                 self._pending.append(Found(value, variable[1], True))

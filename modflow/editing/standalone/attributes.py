@@ -15,7 +15,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from itertools import filterfalse
 from types import MemberDescriptorType
 from typing import Any
@@ -57,12 +56,13 @@ class Attributes:
         for value, name, is_outside in filter(shared.opened.may_read, shared.opened.owners):
             if is_outside:  # No interception shows when the code gets a global.
                 self._hand_over(value, name)
-        self._intercept_reads(nn.Module)
-        self._intercept_assignments()
+        self._intercept(nn.Module)
 
     def note_arguments(self, values: Iterable[Any]) -> None:
         """Watch the objects that the opened code gets from its caller, or passes to a call."""
         for value in values:
+            if isinstance(value, CONTAINERS) and id(value) not in self._known.objects:
+                self._shared.forget_changes(value)  # The graph builds it anew if it has changed.
             if can_be_watched(value) or id(value) in self._known.objects:
                 self._hand_over(value, type(value).__name__)
 
@@ -72,7 +72,7 @@ class Attributes:
             self._shared.hold(holder, name)
             if can_be_watched(holder):
                 self._watched.add(id(holder))
-                self._intercept_reads(type(holder))
+                self._intercept(type(holder))
 
     def _note_result(self, value: Any) -> None:
         """Note that a node has given an object, whose attributes may thus differ in each call."""
@@ -95,16 +95,21 @@ class Attributes:
             elif writers and (is_a_module or id(owner) in self._known.objects):
                 self._plan.followed.add((id(owner), name))
 
+    def _intercept(self, cls: type) -> None:
+        if cls not in self._classes:
+            self._classes.add(cls)
+            self._intercept_reads(cls)
+            self._intercept_assignments(cls)
+
+    def _is_seen(self, owner: Any, name: str) -> bool:
+        return id(owner) in self._watched and name not in PLUMBING and self._is_recording()
+
     def _intercept_reads(self, cls: type) -> None:
-        if cls in self._classes:
-            return
-        self._classes.add(cls)
         get: Any = cls.__getattribute__
 
         def on_get(owner: Any, name: str) -> Any:
-            if id(owner) not in self._watched or name in PLUMBING or not self._is_recording():
-                return get(owner, name)
-            if cls is not nn.Module and type(owner) is not cls:  # Its own class has seen the read.
+            # If an object's class has a base that is intercepted too, only the class counts.
+            if not self._is_seen(owner, name) or cls not in (nn.Module, type(owner)):
                 return get(owner, name)
             try:
                 value = get(owner, name)
@@ -122,18 +127,19 @@ class Attributes:
 
         torch_compat.replace_attribute(cls, "__getattribute__", on_get, self._log)
 
-    def _intercept_assignments(self) -> None:
-        """Note each assignment to a module, since it may not change the value in this run."""
-        assign = nn.Module.__setattr__
+    def _intercept_assignments(self, cls: type) -> None:
+        """Note each assignment, since it may not change the value in this run."""
+        assign: Any = cls.__setattr__
 
-        def on_set(module: nn.Module, name: str, value: Any) -> None:
-            is_recording = self._is_recording()
-            with self._recording.paused() if is_recording else nullcontext():
-                assign(module, name, value)
-            if is_recording and name not in PLUMBING:
-                self._shared.assigned.add((id(module), name))
+        def on_set(owner: Any, name: str, value: Any) -> None:
+            if not self._is_seen(owner, name):
+                assign(owner, name, value)
+                return
+            with self._recording.paused():
+                assign(owner, name, value)
+            self._shared.assigned.add((id(owner), name))
 
-        torch_compat.replace_attribute(nn.Module, "__setattr__", on_set, self._log)
+        torch_compat.replace_attribute(cls, "__setattr__", on_set, self._log)
 
     def _read(self, owner: Any, name: str, value: Any) -> Any:
         """Return what the opened code is to get for an attribute."""
@@ -141,18 +147,20 @@ class Attributes:
         if key in shared.assigned:
             return value
         writers = shared.writers_of(owner, name)
+        if writers and origin_of(next(iter(writers))).problem:  # The opened code wrote it last.
+            return value
         if name == "training" and isinstance(owner, nn.Module):
             is_set = any(each.target is setattr for each in writers)
             return value if is_set else self._read_mode(owner, value)
-        unwatched = filterfalse(is_watched_whole, holders_in(value))
-        changed = [each for each in unwatched if shared.writers_of(each)]
+        inside = list(filterfalse(is_watched_whole, holders_in(value)))
         is_new = id(owner) in self._made and not isinstance(value, Tensor)
-        is_followed = bool(writers or changed or is_new or key in self._plan.followed)
         node = None
-        if is_followed and self._can_read(owner, writers, *changed):
-            node = self._recording.call_helper(getattr, owner, name)
-            for found in (writers, *map(shared.writers_of, changed)):
-                self._recording.read_attributes(node, found)
+        if writers or is_new or key in self._plan.followed or any(map(shared.writers_of, inside)):
+            shared.note_changed_holders()
+            if self._can_read(owner, writers, *filter(shared.writers_of, inside)):
+                node = self._recording.call_helper(getattr, owner, name)
+                for found in (shared.writers_of(owner, name), *map(shared.writers_of, inside)):
+                    self._recording.read_attributes(node, found)
         if not writers:
             self._early_reads.append((owner, name, node))
         if node:

@@ -144,7 +144,7 @@ class Bytecode:
         return self._steps[start:end]
 
     def _arguments(self, at: int) -> Iterator[tuple[int, dis.Instruction]]:
-        """Yield the instructions between a function's load and its call, with the stack's growth."""
+        """Yield the instructions between a function's load and its call, with the stack's depth."""
         depth = 0
         for step in self._steps[at + 1 :]:
             depth += 0 if step.opname == "PUSH_NULL" and not depth else _effect(step)

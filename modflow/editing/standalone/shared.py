@@ -123,6 +123,15 @@ class SharedState:
             self._held[id(holder)] = Held(holder, contents(holder), original, path)
             self._names[id(original)] = path
 
+    def forget_changes(self, holder: Any) -> None:
+        """Take the opened code's changes to a holder as made in the graph too."""
+        self.assigned -= {each for each in self.assigned if each[0] == id(holder)}
+        self._writes[id(holder)][:] = [
+            x for x in self._writes[id(holder)] if not origin_of(x.node).problem
+        ]
+        if id(holder) in self._held:
+            self._held[id(holder)] = self._held[id(holder)]._replace(seen=contents(holder))
+
     def forget_writes(self, owner: Any) -> None:
         self._writes.pop(id(owner), None)
 
@@ -245,7 +254,7 @@ class SharedState:
 
     def _writers_for(self, called: Any, access: Access) -> dict[tuple[int, str | None], Writers]:
         """Return the nodes, other than calls of `called`, that may write what some code reads."""
-        self._note_changed_holders()
+        self.note_changed_holders()
         path, found = self._known.paths.get(id(called), called), {}
         for each in filter(access.may_read, access.owners):
             owner = each.value
@@ -296,11 +305,13 @@ class SharedState:
         kept = {name: x for name, x in self._modules[id(module)].items() if name not in names}
         self._modules[id(module)] = kept | {k: x for k, x in contents(module).items() if k in names}
 
-    def _note_changed_holders(self) -> None:
+    def note_changed_holders(self) -> None:
         """Add a problem for each holder that the opened code has changed, in case it is read."""
         for key, (holder, seen, original, path) in self._held.items():
-            if changed := changed_keys(holder, seen):
+            assigned = {each for each in self.assigned if each[0] == key}
+            if changed := changed_keys(holder, seen) | {name for _, name in assigned}:
+                self.assigned -= assigned
                 self._held[key] = Held(holder, contents(holder), original, path)
                 clause = f"follows a change to {path}, which a call reads"
-                names = None if isinstance(holder, CONTAINERS) else frozenset(changed)
-                self._writes[id(original)].append(Write(self.recording.problem(clause), names))
+                write = Write(self.recording.problem(clause), frozenset(changed), is_certain=True)
+                self._writes[id(original)].append(write)

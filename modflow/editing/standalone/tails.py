@@ -28,6 +28,7 @@ from modflow.editing.standalone.assembly import Assembly
 from modflow.editing.standalone.graph import (
     Origin,
     PartGraph,
+    Unfollowable,
     is_assertion,
     origin_of,
     placeholder_name,
@@ -101,7 +102,9 @@ def _sample(part: PartGraph, model: nn.Module, inputs: Sequence[Arguments]) -> S
             samples[node].append(nested.replace(runner.env.get(twin), _without_values))
         return True
 
-    for arguments in inputs:
+    if not add_sample(assembly.root, inputs[0]):
+        raise Unfollowable("the recorded graph fails on the traced input")
+    for arguments in inputs[1:]:
         add_sample(assembly.root, arguments)
     on_meta = {id(x): torch.empty_like(x, device="meta") for _, _, x in slots(assembly.root)}
     weightless = ModelCopier(on_meta).copy(assembly.root)
