@@ -13,6 +13,7 @@ part a value. It only makes the part read or assert a value that would otherwise
 from __future__ import annotations
 
 import dis
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -22,6 +23,7 @@ SETTING_METHODS = frozenset({"__setattr__", "register_buffer", "register_paramet
 SETTING_FUNCTIONS = ("setattr", "delattr")
 
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
+_KEY_COUNTS = {"ATTR": 0, "SUBSCR": 1, "SLICE": 2}  # on the stack, above the object stored to
 _FILLING = ("append", "extend", "add", "update", "clear")
 _NAMING = frozenset({*dis.hasname, *dis.haslocal, *dis.hasfree})
 
@@ -41,7 +43,7 @@ class Bytecode:
 
     def __init__(self, code: CodeType) -> None:
         codes = list(_with_nested(code))
-        steps = self._steps = [step for each in codes for step in dis.get_instructions(each)]
+        steps = self._steps = [step for each in codes for step in _instructions(each)]
         self.parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         strings = {x for each in codes for x in each.co_consts if type(x) is str}
         self.names = frozenset(strings.union(*(each.co_names for each in codes)))
@@ -55,8 +57,11 @@ class Bytecode:
         for at, step in enumerate(steps):
             if step.opcode in dis.hasname:
                 self._note_name(at, step)
-            if step.opname.startswith(("STORE", "DELETE")):
-                self._note_store(at, step)
+            kind, _, what = step.opname.partition("_")
+            if kind in ("STORE", "DELETE") and what in _KEY_COUNTS:
+                self._note_store(at)
+            elif kind == "STORE" and what.startswith(("FAST", "DEREF")):
+                self._note_variable(at)
         loads = (
             x for at, x in enumerate(steps) if "LOAD" in x.opname and at not in self._only_filled
         )
@@ -70,25 +75,38 @@ class Bytecode:
             if step.argval in _FILLING:
                 self._only_filled.add(at - 1)
 
-    def _note_store(self, at: int, step: dis.Instruction) -> None:
-        if step.opname.startswith(("STORE_FAST", "STORE_DEREF")):
-            value = self._operands(at, 1)
-            if not any(each.opname.startswith("CALL") for each in value):
-                self._sources[_names_in([step])[0]].update(_names_in(value))
-        elif step.opname.endswith(("ATTR", "SUBSCR", "SLICE")):
-            # The value lies below the other operands. In `a[b] += c` its code comes after theirs.
-            is_augmented = self._steps[at - 1].opname.startswith(("SWAP", "ROT"))
-            count = -_effect(step) - (step.opname.startswith("STORE") and not is_augmented)
-            self.stored_to.update(_names_in(self._operands(at, count)))
-            if step.opname.endswith("ATTR") and (
-                is_augmented or not self._is_first_parameter(at - 1)
-            ):
-                self.assigned_elsewhere.add(step.argval)
-            if not is_augmented:
-                self._only_filled.add(at - len(self._operands(at, count - 1)) - 1)
+    def _note_variable(self, at: int) -> None:
+        """Note where the value comes from that the instruction at `at` puts into a variable."""
+        value, start = self._operands(at, 1), at
+        while self._steps[start].opname.startswith(("STORE", "UNPACK")):
+            start -= 1
+        if self._steps[start].opname == "FOR_ITER":
+            # A comprehension may be a function of its own, which is passed its iterable as `.0`.
+            loops = [n for n, step in enumerate(self._steps[:at]) if step.opname == "GET_ITER"]
+            loops = loops if ".0" in _names_in([self._steps[start - 1]]) else loops[-1:]
+            value = [step for loop in loops for step in self._operands(loop, 1)]
+        elif any(each.opname.startswith("CALL") for each in value):
+            return
+        self._sources[self._steps[at].argval].update(_names_in(value))
+
+    def _note_store(self, at: int) -> None:
+        """Note the object into which the instruction at `at` puts an attribute or an item."""
+        step, end = self._steps[at], at
+        if is_augmented := self._steps[at - 1].opname.startswith(("SWAP", "ROT")):
+            # `a[b] += c` loads `a` and `b`, duplicates them, reads, adds `c`, reorders and stores.
+            while not self._steps[end].opname.startswith(("COPY", "DUP")):
+                end -= 1
+            while self._steps[end - 1].opname.startswith(("COPY", "DUP")):
+                end -= 1
+        end -= len(self._operands(end, _KEY_COUNTS[step.opname.partition("_")[2]]))
+        self.stored_to.update(_names_in(self._operands(end, 1)))
+        if not is_augmented:
+            self._only_filled.add(end - 1)
+        if step.opname.endswith("ATTR") and not self._is_first_parameter(end - 1):
+            self.assigned_elsewhere.add(step.argval)
 
     def _is_first_parameter(self, at: int) -> bool:
-        return tuple(_names_in([self._steps[at]])[-1:]) == self.parameters[:1] != ()
+        return tuple(_names_in([self._steps[at]])) == self.parameters[:1] != ()
 
     def changed(self, methods: Iterable[str], functions: Iterable[str]) -> set[str]:
         """Return the names under which the code gets at the objects that it may change.
@@ -167,12 +185,19 @@ def _effect(step: dis.Instruction) -> int:
     """Return by how much an instruction grows the stack, if the code is read straight through."""
     if step.opname == "JUMP_FORWARD":  # Only one of the values in `a if b else c` stays.
         return -1
-    if step.opname == "FOR_ITER":  # The item is taken to stand for its container.
-        return 0
     return dis.stack_effect(step.opcode, step.arg, jump=False)
 
 
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Yield a function's instructions. Those that Python 3.13 fuses are split again."""
+    for step in dis.get_instructions(code):
+        if step.opname.count("_FAST") == 2:  # as in STORE_FAST_LOAD_FAST
+            for kind, name in zip(re.findall("LOAD|STORE", step.opname), step.argval, strict=True):
+                opname = f"{kind}_FAST"
+                yield step._replace(opname=opname, opcode=dis.opmap[opname], argval=name)
+        elif step.opname != "EXTENDED_ARG":
+            yield step
+
+
 def _names_in(steps: Iterable[dis.Instruction]) -> list[str]:
-    """Return the names that some instructions use. From Python 3.13 on, one may use two."""
-    values = (step.argval for step in steps if step.opcode in _NAMING)
-    return [name for each in values for name in (each if type(each) is tuple else (each,))]
+    return [step.argval for step in steps if step.opcode in _NAMING]
