@@ -27,6 +27,10 @@ CHANGE_THE_TABLE = [
     "[each.append(self.other) for each in self.table]",
     "for _, each in self.table.items(): each[key] = self.other",
     "self.table[self.other] = 1",
+    "alias = self.table.get(key); alias[key] = self.other",
+    "alias = self.table; alias += [self.other]",
+    "(self.table if x else self.spare)[key] = self.other",
+    "alias = self.table if x else key; alias[key] = self.other",
     "put(1, self.table); len(self.other)",
     "self.put(place=self.table); x = self.other",
     "setattr(self.table, str(key), self.other)",
@@ -44,6 +48,7 @@ def test_the_changed_object_is_told_from_the_value(body):
     [
         ("LOG.append(x)", False),
         ("LOG[key] = x", False),
+        ("x = LOG.add(1)", True),
         ("LOG[key] += x", True),
         ("LOG.append(LOG[-1])", True),
         ("x[LOG] = 1", True),

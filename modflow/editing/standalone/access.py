@@ -1,8 +1,15 @@
 """Find the objects that some code can get at, and which of them it may change.
 
 The search starts at a module or a function. It follows each name in the code to the attributes,
-methods and globals of that name, and goes on with the code that it finds there. It leaves out the
-code of torch, of the standard library, and of installed packages that define none of the modules.
+methods and globals of that name, and goes on with the code that it finds there:
+
+    def forward(self, x):
+        self.meter.note(x)      # leads to the object `meter`, and to the method `note` of its class
+    def note(self, x):
+        self.count += 1         # So a call of the module may assign `meter.count`.
+
+It leaves out the code of torch, of the standard library, and of installed packages that define none
+of the modules. `holders.py` says what a holder and an owner are.
 """
 
 from __future__ import annotations
@@ -20,18 +27,22 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from modflow.editing.reach import names_used, target_of
-from modflow.editing.standalone.bytecode import SETTING_METHODS, bytecode_of
+from modflow.editing.standalone.bytecode import SETTING_METHODS, Bytecode, bytecode_of
 from modflow.editing.standalone.holders import CONTAINERS, contents, is_a_holder
 from modflow.editing.stores import is_installed, is_library
 from modflow.tracing import nested, torch_compat
 from modflow.tracing.recording import call_site
 
 Variable = tuple[Any, str]  # where it lies, such as a Python module's name, and its own name
+Names = frozenset[str] | None  # some attributes of an owner, or `ANYTHING`
+ANYTHING = None
 
 _METHOD = "<method>"  # stands for the name of any method of a module
 _OWN_CLASS = {"__class__", "type", "cls"}  # how a method gets at its class
 _ENTRIES = ("forward", "__call__")
-_CALLED_UNNAMED = ("__call__", "__enter__", "__exit__", "__getitem__", "__next__")
+_CALLED_UNNAMED = ("__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__next__")
+_CHANGING_FUNCTIONS = ("heappush", "heappop", "insort", "shuffle", "setitem", "delitem")
+_NO_CLASS = ""  # in place of the class of a function that is no method
 _CHANGING_METHODS = SETTING_METHODS.union(*map(vars, CONTAINERS)).difference(
     *map(dir, (tuple, frozenset, MappingProxyType))
 )
@@ -74,7 +85,7 @@ class Access:
         self.names, self.holder_names = set(_CALLED_UNNAMED), set(_CALLED_UNNAMED)
         self.variables, self.assigned_variables = set[Variable](), set[Variable]()
         self.runs, self._without = runs, without
-        self._called_classes = {cls.__name__ for cls in type(called).__mro__}
+        self._in_running_modules = set[str]()  # the names of their attributes
         self._assigned_to_holders = set[str]()
         self._met: dict[Any, Any] = {}
         self._classes: dict[type, set[str]] = {}  # each with the names that lead to it
@@ -93,24 +104,32 @@ class Access:
         """Tell whether the code may look into an owner, and not only fill it as a log is filled."""
         return not found.is_outside or found.name == _METHOD or found.name in self._effects.read
 
-    def may_assign(self, found: Found) -> frozenset[str] | None:
-        """Return the attributes of an owner that the code may assign. None means anything in it."""
+    def may_assign(self, found: Found) -> Names:
+        """Return the attributes of an owner that the code may assign, or `ANYTHING`."""
         value, effects = found.value, self._effects
-        is_named = found.name in effects.changed
+        is_changed = found.name in effects.changed
+        is_a_module = isinstance(value, nn.Module)
         if isinstance(value, CONTAINERS):
-            # No name tells which calls lead to a `forward`, apart from the one that is called.
-            is_passed = not (found.is_outside or effects.changing_classes <= self._called_classes)
-            return None if is_named or (is_passed and found.name in self.names) else frozenset()
-        is_users_module = isinstance(value, nn.Module) and not is_library(value)
-        classes = {"", *(cls.__name__ for cls in type(value).__mro__)}
-        if any((cls, found.name) in effects.set_freely for cls in classes) or (
-            is_users_module and self.runs(value) and classes & effects.setting_classes
+            return ANYTHING if is_changed else frozenset()
+        if is_changed and not is_a_module and hasattr(type(value), "__setitem__"):
+            return ANYTHING
+        # The code's `self` may be any module of the user's, under whatever name it is held.
+        is_users_module = is_a_module and not is_library(value)
+        classes = {_NO_CLASS, *(cls.__name__ for cls in type(value).__mro__)}
+        if any((cls, found.name) in effects.get_any_attribute for cls in classes) or (
+            is_users_module and self.runs(value) and classes & effects.set_any_attribute
         ):
-            return None
-        assigned = effects.assigned if isinstance(value, nn.Module) else self._assigned_to_holders
-        return frozenset(
-            assigned if is_named or is_users_module else assigned & contents(value).keys()
-        )
+            return ANYTHING
+        assigned = effects.assigned if is_a_module else frozenset(self._assigned_to_holders)
+        return assigned if is_changed or is_users_module else assigned.intersection(contents(value))
+
+    def uses_own_container(self, found: Found) -> bool:
+        """Tell whether a running module names this list or dict of its own.
+
+        It may then change it through an alias that `may_assign` has missed.
+        """
+        is_named = found.name in self.names and found.name in self._in_running_modules
+        return is_named and isinstance(found.value, CONTAINERS) and not found.is_outside
 
     def _note_class_attributes(self) -> None:
         """Count the attributes of classes among the variables, as in `type(self).calls += 1`."""
@@ -157,6 +176,7 @@ class Access:
         for name, item in contents(module).items():
             if does_run:  # torch's own `forward` methods name theirs unseen.
                 self._pending.append(Found(item, name, False))
+                self._in_running_modules.add(name)
             else:
                 self._await_name(name, Found(item, name, False), of_a_module=True)
         self._visit_class(type(module), _OWN_CLASS)
@@ -175,6 +195,9 @@ class Access:
                     member = vars(base)[name]
                     label = _METHOD if is_a_module and _has_code(member) else name
                     self._await_name(name, Found(member, label, True), of_a_module=is_a_module)
+                    if isinstance(member, property):
+                        setter = Found(member.fset, label, True)
+                        self._await_name(f"{name}=", setter, of_a_module=is_a_module)
             self._classes[base] = self._classes.get(base, set()) | names
 
     def _await_name(self, name: str, found: Found, *, of_a_module: bool) -> None:
@@ -198,13 +221,16 @@ class Access:
             return
         self.functions.add(function)
         bytecode = bytecode_of(function.__code__)
-        self._assigned_to_holders |= (
-            bytecode.assigned_elsewhere if is_a_method else bytecode.assigned
-        )
+        to_holders = bytecode.assigned_elsewhere if is_a_method else bytecode.assigned
+        self._assigned_to_holders |= to_holders
         of_holders = bytecode.names - bytecode.own_names if is_a_method else bytecode.names
-        for of_a_module, names in ((True, bytecode.names), (False, of_holders)):
+        for of_a_module, names, assigned in (
+            (True, bytecode.names, bytecode.assigned),
+            (False, of_holders, to_holders),
+        ):
             known = self.names if of_a_module else self.holder_names
-            for name in names - known:
+            # A property's setter waits for an assignment, which is noted as "name=".
+            for name in names.union(f"{each}=" for each in assigned) - known:
                 known.add(name)
                 self._pending += self._unnamed.pop((of_a_module, name), ())
         # A library's helpers and decorators share loggers and registries, but no model's state.
@@ -224,50 +250,52 @@ class _Effects(NamedTuple):
     read: frozenset[str]
     assigned: frozenset[str]  # attributes
     changed: frozenset[str]  # the attributes and variables whose objects may change
-    # Those whose objects may get any attribute, as from `setattr`, if they are of this class or "".
-    set_freely: frozenset[tuple[str, str]]
-    setting_classes: frozenset[str]  # whose methods do that to `self`; "" for any other function
-    changing_classes: frozenset[str]  # whose `forward` may change an argument
+    # Those whose objects may get any attribute, as from `setattr`, each with the class they need.
+    get_any_attribute: frozenset[tuple[str, str]]
+    set_any_attribute: frozenset[str]  # the classes of the functions that do so to their `self`
 
 
 @lru_cache(maxsize=2**6)
 def _effects_of(functions: frozenset[FunctionType]) -> _Effects:
-    """Return the joint effects. A call changes its argument if the function changes a parameter."""
+    """Return the joint effects of these functions."""
     codes = {function: bytecode_of(function.__code__) for function in functions}
-    methods, callees, changed = set(_CHANGING_METHODS), set[str](), set[str]()
-    count, changers = 0, set[FunctionType]()
-    while count != (count := len(methods) + len(callees)):
-        for function, code in codes.items():
-            changed |= (own := code.changed(methods & code.names, callees & code.names))
-            is_bound = bool(_class_name(function))
-            if is_bound and not own.isdisjoint(code.parameters[:1]):
-                methods.add(function.__name__)
-            if not own.isdisjoint(code.parameters[is_bound:]):
-                callees.add(function.__name__)
-                changers.add(function)
-    setters = [x for x, code in codes.items() if code.set_freely() & {*code.parameters[:1]}]
-    set_freely = {
-        ("", name)
-        for function, code in codes.items()
-        for name in code.set_freely()
-        if not (_class_name(function) and name in code.parameters[:1])
-    }
+    setters, targets = [], set[tuple[str, str]]()
+    for function, code in codes.items():
+        names, first = code.gets_any_attribute(), {*code.parameters[:1]}
+        setters += [function] if names & first else []
+        targets |= {(_NO_CLASS, x) for x in (names - first if _class_name(function) else names)}
     for setter, code in product(filter(_class_name, setters), codes.values()):
-        set_freely |= {(_class_name(setter), x) for x in code.objects_of([setter.__name__])}
+        targets |= {(_class_name(setter), x) for x in code.objects_of([setter.__name__])}
     return _Effects(
         frozenset[str]().union(*(code.read for code in codes.values())),
         frozenset[str]().union(*(code.assigned for code in codes.values())),
-        frozenset(changed),
-        frozenset(set_freely),
+        _changed_by(codes),
+        frozenset(targets),
         frozenset(map(_class_name, setters)),
-        frozenset(_class_name(each) for each in changers if each.__name__ in _ENTRIES),
     )
 
 
+def _changed_by(codes: Mapping[FunctionType, Bytecode]) -> frozenset[str]:
+    """Return the names of what may change. That includes what is passed to a changing function."""
+    methods, callees, changed = set(_CHANGING_METHODS), set(_CHANGING_FUNCTIONS), set[str]()
+    while True:  # until no further function is found to change its object or an argument
+        count = len(methods) + len(callees)
+        for function, code in codes.items():
+            changed |= (own := code.changed(methods & code.names, callees & code.names))
+            if _class_name(function) and not own.isdisjoint(code.parameters[:1]):
+                methods.add(function.__name__)
+            if not own.isdisjoint(
+                {*code.parameters} - {"self"} if _class_name(function) else code.parameters
+            ):
+                callees.add(function.__name__)
+        if count == len(methods) + len(callees):
+            return frozenset(changed)
+
+
 def _class_name(function: FunctionType) -> str:
-    """Return the name of the class that defines a function, or "" if it is no method."""
+    """Return the name of the class that defines a function, or else `_NO_CLASS`."""
     outer = function.__qualname__.rpartition(".")[0].rpartition(".")[2]
-    return "" if outer == "<locals>" else outer
+    return _NO_CLASS if outer == "<locals>" else outer
 
 
 def _variables_of(function: FunctionType) -> Iterator[tuple[Variable, Any, bool]]:
@@ -285,7 +313,8 @@ def _variables_of(function: FunctionType) -> Iterator[tuple[Variable, Any, bool]
         with suppress(ValueError):  # The cell is empty.
             yield (id(cell), name), cell.cell_contents, name in names_used(code, "STORE_DEREF")
     defaults = reversed(function.__defaults__ or ())
-    for name, value in zip(reversed(code.co_varnames[: code.co_argcount]), defaults, strict=False):
+    positional = zip(reversed(code.co_varnames[: code.co_argcount]), defaults, strict=False)
+    for name, value in (*positional, *(function.__kwdefaults__ or {}).items()):
         yield (id(function), name), value, False
 
 

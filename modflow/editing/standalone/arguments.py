@@ -14,7 +14,8 @@ from typing import Any
 from torch import fx, nn
 
 from modflow.editing.standalone.graph import origin_of
-from modflow.editing.standalone.numbers import DICTS, plain
+from modflow.editing.standalone.holders import DICTS
+from modflow.editing.standalone.numbers import plain
 from modflow.editing.standalone.recording import Recording
 from modflow.editing.standalone.results import Results
 
@@ -38,10 +39,13 @@ class Passed:
         """Return the arguments by the names of a module's or a function's parameters."""
         function = called.forward if isinstance(called, nn.Module) else called
         count = len(self.values) - len(self._keywords)
-        names = list(map(str, range(count)))
+        args, kwargs = (
+            self.values[:count],
+            dict(zip(self._keywords, self.values[count:], strict=True)),
+        )
         with suppress(TypeError, ValueError):  # It is built in, and does not tell.
-            names[:0] = inspect.signature(function).parameters
-        return dict(zip((*names[:count], *self._keywords), self.values, strict=True))
+            return inspect.signature(function).bind_partial(*args, **kwargs).arguments | kwargs
+        return dict(zip(map(str, range(count)), args, strict=True)) | kwargs
 
     def follow_changes(self, node: fx.Node, changed: Container[int]) -> None:
         """Tie the contents of the arguments with these ids to what the call leaves in them."""
@@ -70,7 +74,7 @@ class Passed:
             return literal
         with recording.graph.inserting_before(call):
             if id(value) in recording.known.objects:
-                node = recording.hold(value)
+                node = recording.get_attr(value)
             else:
                 node = recording.call_helper(type(value), literal)
         if at < len(call.args):

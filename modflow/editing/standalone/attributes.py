@@ -26,10 +26,10 @@ from modflow.editing.standalone.holders import (
     CONTAINERS,
     MISSING,
     PLUMBING,
+    are_all_reads_seen,
     can_be_watched,
     contents,
     holders_in,
-    is_watched_whole,
 )
 from modflow.editing.standalone.shared import SharedState, Writers
 from modflow.tracing import torch_compat
@@ -62,14 +62,14 @@ class Attributes:
         """Watch the objects that the opened code gets from its caller, or passes to a call."""
         for value in values:
             if isinstance(value, CONTAINERS) and id(value) not in self._known.objects:
-                self._shared.forget_changes(value)  # The graph builds it anew if it has changed.
+                self._shared.accept_changes(value)  # The graph builds it anew if it has changed.
             if can_be_watched(value) or id(value) in self._known.objects:
                 self._hand_over(value, type(value).__name__)
 
     def _hand_over(self, value: Any, name: str) -> None:
         """Note that the opened code has a value, and watch the objects in it."""
         for holder in holders_in(value):
-            self._shared.hold(holder, name)
+            self._shared.track_contents(holder, name)
             if can_be_watched(holder):
                 self._watched.add(id(holder))
                 self._intercept(type(holder))
@@ -77,7 +77,7 @@ class Attributes:
     def _note_result(self, value: Any) -> None:
         """Note that a node has given an object, whose attributes may thus differ in each call."""
         self._made.add(id(value))
-        self._shared.forget_writes(value)
+        self._shared.clear_writers(value)
         self._hand_over(value, type(value).__name__)
 
     def finish(self) -> None:
@@ -91,7 +91,7 @@ class Attributes:
             if node:
                 recording.read_attributes(node, writers)
             elif shared.is_opened(owner):
-                self._can_read(owner, writers)
+                self._refuse_if_lost(owner, writers)
             elif writers and (is_a_module or id(owner) in self._known.objects):
                 self._plan.followed.add((id(owner), name))
 
@@ -152,12 +152,12 @@ class Attributes:
         if name == "training" and isinstance(owner, nn.Module):
             is_set = any(each.target is setattr for each in writers)
             return value if is_set else self._read_mode(owner, value)
-        inside = list(filterfalse(is_watched_whole, holders_in(value)))
+        inside = list(filterfalse(are_all_reads_seen, holders_in(value)))
         is_new = id(owner) in self._made and not isinstance(value, Tensor)
         node = None
         if writers or is_new or key in self._plan.followed or any(map(shared.writers_of, inside)):
             shared.note_changed_holders()
-            if self._can_read(owner, writers, *filter(shared.writers_of, inside)):
+            if not self._refuse_if_lost(owner, writers, *filter(shared.writers_of, inside)):
                 node = self._recording.call_helper(getattr, owner, name)
                 for found in (shared.writers_of(owner, name), *map(shared.writers_of, inside)):
                     self._recording.read_attributes(node, found)
@@ -176,7 +176,7 @@ class Attributes:
         origin_of(node).is_kept = isinstance(value, (*CONTAINERS, tuple))
         tracked = self._shared.results.track(value, node)
         for copy, original in zip(holders_in(tracked), holders_in(value), strict=True):
-            self._shared.hold(copy, path, original)
+            self._shared.track_contents(copy, path, original)
         return tracked
 
     def _read_missing(self, owner: Any, name: str) -> Any:
@@ -189,13 +189,13 @@ class Attributes:
             if name in dict(torch_compat.buffers(owner)) and not shared.is_opened(owner):
                 return self._read(owner, name, contents(owner)[name])
             child = dict(torch_compat.children(owner)).get(name)
-            if child is not None and shared.writers_of(owner, name, by_name=True):
+            if child is not None and any(x.names for x in shared.writes_to(owner, name)):
                 return self._read(owner, name, child)
         writers = shared.writers_of(owner, name)
         may_appear = writers or id(owner) in self._made or (id(owner), name) in self._plan.followed
         if name[:2] != "__" and not hasattr(owner, name):
             node = None
-            if may_appear and self._can_read(owner, writers):
+            if may_appear and not self._refuse_if_lost(owner, writers):
                 node = recording.call_helper(hasattr, owner, name)
                 recording.read_attributes(node, writers)
                 recording.decide(
@@ -204,15 +204,15 @@ class Attributes:
             self._early_reads.append((owner, name, node))
         return MISSING
 
-    def _can_read(self, owner: Any, writers: Writers, *holders: Any) -> bool:
-        """Tell whether the part's copy of an owner gets these writes. If not, add a problem."""
+    def _refuse_if_lost(self, owner: Any, writers: Writers, *holders: Any) -> bool:
+        """Add a problem if the part's copies would miss these writes, and tell whether it did."""
         shared = self._shared
-        # The part passes its helpers a stand-in for an opened module. A submodule does not get it.
+        # The part passes its helpers a copy of an opened module. A submodule does not get it.
         paths = [x for node, x in writers.items() if node.op == "call_module"]
         if paths and shared.is_opened(owner):
             self._recording.problem(f"reads {paths[0]}, which a submodule sets", is_kept=True)
-            return False
-        return shared.can_copy(owner, *holders)
+            return True
+        return shared.refuse_if_outside(owner, *holders)
 
     def _read_mode(self, module: nn.Module, is_training: bool) -> Any:
         """Add a node for a module's `training` flag, unless it is one that `modes.py` follows."""

@@ -1,13 +1,14 @@
-"""Find what a function may read and write, on every branch, from its bytecode.
+"""Find what a function may read and write from its bytecode.
 
-A recording shows only the branches that ran. This finds the writes on the others too:
+A recording shows only the branches that ran. This finds writes on the others too:
 
     if x.size(1) > 50:
         self.gain = 2               # assigns `gain`
         self.table["gain"] = 2      # changes `table`
 
-Bytecode has names and no objects, so the answer errs on the side of more writes. It never gives a
-part a value. It only makes the part read or assert a value that would otherwise be a constant.
+Bytecode has names and no objects. So this may report a write that never happens, and may miss one
+to an object that a call has returned. Its findings only decide which values a part reads or asserts
+at run time, where it would otherwise hold a constant.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType
 
 SETTING_METHODS = frozenset({"__setattr__", "register_buffer", "register_parameter"})
@@ -25,6 +27,8 @@ SETTING_FUNCTIONS = ("setattr", "delattr")
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
 _KEY_COUNTS = {"ATTR": 0, "SUBSCR": 1, "SLICE": 2}  # on the stack, above the object stored to
 _FILLING = ("append", "extend", "add", "update", "clear")
+_PICKING = ("get", "setdefault", "pop", "getattr")  # These return a part of what they are given.
+_BUILDING = ("BUILD_LIST", "BUILD_MAP", "BUILD_SET", "BUILD_TUPLE", "LIST_EXTEND")
 _NAMING = frozenset({*dis.hasname, *dis.haslocal, *dis.hasfree})
 
 
@@ -73,7 +77,12 @@ class Bytecode:
             if not self._is_first_parameter(at - 1):
                 self.own_names -= {step.argval}
             if step.argval in _FILLING:
-                self._only_filled.add(at - 1)
+                rest = self._steps[at + 1 + len(list(self._arguments(at))) :]
+                is_dropped = (
+                    next((x.opname for x in rest if "CALL" not in x.opname), "") == "POP_TOP"
+                )
+                if is_dropped or step.argval == "append":  # Others may return something.
+                    self._only_filled.add(at - 1)
 
     def _note_variable(self, at: int) -> None:
         """Note where the value comes from that the instruction at `at` puts into a variable."""
@@ -82,10 +91,15 @@ class Bytecode:
             start -= 1
         if self._steps[start].opname == "FOR_ITER":
             # A comprehension may be a function of its own, which is passed its iterable as `.0`.
-            loops = [n for n, step in enumerate(self._steps[:at]) if step.opname == "GET_ITER"]
+            pairs = enumerate(pairwise(self._steps[:at]), 1)
+            loops = [n for n, (a, b) in pairs if b.opname == "GET_ITER" and a.opname != "SWAP"]
             loops = loops if ".0" in _names_in([self._steps[start - 1]]) else loops[-1:]
             value = [step for loop in loops for step in self._operands(loop, 1)]
-        elif any(each.opname.startswith("CALL") for each in value):
+        elif _is_in_place(self._steps[at - 1]):
+            if self._steps[at - 2].opname.startswith(_BUILDING):  # as in `a += [b]`
+                self.stored_to.add(self._steps[at].argval)
+            return
+        elif any("CALL" in x.opname for x in value) and not {*_PICKING} & {*_names_in(value)}:
             return
         self._sources[self._steps[at].argval].update(_names_in(value))
 
@@ -118,7 +132,7 @@ class Bytecode:
         found = self.stored_to | self.objects_of(methods) | self._arguments_of(functions)
         return self._with_sources(found | self._first_arguments_of(SETTING_FUNCTIONS))
 
-    def set_freely(self) -> set[str]:
+    def gets_any_attribute(self) -> set[str]:
         """Return the names of the objects that get attributes in other ways than by `a.b = c`."""
         found = self.objects_of(SETTING_METHODS) | self._first_arguments_of(SETTING_FUNCTIONS)
         if not self.changed(_FILLING, ()).isdisjoint(("vars", "__dict__")):
@@ -156,10 +170,15 @@ class Bytecode:
     def _operands(self, end: int, count: int) -> Sequence[dis.Instruction]:
         """Return the instructions that compute the top `count` values on the stack at `end`."""
         start = end
-        while count > 0 and start > 0:
+        while start > 0 and (count > 0 or self._ends_an_arm(start - 1, end)):
             start -= 1
             count -= _effect(self._steps[start])
         return self._steps[start:end]
+
+    def _ends_an_arm(self, at: int, end: int) -> bool:
+        """Tell whether an instruction ends the `a` of an `a if b else c` before `end`."""
+        step = self._steps[at]
+        return step.opname == "JUMP_FORWARD" and step.argval <= self._steps[end].offset
 
     def _arguments(self, at: int) -> Iterator[tuple[int, dis.Instruction]]:
         """Yield the instructions between a function's load and its call, with the stack's depth."""
@@ -186,6 +205,13 @@ def _effect(step: dis.Instruction) -> int:
     if step.opname == "JUMP_FORWARD":  # Only one of the values in `a if b else c` stays.
         return -1
     return dis.stack_effect(step.opcode, step.arg, jump=False)
+
+
+def _is_in_place(step: dis.Instruction) -> bool:
+    return step.opname.startswith("INPLACE") or (step.opname, step.argrepr[-1:]) == (
+        "BINARY_OP",
+        "=",
+    )
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -240,8 +240,9 @@ def _is_otherwise_unused(node: fx.Node) -> bool:
 
 
 def _matters_if_empty(container: Any, rehearse: Callable[[Any], Any] | None) -> bool:
+    """Tell whether the code may record another graph if a container is empty."""
     found = rehearse(type(container)()) if rehearse else Unfollowable()
-    return found != [] and not isinstance(found, LookupError | ValueError)  # from unpacking it
+    return found != [] and not isinstance(found, LookupError | ValueError)  # It cannot be empty.
 
 
 def _other_answers(value: Any) -> list[Any]:

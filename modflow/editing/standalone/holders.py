@@ -8,17 +8,20 @@ from __future__ import annotations
 
 import enum
 from argparse import Namespace
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from modflow.editing.stores import is_library
 from modflow.tracing import nested, torch_compat
 
-CONTAINERS = (dict, list, set, deque)
+CONTAINERS = (dict, list, set, deque)  # with their subclasses
+DICTS = (dict, OrderedDict, defaultdict)  # These and the next can be made anew with other items.
+SEQUENCES = (tuple, list, torch.Size)
 # What every module has. A module's mode counts as one of its own attributes.
 PLUMBING = frozenset({*dir(nn.Module())}) - {"training"}
 MISSING = object()
@@ -39,8 +42,8 @@ def can_be_watched(value: Any) -> bool:
     return not type(value).__flags__ & _IMMUTABLE_TYPE and is_a_holder(value)
 
 
-def is_watched_whole(value: Any) -> bool:
-    """Tell whether that shows every read of a holder. It does not show those of a dict's items."""
+def are_all_reads_seen(value: Any) -> bool:
+    """Tell whether intercepting attributes sees all reads of a value. It misses `table[key]`."""
     return can_be_watched(value) and not isinstance(value, CONTAINERS)
 
 

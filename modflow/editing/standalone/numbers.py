@@ -18,7 +18,6 @@ import builtins
 import math
 import operator
 import types
-from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from functools import partial
 from numbers import Real
@@ -28,10 +27,9 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
+from modflow.editing.standalone.holders import DICTS, SEQUENCES
 from modflow.tracing.recording import call_site
 from modflow.undo import UndoLog
-
-DICTS = (dict, OrderedDict, defaultdict)
 
 
 class Follower(Protocol):
@@ -145,7 +143,7 @@ def plain(value: Any) -> Any:
         return value.value
     if kind is slice:
         return slice(*plain((value.start, value.stop, value.step)))
-    if kind not in (tuple, list, torch.Size, *DICTS):
+    if kind not in (*SEQUENCES, *DICTS):
         return value
     before = list(value.values() if kind in DICTS else value)
     items = list(map(plain, before))

@@ -29,7 +29,8 @@ from modflow.editing.standalone import numbers
 from modflow.editing.standalone.arguments import Passed
 from modflow.editing.standalone.attributes import Attributes
 from modflow.editing.standalone.graph import origin_of, passed_on, placeholder_name
-from modflow.editing.standalone.numbers import DICTS, is_symbolic, plain
+from modflow.editing.standalone.holders import DICTS
+from modflow.editing.standalone.numbers import is_symbolic, plain
 from modflow.editing.standalone.plan import Helper, Plan, has_a_module, users_frames
 from modflow.editing.standalone.recording import ON_VALUES, Known, Recording
 from modflow.editing.standalone.rehearsals import Executor

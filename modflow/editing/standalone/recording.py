@@ -24,7 +24,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from modflow.editing.standalone.graph import Origin, PartGraph, origin_of
-from modflow.editing.standalone.holders import contents
+from modflow.editing.standalone.holders import SEQUENCES, contents
 from modflow.editing.standalone.numbers import (
     Symbolic,
     SymbolicFloat,
@@ -41,7 +41,6 @@ from modflow.tracing.recording import call_site
 ON_A_SIZE, ON_VALUES = "depends on a size", "depends on a tensor's values"
 ALL_LINES = "*"  # in `Plan.fixed_lines`
 
-SEQUENCES = (tuple, list, torch.Size)
 UNCHANGING = (type, enum.Enum, range, frozenset, bytes, torch.finfo, torch.iinfo)
 
 
@@ -166,8 +165,6 @@ class Recording(PartGraph):
             return value
         if is_symbolic(value):
             return value.source
-        if kind is fx.Node:  # from `call_helper`
-            return value
         if isinstance(value, np.generic):
             return value.item()
         if (node := self.node_of(value)) is not None:
@@ -185,7 +182,7 @@ class Recording(PartGraph):
     def reference(self, holder: Any) -> fx.Node:
         """Return a node that gives this very list or dict, where `argument` would describe one."""
         if id(holder) in self.known.objects:
-            return self.hold(holder)
+            return self.get_attr(holder)
         return self._nodes[id(holder)][1] if self.is_bound(holder) else self._object(holder)
 
     def node_of(self, value: Any) -> fx.Node | None:
@@ -231,10 +228,10 @@ class Recording(PartGraph):
 
     def _constant(self, value: Any, held: Any = None) -> fx.Node:
         """Return the `get_attr` node for something that is the same in every call."""
-        self.bind(value, node := self.hold(value, held))
+        self.bind(value, node := self.get_attr(value, held))
         return node
 
-    def hold(self, value: Any, held: Any = None) -> fx.Node:
+    def get_attr(self, value: Any, held: Any = None) -> fx.Node:
         """Add a `get_attr` node for a value. If `held` is given, the part holds that instead."""
         target = self.known.paths.get(id(value)) if held is None else None
         if not target:

@@ -20,12 +20,14 @@ from torch import Tensor, fx, nn
 from modflow.editing.standalone.graph import origin_of
 from modflow.editing.standalone.holders import (
     CONTAINERS,
+    DICTS,
+    SEQUENCES,
+    are_all_reads_seen,
     can_be_watched,
     contents,
-    is_watched_whole,
 )
-from modflow.editing.standalone.numbers import DICTS, is_symbolic, plain, with_items
-from modflow.editing.standalone.recording import SEQUENCES, UNCHANGING, Recording, items_of
+from modflow.editing.standalone.numbers import is_symbolic, plain, with_items
+from modflow.editing.standalone.recording import UNCHANGING, Recording, items_of
 from modflow.editing.standalone.rehearsals import Executor
 from modflow.tracing import nested
 from modflow.tracing.recording import call_site
@@ -62,7 +64,7 @@ class Results:
             value = self._track_items(value, node, rebinds=rebinds)
         elif isinstance(value, tuple):  # such as the result of `max`
             value = type(value)(self._track_items(tuple(value), node, rebinds=rebinds))
-        elif self._is_a_choice(value):
+        elif self._is_comparable(value):
             recording.note_trouble()
             self.require_same(value, node, f"depends on getting the same {type(value).__name__}")
             return value
@@ -99,19 +101,23 @@ class Results:
         return self.track(len(value), count)
 
     def require_same(self, value: Any, node: fx.Node, what: str) -> None:
-        """Assert that a node gives what is in a value now, apart from new tensors and objects."""
+        """Assert that a node gives what is in a value now.
+
+        Nothing is asserted of a new tensor or object, or of a value of an unknown built-in class.
+        """
         recording = self._recording
         origin = recording.here()
-        if isinstance(value, Tensor) or is_watched_whole(value):
+        if isinstance(value, Tensor) or are_all_reads_seen(value):
             if id(value) in self._known.objects:
                 is_same = recording.call(origin, operator.is_, node, recording.argument(value))
                 recording.require(origin, is_same, what)
         elif isinstance(value, set):
-            recording.require_equal(origin, node, recording.hold(value.copy()), what)
-        elif type(value) in nested.LITERALS or is_symbolic(value) or self._is_a_choice(value):
+            recording.require_equal(origin, node, recording.get_attr(value.copy()), what)
+        elif type(value) in nested.LITERALS or is_symbolic(value) or self._is_comparable(value):
             recording.require_equal(origin, node, recording.argument(value), what)
         elif isinstance(value, SimpleNamespace):
-            self.require_same(vars(value), recording.call_helper(vars, node), what)
+            origin_of(attributes := recording.call(origin, vars, node)).is_helper = True
+            self.require_same(vars(value), attributes, what)
         elif isinstance(value, (*CONTAINERS, tuple)):
             origin_of(self._require_same_keys(value, node)).is_kept = True
             for key, item in contents(value).items():
@@ -150,18 +156,18 @@ class Results:
         self.track_tensors(value, node, rebinds=rebinds)
 
     def _only_for_passing_on(self, function: Any) -> Any:
-        """Return a stand-in for a function that a call has made, whose closure may hold sizes."""
+        """Return a wrapper for a function that a call has made, whose closure may hold sizes."""
 
         @wraps(function)
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
             if not self._recording.is_paused:
                 self._recording.problem("calls a function that another call has made", is_kept=True)
             return function(*args, **kwargs)
 
-        return stand_in
+        return wrapper
 
-    def _is_a_choice(self, value: Any) -> bool:
-        """Tell whether a value selects what the code does, as an enum or a function may."""
+    def _is_comparable(self, value: Any) -> bool:
+        """Tell whether `==` can assert a value as a whole, as for an enum or a function."""
         if isinstance(value, set | frozenset):
             return all(type(each) in nested.LITERALS for each in value)
         if isinstance(value, FunctionType | BuiltinFunctionType):

@@ -1,14 +1,17 @@
 """Keep account of who may write the Python state that the opened code and the whole calls share.
 
-That state is the attributes of modules, the contents of holders, and global or closure variables.
-A write counts if the run shows it, or if `access.py` finds it on any branch of a call's code.
+That state is the attributes of modules, the contents of holders (see `holders.py`), and variables:
+globals, closure variables and class attributes. A write counts if the run shows it, or if
+`access.py` finds it in a call's code.
 
     who may write     who reads         what the graph gets
     a whole call      the opened code   a node that reads the value; see `attributes.py`
     a whole call      a whole call      the writer stays in the part, and a tail cannot skip it
-    the opened code   a whole call      a `setattr` node for a module, and otherwise a problem
+    the opened code   a whole call      a `setattr` node for a module's attribute
 
-A write after a read counts too, since the part's next call will see it.
+All else is a problem, which refuses the part: the opened code's write into a holder, and a variable
+or an opened module's attribute that it shares with a submodule. A write after a read counts too,
+since the part's next call will see it.
 """
 
 from __future__ import annotations
@@ -21,15 +24,15 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
-from modflow.editing.standalone.access import Access, Found, Variable
+from modflow.editing.standalone.access import ANYTHING, Access, Found, Names, Variable
 from modflow.editing.standalone.graph import origin_of
 from modflow.editing.standalone.holders import (
     CONTAINERS,
     MISSING,
     PLUMBING,
+    are_all_reads_seen,
     changed_keys,
     contents,
-    is_watched_whole,
 )
 from modflow.editing.standalone.numbers import plain
 from modflow.editing.standalone.recording import Recording
@@ -45,11 +48,12 @@ class Write(NamedTuple):
     """A node that may change an owner."""
 
     node: fx.Node
-    names: frozenset[str] | None  # of attributes; None stands for anything in the owner
+    names: Names
     is_certain: bool = False  # It always happens, so that earlier writes do not matter.
+    is_unlikely: bool = False  # It only uses a container; see `Access.uses_own_container`.
 
 
-class Held(NamedTuple):
+class Tracked(NamedTuple):
     """A holder that the opened code has."""
 
     holder: Any
@@ -92,7 +96,7 @@ class SharedState:
         self.assigned: set[tuple[int, str]] = set()
         self._writes: dict[int, list[Write]] = defaultdict(list)  # by the owner's id
         self._modules = {id(each): contents(each) for each in walk(known.model)}  # as last seen
-        self._held: dict[int, Held] = {}  # by id
+        self._tracked: dict[int, Tracked] = {}  # by id
         self._names: dict[int, str] = {}  # of holders, for messages
         self._outside = set[int]()  # the holders behind a global, a closure or a class
         self._variable_writers: dict[Variable, list[fx.Node]] = defaultdict(list)
@@ -101,54 +105,50 @@ class SharedState:
     def is_opened(self, module: Any) -> bool:
         return id(module) in self._plan.opened
 
-    def can_copy(self, *owners: Any) -> bool:
-        """Tell whether a part can have its own copies of these owners. If not, add a problem."""
+    def refuse_if_outside(self, *owners: Any) -> bool:
+        """Add a problem if a part cannot have its own copy of an owner, and tell whether it did."""
         outside = [x for x in owners if id(x) in self._outside and id(x) not in self._modules]
-        for each in outside[:1]:
-            clause = (
-                f"shares {self.path(each)}, from outside the model, with a call that changes it"
-            )
-            self.recording.problem(clause, is_kept=True)
-        return not outside
+        if outside:
+            shared = f"{self.path(outside[0])}, from outside the model,"
+            self.recording.problem(f"shares {shared} with a call that may change it", is_kept=True)
+        return bool(outside)
 
     def path(self, owner: Any, name: str | None = None) -> str:
         """Return how a message names an owner, or one of its attributes."""
         path = self._known.paths.get(id(owner), self._names.get(id(owner), type(owner).__name__))
         return f"{path}.{name}".lstrip(".") if name else path
 
-    def hold(self, holder: Any, path: str, original: Any = None) -> None:
+    def track_contents(self, holder: Any, path: str, original: Any = None) -> None:
         """Note that the opened code has a holder, or a copy of `original`, and may change it."""
-        if id(holder) not in self._held:
+        if id(holder) not in self._tracked:
             original = holder if original is None else original
-            self._held[id(holder)] = Held(holder, contents(holder), original, path)
+            self._tracked[id(holder)] = Tracked(holder, contents(holder), original, path)
             self._names[id(original)] = path
 
-    def forget_changes(self, holder: Any) -> None:
+    def accept_changes(self, holder: Any) -> None:
         """Take the opened code's changes to a holder as made in the graph too."""
         self.assigned -= {each for each in self.assigned if each[0] == id(holder)}
         self._writes[id(holder)][:] = [
             x for x in self._writes[id(holder)] if not origin_of(x.node).problem
         ]
-        if id(holder) in self._held:
-            self._held[id(holder)] = self._held[id(holder)]._replace(seen=contents(holder))
+        if id(holder) in self._tracked:
+            self._tracked[id(holder)] = self._tracked[id(holder)]._replace(seen=contents(holder))
 
-    def forget_writes(self, owner: Any) -> None:
+    def clear_writers(self, owner: Any) -> None:
+        """Start afresh for an object that a node has given, as at a tail's cut."""
         self._writes.pop(id(owner), None)
 
-    def writers_of(self, owner: Any, name: str | None = None, *, by_name: bool = False) -> Writers:
-        """Return the nodes that may have written an attribute, or anything in a holder.
+    def writers_of(self, owner: Any, name: str | None = None) -> Writers:
+        """Return the nodes that may have written an attribute, or anything in a holder."""
+        return {each.node: self.path(owner, name) for each in self.writes_to(owner, name)}
 
-        Args:
-            by_name: Whether to leave out those that may have written just any attribute.
-        """
-        found = {}
-        for node, names, is_certain in reversed(self._writes.get(id(owner), ())):
-            is_named = names is not None and (name is None or name in names)
-            if is_named or (names is None and not by_name):
-                found[node] = self.path(owner, name)
-                if is_certain:
-                    break
-        return found
+    def writes_to(self, owner: Any, name: str | None) -> Iterator[Write]:
+        """Yield the writes behind `writers_of`, the latest first."""
+        for write in reversed(self._writes.get(id(owner), ())):
+            if write.names is ANYTHING or name is None or name in write.names:
+                yield write
+                if write.is_certain:
+                    return
 
     # Whole calls
 
@@ -160,57 +160,72 @@ class SharedState:
             self._names.setdefault(id(value), name)
         self._outside |= {id(each.value) for each in access.owners if each.is_outside}
         writers = self._writers_for(called, access)
-        owners = [*(each.value for each in access.owners), *(x.holder for x in self._held.values())]
+        owners = [
+            *(each.value for each in access.owners),
+            *(x.holder for x in self._tracked.values()),
+        ]
         return WholeCall(called, access, passed, writers, {id(x): (x, contents(x)) for x in owners})
 
     def after_call(self, call: WholeCall, node: fx.Node) -> set[int]:
         """Tie a call's node to the writers of what it reads. Returns the owners it may change."""
         self._calls.append((node, call))
         for (key, _), writers in call.writers.items():
-            if self._lasts(key) or key in call.passed:
+            if self._exists_before_the_run(key) or key in call.passed:
                 self.recording.read_attributes(node, writers)
             else:  # A tail may skip these, as it skips the layers that fill a key-value cache.
                 origin_of(node).after += writers
         self._note_variables(call.access, node)
-        written = self._seen_writes(call)
-        for found in call.access.owners:
-            names, seen = call.access.may_assign(found), written.get(id(found.value), frozenset())
-            written[id(found.value)] = None if names is None or seen is None else names | seen
-        written = {key: names for key, names in written.items() if names is None or names}
-        for key, names in written.items():
+        writes = self._possible_writes(call, node)
+        for key, write in writes.items():
             owner, before = call.before[key]
-            self._writes[key].append(Write(node, names))
+            self._writes[key].append(write)
             if key in self._modules:
                 self._take_as_seen(owner, changed_keys(owner, before))
-            if key in self._held:
-                self._held[key] = self._held[key]._replace(seen=contents(owner))
-            if any(each.original is owner for each in self._held.values()):
-                self._keep_as_it_is(owner, node, names)
-        return set(written)
+            if key in self._tracked:
+                self._tracked[key] = self._tracked[key]._replace(seen=contents(owner))
+            if any(each.original is owner for each in self._tracked.values()):
+                self._assert_contents(owner, write)
+        return {key for key, write in writes.items() if not write.is_unlikely}
 
     def finish(self) -> None:
         """Tie each whole call to the later writes, which it sees when the part is called again."""
         for node, call in self._calls:
+            for variable in call.access.variables:
+                others = (x for x in self._variable_writers[variable] if x.target != node.target)
+                self.recording.read_attributes(node, dict.fromkeys(others, variable[1]))
             for key, writers in self._writers_for(call.called, call.access).items():
-                if self._lasts(key[0]) and not any(
-                    each.target is setattr for each in call.writers.get(key, ())
-                ):
+                # An assignment just before the call overwrites what the previous call has left.
+                is_reset = any(each.target is setattr for each in call.writers.get(key, ()))
+                if self._exists_before_the_run(key[0]) and not is_reset:
                     self.recording.read_attributes(node, writers)
+
+    def _possible_writes(self, call: WholeCall, node: fx.Node) -> dict[int, Write]:
+        """Return what a call has written, or might on another branch, by the owner's id."""
+        writes = {key: Write(node, names) for key, names in self._seen_writes(call).items()}
+        for found in call.access.owners:
+            names, key = call.access.may_assign(found), id(found.value)
+            other = writes[key].names if key in writes else frozenset()
+            if names is ANYTHING or other is ANYTHING:
+                writes[key] = Write(node, ANYTHING)
+            elif names:
+                writes[key] = Write(node, names | other)
+        for found in filter(call.access.uses_own_container, call.access.owners):
+            writes.setdefault(id(found.value), Write(node, ANYTHING, is_unlikely=True))
+        return writes
 
     def _may_run(self, called: Any, passed: set[int], module: nn.Module) -> bool:
         """Tell whether a whole call may run a module that it can get at.
 
-        A helper gets an opened module as a stand-in without weights, whose layers cannot run.
+        A helper gets an opened module as a copy without weights, whose layers cannot run.
         """
-        is_stood_in = not isinstance(called, nn.Module) and not passed.isdisjoint(self._plan.opened)
-        return not self.is_opened(module) and (id(module) in passed or not is_stood_in)
+        has_a_copy = not isinstance(called, nn.Module) and not passed.isdisjoint(self._plan.opened)
+        return not self.is_opened(module) and (id(module) in passed or not has_a_copy)
 
-    def _lasts(self, key: int) -> bool:
-        """Tell whether the owner with this id is there before the model is called."""
-        return key in self._modules or key in self._known.objects
+    def _exists_before_the_run(self, owner_id: int) -> bool:
+        return owner_id in self._modules or owner_id in self._known.objects
 
-    def _seen_writes(self, call: WholeCall) -> dict[int, frozenset[str] | None]:
-        """Return the names that a call has changed in each owner, or None for a container."""
+    def _seen_writes(self, call: WholeCall) -> dict[int, Names]:
+        """Return what a call has changed in each owner. A rehearsal makes those changes here."""
         changes = {key: changed_keys(*pair) for key, pair in call.before.items()}
         in_modules = [
             (key, name, vars(owner)[name])
@@ -224,25 +239,22 @@ class SharedState:
                 vars(call.before[key][0])[name] = value
                 changes[key].add(name)
         return {
-            key: None if isinstance(call.before[key][0], CONTAINERS) else frozenset(names)
+            key: ANYTHING if isinstance(call.before[key][0], CONTAINERS) else frozenset(names)
             for key, names in changes.items()
             if names
         }
 
-    def _keep_as_it_is(self, holder: Any, writer: fx.Node, names: frozenset[str] | None) -> None:
-        """Assert the contents of a holder that the opened code may go on to read unseen."""
+    def _assert_contents(self, holder: Any, write: Write) -> None:
+        """Assert what a call leaves in a holder that the opened code may go on to read unseen."""
         recording, path = self.recording, self.path(holder)
-        is_named = names is None or not names.isdisjoint(self.opened.names)
-        if is_named and not is_watched_whole(holder) and self.can_copy(holder):
+        may_read = write.names is ANYTHING or not write.names.isdisjoint(self.opened.names)
+        if may_read and not are_all_reads_seen(holder) and not self.refuse_if_outside(holder):
             node = recording.reference(holder)
-            recording.read_attributes(node, {writer: path})
+            recording.read_attributes(node, {} if write.is_unlikely else {write.node: path})
             self.results.require_same(holder, node, f"depends on what a call leaves in {path}")
 
     def _note_variables(self, access: Access, node: fx.Node) -> None:
         recording, opened = self.recording, self.opened
-        for variable in access.variables:
-            writers = (x for x in self._variable_writers[variable] if x.target != node.target)
-            recording.read_attributes(node, dict.fromkeys(writers, variable[1]))
         for variable in access.assigned_variables:
             self._variable_writers[variable].append(node)
         for _, name in access.variables & opened.assigned_variables:
@@ -261,11 +273,11 @@ class SharedState:
             if id(owner) in self._modules:
                 self.note_assignments(owner, access.names if self.is_opened(owner) else None)
             for name in self._names_to_read(each, access) if id(owner) in self._writes else ():
+                at, writes = self.path(owner, name), self.writes_to(owner, name)
                 writers = {
-                    x: at for x, at in self.writers_of(owner, name).items() if x.target != path
+                    x.node: at for x in writes if x.node.target != path and not x.is_unlikely
                 }
                 if writers and self.is_opened(owner) and isinstance(called, nn.Module):
-                    at = self.path(owner, name)
                     writers = {self.recording.problem(f"sets {at}, which {path} reads"): at}
                 found[id(owner), name] = writers
         return found
@@ -307,11 +319,11 @@ class SharedState:
 
     def note_changed_holders(self) -> None:
         """Add a problem for each holder that the opened code has changed, in case it is read."""
-        for key, (holder, seen, original, path) in self._held.items():
+        for key, (holder, seen, original, path) in self._tracked.items():
             assigned = {each for each in self.assigned if each[0] == key}
             if changed := changed_keys(holder, seen) | {name for _, name in assigned}:
                 self.assigned -= assigned
-                self._held[key] = Held(holder, contents(holder), original, path)
+                self._tracked[key] = Tracked(holder, contents(holder), original, path)
                 clause = f"follows a change to {path}, which a call reads"
                 write = Write(self.recording.problem(clause), frozenset(changed), is_certain=True)
                 self._writes[id(original)].append(write)
