@@ -4,6 +4,7 @@ import copy
 import math
 import random
 from collections import namedtuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -179,8 +180,8 @@ def test_another_branch_fails_an_assertion(op, other_call):
 
 
 def counting(m, y):
-    m.steps += 1
-    return -y if m.steps > 1000 else y
+    m.counts["steps"] += 1
+    return -y if m.counts["steps"] > 1000 else y
 
 
 def averaging(m, y):
@@ -199,14 +200,14 @@ REFUSED = {
     "memory": (lambda m, y: y * y.detach().numpy().max(), r"\.py:\d+ hands a tensor's memory"),
     "random": (lambda m, y: y * random.choice([1, 1]), "a random draw outside torch"),
     "generator": (lambda m, y: y * (m.draws.random() < 2), "a random draw outside torch"),
-    "counter": (counting, "changes its attribute steps"),
+    "counter": (counting, "changes its attribute counts"),
     "state": (averaging, "another result than the model"),
 }
 
 
 @pytest.mark.parametrize(("op", "cause"), REFUSED.values(), ids=REFUSED)
 def test_a_refusal_names_the_cause_and_a_cut_that_works(op, cause):
-    model = between(op, steps=0, draws=np.random.default_rng(0), mean=torch.zeros(()))
+    model = between(op, counts={"steps": 0}, draws=np.random.default_rng(0), mean=torch.zeros(()))
     with pytest.raises(ModflowError, match=cause) as caught:
         standalone(model)
     assert "Cut at 'b' instead" in str(caught.value)
@@ -262,6 +263,34 @@ def test_a_tail_does_not_take_a_padded_size_or_a_cast_dtype_for_the_inputs():
 def test_a_tail_does_not_take_a_cropped_length_for_the_inputs():
     model, x = large(lambda m, x: m.c(m.a(x[:, -512:]) / x.size(1))), torch.randn(1, 600, 4)
     assert_close(standalone(model, "c", "a")(hooked(model, "a", (x,)), x), model(x))
+
+
+class Masks(nn.Module):
+    """Makes a square mask for its input, unless that would take much memory."""
+
+    note = staticmethod(lambda size, is_real: None)
+
+    def __init__(self, make):
+        super().__init__()
+        self.make = make
+
+    def forward(self, x):
+        is_real = not self.make(1).is_meta
+        self.note(x.size(1), is_real)
+        assert not is_real or x.size(1) < 2000
+        return self.make(x.size(1)).to(x.device) @ x
+
+
+@pytest.mark.parametrize(
+    "make", [lambda n: torch.ones(n, n), lambda n: torch.from_numpy(np.ones((n, n), "f"))]
+)
+def test_a_tail_is_not_tried_on_an_input_that_takes_much_memory(make):
+    model, x = large(lambda m, x: m.c(m.b(m.masks(x))), masks=Masks(make)), torch.randn(3, 5, 4)
+    with mock.patch.object(Masks, "note") as note:
+        tail = standalone(model, "c", "b")
+    assert 1000 < max(size for (size, _), _ in note.call_args_list)
+    assert max(size for (size, is_real), _ in note.call_args_list if is_real) < 2000
+    assert_close(tail(hooked(model, "b", (x,))), model(x))
 
 
 class Quantizer(nn.Module):

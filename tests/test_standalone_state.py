@@ -1,6 +1,8 @@
 """A standalone part heeds the state that its submodules share, on branches that never ran too."""
 
 import copy
+from argparse import Namespace
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -344,7 +346,14 @@ def gain_in(context):
 
 
 @pytest.mark.parametrize(
-    "make", [lambda x: {"gain": 1, "n": x.size(1)}, lambda x: State(), lambda x: Context()]
+    "make",
+    [
+        lambda x: {"gain": 1, "n": x.size(1)},
+        lambda x: defaultdict(int, gain=1),
+        lambda x: State(),
+        lambda x: Context(),
+        lambda x: Namespace(gain=1),
+    ],
 )
 def test_an_argument_that_a_call_may_change_is_followed(make):
     def body(m, x):
@@ -355,6 +364,134 @@ def test_an_argument_that_a_call_may_change_is_followed(make):
     assert_same(saved_and_loaded(standalone(model)), model)
     with pytest.raises(ModflowError, match="which a call that the tail skips may set"):
         standalone(model, "fills")
+
+
+def test_a_namespace_that_a_call_may_change_is_asserted():
+    def body(m, x):
+        return m.c(m.fills(x, context := SimpleNamespace(gain=1)) * context.gain)
+
+    part = standalone(model := large(body, fills=Fills(4, 4)))
+    assert_same(part, model, [SHORT])
+    with pytest.raises(AssertionError, match=ADVICE):
+        part(torch.randn(LONG))
+
+
+class Edits(nn.Linear):
+    """Changes its buffer and its further arguments, but only for a long input."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.scale = nn.Buffer(torch.ones(()))
+
+    def forward(self, x, mask, options, queue=None):
+        if x.size(1) > 50:
+            self.scale.fill_(2)
+            mask[0] = 0
+            options["inner"]["gain"] = 2
+        if x.size(1) > 50 and queue is not None:
+            queue.append(2)
+        return super().forward(x)
+
+
+EDITED = {
+    "buffer": lambda m, mask, options: m.edits.scale,
+    "tensor": lambda m, mask, options: mask,
+    "inner dict": lambda m, mask, options: options["inner"]["gain"],
+}
+
+
+@pytest.mark.parametrize("read", EDITED.values(), ids=EDITED)
+def test_an_untraced_write_in_place_is_followed_by_a_head_and_refused_by_a_tail(read):
+    def body(m, x):
+        mask, options = torch.ones(4), {"inner": {"gain": 1}}
+        return m.c(m.b(m.edits(x, mask, options)) * read(m, mask, options))
+
+    assert_same(saved_and_loaded(standalone(model := large(body, edits=Edits()))), model)
+    with pytest.raises(ModflowError, match=r"which a call that the tail skips may set\. Instead"):
+        standalone(large(body, edits=Edits()), "b")
+
+
+def test_an_argument_that_the_graph_cannot_make_anew_is_refused_if_it_may_change():
+    def body(m, x):
+        return m.c(m.edits(x, torch.ones(4), {"inner": {}}, deque()))
+
+    with pytest.raises(ModflowError, match="passes on a deque that the call may change"):
+        standalone(large(body, edits=Edits()))
+
+
+def running_maximum(m, x):
+    m.longest = max(m.longest, x.size(1))
+    return m.c(x / m.longest)
+
+
+def annealing(m, x):
+    m.longest *= 0.5
+    return m.c(x / m.longest)
+
+
+@pytest.mark.parametrize("body", [running_maximum, annealing])
+def test_a_number_that_the_code_around_the_cut_keeps_between_calls_is_followed(body):
+    model = large(lambda m, x: body(m, x), longest=32)
+    assert_same(standalone(model), model)
+
+
+def remembering(m, x):
+    y = m.c(x if m.memory is None else x + m.memory)
+    m.memory = y.detach().mean()
+    return y
+
+
+def annealing_slowly(m, x):
+    y = m.c(x / m.temperature)
+    m.temperature *= 0.999999
+    return y
+
+
+def restoring(m, x):
+    y, m.reads.steps = m.reads(x), 3
+    y, m.reads.steps = m.c(m.reads(y)), 0
+    return y
+
+
+@pytest.mark.parametrize("body", [remembering, annealing_slowly, restoring])
+def test_state_that_changes_after_the_last_output_is_refused(body):
+    with pytest.raises(ModflowError, match="after the part's last output, the model changes"):
+        standalone(large(body, memory=None, temperature=1.0, reads=Reads()))
+
+
+def test_a_counter_after_the_last_output_does_no_harm():
+    def body(m, x):
+        y = m.c(x)
+        m.calls += 1
+        return y
+
+    assert_same(standalone(model := large(body, calls=0)), model)
+
+
+def test_a_branch_that_only_the_first_call_takes_is_refused():
+    def body(m, x):
+        if m.is_ready.item() == 0:
+            m.is_ready.fill_(1)
+            x = x - x.mean()
+        return m.c(x)
+
+    with pytest.raises(ModflowError, match="which its first call changes"):
+        standalone(large(body, is_ready=nn.Buffer(torch.zeros(()))))
+
+
+class Positions(nn.Module):
+    cache = torch.zeros(0, 1)
+
+    def forward(self, x):
+        if len(Positions.cache) < x.size(1):
+            Positions.cache = torch.arange(x.size(1), device=x.device)[:, None]
+        return x + Positions.cache[: x.size(1)]
+
+
+def test_a_cache_in_a_class_does_not_hinder_a_tail():
+    model = large(lambda m, x: m.c(m.b(m.positions(x))), positions=Positions())
+    x, tail = torch.randn(LONG), standalone(model, "b")
+    assert_close(tail(model.b(model.positions(x))), model(x))
 
 
 def test_a_change_to_an_object_that_is_then_passed_on_is_refused():
@@ -389,3 +526,8 @@ def test_the_classes_of_watched_objects_are_left_as_they_were():
     assert (dict(vars(State)), dict(vars(nn.Module))) == before
     assert "__getattribute__" not in {*vars(State), *vars(nn.Module)}
     assert "len" not in globals()
+
+
+def test_a_part_that_ends_where_the_model_does_keeps_its_last_assignment():
+    model = large(lambda m, x: restoring(m, x), reads=Reads())
+    assert_same(modflow.trace(model, SHORT).extract("<output>", standalone=True), model)

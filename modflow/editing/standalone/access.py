@@ -87,6 +87,7 @@ class Access:
         self.runs, self._without = runs, without
         self._in_running_modules = set[str]()  # the names of their attributes
         self._assigned_to_holders = set[str]()
+        self._tensors: list[Found] = []
         self._met: dict[Any, Any] = {}
         self._classes: dict[type, set[str]] = {}  # each with the names that lead to it
         self._packages = set[str]()  # that define the modules' classes
@@ -123,6 +124,9 @@ class Access:
         assigned = effects.assigned if is_a_module else frozenset(self._assigned_to_holders)
         return assigned if is_changed or is_users_module else assigned.intersection(contents(value))
 
+    def tensors_it_may_write(self) -> list[Found]:
+        return [each for each in self._tensors if each.name in self._effects.written_in_place]
+
     def uses_own_container(self, found: Found) -> bool:
         """Tell whether a running module names this list or dict of its own.
 
@@ -146,6 +150,8 @@ class Access:
 
     def _visit(self, found: Found) -> None:
         value, name, is_outside = found
+        if issubclass(type(value), Tensor):
+            self._tensors.append(found)
         if _is_data(value) or (key := (id(value), name, is_outside)) in self._met:
             return
         self._met[key] = value
@@ -250,6 +256,7 @@ class _Effects(NamedTuple):
     read: frozenset[str]
     assigned: frozenset[str]  # attributes
     changed: frozenset[str]  # the attributes and variables whose objects may change
+    written_in_place: frozenset[str]  # those whose tensors may
     # Those whose objects may get any attribute, as from `setattr`, each with the class they need.
     get_any_attribute: frozenset[tuple[str, str]]
     set_any_attribute: frozenset[str]  # the classes of the functions that do so to their `self`
@@ -270,6 +277,7 @@ def _effects_of(functions: frozenset[FunctionType]) -> _Effects:
         frozenset[str]().union(*(code.read for code in codes.values())),
         frozenset[str]().union(*(code.assigned for code in codes.values())),
         _changed_by(codes),
+        frozenset[str]().union(*(code.written_in_place() for code in codes.values())),
         frozenset(targets),
         frozenset(map(_class_name, setters)),
     )

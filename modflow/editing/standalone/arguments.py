@@ -9,12 +9,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Container
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from torch import fx, nn
 
 from modflow.editing.standalone.graph import origin_of
-from modflow.editing.standalone.holders import DICTS
+from modflow.editing.standalone.holders import DICTS, holders_in
 from modflow.editing.standalone.numbers import plain
 from modflow.editing.standalone.recording import Recording
 from modflow.editing.standalone.results import Results
@@ -50,8 +51,10 @@ class Passed:
     def follow_changes(self, node: fx.Node, changed: Container[int]) -> None:
         """Tie the contents of the arguments with these ids to what the call leaves in them."""
         for at, each in enumerate(self.values):
-            is_changed = id(each) in changed and not isinstance(each, nn.Module)
-            if is_changed or type(each) in self._recording.plan.classes:
+            is_changed = any(id(holder) in changed for holder in holders_in(each))
+            if (is_changed and not isinstance(each, tuple)) or type(
+                each
+            ) in self._recording.plan.classes:
                 self._follow(each, self._node_for(node, at), node)
             elif id(each) in self._before:
                 _refill(each, self._before[id(each)])
@@ -60,11 +63,16 @@ class Passed:
         recording = self._recording
         origin_of(call).after += recording.writers[id(value)]
         recording.writers[id(value)].append(call)
-        if id(value) in self._before and id(value) not in recording.known.objects:
+        is_known, last = id(value) in recording.known.objects, next(reversed(recording.graph.nodes))
+        if passed.op == "get_attr" and not is_known:  # The part would pass the same one each time.
+            origin_of(call).problem = f"passes on a {type(value).__name__} that the call may change"
+        if id(value) in self._before and not is_known:
             _refill(value, self._results.track(value, passed))
         else:
             self._results.track_tensors(value, passed)
         recording.bind(value, passed)
+        for node in takewhile(lambda each: each is not last, reversed(recording.graph.nodes)):
+            recording.read_attributes(node, {call: f"an item of a {type(value).__name__}"})
 
     def _node_for(self, call: fx.Node, at: int) -> fx.Node:
         """Return the node of an argument. A literal list gets one, so that it can be read later."""
@@ -76,7 +84,8 @@ class Passed:
             if id(value) in recording.known.objects:
                 node = recording.get_attr(value)
             else:
-                node = recording.call_helper(type(value), literal)
+                node = recording.call(origin_of(call), type(value), literal)
+                origin_of(node).is_helper = True
         if at < len(call.args):
             call.update_arg(at, node)
         else:

@@ -24,12 +24,14 @@ from torch import Tensor, fx, nn
 from modflow.editing.standalone.graph import origin_of
 from modflow.editing.standalone.holders import (
     CONTAINERS,
+    DICTS,
     MISSING,
     PLUMBING,
     are_all_reads_seen,
     can_be_watched,
     contents,
     holders_in,
+    is_a_holder,
 )
 from modflow.editing.standalone.shared import SharedState, Writers
 from modflow.tracing import torch_compat
@@ -51,8 +53,8 @@ class Attributes:
         shared.results.on_object = self._note_result
         self._watched, self._classes = set(map(id, walk(self._known.model))), set[type]()
         self._made = set[int]()  # the objects that a node has given
-        # Each attribute that was read before any write, with its node if it has one.
-        self._early_reads: list[tuple[Any, str, fx.Node | None]] = []
+        # Each attribute that was read before any write, with its value, and its node if it has one.
+        self._early_reads: list[tuple[Any, str, Any, fx.Node | None]] = []
         for value, name, is_outside in filter(shared.opened.may_read, shared.opened.owners):
             if is_outside:  # No interception shows when the code gets a global.
                 self._hand_over(value, name)
@@ -63,7 +65,8 @@ class Attributes:
         for value in values:
             if isinstance(value, CONTAINERS) and id(value) not in self._known.objects:
                 self._shared.accept_changes(value)  # The graph builds it anew if it has changed.
-            if can_be_watched(value) or id(value) in self._known.objects:
+            is_an_object = is_a_holder(value) and type(value) not in (list, *DICTS)
+            if is_an_object or id(value) in self._known.objects:
                 self._hand_over(value, type(value).__name__)
 
     def _hand_over(self, value: Any, name: str) -> None:
@@ -83,16 +86,19 @@ class Attributes:
     def finish(self) -> None:
         """Follow the attributes that are written after their read, and so for the next call."""
         recording, shared = self._recording, self._shared
-        for owner, name, node in self._early_reads:
-            is_a_module = isinstance(owner, nn.Module)
-            if is_a_module and not shared.is_opened(owner) and (id(owner), name) in shared.assigned:
-                shared.note_assignments(owner)
+        shared.note_changed_holders()
+        for owner, name, value, node in self._early_reads:
+            # Of an opened module the part has a copy without tensors, which can keep a number.
+            can_follow = not shared.is_opened(owner) or type(value) in (int, float)
+            if can_follow and isinstance(owner, nn.Module) and (id(owner), name) in shared.assigned:
+                shared.note_assignments(owner, {name})
             writers = shared.writers_of(owner, name)
+            self._plan.read_early[shared.path(owner, name)] = node is not None
             if node:
                 recording.read_attributes(node, writers)
-            elif shared.is_opened(owner):
-                self._refuse_if_lost(owner, writers)
-            elif writers and (is_a_module or id(owner) in self._known.objects):
+            if shared.is_opened(owner) and self._refuse_if_lost(owner, writers):
+                continue
+            if writers and can_follow and shared.exists_before_the_run(id(owner)):
                 self._plan.followed.add((id(owner), name))
 
     def _intercept(self, cls: type) -> None:
@@ -162,7 +168,7 @@ class Attributes:
                 for found in (shared.writers_of(owner, name), *map(shared.writers_of, inside)):
                     self._recording.read_attributes(node, found)
         if not writers:
-            self._early_reads.append((owner, name, node))
+            self._early_reads.append((owner, name, value, node))
         if node:
             return self._track(value, node, shared.path(owner, name))
         self._hand_over(value, shared.path(owner, name))
@@ -201,7 +207,7 @@ class Attributes:
                 recording.decide(
                     node, False, f"depends on there being no {shared.path(owner, name)}"
                 )
-            self._early_reads.append((owner, name, node))
+            self._early_reads.append((owner, name, MISSING, node))
         return MISSING
 
     def _refuse_if_lost(self, owner: Any, writers: Writers, *holders: Any) -> bool:

@@ -19,12 +19,18 @@ from modflow.editing.reach import Reach
 from modflow.editing.sharing import BufferLinks
 from modflow.editing.standalone import modes, tails
 from modflow.editing.standalone.assembly import Assembly
-from modflow.editing.standalone.checks import AssertionFailed, Expected, Reference
+from modflow.editing.standalone.checks import AssertionFailed, Expected, Reference, changed_numbers
 from modflow.editing.standalone.following import Subject, Take, follow_circumstances, settled_takes
 from modflow.editing.standalone.graph import PartGraph, Unfollowable, placeholder_name
 from modflow.editing.standalone.plan import Plan
 from modflow.editing.standalone.recording import ON_VALUES, Known
-from modflow.editing.standalone.samples import other_sizes, unusual_inputs, with_longer_lists
+from modflow.editing.standalone.samples import (
+    Arguments,
+    other_sizes,
+    unusual_inputs,
+    with_longer_lists,
+    with_other_values,
+)
 from modflow.editing.stores import outside_stores, sparing_stores
 from modflow.errors import ModflowError
 from modflow.record import Record
@@ -86,20 +92,22 @@ class _Builder:
             as_dict=request.as_dict,
             needs_gradients=request.traced.options.gradients,
         )
-        inputs, paths = [place.name for place in request.starts], self._subject.known.paths
-        head = parts.extract(request.traced, request.record, inputs + self._subject.outputs, None)
-        head._extraction.buffers = BufferLinks()  # A buffer that it assigns must not be passed on.
-        opened = sorted(paths[key] for key in self._subject.plan.opened)
-        self._reference = Reference(
-            head,
-            head._extraction,
-            opened,
-            inputs,
-            self._subject.outputs,
-            self._subject.needs_gradients,
-        )
+        self._reference, self._to_the_end = self._new_reference(), None
+        with suppress(ModflowError):  # The model may return nothing that a part can.
+            self._to_the_end = self._new_reference("<output>")
         self._arguments = example.make(on_meta=False)
         self._ways = list(other_sizes(self._arguments))
+
+    def _new_reference(self, *more_outputs: str) -> Reference:
+        request, subject = self._request, self._subject
+        inputs = [place.name for place in request.starts]
+        names = list(dict.fromkeys([*inputs, *subject.outputs, *more_outputs]))
+        head = parts.extract(request.traced, request.record, names, None)
+        head._extraction.buffers = BufferLinks()  # A buffer that it assigns must not be passed on.
+        opened = sorted(subject.known.paths[key] for key in subject.plan.opened)
+        return Reference(
+            head, head._extraction, opened, inputs, subject.outputs, subject.needs_gradients
+        )
 
     def build(self) -> fx.GraphModule:
         own, other = self._takes()
@@ -110,19 +118,11 @@ class _Builder:
             reason = str(error)
         module = self._assemble(graph)
         reference = self._reference
-        if (expected := reference.run(self._arguments, None, calls=2)) is None:
+        if not self._compare_two_calls(module, self._arguments, None):
             raise Unfollowable("the model fails when it is called twice on the traced input")
-        try:
-            reference.compare(module, expected, None)
-        except Unfollowable as error:
-            if ON_VALUES not in str(error):
-                raise
-            # The second call has other values, which may rightly fail an assertion.
-            first_call = replace(expected, inputs=expected.inputs[:1], results=expected.results[:1])
-            reference.compare(module, replace(first_call, buffers={}), None)
         reference.compare_at_other_sizes(module, self._expected_at_other_sizes())
         longer = with_longer_lists(self._arguments)
-        if longer and (expected := reference.run(longer, None)):
+        if longer and (expected := reference.run(None, longer)):
             with suppress(AssertionFailed):  # A part may insist on the traced length.
                 reference.compare(module, expected, None)
         if reason := reason or self._difference_in_other_mode(module):
@@ -188,20 +188,52 @@ class _Builder:
 
     def _expected_at_other_sizes(self) -> Iterator[Iterator[Expected]]:
         for way in self._ways:
-            yield filter(None, (self._reference.run(arguments, None) for arguments in way))
+            yield filter(None, (self._reference.run(None, arguments) for arguments in way))
 
     def _difference_in_other_mode(self, module: fx.GraphModule) -> str | None:
         """Return how the part differs from the model in the mode that was not traced, or None."""
         # A batch norm may be unable to train on one sample, so a larger batch is tried too.
         candidates = [self._arguments, *(way[0] for way in self._ways[:1])]
-        runs = (self._reference.run(each, self._other_mode, calls=2) for each in candidates)
-        if (expected := next(filter(None, runs), None)) is None:
-            return "the model fails on the traced arguments"
         try:
-            self._reference.compare(module, expected, self._other_mode)
+            if any(self._compare_two_calls(module, each, self._other_mode) for each in candidates):
+                return None
         except Unfollowable as error:
             return None if ON_VALUES in str(error) else str(error)
-        return None
+        return "the model fails on the traced arguments"
+
+    def _compare_two_calls(
+        self, module: fx.GraphModule, arguments: Arguments, mode: str | None
+    ) -> bool:
+        """Raise if state makes the part differ from the model. Returns whether the model ran."""
+        reference, calls = self._reference, [arguments, with_other_values(arguments)]
+        if (expected := reference.run(mode, *calls)) is None:
+            return False
+        read_early = self._subject.plan.read_early
+        for path in changed_numbers(*expected.numbers):
+            if read_early.get(path) is False:
+                raise Unfollowable(f"the model changes its attribute {path} in every call")
+        try:
+            reference.compare(module, expected, mode)
+        except AssertionFailed as error:
+            # Other values may rightly fail an assertion, but the same ones must pass it again.
+            calls = [arguments, arguments]
+            if ON_VALUES not in str(error) or (expected := reference.run(mode, *calls)) is None:
+                raise
+            reference.compare(module, expected.without_buffers(calls=1), mode)
+            try:
+                reference.compare(module, expected, mode)
+            except AssertionFailed as again:
+                raise Unfollowable(f"{again}, which its first call changes") from None
+        if whole := self._to_the_end and self._to_the_end.run(mode, *calls):
+            after = "after the part's last output, the model changes"
+            for path in changed_numbers(expected.numbers[0], whole.numbers[0]):
+                if path in read_early:
+                    raise Unfollowable(f"{after} its attribute {path}, which its next call reads")
+            try:
+                reference.compare(module, whole.without_buffers(), mode)
+            except Unfollowable:
+                raise Unfollowable(f"{after} state on which its next call depends") from None
+        return True
 
 
 def _known(model: nn.Module, arguments: dict[str, object]) -> Known:
@@ -247,6 +279,8 @@ def _working_cuts_near(request: parts.Request) -> Iterator[str]:
     for calls in (around, earlier):
         for call in [each for each in dict.fromkeys(calls) if each.site.path][:_MAX_CUTS_TRIED]:
             name = request.record.calls[call.index].id
+            if name in (inputs or ()):
+                continue
             with suppress(Unfollowable, ModflowError):
                 _Builder(parts.resolve(request.traced, request.record, name, inputs)).build()
                 yield name

@@ -132,6 +132,12 @@ class Bytecode:
         found = self.stored_to | self.objects_of(methods) | self._arguments_of(functions)
         return self._with_sources(found | self._first_arguments_of(SETTING_FUNCTIONS))
 
+    def written_in_place(self) -> set[str]:
+        """Return the names in the `a.b` of `a.b[c] = d` or `a.b.add_(c)`, unless rebound."""
+        methods = (name for name in self._uses if name.endswith("_") and not name.endswith("__"))
+        rebound = {step.argval for step in self._steps if step.opname == "STORE_FAST"}
+        return (self.stored_to | self.objects_of(methods)) - rebound
+
     def gets_any_attribute(self) -> set[str]:
         """Return the names of the objects that get attributes in other ways than by `a.b = c`."""
         found = self.objects_of(SETTING_METHODS) | self._first_arguments_of(SETTING_FUNCTIONS)

@@ -2,15 +2,18 @@
 
 The model is run as an ordinary part that returns both the cuts and the outputs. It shares no code
 with the recording, and runs the model's own `forward`. On the traced input and in the other mode,
-both are called twice, to reveal state that carries over between calls.
+both are called twice, to reveal state that carries over between calls. That is done again with a
+model that runs to its end, since the code after the part's last output may change that state.
 """
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
@@ -20,7 +23,7 @@ from modflow.editing.dry_runs import dry_run
 from modflow.editing.parts.extraction import Extraction
 from modflow.editing.standalone.graph import ASSERTION_ADVICE, Unfollowable, placeholder_name
 from modflow.editing.standalone.recording import ON_VALUES
-from modflow.editing.standalone.samples import Arguments, with_other_values
+from modflow.editing.standalone.samples import Arguments
 from modflow.tracing import nested, ops
 from modflow.tracing.modules import prepare
 from modflow.tracing.modules.layers import walk
@@ -40,7 +43,15 @@ class Expected:
     inputs: list[Arguments]  # of each call
     results: list[dict[str, Any]]  # likewise: the cuts and the outputs by name
     buffers: dict[str, Tensor]  # afterwards, by path
-    counter: str | None  # an attribute of an opened module that changed in the second call
+    numbers: list[dict[str, Any]]  # after each call, those in the opened modules' attributes
+
+    def without_buffers(self, calls: int | None = None) -> Expected:
+        return Expected(self.inputs[:calls], self.results[:calls], {}, self.numbers[:calls])
+
+
+def changed_numbers(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    """Return the paths of the attributes that differ between two items of `Expected.numbers`."""
+    return [path for path, value in second.items() if first.get(path) != value]
 
 
 @dataclass
@@ -58,10 +69,9 @@ class Reference:
     outputs: list[str]
     gradients: bool  # whether the trace had them on
 
-    def run(self, arguments: Arguments, mode: str | None, calls: int = 1) -> Expected | None:
-        """Return what the model does, or None if it does not take this input."""
-        model, positional = self.extraction.model, self.extraction.positional
-        inputs = [arguments, with_other_values(arguments)][:calls]
+    def run(self, mode: str | None, *calls: Arguments) -> Expected | None:
+        """Return what the model does in these calls, or None if it does not take them."""
+        model, positional, inputs = self.extraction.model, self.extraction.positional, list(calls)
 
         def run(log: UndoLog) -> Expected:
             Snapshot(log).keep_modules(walk(self.part))
@@ -77,8 +87,7 @@ class Reference:
                 with _SameRandomNumbers():
                     results.append(_cloned(self.part(*args, **kwargs)))
                 numbers.append(self._numbers())
-            changed = (name for name, value in numbers[-1].items() if numbers[0].get(name) != value)
-            return Expected(inputs, results, _buffers(self.part), next(changed, None))
+            return Expected(inputs, results, _buffers(self.part), numbers)
 
         try:
             return dry_run(model, run, self.extraction.outside)
@@ -86,19 +95,18 @@ class Reference:
             return None
 
     def _numbers(self) -> dict[str, Any]:
-        """Return the integers in the opened modules' attributes, and in the objects among those."""
+        """Return the numbers in the opened modules' attributes, and in the objects among those."""
         found = {}
         for path in self.opened:
             for name, value in vars(self.extraction.model.get_submodule(path)).items():
                 parts = value if isinstance(value, dict) else nested.attributes(value)
-                counts = [x for x in (value, *stored_items(parts).values()) if type(x) is int]
-                found[f"{path}.{name}".lstrip(".")] = counts
+                items = value if isinstance(value, list) else stored_items(parts).values()
+                numbers = [repr(x) for x in (value, *items) if type(x) in (int, float)]
+                found[f"{path}.{name}".lstrip(".")] = numbers
         return found
 
     def compare(self, module: fx.GraphModule, expected: Expected, mode: str | None) -> None:
         """Raise `Unfollowable` unless a standalone part does as the model did."""
-        if expected.counter:
-            raise Unfollowable(f"the model changes its attribute {expected.counter} in every call")
         names = [str(node.target) for node in module.graph.nodes if node.op == "placeholder"]
         sizes = shapes_text(x.shape for x in nested.tensors_in(expected.inputs[0], objects=False))
 
@@ -156,6 +164,11 @@ def _call(module: Callable[..., Any], args: list[Any], sizes: str) -> Any:
 
 class _SameRandomNumbers(TorchFunctionMode):
     """Seeds torch before each random op, so that a draw which one run skips changes no other."""
+
+    def __enter__(self) -> Any:
+        random.seed(0)
+        np.random.seed(0)
+        return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if ops.lookup(func).values.is_random:

@@ -77,7 +77,8 @@ class Symbolic:
         return float(self.fixed())
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
-        return np.array(self.fixed(), *args, **kwargs)
+        self.follower.fix(self, what="depends on a size that it passes to NumPy")
+        return np.array(self.value, *args, **kwargs)
 
     def __hash__(self) -> int:
         """Equal no other key, so that no cache ever hands this object to a later, ordinary run."""

@@ -45,6 +45,8 @@ class Plan:
         cloned: The inputs and outputs to copy, because the model later writes to them in place.
         followed: The attributes that are read by a node although no write comes before the read,
             each as its owner's id and its name.
+        read_early: The paths of the attributes that the opened code reads before any write, and
+            whether each is followed.
         in_another_mode: The paths of the modules whose mode was set apart from the model's, as by
             `model.train(); model.block.eval()` before a trace with `mode=None`.
         read_their_mode: The paths of the opened modules whose code reads `self.training`.
@@ -60,6 +62,7 @@ class Plan:
     fixed_lines: set[str] = field(default_factory=set)
     cloned: set[str] = field(default_factory=set)
     followed: set[tuple[int, str]] = field(default_factory=set)
+    read_early: dict[str, bool] = field(default_factory=dict)
     in_another_mode: set[str] = field(default_factory=set)
     read_their_mode: set[str] = field(default_factory=set)
 
@@ -75,8 +78,10 @@ class Plan:
         numbers, and the sizes that must be plain are fixed.
         """
         self.helpers = {key: x for key, x in self.helpers.items() if key.code not in self.inlined}
+        # A whole helper still runs opened where it is called through a closure or an attribute.
+        unfit = self.inlined | {each.code for each in self.helpers}
         for helpers, space, lines in troubles:
-            helper = next((each for each in helpers if each.code not in self.inlined), None)
+            helper = next((each for each in helpers if each.code not in unfit), None)
             if helper is None:
                 self.shadowed |= {id(space): space} if space else {}
                 self.fixed_lines |= lines

@@ -212,6 +212,8 @@ class Recorder(TorchFunctionMode):
                 with recording.paused():
                     node = recording.call(recording.here(), passed_on, recording.argument(result))
                     recording.cuts[point.name] = node
+                    for tensor in nested.tensors_in(result):
+                        recording.possible_writers.pop(torch_compat.storage_of(tensor), None)
                     result = self._results.track(result, node, rebinds=True)
                 result = self._safe_from_writes(point, result)
                 continue
@@ -298,6 +300,9 @@ class Recorder(TorchFunctionMode):
             for tensor, version in zip(tensors, versions, strict=True):
                 if torch_compat.version(tensor) != version:
                     recording.writers[torch_compat.storage_of(tensor)].append(node)
+            for tensor, name, _ in call.access.tensors_it_may_write():
+                if node not in recording.writers[storage := torch_compat.storage_of(tensor)]:
+                    recording.possible_writers[storage][node] = f"the tensor {name}"
             made = self._results.track(made, node)
             passed.follow_changes(node, changed)
             self._drawn = random_state.positions(self._known.generators)
@@ -324,9 +329,11 @@ class Recorder(TorchFunctionMode):
         if self._executor.is_autocast_switched():
             origin.problem = "switches autocast"
             recording.note_trouble()
+        node = recording.add(origin, op, target, args, kwargs)
         for storage in filter(None, map(torch_compat.storage_of, tensors)):
             origin.after += recording.writers[storage]
-        return recording.add(origin, op, target, args, kwargs)
+            recording.read_attributes(node, recording.possible_writers[storage])
+        return node
 
     def _note_other_randomness(self) -> None:
         if (drawn := random_state.positions(self._known.generators)) != self._drawn:

@@ -13,10 +13,11 @@ import dataclasses
 import enum
 import operator
 import sys
+from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,8 @@ class Recording(PartGraph):
         scope: The path of the innermost opened module that is running.
         troubles: What the next recording should avoid; see `plan.py`.
         writers: For each storage, and the id of each mutable object, the nodes that wrote to it.
+        possible_writers: For each storage, the whole calls that may write to it on another branch,
+            with their name for the tensor.
         is_paused: Whether a call is running whose inside is not recorded.
     """
 
@@ -69,6 +72,7 @@ class Recording(PartGraph):
         self.scope, self.is_paused = "", False
         self.troubles: list[Trouble] = []
         self.writers: dict[Any, list[fx.Node]] = defaultdict(list)
+        self.possible_writers: dict[Any, dict[fx.Node, str]] = defaultdict(dict)
         self.originals: dict[int, Any] = {}  # the helper behind each stand-in, by the stand-in's id
         self.plan, self.known = plan, known
         # By id: the value, which keeps the id in use, its node, and a container's items back then.
@@ -209,14 +213,21 @@ class Recording(PartGraph):
         is_importable = isinstance(value, FunctionType) and "<" not in value.__qualname__
         if id(value) in self.known.objects or is_importable or isinstance(value, UNCHANGING):
             return self._constant(value)
+        if isinstance(value, SimpleNamespace | Namespace):
+            parts = [(("attr", name), item) for name, item in vars(value).items()]
         if parts is not None:
             items = {key: self.argument(item) for (_, key), item in parts}
             origin = dataclasses.replace(self.here(), is_helper=True)
-            if dataclasses.is_dataclass(value) or hasattr(value, "_make"):
+            if (
+                hasattr(value, "_make")
+                or dataclasses.is_dataclass(value)
+                or not isinstance(value, Collection)
+            ):
                 self.bind(value, node := self.add(origin, "call_function", kind, (), items))
                 return node
             whole = items if isinstance(value, Mapping) else list(items.values())
-            return self.add(origin, "call_function", kind, (whole,))
+            factory = [self.argument(value.default_factory)] if type(value) is defaultdict else []
+            return self.add(origin, "call_function", kind, (*factory, whole))
         if isinstance(kind.__init__, FunctionType) and not _is_torchs(kind):
             self.plan.classes.add(kind)  # The next recording sees how it is made.
         elif (

@@ -6,7 +6,7 @@ model decides. The values are the traced ones, repeated or cut off, so ids and m
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import product
 from typing import Any
@@ -61,14 +61,18 @@ def unusual_inputs(arguments: Mapping[str, Any]) -> Iterator[Arguments]:
     yield nested.replace(dict(arguments), lambda x: x.double() if x.is_floating_point() else x)
 
 
-def extreme_sizes(arguments: Mapping[str, Any]) -> Iterator[Iterator[Arguments]]:
-    """Yield, for each dimension, inputs on `meta` from a very long one down, and a short one."""
+def dimensions_on_meta(
+    arguments: Mapping[str, Any],
+) -> Iterator[tuple[int, Callable[[int], Arguments]]]:
+    """Yield each dimension's size, with a function that makes inputs on `meta` of another size."""
     on_meta = nested.replace(dict(arguments), lambda x: x.to("meta"))
     tensors = [x for x in nested.tensors_in(on_meta, objects=False) if _can_be_resized(x)]
-    for dim, n in {pair: None for x in tensors for pair in enumerate(x.shape) if pair[0]}:
-        for sizes in ([2**k + 1 for k in (16, 12, 10, 8, 6) if 2**k > n], [1]):
-            resizes = [partial(_resized, {(dim, n): size}) for size in sizes]
-            yield (nested.replace(on_meta, resize) for resize in resizes)
+
+    def resized(pair: tuple[int, int], size: int) -> Arguments:
+        return dict(nested.replace(on_meta, partial(_resized, {pair: size})))
+
+    for pair in {pair: None for x in tensors for pair in enumerate(x.shape) if pair[0]}:
+        yield pair[1], partial(resized, pair)
 
 
 def with_other_values(arguments: Arguments) -> Arguments:

@@ -33,6 +33,7 @@ from modflow.editing.standalone.holders import (
     are_all_reads_seen,
     changed_keys,
     contents,
+    holders_in,
 )
 from modflow.editing.standalone.numbers import plain
 from modflow.editing.standalone.recording import Recording
@@ -68,7 +69,7 @@ class WholeCall:
 
     called: Any
     access: Access
-    passed: set[int]  # the ids of its arguments
+    passed: set[int]  # the ids of its arguments, and of the containers in them
     writers: dict[tuple[int, str | None], Writers]  # by an owner's id and an attribute's name
     before: dict[int, tuple[Any, dict[Any, Any]]]  # the owners with their contents, by id
 
@@ -154,7 +155,7 @@ class SharedState:
 
     def before_call(self, called: Any, arguments: Mapping[str, Any]) -> WholeCall:
         """Add the nodes for the opened code's writes to what a module or a function may read."""
-        passed = set(map(id, arguments.values()))
+        passed = {id(x) for each in arguments.values() for x in (each, *holders_in(each))}
         access = Access(called, arguments, partial(self._may_run, called, passed))
         for value, name, _ in access.owners:
             self._names.setdefault(id(value), name)
@@ -170,7 +171,7 @@ class SharedState:
         """Tie a call's node to the writers of what it reads. Returns the owners it may change."""
         self._calls.append((node, call))
         for (key, _), writers in call.writers.items():
-            if self._exists_before_the_run(key) or key in call.passed:
+            if self.exists_before_the_run(key) or key in call.passed:
                 self.recording.read_attributes(node, writers)
             else:  # A tail may skip these, as it skips the layers that fill a key-value cache.
                 origin_of(node).after += writers
@@ -196,7 +197,7 @@ class SharedState:
             for key, writers in self._writers_for(call.called, call.access).items():
                 # An assignment just before the call overwrites what the previous call has left.
                 is_reset = any(each.target is setattr for each in call.writers.get(key, ()))
-                if self._exists_before_the_run(key[0]) and not is_reset:
+                if self.exists_before_the_run(key[0]) and not is_reset:
                     self.recording.read_attributes(node, writers)
 
     def _possible_writes(self, call: WholeCall, node: fx.Node) -> dict[int, Write]:
@@ -221,7 +222,7 @@ class SharedState:
         has_a_copy = not isinstance(called, nn.Module) and not passed.isdisjoint(self._plan.opened)
         return not self.is_opened(module) and (id(module) in passed or not has_a_copy)
 
-    def _exists_before_the_run(self, owner_id: int) -> bool:
+    def exists_before_the_run(self, owner_id: int) -> bool:
         return owner_id in self._modules or owner_id in self._known.objects
 
     def _seen_writes(self, call: WholeCall) -> dict[int, Names]:
@@ -324,6 +325,6 @@ class SharedState:
             if changed := changed_keys(holder, seen) | {name for _, name in assigned}:
                 self.assigned -= assigned
                 self._tracked[key] = Tracked(holder, contents(holder), original, path)
-                clause = f"follows a change to {path}, which a call reads"
+                clause = f"follows a change to {path}, which a graph cannot make"
                 write = Write(self.recording.problem(clause), frozenset(changed), is_certain=True)
                 self._writes[id(original)].append(write)

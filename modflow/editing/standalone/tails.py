@@ -15,11 +15,13 @@ and the tail then takes the model input from which it is computed.
 from __future__ import annotations
 
 import operator
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
 
 from modflow.editing.copying import ModelCopier
 from modflow.editing.dry_runs import dry_run
@@ -33,10 +35,13 @@ from modflow.editing.standalone.graph import (
     origin_of,
     placeholder_name,
 )
-from modflow.editing.standalone.samples import Arguments, extreme_sizes
+from modflow.editing.standalone.samples import Arguments, dimensions_on_meta
+from modflow.editing.stores import sparing_stores
 from modflow.tracing import nested
 from modflow.tracing.dependencies import upstream
 
+_SHORTER, _LONG, _HUGE = (257, 65), 1025, (65537, 4097)  # sizes to try on `meta`
+_MAX_OPS = 50_000  # in one such run
 Samples = dict[fx.Node, list[Any]]  # a node's value in each run, with a shape for a tensor
 
 
@@ -91,11 +96,18 @@ def _sample(part: PartGraph, model: nn.Module, inputs: Sequence[Arguments]) -> S
     # The submodules are in the traced mode, which the graph of the other mode would refuse.
     modes = {twin: part.modes[node] for node, twin in assembly.twins.items() if node in part.modes}
 
-    def add_sample(root: nn.Module, arguments: Arguments) -> bool:
+    def add_sample(root: nn.Module, arguments: Arguments, *contexts: Any) -> bool:
         runner = fx.Interpreter(root, garbage_collect_values=False, graph=assembly.graph)
         given = nested.replace([arguments[name] for name in names], Tensor.clone)
+
+        def run(log: object) -> None:
+            with ExitStack() as stack:
+                for each in contexts:
+                    stack.enter_context(each)
+                runner.run(*given, initial_env=dict(modes))
+
         try:
-            dry_run(root, lambda log: runner.run(*given, initial_env=dict(modes)))
+            dry_run(root, run)
         except Exception:
             return False
         for node, twin in assembly.twins.items():
@@ -108,9 +120,35 @@ def _sample(part: PartGraph, model: nn.Module, inputs: Sequence[Arguments]) -> S
         add_sample(assembly.root, arguments)
     on_meta = {id(x): torch.empty_like(x, device="meta") for _, _, x in slots(assembly.root)}
     weightless = ModelCopier(on_meta).copy(assembly.root)
-    for candidates in extreme_sizes(inputs[0]):
-        any(add_sample(weightless, arguments) for arguments in candidates)
+
+    def fits(make: Callable[[int], Arguments], size: int) -> bool:
+        return add_sample(weightless, make(size), torch.device("meta"), _Frugal())
+
+    def add_extremes() -> None:
+        for traced, make in dimensions_on_meta(inputs[0]):
+            fits(make, 1)
+            # A huge input is tried only once a long one has been seen to take no memory.
+            sizes = _HUGE if fits(make, _LONG) else _SHORTER
+            any(fits(make, size) for size in sizes if size > traced)
+
+    sparing_stores(model, add_extremes)
     return samples
+
+
+class _Frugal(TorchFunctionMode):
+    """Ends a run on `meta` that makes a large real tensor, or that loops over a long input."""
+
+    op_count = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.op_count += 1
+        result = func(*args, **(kwargs or {}))
+        tensors = nested.tensors_in((args, result), objects=False)
+        if self.op_count > _MAX_OPS or any(
+            x.numel() >= _LONG**2 and not x.is_meta for x in tensors
+        ):
+            raise MemoryError
+        return result
 
 
 def _without_values(tensor: Tensor) -> Tensor:
