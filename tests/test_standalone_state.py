@@ -459,6 +459,29 @@ def test_state_that_changes_after_the_last_output_is_refused(body):
         standalone(large(body, memory=None, temperature=1.0, reads=Reads()))
 
 
+def test_a_change_after_the_last_output_is_refused_on_an_untraced_branch_too():
+    def body(m, x):
+        y = m.c(x / m.longest)
+        if x.size(1) > m.longest:
+            m.longest = x.size(1)
+        return y
+
+    with pytest.raises(ModflowError, match="may change its attribute longest"):
+        standalone(large(body, longest=32))
+
+
+def test_a_part_asserts_eval_mode_if_only_training_makes_such_a_change():
+    def body(m, x):
+        y = m.c(x / m.temperature)
+        if m.training:
+            m.temperature *= 0.9
+        return y
+
+    assert_same(part := standalone(model := large(body, temperature=1.0)), model)
+    with pytest.raises(AssertionError, match="after the part's last output"):
+        part.train()(torch.randn(SHORT))
+
+
 def test_a_counter_after_the_last_output_does_no_harm():
     def body(m, x):
         y = m.c(x)

@@ -1,7 +1,9 @@
 """Follow the lists, dicts and objects that the opened code passes to a whole call to be changed.
 
-y = self.down(x, skips)     # appends to `skips`
-y = y + skips.pop()         # is tied to the item of the list that the graph has passed
+    y = self.down(x, skips)     # appends to `skips`
+    y = y + skips.pop()         # is tied to the item of the list that the graph has passed
+
+After such a call, the argument's contents are tracked anew, as those of a result are.
 """
 
 from __future__ import annotations
@@ -40,10 +42,8 @@ class Passed:
         """Return the arguments by the names of a module's or a function's parameters."""
         function = called.forward if isinstance(called, nn.Module) else called
         count = len(self.values) - len(self._keywords)
-        args, kwargs = (
-            self.values[:count],
-            dict(zip(self._keywords, self.values[count:], strict=True)),
-        )
+        args = self.values[:count]
+        kwargs = dict(zip(self._keywords, self.values[count:], strict=True))
         with suppress(TypeError, ValueError):  # It is built in, and does not tell.
             return inspect.signature(function).bind_partial(*args, **kwargs).arguments | kwargs
         return dict(zip(map(str, range(count)), args, strict=True)) | kwargs
@@ -52,9 +52,8 @@ class Passed:
         """Tie the contents of the arguments with these ids to what the call leaves in them."""
         for at, each in enumerate(self.values):
             is_changed = any(id(holder) in changed for holder in holders_in(each))
-            if (is_changed and not isinstance(each, tuple)) or type(
-                each
-            ) in self._recording.plan.classes:
+            is_tracked = type(each) in self._recording.plan.classes
+            if is_tracked or (is_changed and not isinstance(each, tuple)):
                 self._follow(each, self._node_for(node, at), node)
             elif id(each) in self._before:
                 _refill(each, self._before[id(each)])

@@ -21,6 +21,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from modflow.editing.standalone.bytecode import assigned_later
 from modflow.editing.standalone.graph import origin_of
 from modflow.editing.standalone.holders import (
     CONTAINERS,
@@ -33,6 +34,7 @@ from modflow.editing.standalone.holders import (
     holders_in,
     is_a_holder,
 )
+from modflow.editing.standalone.plan import users_frames
 from modflow.editing.standalone.shared import SharedState, Writers
 from modflow.tracing import torch_compat
 from modflow.tracing.modules.layers import walk
@@ -87,6 +89,7 @@ class Attributes:
         """Follow the attributes that are written after their read, and so for the next call."""
         recording, shared = self._recording, self._shared
         shared.note_changed_holders()
+        late = set[tuple[int, str]]().union(*map(assigned_later, users_frames()))
         for owner, name, value, node in self._early_reads:
             # Of an opened module the part has a copy without tensors, which can keep a number.
             can_follow = not shared.is_opened(owner) or type(value) in (int, float)
@@ -94,6 +97,8 @@ class Attributes:
                 shared.note_assignments(owner, {name})
             writers = shared.writers_of(owner, name)
             self._plan.read_early[shared.path(owner, name)] = node is not None
+            if (id(owner), name) in late:
+                self._plan.assigned_late.add(shared.path(owner, name))
             if node:
                 recording.read_attributes(node, writers)
             if shared.is_opened(owner) and self._refuse_if_lost(owner, writers):

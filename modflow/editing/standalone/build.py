@@ -131,6 +131,11 @@ class _Builder:
                 graph, reason, {x: self._model.get_submodule(x).training for x in paths}
             )
             module = self._assemble(graph)
+        elif late := self._subject.plan.assigned_late:  # Neither mode has shown a change.
+            raise Unfollowable(
+                f"after the part's last output, the model may change its attribute {min(late)}, "
+                "which its next call reads"
+            )
         if renamed := sorted(module.state_dict().keys() - nn.Module.state_dict(self._model).keys()):
             warnings.warn(
                 f"fx cannot use some of the model's names, so this part has {some(renamed)} in "

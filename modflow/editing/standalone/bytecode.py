@@ -19,7 +19,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
-from types import CodeType
+from types import CodeType, FrameType
 
 SETTING_METHODS = frozenset({"__setattr__", "register_buffer", "register_parameter"})
 SETTING_FUNCTIONS = ("setattr", "delattr")
@@ -197,6 +197,17 @@ class Bytecode:
 
 
 bytecode_of = lru_cache(maxsize=2**12)(Bytecode)
+
+
+def assigned_later(frame: FrameType) -> set[tuple[int, str]]:
+    """Return the attributes of its `self` that the rest of a running function may assign.
+
+    Each is given as the id of that object and a name.
+    """
+    code = bytecode_of(frame.f_code)
+    rest = (step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
+    names = {step.argval for step in rest if step.opname == "STORE_ATTR"} - code.assigned_elsewhere
+    return {(id(frame.f_locals.get(code.parameters[0])), name) for name in names}
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:

@@ -47,6 +47,7 @@ class Plan:
             each as its owner's id and its name.
         read_early: The paths of the attributes that the opened code reads before any write, and
             whether each is followed.
+        assigned_late: Those paths that the opened code may assign after the last output.
         in_another_mode: The paths of the modules whose mode was set apart from the model's, as by
             `model.train(); model.block.eval()` before a trace with `mode=None`.
         read_their_mode: The paths of the opened modules whose code reads `self.training`.
@@ -63,6 +64,7 @@ class Plan:
     cloned: set[str] = field(default_factory=set)
     followed: set[tuple[int, str]] = field(default_factory=set)
     read_early: dict[str, bool] = field(default_factory=dict)
+    assigned_late: set[str] = field(default_factory=set)
     in_another_mode: set[str] = field(default_factory=set)
     read_their_mode: set[str] = field(default_factory=set)
 
