@@ -288,7 +288,7 @@ def test_a_tail_is_not_tried_on_an_input_that_takes_much_memory(make):
     model, x = large(lambda m, x: m.c(m.b(m.masks(x))), masks=Masks(make)), torch.randn(3, 5, 4)
     with mock.patch.object(Masks, "note") as note:
         tail = standalone(model, "c", "b")
-    assert 1000 < max(size for (size, _), _ in note.call_args_list)
+    assert max(size for (size, _), _ in note.call_args_list) > 1000
     assert max(size for (size, is_real), _ in note.call_args_list if is_real) < 2000
     assert_close(tail(hooked(model, "b", (x,))), model(x))
 

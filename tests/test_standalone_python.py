@@ -120,6 +120,14 @@ class Chooses(nn.Module):
         return x + 1, self.choice
 
 
+def using_a_choice(short, long, use, is_returned):
+    def op(m, y):
+        y, choice = m.chooses(y)
+        return use(choice if is_returned else m.chooses.choice, y)
+
+    return between(op, chooses=Chooses(short, long))
+
+
 CHOICES = {
     "empty list": ([], [2], lambda choice, y: y + sum(choice)),
     "enum": (Length.SHORT, Length.LONG, lambda choice, y: y * choice.value),
@@ -140,11 +148,7 @@ CHOICES = {
 @pytest.mark.parametrize("is_returned", [False, True])
 @pytest.mark.parametrize(("short", "long", "use"), CHOICES.values(), ids=CHOICES)
 def test_a_value_that_cannot_be_followed_is_asserted(short, long, use, is_returned):
-    def op(m, y):
-        y, choice = m.chooses(y)
-        return use(choice if is_returned else m.chooses.choice, y)
-
-    model = between(op, chooses=Chooses(short, long))
+    model = using_a_choice(short, long, use, is_returned)
     part = standalone(model)
     assert_same(part, model, (3, 7, 4))
     with pytest.raises(AssertionError, match="Trace the model as you now call it"):
@@ -163,11 +167,7 @@ RESULTS = {
 @pytest.mark.parametrize("is_returned", [False, True])
 @pytest.mark.parametrize(("short", "long", "use"), RESULTS.values(), ids=RESULTS)
 def test_a_number_inside_a_result_is_followed(short, long, use, is_returned):
-    def op(m, y):
-        y, choice = m.chooses(y)
-        return use(choice if is_returned else m.chooses.choice, y)
-
-    model = between(op, chooses=Chooses(short, long))
+    model = using_a_choice(short, long, use, is_returned)
     assert_same(standalone(model), model)
 
 

@@ -11,7 +11,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Container
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any
 
 from torch import fx, nn
@@ -62,7 +61,7 @@ class Passed:
         recording = self._recording
         origin_of(call).after += recording.writers[id(value)]
         recording.writers[id(value)].append(call)
-        is_known, last = id(value) in recording.known.objects, next(reversed(recording.graph.nodes))
+        is_known, node_count = id(value) in recording.known.objects, len(recording.graph.nodes)
         if passed.op == "get_attr" and not is_known:  # The part would pass the same one each time.
             origin_of(call).problem = f"passes on a {type(value).__name__} that the call may change"
         if id(value) in self._before and not is_known:
@@ -70,7 +69,7 @@ class Passed:
         else:
             self._results.track_tensors(value, passed)
         recording.bind(value, passed)
-        for node in takewhile(lambda each: each is not last, reversed(recording.graph.nodes)):
+        for node in list(recording.graph.nodes)[node_count:]:
             recording.read_attributes(node, {call: f"an item of a {type(value).__name__}"})
 
     def _node_for(self, call: fx.Node, at: int) -> fx.Node:
