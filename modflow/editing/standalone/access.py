@@ -86,7 +86,8 @@ class Access:
         self.variables, self.assigned_variables = set[Variable](), set[Variable]()
         self.runs, self._without = runs, without
         self._in_running_modules = set[str]()  # the names of their attributes
-        self._assigned_to_holders = set[str]()
+        # The attributes that may be assigned to a holder of a class, or with `_NO_CLASS` to any.
+        self._assigned_to_holders: dict[str, set[str]] = defaultdict(set)
         self._tensors: list[Found] = []
         self._met: dict[Any, Any] = {}
         self._classes: dict[type, set[str]] = {}  # each with the names that lead to it
@@ -121,7 +122,8 @@ class Access:
             is_users_module and self.runs(value) and classes & effects.set_any_attribute
         ):
             return ANYTHING
-        assigned = effects.assigned if is_a_module else frozenset(self._assigned_to_holders)
+        to_holder = frozenset[str]().union(*(self._assigned_to_holders[cls] for cls in classes))
+        assigned = effects.assigned if is_a_module else to_holder
         return assigned if is_changed or is_users_module else assigned.intersection(contents(value))
 
     def tensors_it_may_write(self) -> list[Found]:
@@ -228,7 +230,8 @@ class Access:
         self.functions.add(function)
         bytecode = bytecode_of(function.__code__)
         to_holders = bytecode.assigned_elsewhere if is_a_method else bytecode.assigned
-        self._assigned_to_holders |= to_holders
+        self._assigned_to_holders[_NO_CLASS] |= bytecode.assigned_elsewhere
+        self._assigned_to_holders[_class_name(function)] |= to_holders
         of_holders = bytecode.names - bytecode.own_names if is_a_method else bytecode.names
         for of_a_module, names, assigned in (
             (True, bytecode.names, bytecode.assigned),
