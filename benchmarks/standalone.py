@@ -3,7 +3,7 @@
 Each model's middle layer is extracted and compared with a forward hook: as traced, at another
 batch size, at another resolution or length, in a process without modflow, and in train mode.
 With --compilers (best with --every 4) the parts go through torch.export and torch.compile, with
---onnx four parts run in ONNX Runtime, and with --speed it times.
+--onnx four parts run in ONNX Runtime, and with --speed it times. --cuda moves the models to a GPU.
 Exits with 1 if any result is wrong or any check fails.
 """
 
@@ -23,7 +23,7 @@ import numpy
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import modflow
 from benchmarks import catalog, oracle
@@ -84,7 +84,8 @@ class Reseeding(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if torch.Tag.nondeterministic_seeded in func.tags:
-            torch.default_generator.manual_seed(0)
+            for generator in (torch.default_generator, *torch.cuda.default_generators):
+                generator.manual_seed(0)
         return func(*args, **kwargs or {})
 
 
@@ -159,8 +160,10 @@ def shapes(inputs):
     return [tensor.shape for tensor in oracle.tensors(inputs)]
 
 
-def check(name):
-    model, args, kwargs = catalog.build(name)
+def check(name, device="cpu"):
+    model, *arguments = catalog.build(name)
+    model.to(device)
+    args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), arguments)
     traced = modflow.trace(model, input_data=args, input_kwargs=kwargs)
     layer = middle_layer(traced.layer_graph())
     part, problem = extracted(traced, layer)
@@ -191,6 +194,10 @@ def check(name):
     model.train()  # This comes last, because it changes batch norm statistics.
     compare(TRAIN, *inputs[BATCH], run=partial(reseeded, call))
     return found
+
+
+def check_on_cuda(name):
+    return check(name, "cuda")
 
 
 def batches(args, kwargs):
@@ -305,7 +312,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("globs", nargs="*", default=["*"], help="such as 'timm:*'")
     modes = parser.add_mutually_exclusive_group()
-    for flag in ("--compilers", "--onnx", "--speed"):
+    for flag in ("--compilers", "--onnx", "--speed", "--cuda"):
         modes.add_argument(flag, action="store_true")
     parser.add_argument("--every", type=int, default=1, help="take every nth model")
     parser.add_argument("--jobs", type=int, default=2)
@@ -321,6 +328,7 @@ def main():
         function, names = check_onnx, list(ONNX_OUTPUTS)
     else:
         function = check_compilers if options.compilers else check
+        function = check_on_cuda if options.cuda else function
         names = catalog.matching(options.globs)[:: options.every]
     if not names:
         parser.error(f"no model matches {' '.join(options.globs)}")

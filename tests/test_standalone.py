@@ -4,7 +4,6 @@ import copy
 import math
 import random
 from collections import namedtuple
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -229,68 +228,6 @@ def test_a_list_of_outputs_is_not_spoiled_by_later_writes():
     model, x = between(lambda m, y: m.act(y), act=nn.ReLU(inplace=True)), torch.randn(3, 5, 4)
     results = standalone(model, ["b", "c"])(x)
     assert_close(results, {"b": model.b(model.a(x)), "c": model(x)})
-
-
-def test_a_tail_takes_its_sizes_from_the_cut_and_leaves_its_input():
-    def body(m, x):
-        batch, length, _ = x.shape
-        return m.c(m.b(m.a(x)).relu_().view(batch * length, 4))
-
-    model, x = large(body), torch.randn(3, 5, 4)
-    features, tail = standalone(model, "b")(x), standalone(model, "<output>", "b")
-    before = features.clone()
-    assert_close((tail(features), features), (model(x), before))
-    assert list(tail.state_dict()) == ["c.weight", "c.bias"]
-
-
-def test_a_tail_asks_for_an_input_whose_size_the_cut_hides():
-
-    model = large(lambda m, x: m.c(m.b(m.a(x).mean(1))) * x.size(1))
-    x, tail = torch.randn(3, 5, 4), standalone(model, "<output>", "b")
-    assert_close(tail(hooked(model, "b", (x,)), x=x), model(x))
-
-
-def test_a_tail_does_not_take_a_padded_size_or_a_cast_dtype_for_the_inputs():
-    def body(m, x):
-        y = m.a(F.pad(x.float(), (0, 0, 0, -x.size(-2) % 32)))
-        return m.c(y)[..., : x.size(-2), :].to(x.dtype)
-
-    model, x = large(body), torch.randn(1, 2, 100, 4).half()
-    tail = standalone(model, "<output>", "a", (1, 2, 128, 4))
-    assert_close(tail(hooked(model, "a", (x,)), x), model(x))
-
-
-def test_a_tail_does_not_take_a_cropped_length_for_the_inputs():
-    model, x = large(lambda m, x: m.c(m.a(x[:, -512:]) / x.size(1))), torch.randn(1, 600, 4)
-    assert_close(standalone(model, "c", "a")(hooked(model, "a", (x,)), x), model(x))
-
-
-class Masks(nn.Module):
-    """Makes a square mask for its input, unless that would take much memory."""
-
-    note = staticmethod(lambda size, is_real: None)
-
-    def __init__(self, make):
-        super().__init__()
-        self.make = make
-
-    def forward(self, x):
-        is_real = not self.make(1).is_meta
-        self.note(x.size(1), is_real)
-        assert not is_real or x.size(1) < 2000
-        return self.make(x.size(1)).to(x.device) @ x
-
-
-@pytest.mark.parametrize(
-    "make", [lambda n: torch.ones(n, n), lambda n: torch.from_numpy(np.ones((n, n), "f"))]
-)
-def test_a_tail_is_not_tried_on_an_input_that_takes_much_memory(make):
-    model, x = large(lambda m, x: m.c(m.b(m.masks(x))), masks=Masks(make)), torch.randn(3, 5, 4)
-    with mock.patch.object(Masks, "note") as note:
-        tail = standalone(model, "c", "b")
-    assert max(size for (size, _), _ in note.call_args_list) > 1000
-    assert max(size for (size, is_real), _ in note.call_args_list if is_real) < 2000
-    assert_close(tail(hooked(model, "b", (x,))), model(x))
 
 
 class Quantizer(nn.Module):

@@ -197,6 +197,44 @@ def test_the_pieces_of_a_tensor_may_be_any_number_if_they_are_only_passed_on():
     assert_same(standalone(model), model)
 
 
+def counted_in_a_loop(m, y):
+    count = 0
+    for _ in (pieces := y.split(50, 1)):
+        count += 1
+    return torch.cat(pieces, 1) * count
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda m, y: y * sum([len(each) for each in [y.split(50, 1)]]),
+        lambda m, y: y * sum([len(each) for each in [y[0]]]),
+    ],
+)
+def test_a_length_is_followed_in_a_comprehension(op):
+    assert_same(standalone(model := between(op)), model)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        counted_in_a_loop,
+        lambda m, y: y * len(list(y.split(50, 1))),
+        lambda m, y: y * len(y.split(50, 1)[1:]),
+        lambda m, y: y * (2 if y.split(50, 1)[1:] else 1),
+        lambda m, y: y * sum(1 for _ in y[0, ::50, 0].tolist()),
+    ],
+)
+def test_an_ops_results_may_be_counted_without_being_used(op):
+    assert_right_or_asserted(standalone(model := between(op)), model)
+
+
+def test_the_length_of_a_shape_is_asserted():
+    part = standalone(large(lambda m, x: m.c(x * len(x.shape))))
+    with pytest.raises(AssertionError, match="having 3 dimensions"):
+        part(torch.randn(2, 4))
+
+
 class Finds(nn.Module):
     def forward(self, x):
         return [] if x.size(1) > 50 else [x]

@@ -1,6 +1,8 @@
 """A standalone part heeds the state that its submodules share, on branches that never ran too."""
 
 import copy
+import gc
+import weakref
 from argparse import Namespace
 from collections import defaultdict, deque
 from dataclasses import dataclass
@@ -374,6 +376,55 @@ def test_a_namespace_that_a_call_may_change_is_asserted():
     assert_same(part, model, [SHORT])
     with pytest.raises(AssertionError, match=ADVICE):
         part(torch.randn(LONG))
+
+
+class FillsInside(Fills):
+    def forward(self, x, outer):
+        inner = outer[0]
+        if x.size(1) > 50 and isinstance(inner, dict):
+            inner["gain"] = 2
+        elif x.size(1) > 50:
+            inner.gain = 2
+        return x + 1
+
+
+AROUND = {"tuple": lambda x: (x,), "list": lambda x: [x], "dict": lambda x: {0: x}}
+
+
+@pytest.mark.parametrize("size", [SHORT, LONG])
+@pytest.mark.parametrize("around", AROUND.values(), ids=AROUND)
+@pytest.mark.parametrize(
+    "make", [lambda x: {"gain": 1}, lambda x: {"gain": 1, "n": x.size(1)}, lambda x: Context()]
+)
+def test_an_object_inside_an_argument_is_followed(make, around, size):
+    def body(m, x):
+        y = m.fills(x, outer := around(context := make(x)))
+        return m.c(m.takes(y, context) * gain_in(outer[0]) + gain_in(context))
+
+    model = large(body, fills=FillsInside(4, 4), takes=Takes(4, 4))
+    part = modflow.trace(model, size).extract("c", standalone=True)
+    assert_same(saved_and_loaded(part), model)
+
+
+@pytest.mark.parametrize("around", AROUND.values(), ids=AROUND)
+def test_a_dict_of_the_models_inside_an_argument_is_refused_if_it_may_change(around):
+    def body(m, x):
+        return m.c(m.reads(m.fills(x, around(m.reads.table))))
+
+    with pytest.raises(ModflowError, match="passes on a dict that the call may change"):
+        standalone(large(body, fills=FillsInside(4, 4), reads=Reads()))
+
+
+def test_extracting_does_not_keep_a_model_alive():
+    def closes_over(layer):
+        return large(lambda m, x: m.c(layer(x)), layer=layer)
+
+    model = closes_over(nn.Linear(4, 4))
+    weight = weakref.ref(model.layer.weight)
+    standalone(model)
+    del model
+    gc.collect()
+    assert weight() is None
 
 
 class Edits(nn.Linear):

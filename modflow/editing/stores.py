@@ -133,7 +133,7 @@ def _is_function(value: Any) -> bool:
 
 
 def is_installed(function: types.FunctionType) -> bool:
-    package = str(function.__module__).partition(".")[0]
+    package = package_of(function.__module__)
     return function.__code__.co_filename.startswith(_INSTALLED) or _is_library_name(package)
 
 
@@ -142,8 +142,12 @@ def is_library(value: Any) -> bool:
     if isinstance(value, types.ModuleType):
         name = value.__name__
     else:
-        name = str((value if isinstance(value, type) else type(value)).__module__)
-    return _is_library_name(name.partition(".")[0])
+        name = (value if isinstance(value, type) else type(value)).__module__
+    return _is_library_name(package_of(name))
+
+
+def package_of(module_name: object) -> str:
+    return str(module_name).partition(".")[0]
 
 
 def _is_library_name(package: str) -> bool:

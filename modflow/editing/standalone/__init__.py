@@ -36,7 +36,7 @@ number of dimensions. The files, in the order of use:
     graph.py        the graph, with each node's origin
     following.py    records again to find what else the code depends on, such as a dtype
     rehearsals.py   makes those further recordings cheap
-    tails.py        lets the graph start at a cut
+    tails.py        lets the graph start at a cut, with the sizes that `probes.py` has seen
     modes.py        merges the graphs of train and eval mode
     assembly.py     makes the module, such that it can be saved and loaded
     checks.py       runs it beside the model, on the inputs from `samples.py`

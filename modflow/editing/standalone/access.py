@@ -21,7 +21,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import filterfalse, product
-from types import FunctionType, MappingProxyType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -29,7 +29,7 @@ from torch import Tensor, nn
 from modflow.editing.reach import names_used, target_of
 from modflow.editing.standalone.bytecode import SETTING_METHODS, Bytecode, bytecode_of
 from modflow.editing.standalone.holders import CONTAINERS, contents, is_a_holder
-from modflow.editing.stores import is_installed, is_library
+from modflow.editing.stores import is_installed, is_library, package_of
 from modflow.tracing import nested, torch_compat
 from modflow.tracing.recording import call_site
 
@@ -94,12 +94,12 @@ class Access:
         self._packages = set[str]()  # that define the modules' classes
         # What waits for code to name it, by whether it is an attribute of a module and by its name.
         self._unnamed: dict[tuple[bool, str], list[Found]] = defaultdict(list)
-        self._packages.add(_package(getattr(called, "__module__", None)))
+        self._packages.add(package_of(getattr(called, "__module__", None)))
         self._pending = deque([Found(called, "", False)])
         self._pending += (Found(value, name, False) for name, value in arguments.items())
         while self._pending:
             self._visit(self._pending.popleft())
-        self._effects = _effects_of(frozenset(self.functions))
+        self._effects = _effects_of(frozenset(map(_source_of, self.functions)))
         self._note_class_attributes()
 
     def may_read(self, found: Found) -> bool:
@@ -179,7 +179,7 @@ class Access:
         if id(module) in self._met:
             return
         self._met[id(module)], does_run = module, self.runs(module)
-        self._packages.update(_package(cls.__module__) for cls in type(module).__mro__)
+        self._packages.update(package_of(cls.__module__) for cls in type(module).__mro__)
         self._pending += (Found(x, name, False) for name, x in torch_compat.children(module))
         for name, item in contents(module).items():
             if does_run:  # torch's own `forward` methods name theirs unseen.
@@ -220,7 +220,7 @@ class Access:
             return
         wrapped = getattr(function, "__wrapped__", None)
         self._pending.append(Found(wrapped, _METHOD if is_a_method else "", True))
-        package = _package(function.__globals__.get("__name__"))
+        package = package_of(function.__globals__.get("__name__"))
         if (
             not call_site.is_users_file(function.__code__.co_filename)
             or package in sys.stdlib_module_names
@@ -231,7 +231,7 @@ class Access:
         bytecode = bytecode_of(function.__code__)
         to_holders = bytecode.assigned_elsewhere if is_a_method else bytecode.assigned
         self._assigned_to_holders[_NO_CLASS] |= bytecode.assigned_elsewhere
-        self._assigned_to_holders[_class_name(function)] |= to_holders
+        self._assigned_to_holders[_source_of(function).class_name] |= to_holders
         of_holders = bytecode.names - bytecode.own_names if is_a_method else bytecode.names
         for of_a_module, names, assigned in (
             (True, bytecode.names, bytecode.assigned),
@@ -265,48 +265,57 @@ class _Effects(NamedTuple):
     set_any_attribute: frozenset[str]  # the classes of the functions that do so to their `self`
 
 
+class _Source(NamedTuple):
+    """A function without its closure and globals, which in a cache would keep a model alive."""
+
+    code: CodeType
+    name: str
+    class_name: str  # of the class that defines it, or else `_NO_CLASS`
+
+
+def _source_of(function: FunctionType) -> _Source:
+    outer = function.__qualname__.rpartition(".")[0].rpartition(".")[2]
+    return _Source(
+        function.__code__, function.__name__, _NO_CLASS if outer == "<locals>" else outer
+    )
+
+
 @lru_cache(maxsize=2**6)
-def _effects_of(functions: frozenset[FunctionType]) -> _Effects:
+def _effects_of(functions: frozenset[_Source]) -> _Effects:
     """Return the joint effects of these functions."""
-    codes = {function: bytecode_of(function.__code__) for function in functions}
+    codes = {function: bytecode_of(function.code) for function in functions}
     setters, targets = [], set[tuple[str, str]]()
     for function, code in codes.items():
         names, first = code.gets_any_attribute(), {*code.parameters[:1]}
         setters += [function] if names & first else []
-        targets |= {(_NO_CLASS, x) for x in (names - first if _class_name(function) else names)}
-    for setter, code in product(filter(_class_name, setters), codes.values()):
-        targets |= {(_class_name(setter), x) for x in code.objects_of([setter.__name__])}
+        targets |= {(_NO_CLASS, x) for x in (names - first if function.class_name else names)}
+    for setter, code in product([x for x in setters if x.class_name], codes.values()):
+        targets |= {(setter.class_name, x) for x in code.objects_of([setter.name])}
     return _Effects(
         frozenset[str]().union(*(code.read for code in codes.values())),
         frozenset[str]().union(*(code.assigned for code in codes.values())),
         _changed_by(codes),
         frozenset[str]().union(*(code.written_in_place() for code in codes.values())),
         frozenset(targets),
-        frozenset(map(_class_name, setters)),
+        frozenset(each.class_name for each in setters),
     )
 
 
-def _changed_by(codes: Mapping[FunctionType, Bytecode]) -> frozenset[str]:
+def _changed_by(codes: Mapping[_Source, Bytecode]) -> frozenset[str]:
     """Return the names of what may change. That includes what is passed to a changing function."""
     methods, callees, changed = set(_CHANGING_METHODS), set(_CHANGING_FUNCTIONS), set[str]()
     while True:  # until no further function is found to change its object or an argument
         count = len(methods) + len(callees)
         for function, code in codes.items():
             changed |= (own := code.changed(methods & code.names, callees & code.names))
-            if _class_name(function) and not own.isdisjoint(code.parameters[:1]):
-                methods.add(function.__name__)
+            if function.class_name and not own.isdisjoint(code.parameters[:1]):
+                methods.add(function.name)
             if not own.isdisjoint(
-                {*code.parameters} - {"self"} if _class_name(function) else code.parameters
+                {*code.parameters} - {"self"} if function.class_name else code.parameters
             ):
-                callees.add(function.__name__)
+                callees.add(function.name)
         if count == len(methods) + len(callees):
             return frozenset(changed)
-
-
-def _class_name(function: FunctionType) -> str:
-    """Return the name of the class that defines a function, or else `_NO_CLASS`."""
-    outer = function.__qualname__.rpartition(".")[0].rpartition(".")[2]
-    return _NO_CLASS if outer == "<locals>" else outer
 
 
 def _variables_of(function: FunctionType) -> Iterator[tuple[Variable, Any, bool]]:
@@ -351,7 +360,3 @@ def _parts_of(value: Any) -> Iterable[Any] | None:
     if isinstance(value, property):
         return [value.fget]
     return value if isinstance(value, tuple) else None
-
-
-def _package(module_name: object) -> str:
-    return str(module_name).partition(".")[0]

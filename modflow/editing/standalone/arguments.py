@@ -17,7 +17,7 @@ from torch import fx, nn
 
 from modflow.editing.standalone.graph import origin_of
 from modflow.editing.standalone.holders import DICTS, holders_in
-from modflow.editing.standalone.numbers import plain
+from modflow.editing.standalone.numbers import plain, refill
 from modflow.editing.standalone.recording import Recording
 from modflow.editing.standalone.results import Results
 
@@ -32,10 +32,11 @@ class Passed:
     def __init__(self, recording: Recording, results: Results, args: Any, kwargs: Any) -> None:
         self.values = [*args, *kwargs.values()]
         self._recording, self._results, self._keywords = recording, results, list(kwargs)
-        self._before = {id(x): x.copy() for x in self.values if type(x) in (list, *DICTS)}
-        for each in self.values:
-            if id(each) in self._before:
-                _refill(each, plain(each))
+        self._had_a_node = [recording.node_of(each) is not None for each in self.values]
+        containers = [x for x in holders_in(tuple(self.values)) if type(x) in (list, *DICTS)]
+        self._before = {id(each): (each, each.copy()) for each in containers}
+        for each in reversed(containers):  # the inner ones first, or `plain` would copy them
+            refill(each, plain(each))
 
     def by_name(self, called: Any) -> dict[str, Any]:
         """Return the arguments by the names of a module's or a function's parameters."""
@@ -49,13 +50,18 @@ class Passed:
 
     def follow_changes(self, node: fx.Node, changed: Container[int]) -> None:
         """Tie the contents of the arguments with these ids to what the call leaves in them."""
+        known, unchanged = self._recording.known.objects, dict(self._before)
         for at, each in enumerate(self.values):
-            is_changed = any(id(holder) in changed for holder in holders_in(each))
-            is_tracked = type(each) in self._recording.plan.classes
-            if is_tracked or (is_changed and not isinstance(each, tuple)):
+            inside = {id(holder): holder for holder in holders_in(each)}
+            if type(each) in self._recording.plan.classes or any(x in changed for x in inside):
                 self._follow(each, self._node_for(node, at), node)
-            elif id(each) in self._before:
-                _refill(each, self._before[id(each)])
+                unchanged = {key: x for key, x in unchanged.items() if key not in inside}
+            # The graph builds such an argument anew, with copies of the model's containers.
+            if id(each) not in known and not self._had_a_node[at]:
+                for key in (x for x in self._before if x in inside and x in known and x in changed):
+                    origin_of(node).problem = _cannot_pass(inside[key])
+        for container, before in unchanged.values():
+            refill(container, before)
 
     def _follow(self, value: Any, passed: fx.Node, call: fx.Node) -> None:
         recording = self._recording
@@ -63,9 +69,9 @@ class Passed:
         recording.writers[id(value)].append(call)
         is_known, node_count = id(value) in recording.known.objects, len(recording.graph.nodes)
         if passed.op == "get_attr" and not is_known:  # The part would pass the same one each time.
-            origin_of(call).problem = f"passes on a {type(value).__name__} that the call may change"
-        if id(value) in self._before and not is_known:
-            _refill(value, self._results.track(value, passed))
+            origin_of(call).problem = _cannot_pass(value)
+        if (id(value) in self._before or isinstance(value, tuple)) and not is_known:
+            self._results.track(value, passed, refills=True)
         else:
             self._results.track_tensors(value, passed)
         recording.bind(value, passed)
@@ -91,9 +97,5 @@ class Passed:
         return node
 
 
-def _refill(container: Any, other: Any) -> None:
-    """Give a list or a dict the items of another, which has the same keys."""
-    if type(container) is list:
-        container[:] = other
-    else:
-        container.update(other)
+def _cannot_pass(holder: Any) -> str:
+    return f"passes on a {type(holder).__name__} that the call may change"

@@ -45,6 +45,7 @@ from modflow.tracing.recording import call_site
 from modflow.undo import UndoLog
 
 _MAX_RECORDINGS = 12  # for one plan to settle
+_MANY = 100  # times the traced number of an op's results
 _DTYPES = (
     torch.half,
     torch.bfloat16,
@@ -207,13 +208,14 @@ def _layout(node: fx.Node) -> Any:
 
 
 def _follow_answer(
-    graph: PartGraph, answer: Answer, rehearse: Callable[[Any], Any] | None
+    graph: Recording, answer: Answer, rehearse: Callable[[Any], Any] | None
 ) -> Iterator[Callable[[], object]]:
     """Yield the changes to the graph that make it right for another answer than the traced one."""
     node, value = answer
     if isinstance(value, tuple | list | dict):
-        if _is_otherwise_unused(node) and (not value or _matters_if_empty(value, rehearse)):
-            yield partial(setattr, origin_of(node), "is_kept", True)  # with its length's assertion
+        check = graph.length_checks[node]
+        if check not in graph.needed() and _is_counted(answer, rehearse):
+            yield partial(setattr, origin_of(check), "is_kept", True)
         return
     others = _other_answers(value)
     followed, uses = [value], set()
@@ -239,10 +241,21 @@ def _is_otherwise_unused(node: fx.Node) -> bool:
     )
 
 
-def _matters_if_empty(container: Any, rehearse: Callable[[Any], Any] | None) -> bool:
-    """Tell whether the code may record another graph if a container is empty."""
-    found = rehearse(type(container)()) if rehearse else Unfollowable()
-    return found != [] and not isinstance(found, LookupError | ValueError)  # It cannot be empty.
+def _is_counted(answer: Answer, rehearse: Callable[[Any], Any] | None) -> bool:
+    """Tell whether the code may record another graph if a container has more or fewer items."""
+    node, container = answer
+    if node.op != "call_module":
+        others = [lambda items: items[:1], lambda items: items * _MANY]
+    elif _is_otherwise_unused(node):
+        others = [lambda items: type(items)()]
+    else:
+        return False
+    if not container or not rehearse:
+        return _is_otherwise_unused(node)
+    # With one of these errors, the model itself cannot do with that number.
+    return any(
+        x != [] and not isinstance(x, LookupError | ValueError) for x in map(rehearse, others)
+    )
 
 
 def _other_answers(value: Any) -> list[Any]:

@@ -162,6 +162,14 @@ def with_items(container: Any, items: list[Any]) -> Any:
     return copy
 
 
+def refill(container: Any, other: Any) -> None:
+    """Give a list or a dict the items of another, which has the same keys."""
+    if type(container) is list:
+        container[:] = other
+    else:
+        container.update(other)
+
+
 def shadow_conversions(space: dict[str, Any], log: UndoLog) -> None:
     """Let the code of one file pass symbolic numbers through `int`, `min`, `math` and so on.
 
@@ -174,21 +182,17 @@ def shadow_conversions(space: dict[str, Any], log: UndoLog) -> None:
             shadows[name] = _MATH
         elif isinstance(value, types.BuiltinFunctionType) and value.__module__ == "math":
             shadows[name] = getattr(_MATH, value.__name__)
-    for name, shadow in shadows.items():
-        had_it = name in space
-        log.add(partial(space.__setitem__, name, space[name]) if had_it else _remover(space, name))
-        space[name] = shadow
+    for name, stand_in in shadows.items():
+        shadow(space, name, stand_in, log)
 
 
-def shadow_length(space: dict[str, Any], length: Callable[[Any], Any], log: UndoLog) -> None:
-    """Let the code of one file call `length` in place of `len`, until `log` is undone."""
-    if "len" not in space:
-        log.add(_remover(space, "len"))
-        space["len"] = length
-
-
-def _remover(space: dict[str, Any], name: str) -> Callable[[], object]:
-    return partial(space.pop, name, None)
+def shadow(space: dict[str, Any], name: str, stand_in: Any, log: UndoLog) -> None:
+    """Let the code of one file find a stand-in under a name, until `log` is undone."""
+    if name in space:
+        log.add(partial(space.__setitem__, name, space[name]))
+    else:
+        log.add(partial(space.pop, name, None))
+    space[name] = stand_in
 
 
 def _following(function: Callable[..., Any]) -> Callable[..., Any]:

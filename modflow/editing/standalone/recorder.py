@@ -28,6 +28,7 @@ from modflow.editing.parts.hooks import Point
 from modflow.editing.standalone import numbers
 from modflow.editing.standalone.arguments import Passed
 from modflow.editing.standalone.attributes import Attributes
+from modflow.editing.standalone.bytecode import bytecode_of
 from modflow.editing.standalone.graph import origin_of, passed_on, placeholder_name
 from modflow.editing.standalone.holders import DICTS
 from modflow.editing.standalone.numbers import is_symbolic, plain
@@ -101,8 +102,7 @@ class Recorder(TorchFunctionMode):
                 torch_compat.replace_attribute(helper.owner, helper.code.co_name, wrapper, log)
             for table, key in references:
                 if table.get(key) is helper.function:
-                    log.add(partial(table.__setitem__, key, helper.function))
-                    table[key] = wrapper
+                    numbers.shadow(table, key, wrapper, log)
         for cls in plan.classes:
             members = {
                 name: each for base in cls.__mro__[::-1] for name, each in vars(base).items()
@@ -115,8 +115,8 @@ class Recorder(TorchFunctionMode):
             numbers.shadow_conversions(space, log)
         torch_compat.wrap_custom_functions(self._call_custom_function, log)
         for function in self._shared.opened.functions:
-            if "len" in function.__code__.co_names:
-                numbers.shadow_length(function.__globals__, self._length, log)
+            if "len" in bytecode_of(function.__code__).names and "len" not in function.__globals__:
+                numbers.shadow(function.__globals__, "len", self._length, log)
         self._attributes = Attributes(self._shared, self._is_recording, log)
 
     def _length(self, value: Any) -> Any:
@@ -410,6 +410,8 @@ class Recorder(TorchFunctionMode):
         if is_detached and signature.written:
             return result  # The tensor keeps its node, and with that its gradient.
         result = self._results.track(result, node, rebinds=bool(signature.written))
+        if type(result) in (tuple, list):
+            return self._answer(node, result)  # The code may count the items, and take none.
         return result.fixed() if op.name in _GIVE_PLAIN_NUMBERS and is_symbolic(result) else result
 
     def _track_shape(self, tensor: fx.Node, shape: torch.Size) -> torch.Size:

@@ -12,7 +12,6 @@ from __future__ import annotations
 import dataclasses
 import enum
 import operator
-import sys
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -34,6 +33,7 @@ from modflow.editing.standalone.numbers import (
     plain,
 )
 from modflow.editing.standalone.plan import Plan, Trouble, trouble_in, users_frames
+from modflow.editing.stores import is_library
 from modflow.tracing import nested, torch_compat
 from modflow.tracing.dependencies import upstream
 from modflow.tracing.modules.layers import walk
@@ -64,6 +64,7 @@ class Recording(PartGraph):
         writers: For each storage, and the id of each mutable object, the nodes that wrote to it.
         possible_writers: For each storage, the whole calls that may write to it on another branch,
             with their name for the tensor.
+        length_checks: For each node that gives a container, the assertion of its length or keys.
         is_paused: Whether a call is running whose inside is not recorded.
     """
 
@@ -73,6 +74,7 @@ class Recording(PartGraph):
         self.troubles: list[Trouble] = []
         self.writers: dict[Any, list[fx.Node]] = defaultdict(list)
         self.possible_writers: dict[Any, dict[fx.Node, str]] = defaultdict(dict)
+        self.length_checks: dict[fx.Node, fx.Node] = {}
         self.originals: dict[int, Any] = {}  # the helper behind each stand-in, by the stand-in's id
         self.plan, self.known = plan, known
         # By id: the value, which keeps the id in use, its node, and a container's items back then.
@@ -228,7 +230,7 @@ class Recording(PartGraph):
             whole = items if isinstance(value, Mapping) else list(items.values())
             factory = [self.argument(value.default_factory)] if type(value) is defaultdict else []
             return self.add(origin, "call_function", kind, (*factory, whole))
-        if isinstance(kind.__init__, FunctionType) and not _is_torchs(kind):
+        if isinstance(kind.__init__, FunctionType) and not is_library(kind):
             self.plan.classes.add(kind)  # The next recording sees how it is made.
         elif (
             not (callable(value) or isinstance(value, MethodType) or nested.tensors_in(value))
@@ -281,11 +283,6 @@ def items_of(value: Any) -> list[Any]:
     if isinstance(value, dict):
         return list(contents(value).values())
     return list(value) if isinstance(value, tuple | list) else []
-
-
-def _is_torchs(cls: type) -> bool:
-    package = str(cls.__module__).partition(".")[0]
-    return package == "torch" or package in sys.stdlib_module_names
 
 
 def _without_weights(module: nn.Module) -> nn.Module:

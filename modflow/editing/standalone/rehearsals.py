@@ -23,7 +23,7 @@ class Diverged(BaseException):
 
 
 class Answer(NamedTuple):
-    """What the opened code may branch on: a dtype, a device, a flag, or a None or empty result."""
+    """What the opened code may branch on: a dtype, a device, a flag, None, or a result's length."""
 
     node: fx.Node
     value: Any
@@ -72,7 +72,8 @@ class Rehearsal(Executor):
     """Hands out the results of a real run.
 
     Args:
-        other_answers: What to answer instead, by the position in `Executor.answers`.
+        other_answers: What to answer instead, by the position in `Executor.answers`. A function
+            makes that from the true answer.
     """
 
     def __init__(self, real: Executor, other_answers: Mapping[int, Any]) -> None:
@@ -86,9 +87,10 @@ class Rehearsal(Executor):
         return _with_new_containers(result)
 
     def answer(self, recording: Recording, node: fx.Node, value: Any) -> Any:
-        value = self._other_answers.get(len(self.answers), value)
+        other = self._other_answers.get(len(self.answers), value)
+        value = other(value) if callable(other) else other
         self.answers.append(Answer(node, value))
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) or (callable(other) and value):
             recording.bind(value, node)
         return value
 

@@ -15,9 +15,10 @@ from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, fx, nn
 
-from modflow.editing.standalone.graph import origin_of
+from modflow.editing.standalone.graph import is_assertion, origin_of
 from modflow.editing.standalone.holders import (
     CONTAINERS,
     DICTS,
@@ -26,7 +27,7 @@ from modflow.editing.standalone.holders import (
     can_be_watched,
     contents,
 )
-from modflow.editing.standalone.numbers import is_symbolic, plain, with_items
+from modflow.editing.standalone.numbers import is_symbolic, plain, refill, with_items
 from modflow.editing.standalone.recording import UNCHANGING, Recording, items_of
 from modflow.editing.standalone.rehearsals import Executor
 from modflow.tracing import nested
@@ -46,13 +47,17 @@ class Results:
         self.on_object: Callable[[Any], None] = lambda value: None
         self._recording, self._known, self._executor = recording, recording.known, executor
 
-    def track(self, value: Any, node: fx.Node, *, rebinds: bool = False) -> Any:
+    def track(
+        self, value: Any, node: fx.Node, *, rebinds: bool = False, refills: bool = False
+    ) -> Any:
         """Tie a call's result to its node, and return what the model is to get in its place.
 
         Args:
             rebinds: Whether a tensor that has a node already is tied to this one from now on.
                 Otherwise the model gets an alias, since the call may not return its argument for
                 every input, or in every mode.
+            refills: Whether the lists and dicts in the value get their new items in place, as
+                is needed if the opened code has them already. The model's own are never changed.
         """
         recording = self._recording
         if is_symbolic(value) or type(value) in nested.LITERALS:
@@ -61,7 +66,7 @@ class Results:
             if not rebinds and (recording.is_bound(value) or id(value) in self._known.paths):
                 value = self._executor.run("alias", partial(Runner().alias, value))
         elif type(value) in (*SEQUENCES, *DICTS) or hasattr(value, "_make"):
-            value = self._track_items(value, node, rebinds=rebinds)
+            value = self._track_items(value, node, rebinds=rebinds, refills=refills)
         elif isinstance(value, tuple):  # such as the result of `max`
             value = type(value)(self._track_items(tuple(value), node, rebinds=rebinds))
         elif self._is_comparable(value):
@@ -94,6 +99,11 @@ class Results:
         recording = self._recording
         if isinstance(value, Tensor) and value.dim():
             return value.size(0)
+        if isinstance(value, torch.Size):
+            sizes: list[Any] = list(filter(is_symbolic, value))
+            for size in sizes:  # Each is read after an assertion of their number.
+                for assertion in filter(is_assertion, origin_of(size.source).after):
+                    origin_of(assertion).is_kept = True
         if (node := recording.node_of(value)) is None or node.op == "get_attr":
             return len(value)
         count = recording.call(recording.here(), len, node)
@@ -123,10 +133,12 @@ class Results:
             for key, item in contents(value).items():
                 self.require_same(item, self._pick(node, key), what)
 
-    def _track_items(self, container: Any, node: fx.Node, *, rebinds: bool) -> Any:
+    def _track_items(
+        self, container: Any, node: fx.Node, *, rebinds: bool, refills: bool = False
+    ) -> Any:
         """Tie each item of a tuple, list or dict to a node. Using one asserts their number."""
         recording, items = self._recording, []
-        assertion = self._require_same_keys(container, node)
+        assertion = recording.length_checks[node] = self._require_same_keys(container, node)
         # The code may depend on which items a whole call has returned, even if it takes none.
         call = node
         while call.target is operator.getitem and isinstance(call.args[0], fx.Node):
@@ -139,7 +151,13 @@ class Results:
             if item is None:
                 items.append(self._executor.answer(recording, picked, None))
             else:
-                items.append(self.track(item, picked, rebinds=rebinds))
+                items.append(self.track(item, picked, rebinds=rebinds, refills=refills))
+        if (
+            refills
+            and not isinstance(container, tuple)
+            and id(container) not in self._known.objects
+        ):
+            refill(container, with_items(container, items))
         is_unchanged = all(map(operator.is_, items, items_of(container)))
         return container if is_unchanged else with_items(container, items)
 

@@ -6,10 +6,10 @@ model decides. The values are the traced ones, repeated or cut off, so ids and m
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,18 +61,26 @@ def unusual_inputs(arguments: Mapping[str, Any]) -> Iterator[Arguments]:
     yield nested.replace(dict(arguments), lambda x: x.double() if x.is_floating_point() else x)
 
 
-def dimensions_on_meta(
-    arguments: Mapping[str, Any],
-) -> Iterator[tuple[int, Callable[[int], Arguments]]]:
-    """Yield each dimension's size, with a function that makes inputs on `meta` of another size."""
+class Dimension(NamedTuple):
+    """A dimension of the input, or the height and the width together."""
+
+    size: int  # in the trace
+    step: int  # the factor on that size which makes the input four times as large
+    resized: Callable[[int], Arguments]  # makes the arguments, on `meta`, for another size
+
+
+def dimensions_on_meta(arguments: Mapping[str, Any]) -> Iterator[Dimension]:
     on_meta = nested.replace(dict(arguments), lambda x: x.to("meta"))
     tensors = [x for x in nested.tensors_in(on_meta, objects=False) if _can_be_resized(x)]
 
-    def resized(pair: tuple[int, int], size: int) -> Arguments:
-        return dict(nested.replace(on_meta, partial(_resized, {pair: size})))
+    def resized(pairs: Sequence[tuple[int, int]], size: int) -> Arguments:
+        resize = {(dim, n): max(1, n * size // pairs[0][1]) for dim, n in pairs}
+        return dict(nested.replace(on_meta, partial(_resized, resize)))
 
-    for pair in {pair: None for x in tensors for pair in enumerate(x.shape) if pair[0]}:
-        yield pair[1], partial(resized, pair)
+    singles = [(pair,) for x in tensors for pair in enumerate(x.shape)]
+    sides = [tuple(enumerate(x.shape))[-2:] for x in tensors if x.dim() > 3]
+    for pairs in dict.fromkeys([*singles, *sides]):
+        yield Dimension(pairs[0][1], 4 // len(pairs), partial(resized, pairs))
 
 
 def with_other_values(arguments: Arguments) -> Arguments:

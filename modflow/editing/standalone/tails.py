@@ -6,43 +6,32 @@ before it, as the batch size in
     batch = x.shape[0]
     return self.fc(self.stem(x).view(batch, -1))
 
-`parts/cuts.py` has checked that no such use needs a skipped module's *values*. So the graph is
-run on inputs of several sizes. A size from before the cut is replaced with a size at the cut that
-equals it in all those runs, and a tensor with one of the same shape. What cannot be replaced stays,
-and the tail then takes the model input from which it is computed.
+`parts/cuts.py` has checked that no such use needs a skipped module's *values*. So `probes.py`
+runs the graph on inputs of many sizes. A size from before the cut is replaced with a size at the
+cut that equals it in all those runs, and a tensor with one of the same shape. What cannot be
+replaced stays, and the tail then takes the model input from which it is computed.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Container, Sequence
-from contextlib import ExitStack
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.overrides import TorchFunctionMode
 
-from modflow.editing.copying import ModelCopier
-from modflow.editing.dry_runs import dry_run
-from modflow.editing.models import slots
-from modflow.editing.standalone.assembly import Assembly
 from modflow.editing.standalone.graph import (
     Origin,
     PartGraph,
-    Unfollowable,
     is_assertion,
     origin_of,
     placeholder_name,
 )
-from modflow.editing.standalone.samples import Arguments, dimensions_on_meta
-from modflow.editing.stores import sparing_stores
+from modflow.editing.standalone.probes import Probes, Samples
+from modflow.editing.standalone.samples import Arguments
 from modflow.tracing import nested
 from modflow.tracing.dependencies import upstream
-
-_SHORTER, _LONG, _HUGE = (257, 65), 1025, (65537, 4097)  # sizes to try on `meta`
-_MAX_OPS = 50_000  # in one such run
-Samples = dict[fx.Node, list[Any]]  # a node's value in each run, with a shape for a tensor
 
 
 def start_at_cut(
@@ -57,8 +46,17 @@ def start_at_cut(
     graph, cuts = part.graph, set(part.cuts.values())
     for node in cuts:
         origin_of(node).is_kept = True
-    samples = _sample(part, model, inputs)
-    skipped = _skipped_nodes(part, needed_inputs)
+    skipped, nodes = _skipped_nodes(part, needed_inputs), part.needed()
+    users = [
+        node
+        for node in nodes
+        if node not in skipped and node not in cuts and not skipped.isdisjoint(node.all_input_nodes)
+    ]
+    sources = [each for node in users for each in node.all_input_nodes if each in skipped]
+    probes = Probes(part, model, [*cuts, *sources, *filter(_is_a_query, users)], inputs[0])
+    if users or any(map(is_assertion, skipped.intersection(nodes))):
+        probes.try_other_sizes(inputs[1:])
+    samples = probes.samples
     first = next(node for node in graph.nodes if node.op != "placeholder")
     at_cut: dict[fx.Node, list[Any]] = {}
     for cut, placeholder in _add_placeholders(part).items():
@@ -74,85 +72,18 @@ def start_at_cut(
     for node, writer, path in part.attribute_reads:
         if not skipped.isdisjoint((writer, *writer.all_input_nodes)):
             origin_of(node).problem = f"reads {path}, which a call that the tail skips may set"
-    for node in [each for each in samples if each not in skipped and each not in cuts]:
-        _replace_skipped_arguments(part, node, skipped, samples, at_cut)
+    # Past such an assertion nothing is known of the cut, so it must check the true input.
+    checked = upstream(probes.failed, lambda node: [] if node in cuts else node.all_input_nodes)
+    for assertion in probes.failed:
+        origin_of(assertion).is_kept = True
+    for node in [each for each in users if each not in checked]:
+        _replace_skipped_arguments(part, node, skipped, probes, at_cut)
     for node in graph.nodes:
         origin = origin_of(node)
         origin.after[:] = [each for each in origin.after if each not in skipped]
         if origin.is_kept and node.op != "output" and node not in part.cuts.values():
             origin.is_kept = _stays(node, skipped)
     part.raise_problems()
-
-
-def _sample(part: PartGraph, model: nn.Module, inputs: Sequence[Arguments]) -> Samples:
-    """Return what each needed node gives for those inputs that the graph takes.
-
-    Very long and very short inputs are tried too, on `meta`, since a crop to a context window or
-    padding to a least length leaves all others as they are.
-    """
-    assembly = Assembly(part, model)
-    samples: Samples = {node: [] for node in assembly.twins}
-    names = [str(node.target) for node in assembly.graph.nodes if node.op == "placeholder"]
-    # The submodules are in the traced mode, which the graph of the other mode would refuse.
-    modes = {twin: part.modes[node] for node, twin in assembly.twins.items() if node in part.modes}
-
-    def add_sample(root: nn.Module, arguments: Arguments, *contexts: Any) -> bool:
-        runner = fx.Interpreter(root, garbage_collect_values=False, graph=assembly.graph)
-        given = nested.replace([arguments[name] for name in names], Tensor.clone)
-
-        def run(log: object) -> None:
-            with ExitStack() as stack:
-                for each in contexts:
-                    stack.enter_context(each)
-                runner.run(*given, initial_env=dict(modes))
-
-        try:
-            dry_run(root, run)
-        except Exception:
-            return False
-        for node, twin in assembly.twins.items():
-            samples[node].append(nested.replace(runner.env.get(twin), _without_values))
-        return True
-
-    if not add_sample(assembly.root, inputs[0]):
-        raise Unfollowable("the recorded graph fails on the traced input")
-    for arguments in inputs[1:]:
-        add_sample(assembly.root, arguments)
-    on_meta = {id(x): torch.empty_like(x, device="meta") for _, _, x in slots(assembly.root)}
-    weightless = ModelCopier(on_meta).copy(assembly.root)
-
-    def fits(make: Callable[[int], Arguments], size: int) -> bool:
-        return add_sample(weightless, make(size), torch.device("meta"), _Frugal())
-
-    def add_extremes() -> None:
-        for traced, make in dimensions_on_meta(inputs[0]):
-            fits(make, 1)
-            # A huge input is tried only once a long one has been seen to take no memory.
-            sizes = _HUGE if fits(make, _LONG) else _SHORTER
-            any(fits(make, size) for size in sizes if size > traced)
-
-    sparing_stores(model, add_extremes)
-    return samples
-
-
-class _Frugal(TorchFunctionMode):
-    """Ends a run on `meta` that makes a large real tensor, or that loops over a long input."""
-
-    op_count = 0
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.op_count += 1
-        result = func(*args, **(kwargs or {}))
-        tensors = nested.tensors_in((args, result), objects=False)
-        if self.op_count > _MAX_OPS or any(
-            x.numel() >= _LONG**2 and not x.is_meta for x in tensors
-        ):
-            raise MemoryError
-        return result
-
-
-def _without_values(tensor: Tensor) -> Tensor:
-    return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
 
 def _skipped_nodes(part: PartGraph, needed_inputs: Container[str]) -> set[fx.Node]:
@@ -184,20 +115,22 @@ def _add_placeholders(part: PartGraph) -> dict[fx.Node, fx.Node]:
 
 
 def _replace_skipped_arguments(
-    part: PartGraph, node: fx.Node, skipped: set[fx.Node], samples: Samples, at_cut: Samples
+    part: PartGraph, node: fx.Node, skipped: set[fx.Node], probes: Probes, at_cut: Samples
 ) -> None:
     """Replace a node's skipped arguments with tensors from the cut, or with constants."""
+    samples = probes.samples
+    sized = at_cut if probes.are_complete else {}  # the tensors whose sizes can stand for others
     for source in [each for each in node.all_input_nodes if each in skipped]:
         values = samples[source]
         if isinstance(values[0], Tensor):
-            twins = (x for x, own in at_cut.items() if _layouts(own) == _layouts(values))
+            twins = (x for x, own in sized.items() if _layouts(own) == _layouts(values))
             if twin := next(twins, None):
                 node.replace_input_with(source, twin)
-    origin = origin_of(node)
-    is_query = origin.reads is not None and not origin.reads and len(node.all_input_nodes) == 1
-    if not is_query or node.all_input_nodes[0] not in skipped:
+    if node not in samples or node.all_input_nodes[0] not in skipped:
         return
-    values, other = samples[node], samples[node][0]
+    origin, values, other = origin_of(node), samples[node], samples[node][0]
+    if type(other) is int and node.target != "dim" and not probes.are_complete:
+        return
     with part.graph.inserting_before(node):
         for tensor, own in at_cut.items():
             if node.target is getattr and [getattr(x, str(node.args[1])) for x in own] == values:
@@ -210,6 +143,12 @@ def _replace_skipped_arguments(
                     return
     if type(other) in nested.LITERALS and values.count(other) == len(values) > 1:
         part.replace(node, other)
+
+
+def _is_a_query(node: fx.Node) -> bool:
+    """Tell whether a node asks for the size, the dtype or the like of one tensor."""
+    reads = origin_of(node).reads
+    return reads is not None and not reads and len(node.all_input_nodes) == 1
 
 
 def _layouts(values: list[Tensor]) -> list[Any]:
