@@ -19,17 +19,15 @@ from modflow.editing.reach import Reach
 from modflow.editing.sharing import BufferLinks
 from modflow.editing.standalone import modes, tails
 from modflow.editing.standalone.assembly import Assembly
-from modflow.editing.standalone.checks import AssertionFailed, Expected, Reference, changed_numbers
+from modflow.editing.standalone.checks import AssertionFailed, Expected, Reference
 from modflow.editing.standalone.following import Subject, Take, follow_circumstances, settled_takes
 from modflow.editing.standalone.graph import PartGraph, Unfollowable, placeholder_name
 from modflow.editing.standalone.plan import Plan
 from modflow.editing.standalone.recording import ON_VALUES, Known
 from modflow.editing.standalone.samples import (
-    Arguments,
     other_sizes,
     unusual_inputs,
     with_longer_lists,
-    with_other_values,
 )
 from modflow.editing.stores import outside_stores, sparing_stores
 from modflow.errors import ModflowError
@@ -92,9 +90,10 @@ class _Builder:
             as_dict=request.as_dict,
             needs_gradients=request.traced.options.gradients,
         )
-        self._reference, self._to_the_end = self._new_reference(), None
-        with suppress(ModflowError):  # The model may return nothing that a part can.
-            self._to_the_end = self._new_reference("<output>")
+        self._reference = self._new_reference()
+        if "<output>" not in self._subject.outputs:
+            with suppress(ModflowError):  # The model may return nothing that a part can.
+                self._reference.to_the_end = self._new_reference("<output>")
         self._arguments = example.make(on_meta=False)
         self._ways = list(other_sizes(self._arguments))
 
@@ -117,8 +116,8 @@ class _Builder:
         except Unfollowable as error:
             reason = str(error)
         module = self._assemble(graph)
-        reference = self._reference
-        if not self._compare_two_calls(module, self._arguments, None):
+        reference, read_early = self._reference, self._subject.plan.read_early
+        if not reference.compare_two_calls(module, self._arguments, None, read_early):
             raise Unfollowable("the model fails when it is called twice on the traced input")
         reference.compare_at_other_sizes(module, self._expected_at_other_sizes())
         longer = with_longer_lists(self._arguments)
@@ -199,46 +198,13 @@ class _Builder:
         """Return how the part differs from the model in the mode that was not traced, or None."""
         # A batch norm may be unable to train on one sample, so a larger batch is tried too.
         candidates = [self._arguments, *(way[0] for way in self._ways[:1])]
+        compare, read_early = self._reference.compare_two_calls, self._subject.plan.read_early
         try:
-            if any(self._compare_two_calls(module, each, self._other_mode) for each in candidates):
+            if any(compare(module, each, self._other_mode, read_early) for each in candidates):
                 return None
         except Unfollowable as error:
             return None if ON_VALUES in str(error) else str(error)
         return "the model fails on the traced arguments"
-
-    def _compare_two_calls(
-        self, module: fx.GraphModule, arguments: Arguments, mode: str | None
-    ) -> bool:
-        """Raise if state makes the part differ from the model. Returns whether the model ran."""
-        reference, calls = self._reference, [arguments, with_other_values(arguments)]
-        if (expected := reference.run(mode, *calls)) is None:
-            return False
-        read_early = self._subject.plan.read_early
-        for path in changed_numbers(*expected.numbers):
-            if read_early.get(path) is False:
-                raise Unfollowable(f"the model changes its attribute {path} in every call")
-        try:
-            reference.compare(module, expected, mode)
-        except AssertionFailed as error:
-            # Other values may rightly fail an assertion, but the same ones must pass it again.
-            calls = [arguments, arguments]
-            if ON_VALUES not in str(error) or (expected := reference.run(mode, *calls)) is None:
-                raise
-            reference.compare(module, expected.without_buffers(calls=1), mode)
-            try:
-                reference.compare(module, expected, mode)
-            except AssertionFailed as again:
-                raise Unfollowable(f"{again}, which its first call changes") from None
-        if whole := self._to_the_end and self._to_the_end.run(mode, *calls):
-            after = "after the part's last output, the model changes"
-            for path in changed_numbers(expected.numbers[0], whole.numbers[0]):
-                if path in read_early:
-                    raise Unfollowable(f"{after} its attribute {path}, which its next call reads")
-            try:
-                reference.compare(module, whole.without_buffers(), mode)
-            except Unfollowable:
-                raise Unfollowable(f"{after} state on which its next call depends") from None
-        return True
 
 
 def _known(model: nn.Module, arguments: dict[str, object]) -> Known:

@@ -9,7 +9,7 @@ model that runs to its end, since the code after the part's last output may chan
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ from modflow.editing.dry_runs import dry_run
 from modflow.editing.parts.extraction import Extraction
 from modflow.editing.standalone.graph import ASSERTION_ADVICE, Unfollowable, placeholder_name
 from modflow.editing.standalone.recording import ON_VALUES
-from modflow.editing.standalone.samples import Arguments
+from modflow.editing.standalone.samples import Arguments, with_other_values
 from modflow.tracing import nested, ops
 from modflow.tracing.modules import prepare
 from modflow.tracing.modules.layers import walk
@@ -49,7 +49,7 @@ class Expected:
         return Expected(self.inputs[:calls], self.results[:calls], {}, self.numbers[:calls])
 
 
-def changed_numbers(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+def _changed_numbers(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
     """Return the paths of the attributes that differ between two items of `Expected.numbers`."""
     return [path for path, value in second.items() if first.get(path) != value]
 
@@ -60,6 +60,7 @@ class Reference:
 
     Attributes:
         opened: The paths of the modules whose code is in the standalone part's graph.
+        to_the_end: A reference that also runs the code after the last output, if there is such code.
     """
 
     part: nn.Module
@@ -68,6 +69,7 @@ class Reference:
     inputs: list[str]
     outputs: list[str]
     gradients: bool  # whether the trace had them on
+    to_the_end: Reference | None = None
 
     def run(self, mode: str | None, *calls: Arguments) -> Expected | None:
         """Return what the model does in these calls, or None if it does not take them."""
@@ -131,6 +133,47 @@ class Reference:
                     raise Unfollowable(f"the code in {self._scopes()} replaces the buffer {path}")
 
         dry_run(module, run)
+
+    def compare_two_calls(
+        self,
+        module: fx.GraphModule,
+        arguments: Arguments,
+        mode: str | None,
+        read_early: Mapping[str, bool],
+    ) -> bool:
+        """Raise if state makes the part differ from the model. Returns whether the model ran.
+
+        Args:
+            read_early: See `Plan`.
+        """
+        calls = [arguments, with_other_values(arguments)]
+        if (expected := self.run(mode, *calls)) is None:
+            return False
+        for path in _changed_numbers(*expected.numbers):
+            if read_early.get(path) is False:
+                raise Unfollowable(f"the model changes its attribute {path} in every call")
+        try:
+            self.compare(module, expected, mode)
+        except AssertionFailed as error:
+            # Other values may rightly fail an assertion, but the same ones must pass it again.
+            calls = [arguments, arguments]
+            if ON_VALUES not in str(error) or (expected := self.run(mode, *calls)) is None:
+                raise
+            self.compare(module, expected.without_buffers(calls=1), mode)
+            try:
+                self.compare(module, expected, mode)
+            except AssertionFailed as again:
+                raise Unfollowable(f"{again}, which its first call changes") from None
+        if whole := self.to_the_end and self.to_the_end.run(mode, *calls):
+            after = "after the part's last output, the model changes"
+            for path in _changed_numbers(expected.numbers[0], whole.numbers[0]):
+                if path in read_early:
+                    raise Unfollowable(f"{after} its attribute {path}, which its next call reads")
+            try:
+                self.compare(module, whole.without_buffers(), mode)
+            except Unfollowable:
+                raise Unfollowable(f"{after} state on which its next call depends") from None
+        return True
 
     def _scopes(self) -> str:
         return " or ".join(path or type(self.extraction.model).__name__ for path in self.opened)
