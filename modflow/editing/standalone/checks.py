@@ -60,7 +60,7 @@ class Reference:
 
     Attributes:
         opened: The paths of the modules whose code is in the standalone part's graph.
-        to_the_end: A reference that also runs the code after the last output, if there is such code.
+        to_the_end: A reference that also runs the code after the last output.
     """
 
     part: nn.Module
