@@ -223,14 +223,26 @@ def test_a_length_is_followed_in_a_comprehension(op):
         lambda m, y: y * len(y.split(50, 1)[1:]),
         lambda m, y: y * (2 if y.split(50, 1)[1:] else 1),
         lambda m, y: y * sum(1 for _ in y[0, ::50, 0].tolist()),
+        lambda m, y: y * sum(1 for _ in y[:1, ::50, 0].tolist()[0]),
+        lambda m, y: y * {1: 1, 2: 3}[len((y, *y.split(50, 1))) - 1],
+        lambda m, y: y * (2 if len((y,) + y.split(9, 1)) == 8 else 1),  # noqa: RUF005
     ],
 )
 def test_an_ops_results_may_be_counted_without_being_used(op):
     assert_right_or_asserted(standalone(model := between(op)), model)
 
 
-def test_the_length_of_a_shape_is_asserted():
-    part = standalone(large(lambda m, x: m.c(x * len(x.shape))))
+def test_a_split_that_no_output_needs_is_left_out():
+    def body(m, x):
+        first, second = m.a(x).chunk(2, -1)
+        return m.b(torch.cat([second, first], -1)), m.c(x)
+
+    assert [name for name, _ in standalone(large(body)).named_children()] == ["c"]
+
+
+@pytest.mark.parametrize("count", [lambda shape: len(shape), lambda shape: 1 + bool(shape[2:])])
+def test_the_length_of_a_shape_is_asserted(count):
+    part = standalone(large(lambda m, x: m.c(x * count(x.shape))))
     with pytest.raises(AssertionError, match="having 3 dimensions"):
         part(torch.randn(2, 4))
 

@@ -415,6 +415,14 @@ def test_a_dict_of_the_models_inside_an_argument_is_refused_if_it_may_change(aro
         standalone(large(body, fills=FillsInside(4, 4), reads=Reads()))
 
 
+def test_a_dict_that_is_twice_in_the_arguments_is_refused_if_it_may_change():
+    def body(m, x):
+        return m.c(m.fills(x, [context := {"gain": 1}, context]) * context["gain"])
+
+    with pytest.raises(ModflowError, match="passes on a dict that the call may change"):
+        standalone(large(body, fills=FillsInside(4, 4)))
+
+
 def test_extracting_does_not_keep_a_model_alive():
     def closes_over(layer):
         return large(lambda m, x: m.c(layer(x)), layer=layer)

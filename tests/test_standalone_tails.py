@@ -1,5 +1,6 @@
 """A standalone tail takes a size from its cut only if the two are equal for every input."""
 
+import math
 from unittest import mock
 
 import numpy as np
@@ -8,13 +9,15 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import modflow
 from benchmarks.extraction import hooked
 from tests.helpers import large
 from tests.test_standalone import standalone
 
 
-def test_a_tail_takes_its_sizes_from_the_cut_and_leaves_its_input():
+def test_a_tail_takes_its_sizes_from_the_cut_and_does_not_write_to_its_argument():
     def body(m, x):
         batch, length, _ = x.shape
         return m.c(m.b(m.a(x)).relu_().view(batch * length, 4))
@@ -59,6 +62,17 @@ def step_by_step(x):
     return torch.stack([x[:, at] + 1 for at in range(x.size(1))], 1)
 
 
+def without_autocast(x):
+    with torch.autocast(x.device.type, enabled=False):
+        return x + 1
+
+
+def checked(x):
+    assert x.isfinite().all()
+    assert not x.isnan().any()
+    return x + 1
+
+
 def arguments_of(tail):
     return [node.target for node in tail.graph.nodes if node.op == "placeholder"]
 
@@ -68,11 +82,13 @@ OBSTACLES = {  # to a run on `meta` at a large size
     "a real mask": lambda x: square(x.size(1)).to(x.device) @ x / x.size(1),
     "a mask on another device": lambda x: x + square(x.size(1))[:, :1] if x.size(1) > 99 else x,
     "a loop": step_by_step,
-    "a number": lambda x: x / x.abs().max().item(),
-    "a number, if long": lambda x: x / x.abs().max().item() if x.size(1) > 99 else x,
+    "item": lambda x: x / x.abs().max().item(),
+    "item, if long": lambda x: x / x.abs().max().item() if x.size(1) > 99 else x,
     "a branch": lambda x: x if x.isnan().any() else x + 1,
     "a selection": lambda x: x + x[x > 0].mean(),
-    "a longest length": lambda x: x + torch.ones(3000, 4, device=x.device)[: x.size(1)],
+    "autocast, if long": lambda x: without_autocast(x) if x.size(1) > 99 else x,
+    "two branches, if long": lambda x: checked(x) if x.size(1) > 99 else x,
+    "a position table": lambda x: x + torch.ones(3000, 4, device=x.device)[: x.size(1)],
 }
 
 
@@ -83,7 +99,7 @@ def test_a_tail_does_not_take_a_cropped_length_for_the_inputs(obstacle):
     assert_close(standalone(model, "c", "b")(hooked(model, "b", (x,)), x), model(x))
 
 
-@pytest.mark.parametrize("name", ["none", "a branch", "a longest length"])
+@pytest.mark.parametrize("name", ["none", "a branch", "a position table"])
 def test_a_tail_takes_a_length_that_nothing_crops_from_the_cut(name):
     model = large(lambda m, x: m.c(m.b(m.k(x)) * x.size(1)), k=Whole(OBSTACLES[name]))
     x = torch.randn(1, 2950, 4)
@@ -91,7 +107,7 @@ def test_a_tail_takes_a_length_that_nothing_crops_from_the_cut(name):
 
 
 def test_code_after_the_cut_that_needs_values_does_not_make_a_tail_ask_for_the_input():
-    model = large(lambda m, x: m.c(m.k(m.b(x)) * x.size(1)), k=Whole(OBSTACLES["a number"]))
+    model = large(lambda m, x: m.c(m.k(m.b(x)) * x.size(1)), k=Whole(OBSTACLES["item"]))
     assert arguments_of(standalone(model, "c", "b")) == ["b"]
 
 
@@ -107,6 +123,113 @@ def test_a_tail_does_not_take_a_least_length_for_the_inputs():
     model = large(lambda m, x: m.c(m.b(m.k(x)) * x.size(1)), k=Whole(padded))
     x, tail = torch.randn(1, 5, 4), standalone(model, "c", "b", (2, 40, 4))
     assert_close(tail(hooked(model, "b", (x,)), x), model(x))
+
+
+RESIZINGS = {  # with a traced size and another
+    "a far crop": (lambda x: x[:, :60_000] + 1, (2, 6, 4), (1, 60_001, 4)),
+    "padding, if long": (
+        lambda x: F.pad(x, (0, 0, 0, -x.size(1) % 128)) if x.size(1) > 512 else x + 1,
+        (2, 128, 4),
+        (1, 1000, 4),
+    ),
+    "whole windows, if long": (
+        lambda x: x.view(len(x), -1, 500, 4).mean(1) if x.size(1) > 100 else x + 1,
+        (2, 6, 4),
+        (1, 1500, 4),
+    ),
+    "a crop on one branch": (
+        lambda x: x[:, :100] + 1 if x.isfinite().all() else x + 1,
+        (2, 6, 4),
+        (1, 200, 4),
+    ),
+    "a crop of a square": (
+        lambda x: (x + x.transpose(-1, -2))[..., :100, :100].mean(-1).transpose(1, 2),
+        (2, 4, 6, 6),
+        (1, 4, 200, 200),
+    ),
+}
+
+
+@pytest.mark.parametrize(("resize", "traced", "other"), RESIZINGS.values(), ids=RESIZINGS)
+def test_a_tail_does_not_take_a_length_that_differs_for_some_inputs(resize, traced, other):
+    model, x = (
+        large(lambda m, x: m.c(m.b(m.k(x)) * x.size(-2)), k=Whole(resize)),
+        torch.randn(other),
+    )
+    assert_close(standalone(model, "c", "b", traced)(hooked(model, "b", (x,)), x), model(x))
+
+
+class Steps(nn.Module):
+    note = staticmethod(lambda size: None)
+
+    def forward(self, x):
+        self.note(x.size(1))
+        return step_by_step(x)
+
+
+def test_a_loop_is_not_run_over_a_very_long_input():
+    model = large(lambda m, x: m.c(m.b(m.k(x)) * x.size(1)), k=Steps())
+    with mock.patch.object(Steps, "note") as note:
+        standalone(model, "c", "b")
+    assert 100 < max(size for (size,), _ in note.call_args_list) < 10_000
+
+
+class Weight(nn.Linear):
+    def forward(self):
+        return self.bias
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda m, y: m.same(y).clamp(-50, 50),
+        lambda m, y: y + m.same(m.a(y)),
+        lambda m, y: m.doubles_if_long(y),
+        lambda m, y: y + m.weight(),
+    ],
+)
+def test_a_tail_keeps_a_submodule_that_ran_no_op_in_the_trace(after):
+    doubles = Whole(lambda y: y * 2 if y.size(1) > 100 else y)
+    members = {"same": nn.Identity(), "doubles_if_long": doubles, "weight": Weight(4, 4)}
+    model = large(lambda m, x: m.c(after(m, m.b(m.same(x)))), **members)
+    x = torch.randn(1, 200, 4) * 100
+    assert_close(standalone(model, "c", "b")(hooked(model, "b", (x,))), model(x))
+
+
+class Joins(nn.Module):
+    def __init__(self, longest):
+        super().__init__()
+        self.longest = longest
+
+    def forward(self, y, skip):
+        return y + (skip if y.size(1) > self.longest else torch.ones_like(skip))
+
+
+@pytest.mark.parametrize(("longest", "arguments"), [(100, ["b", "x"]), (math.inf, ["b"])])
+def test_a_tail_replaces_a_tensor_only_if_no_size_needs_its_values(longest, arguments):
+    model = large(lambda m, x: m.c(m.joins(m.b(y := m.a(x)), y)), joins=Joins(longest))
+    tail, x = standalone(model, "c", "b"), torch.randn(1, 200, 4)
+    assert arguments_of(tail) == arguments
+    assert_close(tail(*(hooked(model, "b", (x,)), x)[: len(arguments)]), model(x))
+
+
+def test_no_kernel_gets_an_index_that_is_out_of_range():
+    """On a GPU, such an index would end all further work in the process."""
+    highest = []
+
+    class Notes(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.embedding.default and not args[1].is_meta:
+                highest.append(int(args[1].max()))
+            return func(*args, **kwargs or {})
+
+    def body(m, x):
+        return m.c(m.b(x + m.places(torch.arange(x.size(1), device=x.device))) * x.size(1))
+
+    traced = modflow.trace(large(body, places=nn.Embedding(7, 4)), (2, 6, 4))
+    with Notes():
+        traced.extract("c", "b", standalone=True)
+    assert max(highest) == 6
 
 
 def cropped_if_long(m, x):
@@ -135,6 +258,8 @@ def test_a_tail_asserts_a_branch_before_its_cut_on_the_true_input(body):
 
 
 class Masks(nn.Module):
+    """Makes a square mask. It reports its size to `note`, and refuses one that would be huge."""
+
     note = staticmethod(lambda size, is_real: None)
 
     def __init__(self, make):

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from modflow.editing import models
-from modflow.tracing import torch_compat
+from modflow.tracing import ops, torch_compat
 from modflow.tracing.modules import random_state
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.prepare import WriteGuard
@@ -25,7 +26,7 @@ T = TypeVar("T")
 def dry_run(model: nn.Module, work: Callable[[UndoLog], T], stores: Sequence[Any] = ()) -> T:
     """Call `work(log)`, undo its effects on `model`, and return its result.
 
-    Warnings are silenced, and gradients are off unless `work` turns them on.
+    Warnings are silenced, gradients are off unless `work` turns them on, and indices are checked.
 
     Args:
         work: Runs the model. It may add undo steps of its own to `log`.
@@ -38,7 +39,7 @@ def dry_run(model: nn.Module, work: Callable[[UndoLog], T], stores: Sequence[Any
         random_state.shared_random_state.hold(log)
         log.add(partial(logging.disable, logging.root.manager.disable))
         logging.disable(logging.WARNING)
-        with _keep_weights(model, keep_state(model, stores, log)):
+        with _IndexGuard(), _keep_weights(model, keep_state(model, stores, log)):
             return work(log)
 
     with warnings.catch_warnings():
@@ -68,3 +69,23 @@ def _keep_weights(model: nn.Module, snapshot: Snapshot) -> WriteGuard:
         return is_plain and torch_compat.storage_of(tensor) in storages
 
     return WriteGuard(snapshot, is_a_weight)
+
+
+class _IndexGuard(TorchFunctionMode):
+    """Raises before an op gets an index that is out of range, after which a GPU would be unusable.
+
+    modflow tries sizes that a model may not take, such as a length past its table of positions.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = ops.lookup(func)
+        if op.values.check_indices:
+            signature, tensors = ops.signature_of(op, args, kwargs or {})
+            if signature.is_bound:
+                op.values.check_indices(_with_values, **signature.named(tensors))
+        return func(*args, **(kwargs or {}))
+
+
+def _with_values(value: Any) -> Tensor | None:
+    is_plain = type(value) in (Tensor, nn.Parameter) and not torch_compat.is_transformed(value)
+    return value if is_plain and not value.is_meta else None

@@ -1,9 +1,9 @@
 """Make the plain `fx.GraphModule` that `Trace.extract(..., standalone=True)` returns.
 
-In this package a *cut* is any of the part's outputs and inputs. Only the modules that enclose one
-are *opened*: the code of their `forward` is recorded in the graph. Every other submodule is one
-`call_module` node, and runs its own Python at any size and on any branch. A *whole call* is
-the call of such a submodule, or of a helper function that is likewise one node.
+Only the modules that enclose one of the part's outputs, or a tail's *cut*, are *opened*: the code
+of their `forward` is recorded in the graph. Every other submodule is one `call_module` node, and
+runs its own Python at any size and on any branch. A *whole call* is the call of such a submodule,
+or of a helper function that is likewise one node.
 
     >>> import modflow, torch
     >>> from torch import nn
@@ -36,7 +36,8 @@ number of dimensions. The files, in the order of use:
     graph.py        the graph, with each node's origin
     following.py    records again to find what else the code depends on, such as a dtype
     rehearsals.py   makes those further recordings cheap
-    tails.py        lets the graph start at a cut, with the sizes that `probes.py` has seen
+    tails.py        lets the graph start at a cut
+    probes.py       runs it at many sizes for that, under the modes in `probe_modes.py`
     modes.py        merges the graphs of train and eval mode
     assembly.py     makes the module, such that it can be saved and loaded
     checks.py       runs it beside the model, on the inputs from `samples.py`

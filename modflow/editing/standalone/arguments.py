@@ -9,14 +9,14 @@ After such a call, the argument's contents are tracked anew, as those of a resul
 from __future__ import annotations
 
 import inspect
-from collections.abc import Container
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from torch import fx, nn
 
 from modflow.editing.standalone.graph import origin_of
-from modflow.editing.standalone.holders import DICTS, holders_in
+from modflow.editing.standalone.holders import DICTS, contents, holders_in
 from modflow.editing.standalone.numbers import plain, refill
 from modflow.editing.standalone.recording import Recording
 from modflow.editing.standalone.results import Results
@@ -32,9 +32,9 @@ class Passed:
     def __init__(self, recording: Recording, results: Results, args: Any, kwargs: Any) -> None:
         self.values = [*args, *kwargs.values()]
         self._recording, self._results, self._keywords = recording, results, list(kwargs)
-        self._had_a_node = [recording.node_of(each) is not None for each in self.values]
+        self._literals = list(self._written_out(self.values))
         containers = [x for x in holders_in(tuple(self.values)) if type(x) in (list, *DICTS)]
-        self._before = {id(each): (each, each.copy()) for each in containers}
+        self._before = {id(each): (each, each.copy()) for each in containers}  # with their items
         for each in reversed(containers):  # the inner ones first, or `plain` would copy them
             refill(each, plain(each))
 
@@ -50,18 +50,27 @@ class Passed:
 
     def follow_changes(self, node: fx.Node, changed: Container[int]) -> None:
         """Tie the contents of the arguments with these ids to what the call leaves in them."""
-        known, unchanged = self._recording.known.objects, dict(self._before)
+        # A container that the graph writes out is a copy, so a change would reach no other place.
+        for each in (x for x in self._literals if id(x) in changed):
+            is_known = id(each) in self._recording.known.objects
+            is_inside = not any(each is value for value in self.values)
+            if is_inside if is_known else sum(x is each for x in self._literals) > 1:
+                origin_of(node).problem = _cannot_pass(each)
+        unchanged = dict(self._before)
         for at, each in enumerate(self.values):
             inside = {id(holder): holder for holder in holders_in(each)}
             if type(each) in self._recording.plan.classes or any(x in changed for x in inside):
                 self._follow(each, self._node_for(node, at), node)
                 unchanged = {key: x for key, x in unchanged.items() if key not in inside}
-            # The graph builds such an argument anew, with copies of the model's containers.
-            if id(each) not in known and not self._had_a_node[at]:
-                for key in (x for x in self._before if x in inside and x in known and x in changed):
-                    origin_of(node).problem = _cannot_pass(inside[key])
         for container, before in unchanged.values():
             refill(container, before)
+
+    def _written_out(self, values: Iterable[Any]) -> Iterator[Any]:
+        """Yield the containers that have no node, once for each place at which they occur."""
+        for each in values:
+            if isinstance(each, tuple | list | dict) and self._recording.node_of(each) is None:
+                yield each
+                yield from self._written_out(contents(each).values())
 
     def _follow(self, value: Any, passed: fx.Node, call: fx.Node) -> None:
         recording = self._recording

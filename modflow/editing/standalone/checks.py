@@ -144,7 +144,8 @@ class Reference:
         """Raise if state makes the part differ from the model. Returns whether the model ran.
 
         Args:
-            read_early: See `Plan`.
+            read_early: For the path of each attribute that the opened code reads before any write,
+                whether a node reads it.
         """
         calls = [arguments, with_other_values(arguments)]
         if (expected := self.run(mode, *calls)) is None:
@@ -164,13 +165,13 @@ class Reference:
                 self.compare(module, expected, mode)
             except AssertionFailed as again:
                 raise Unfollowable(f"{again}, which its first call changes") from None
-        if whole := self.to_the_end and self.to_the_end.run(mode, *calls):
+        if ended := self.to_the_end and self.to_the_end.run(mode, *calls):
             after = "after the part's last output, the model changes"
-            for path in _changed_numbers(expected.numbers[0], whole.numbers[0]):
+            for path in _changed_numbers(expected.numbers[0], ended.numbers[0]):
                 if path in read_early:
                     raise Unfollowable(f"{after} its attribute {path}, which its next call reads")
             try:
-                self.compare(module, whole.without_buffers(), mode)
+                self.compare(module, ended.without_buffers(), mode)
             except Unfollowable:
                 raise Unfollowable(f"{after} state on which its next call depends") from None
         return True

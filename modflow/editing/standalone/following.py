@@ -7,8 +7,8 @@ circumstance, recording again and comparing the graphs. There are three outcomes
     only some constant arguments differ     those arguments become nodes, as in `.to(x.dtype)`
     other nodes differ                      the part asserts that the circumstance is as traced
 
-The circumstances are each dtype, device and optional result that the code has looked at, the grad
-mode and autocast. `modes.py` does the same for train and eval mode.
+The circumstances are each dtype, device and optional result that the code has looked at, the number
+of items in a result, the grad mode and autocast. `modes.py` does the same for the two modes.
 """
 
 from __future__ import annotations
@@ -35,7 +35,13 @@ from modflow.editing.standalone.graph import (
 from modflow.editing.standalone.plan import Plan, trouble_in
 from modflow.editing.standalone.recorder import Recorder
 from modflow.editing.standalone.recording import ALL_LINES, Known, Recording
-from modflow.editing.standalone.rehearsals import Answer, Diverged, Executor, Rehearsal
+from modflow.editing.standalone.rehearsals import (
+    Answer,
+    Diverged,
+    Executor,
+    Rehearsal,
+    noting_counts,
+)
 from modflow.tracing import torch_compat
 from modflow.tracing.inputs.example import Example
 from modflow.tracing.modules import prepare
@@ -45,7 +51,6 @@ from modflow.tracing.recording import call_site
 from modflow.undo import UndoLog
 
 _MAX_RECORDINGS = 12  # for one plan to settle
-_MANY = 100  # times the traced number of an op's results
 _DTYPES = (
     torch.half,
     torch.bfloat16,
@@ -242,20 +247,17 @@ def _is_otherwise_unused(node: fx.Node) -> bool:
 
 
 def _is_counted(answer: Answer, rehearse: Callable[[Any], Any] | None) -> bool:
-    """Tell whether the code may record another graph if a container has more or fewer items."""
+    """Tell whether the code may depend on the number of items in an op's or a module's result."""
     node, container = answer
-    if node.op != "call_module":
-        others = [lambda items: items[:1], lambda items: items * _MANY]
-    elif _is_otherwise_unused(node):
-        others = [lambda items: type(items)()]
-    else:
-        return False
-    if not container or not rehearse:
-        return _is_otherwise_unused(node)
-    # With one of these errors, the model itself cannot do with that number.
-    return any(
-        x != [] and not isinstance(x, LookupError | ValueError) for x in map(rehearse, others)
-    )
+    if node.op == "call_module":  # The part does not need it, but the code may test for emptiness.
+        if not _is_otherwise_unused(node):
+            return False
+        found = rehearse(type(container)()) if rehearse and container else Unfollowable()
+        return found != [] and not isinstance(found, LookupError | ValueError)
+    uses: list[str] = []
+    found = rehearse(lambda items: noting_counts(items * 2, uses)) if rehearse else None
+    # A ValueError comes from unpacking, as in `q, k = x.chunk(2)`, which allows no other number.
+    return not rehearse or (bool(uses) and not isinstance(found, ValueError))
 
 
 def _other_answers(value: Any) -> list[Any]:

@@ -13,6 +13,7 @@ import torch
 from torch import fx, nn
 
 from modflow.tracing.dependencies import upstream
+from modflow.tracing.nested import Keys
 
 ASSERTION_ADVICE = (
     ", and this standalone part holds only what it did in the trace. Trace the model as you now "
@@ -34,6 +35,7 @@ class Origin:
         goes_with: It stays in the part if this node does.
         is_helper: It calls a Python function or a class that is no op of torch's.
         is_skipped: It calls a module whose values the outputs do not need.
+        hands_back: The nodes of the older tensors in a whole call's result, with None for a weight.
         is_random: It draws random numbers.
         is_check: It is an assertion, and the model would raise where it fails.
         problem: Why no graph can do what the model does here.
@@ -47,6 +49,7 @@ class Origin:
     goes_with: fx.Node | None = None
     is_helper: bool = False
     is_skipped: bool = False
+    hands_back: Sequence[fx.Node | None] = ()
     is_random: bool = False
     is_check: bool = False
     problem: str | None = None
@@ -85,6 +88,12 @@ class PartGraph:
     def call(self, origin: Origin, function: Callable[..., Any], *args: Any) -> fx.Node:
         """Add a call of a function, with a fresh origin at the same place as `origin`."""
         return self.add(Origin(origin.scope, origin.place), "call_function", function, args)
+
+    def pick(self, origin: Origin, node: fx.Node, keys: Keys) -> fx.Node:
+        """Add the nodes that follow a path into a node's value, and return the last."""
+        for how, key in keys:
+            node = self.call(origin, operator.getitem if how == "item" else getattr, node, key)
+        return node
 
     def flag(self, origin: Origin, path: str, *, is_training: bool) -> fx.Node:
         """Add a node that tells the mode of the opened module at `path`.

@@ -1,19 +1,25 @@
 """Run a tail's graph from the model's inputs, to see how some of its nodes depend on their size.
 
-Sizes near the traced one run for real. They do not show a crop to a context window or padding to a
-least length, so each dimension is also tried on `meta`, down to 1 and up to `_HUGE`, or as far as
-the model lets it go.
+One such run is a *probe*. Sizes near the traced one run for real, but they do not show a crop:
+
+    y = self.blocks(x[:, -512:])    # the cut; its length is that of `x` up to 512
+    return self.head(y) / x.size(1)
+
+So each dimension is also tried on `meta`, from 1 to `_HUGE`. Here the lengths 6, 24, 96 and 384 are
+the same at the cut and 1536 is not, so the tail will take `x`. If the model rejects a size, its
+limit is found by bisection, and a real run must confirm that limit.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext, suppress
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.overrides import TorchFunctionMode
 
 from modflow.editing.copying import ModelCopier
 from modflow.editing.dry_runs import dry_run
@@ -26,160 +32,153 @@ from modflow.editing.standalone.graph import (
     origin_of,
     prerequisites,
 )
+from modflow.editing.standalone.probe_modes import MetaRun, RealRun, Stopped
 from modflow.editing.standalone.recording import ON_VALUES
-from modflow.editing.standalone.samples import Arguments, Dimension, dimensions_on_meta
+from modflow.editing.standalone.samples import Arguments, Dimension, dimensions_of
 from modflow.editing.stores import sparing_stores
-from modflow.tracing import nested, ops
+from modflow.tracing import nested
 from modflow.tracing.dependencies import upstream
 
 _HUGE = 2**16
-_MAX_REAL_ELEMENTS = 2**20  # of one tensor in a run on `meta`
-_SPARE_OPS = 2_000  # that such a run may call beyond twice the number for the traced size
-Samples = dict[fx.Node, list[Any]]  # a node's value in each run; a tensor has only its shape
+_ROUND_SIZES = (1000, 1024, 4000, 4096)  # A long input may have to be a whole number of windows.
+_MAX_REAL_SIZE, _MAX_REAL_INPUT = 4097, 2**22  # of a dimension, and of the elements of an input
+_SPARE_OPS = 2_000  # that a run on `meta` may call beyond twice the number for the traced size
 
-
-class _Stopped(BaseException):
-    """A run on `meta` cannot tell what the model does. The model must not be able to catch it."""
+Samples = dict[fx.Node, list[Any]]  # a node's value in each probe; a tensor has only its shape
+Argument = tuple[fx.Node, fx.Node]  # a node, and a node among its arguments
 
 
 class Probes:
     """The values of some nodes of a graph, at first only for the traced arguments.
 
+    Args:
+        unread: Arguments of which the trace has needed at most the shape, the dtype or the device.
+
     Attributes:
+        read: Those of `unread` whose values are read at some other size.
         failed: The assertions that some size has failed, where the model takes another branch.
-        are_complete: Whether every dimension could be tried as far as the model lets it go.
+        reached_limits: Whether every dimension could be tried as far as the model lets it go.
     """
 
     def __init__(
-        self, part: PartGraph, model: nn.Module, nodes: Sequence[fx.Node], traced: Arguments
+        self,
+        part: PartGraph,
+        model: nn.Module,
+        traced: Arguments,
+        nodes: Sequence[fx.Node],
+        unread: Sequence[Argument],
     ) -> None:
         self.samples: Samples = {node: [] for node in nodes}
-        self.failed, self.are_complete = set[fx.Node](), False
-        self._part, self._model, self._traced = part, model, traced
+        self.read, self.failed, self.reached_limits = set[Argument](), set[fx.Node](), False
+        self._part, self._model, self._traced, self._unread = part, model, traced, unread
         self._assembly = Assembly(part, model)
-        self._module = self._runnable(self._assembly.root, self._assembly.twins)
-        if not self._run(traced, counter := _Counter()):
+        self._real = self._runnable(self._assembly.root, self._assembly.twins)
+        self._traced_reads = Counter[int]()
+        if not self._probe(self._real, traced, run := RealRun()):
             raise Unfollowable("the recorded graph fails on the traced input")
-        self._max_ops = 2 * counter.op_count + _SPARE_OPS
+        self._traced_reads, self._max_ops = run.reads, 2 * run.op_count + _SPARE_OPS
+        self.read.clear()
 
     def try_other_sizes(self, nearby: Iterable[Arguments]) -> None:
+        """Probe with these arguments for real, and then with far sizes on `meta`."""
         for arguments in nearby:
-            self._run(arguments, nullcontext())
-        self.are_complete = sparing_stores(self._model, self._try_extremes)
+            self._probe(self._real, arguments, RealRun())
+        self.reached_limits = sparing_stores(self._model, self._try_far_sizes)
 
-    def _try_extremes(self) -> bool:
+    def _try_far_sizes(self) -> bool:
         """Try each dimension on `meta`, and tell whether none of those runs had to be stopped."""
-        root, twins = self._assembly.root, self._assembly.twins
+        root, all_nodes = self._assembly.root, self._assembly.twins
         on_meta = {id(x): torch.empty_like(x, device="meta") for _, _, x in slots(root)}
         weightless = ModelCopier(on_meta).copy(root)
         # The rest of the graph can only reject more sizes, so it is left out if it cannot run.
-        for nodes in (twins, upstream(self.samples, prerequisites)):
-            self._module = self._runnable(weightless, nodes)
-            with suppress(_Stopped):
-                for dimension in dimensions_on_meta(self._traced):
-                    self._try_dimension(dimension)
+        sampled = upstream([*self.samples, *(node for node, _ in self._unread)], prerequisites)
+        for nodes in (all_nodes, sampled):
+            module = self._runnable(weightless, nodes)
+            with suppress(Stopped):
+                for dimension in dimensions_of(self._traced):
+                    self._try_dimension(dimension, partial(self._probe_on_meta, module, dimension))
                 return True
         return False
 
-    def _try_dimension(self, dimension: Dimension) -> None:
-        def fits(size: int) -> bool:
-            arguments = dimension.resized(size)
-            return any(
-                self._run(arguments, _Frugal(answer, self._max_ops)) for answer in (False, True)
-            )
+    def _try_dimension(self, dimension: Dimension, probe: Callable[[int], bool]) -> None:
+        """Probe one dimension in both directions. `probe` tells whether the model takes a size."""
 
-        def find_limit(good: int, bad: int) -> None:
-            while abs(good - bad) > 1:
-                size = (good + bad) // 2
-                good, bad = (size, bad) if fits(size) else (good, size)
+        def find_limit(taken: int, rejected: int) -> None:
+            while abs(taken - rejected) > 1:
+                size = (taken + rejected) // 2
+                taken, rejected = (size, rejected) if probe(size) else (taken, size)
+            self._confirm_rejection(dimension, rejected)
 
-        if not fits(size := dimension.size):
-            raise _Stopped
-        if not fits(1):
+        if not probe(size := dimension.size):
+            raise Stopped
+        if not probe(1):
             find_limit(size, 1)
-        # Small steps let `_Frugal` see a real tensor grow before it fills the memory.
-        while size < _HUGE and fits(size * dimension.step):
+        # Small steps let `MetaRun` see a real tensor grow before it fills the memory.
+        while size < _HUGE and probe(size * dimension.step):
             size *= dimension.step
+        probe(size + 1)  # Multiples of the traced size may hide padding.
         if size < _HUGE:
             find_limit(size, size * dimension.step)
+            any(probe(each) for each in _ROUND_SIZES if each > size)
+
+    def _confirm_rejection(self, dimension: Dimension, size: int) -> None:
+        """Raise `Stopped` unless a real run also fails at a size that has failed on `meta`."""
+        tensors = nested.tensors_in(dimension.resized(size, "meta"), objects=False)
+        is_large = size > _MAX_REAL_SIZE or any(x.numel() > _MAX_REAL_INPUT for x in tensors)
+        if is_large and size > 2 * dimension.size:
+            raise Stopped
+        if self._probe(self._real, dimension.resized(size, None), RealRun()):
+            raise Stopped
+
+    def _probe_on_meta(self, module: fx.GraphModule, dimension: Dimension, size: int) -> bool:
+        """Probe at a size, on both branches if the code branches on a tensor's values."""
+        arguments = dimension.resized(size, "meta")
+        is_taken = self._probe(module, arguments, run := MetaRun(False, self._max_ops))
+        if run.has_answered:
+            is_taken |= self._probe(module, arguments, MetaRun(True, self._max_ops))
+        return is_taken
 
     def _runnable(self, root: nn.Module, nodes: Iterable[fx.Node]) -> fx.GraphModule:
-        """Return a module that runs these nodes, and returns the values of the sampled ones."""
+        """Return a module that runs these nodes, and returns the values of the sampled ones.
+
+        Its first argument is the `RealRun` or `MetaRun` that is to watch the unread arguments.
+        """
         twins, graph = self._assembly.twins, fx.Graph()
         # The submodules are in the traced mode, which the graph of the other mode would refuse.
         copies: dict[fx.Node, Any] = {
             twins[node]: mode for node, mode in self._part.modes.items() if node in twins
         }
         kept = upstream([twins[node] for node in nodes], lambda node: node.all_input_nodes)
+        run = graph.placeholder("_probe")
         for node in self._assembly.graph.nodes:
-            if node.op == "placeholder" or (node in kept and node.op != "output"):
-                copies[node] = copies[node] if node in copies else graph.node_copy(node, copies.get)
+            is_run = node.op == "placeholder" or (node in kept and node.op != "output")
+            if is_run and node not in copies:
+                copies[node] = graph.node_copy(node, copies.__getitem__)
+        for number, pair in enumerate(self._unread):
+            node, argument = (copies[twins[each]] for each in pair)
+            with graph.inserting_before(node):
+                watched = graph.call_method("watch", (run, argument, number))
+            node.replace_input_with(argument, watched)
         graph.output([copies[twins[node]] for node in self.samples])
         return fx.GraphModule(root, graph)
 
-    def _run(self, arguments: Arguments, context: Any) -> bool:
+    def _probe(self, module: Any, arguments: Arguments, run: RealRun) -> bool:
         """Add the samples for these arguments, and tell whether the graph has taken them."""
-        module: Any = self._module
-        names = [node.target for node in module.graph.nodes if node.op == "placeholder"]
+        names = [node.target for node in module.graph.nodes if node.op == "placeholder"][1:]
         given = nested.replace([arguments[name] for name in names], Tensor.clone)
-
-        def run(log: object) -> Any:
-            with torch.device("meta") if isinstance(context, _Frugal) else nullcontext(), context:
-                return type(module).forward(module, *given)
-
         try:
-            values = dry_run(module, run)
+            values = dry_run(module, lambda log: run(type(module).forward, module, run, *given))
         except Exception as error:
-            failed = (
-                x for x in filter(is_assertion, self._assembly.twins) if x.args[1] == str(error)
-            )
-            if ON_VALUES not in str(error):
-                self.failed.update(each for each in failed if not origin_of(each).is_check)
+            # Assertions on one line have one message, and then all count as failed.
+            for node in filter(is_assertion, self._assembly.twins):
+                is_a_branch = not origin_of(node).is_check and ON_VALUES not in str(error)
+                if is_a_branch and node.args[1] == str(error):
+                    self.failed.add(node)
             return False
+        self.read.update(self._unread[number] for number in run.reads - self._traced_reads)
         for samples, value in zip(self.samples.values(), values, strict=True):
             samples.append(nested.replace(value, _without_values))
         return True
-
-
-class _Counter(TorchFunctionMode):
-    op_count = 0
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.op_count += 1
-        return func(*args, **(kwargs or {}))
-
-
-class _Frugal(TorchFunctionMode):
-    """Stops a run on `meta` that needs values, makes a large real tensor, or loops for long.
-
-    Args:
-        answer: What `if tensor:` gets, as from code that asks whether a mask pads anything.
-    """
-
-    def __init__(self, answer: bool, max_ops: int) -> None:
-        super().__init__()
-        self._answer, self._ops_left = answer, max_ops
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._ops_left -= 1
-        if self._ops_left < 0:
-            raise _Stopped
-        op, tensors = ops.lookup(func), nested.tensors_in((args, kwargs), objects=False)
-        on_meta = [each.is_meta for each in tensors if each.dim() or op.is_value_read]
-        if op.name == "bool" and any(on_meta):
-            return self._answer
-        try:
-            result = func(*args, **(kwargs or {}))
-        except Exception as error:
-            needs_values = op.is_value_read or op.kind is ops.Kind.MEMORY
-            is_mixed = not all(on_meta)  # A real run would have all of them on one device.
-            if any(on_meta) and (needs_values or is_mixed or type(error) is NotImplementedError):
-                raise _Stopped from None
-            raise
-        tensors += nested.tensors_in(result, objects=False)
-        if any(each.numel() > _MAX_REAL_ELEMENTS and not each.is_meta for each in tensors):
-            raise _Stopped
-        return result
 
 
 def _without_values(tensor: Tensor) -> Tensor:

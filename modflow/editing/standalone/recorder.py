@@ -296,6 +296,11 @@ class Recorder(TorchFunctionMode):
                 made = self._run(target, run)
             node = self._add_call(op, target, fx_args, fx_kwargs, tensors)
             origin_of(node).is_helper = op == "call_function"
+            origin_of(node).hands_back = [
+                recording.node_of(each)
+                for each in nested.tensors_in(made, objects=False)
+                if recording.is_bound(each) or id(each) in self._known.paths
+            ]
             changed = self._shared.after_call(call, node)
             for tensor, version in zip(tensors, versions, strict=True):
                 if torch_compat.version(tensor) != version:
@@ -415,13 +420,13 @@ class Recorder(TorchFunctionMode):
         return result.fixed() if op.name in _GIVE_PLAIN_NUMBERS and is_symbolic(result) else result
 
     def _track_shape(self, tensor: fx.Node, shape: torch.Size) -> torch.Size:
-        """Return a shape of symbolic numbers. Using one asserts the number of dimensions."""
+        """Return a shape of symbolic numbers, and assert how many there are."""
         recording, origin = self.recording, self.recording.here()
         origin.reads = ()
         rank = recording.add(origin, "call_method", "dim", (tensor,))
         what = f"depends on a tensor having {plural(len(shape), 'dimension')}"
         assertion = recording.require_equal(origin, rank, len(shape), what)
-        origin_of(assertion).is_kept = False
+        origin_of(assertion).is_kept, origin_of(assertion).goes_with = False, tensor
         sizes = []
         for dim, size in enumerate(shape):
             own = replace(origin, after=[assertion])

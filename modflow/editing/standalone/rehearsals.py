@@ -7,6 +7,7 @@ what it returned in the real run, so it takes no time, and a false dtype breaks 
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from torch import fx
 
 from modflow.editing.standalone.recording import Recording
 from modflow.tracing import nested, torch_compat
+from modflow.tracing.recording import call_site
 from modflow.tracing.recording.grad_mode import GradMode
 
 
@@ -23,7 +25,7 @@ class Diverged(BaseException):
 
 
 class Answer(NamedTuple):
-    """What the opened code may branch on: a dtype, a device, a flag, None, or a result's length."""
+    """What the opened code may branch on: a dtype, a device, a flag, None or a container."""
 
     node: fx.Node
     value: Any
@@ -52,7 +54,7 @@ class Executor:
         return result
 
     def answer(self, recording: Recording, node: fx.Node, value: Any) -> Any:
-        """Return what the model is told of a tensor's dtype or the like, or a helper's result."""
+        """Return what the model is told of a tensor's dtype or the like, or a call's result."""
         self.answers.append(Answer(node, value))
         if value is None or isinstance(value, torch.Tensor):
             self.optional.add(node)
@@ -90,9 +92,26 @@ class Rehearsal(Executor):
         other = self._other_answers.get(len(self.answers), value)
         value = other(value) if callable(other) else other
         self.answers.append(Answer(node, value))
-        if isinstance(value, torch.Tensor) or (callable(other) and value):
+        if isinstance(value, torch.Tensor) or callable(other):  # It stands for the node's value.
             recording.bind(value, node)
         return value
+
+
+def noting_counts(items: Any, uses: list[str]) -> Any:
+    """Return a tuple or list that notes in `uses` how the model's code learns its length."""
+
+    def noting(name: str) -> Callable[..., Any]:
+        def method(self: Any, *args: Any) -> Any:
+            takes_one = name == "__getitem__" and not isinstance(args[0], slice)
+            if call_site.is_users(sys._getframe(1)) and not takes_one:
+                uses.append(name)
+            return args[0] + items if name == "__radd__" else getattr(items, name)(*args)
+
+        return method
+
+    names = ("len", "iter", "getitem", "add", "radd", "mul", "rmul")
+    methods = {f"__{name}__": noting(f"__{name}__") for name in names}
+    return type("Items", (type(items),), methods)(items)
 
 
 def _with_new_containers(result: Any) -> Any:

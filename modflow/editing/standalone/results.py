@@ -15,10 +15,9 @@ from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, fx, nn
 
-from modflow.editing.standalone.graph import is_assertion, origin_of
+from modflow.editing.standalone.graph import origin_of
 from modflow.editing.standalone.holders import (
     CONTAINERS,
     DICTS,
@@ -87,11 +86,8 @@ class Results:
         recording = self._recording
         for keys, tensor in nested.leaves(value):
             if rebinds or not recording.is_bound(tensor):
-                picked = node
-                for how, key in keys:
-                    pick = operator.getitem if how == "item" else getattr
-                    picked = recording.call(origin_of(node), pick, picked, key)
-                    origin_of(picked).after += recording.writers.get(id(value), ())
+                picked = recording.pick(origin_of(node), node, keys)
+                origin_of(picked).after += recording.writers.get(id(value), ())
                 recording.bind(tensor, picked)
 
     def length(self, value: Any) -> Any:
@@ -99,11 +95,6 @@ class Results:
         recording = self._recording
         if isinstance(value, Tensor) and value.dim():
             return value.size(0)
-        if isinstance(value, torch.Size):
-            sizes: list[Any] = list(filter(is_symbolic, value))
-            for size in sizes:  # Each is read after an assertion of their number.
-                for assertion in filter(is_assertion, origin_of(size.source).after):
-                    origin_of(assertion).is_kept = True
         if (node := recording.node_of(value)) is None or node.op == "get_attr":
             return len(value)
         count = recording.call(recording.here(), len, node)
@@ -145,6 +136,8 @@ class Results:
             call = call.args[0]
         if call.op == "call_module" or origin_of(call).is_helper:
             origin_of(assertion).goes_with = call
+        elif call is not node and type(container) is list:  # an inner list from `tolist()`
+            origin_of(assertion).is_kept = True
         for key, item in contents(container).items():
             picked = self._pick(node, key)
             origin_of(picked).after += [assertion, *recording.writers.get(id(container), ())]

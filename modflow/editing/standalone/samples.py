@@ -50,7 +50,7 @@ def with_longer_lists(arguments: Mapping[str, Any]) -> Arguments | None:
 
 
 def unusual_inputs(arguments: Mapping[str, Any]) -> Iterator[Arguments]:
-    """Yield inputs of odd sizes, which a stride or padding changes, and one of another dtype."""
+    """Yield inputs 1 larger and 3 smaller, to show a stride or padding, and one in float64."""
     tensors = [x for x in nested.tensors_in(arguments, objects=False) if _can_be_resized(x)]
     for last, more in product((1, 2, 3), (1, -3)):
         pairs = {pair for x in tensors for pair in list(enumerate(x.shape))[1:][-last:]}
@@ -66,16 +66,15 @@ class Dimension(NamedTuple):
 
     size: int  # in the trace
     step: int  # the factor on that size which makes the input four times as large
-    resized: Callable[[int], Arguments]  # makes the arguments, on `meta`, for another size
+    resized: Callable[[int, str | None], Arguments]  # for a size, on a device or where they are
 
 
-def dimensions_on_meta(arguments: Mapping[str, Any]) -> Iterator[Dimension]:
-    on_meta = nested.replace(dict(arguments), lambda x: x.to("meta"))
-    tensors = [x for x in nested.tensors_in(on_meta, objects=False) if _can_be_resized(x)]
+def dimensions_of(arguments: Mapping[str, Any]) -> Iterator[Dimension]:
+    tensors = [x for x in nested.tensors_in(arguments, objects=False) if _can_be_resized(x)]
 
-    def resized(pairs: Sequence[tuple[int, int]], size: int) -> Arguments:
+    def resized(pairs: Sequence[tuple[int, int]], size: int, device: str | None) -> Arguments:
         resize = {(dim, n): max(1, n * size // pairs[0][1]) for dim, n in pairs}
-        return dict(nested.replace(on_meta, partial(_resized, resize)))
+        return dict(nested.replace(dict(arguments), lambda x: _resized(resize, x.to(device))))
 
     singles = [(pair,) for x in tensors for pair in enumerate(x.shape)]
     sides = [tuple(enumerate(x.shape))[-2:] for x in tensors if x.dim() > 3]

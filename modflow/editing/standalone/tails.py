@@ -43,46 +43,38 @@ def start_at_cut(
         inputs: Arguments of the model, the traced ones first, by the names of the placeholders.
         needed_inputs: The placeholders whose values the outputs need.
     """
-    graph, cuts = part.graph, set(part.cuts.values())
+    cuts = set(part.cuts.values())
     for node in cuts:
         origin_of(node).is_kept = True
     skipped, nodes = _skipped_nodes(part, needed_inputs), part.needed()
-    users = [
-        node
+    # The arguments that the code after the cut takes from before it.
+    crossing = [
+        (node, argument)
         for node in nodes
-        if node not in skipped and node not in cuts and not skipped.isdisjoint(node.all_input_nodes)
+        for argument in node.all_input_nodes
+        if argument in skipped and node not in skipped and node not in cuts
     ]
-    sources = [each for node in users for each in node.all_input_nodes if each in skipped]
-    probes = Probes(part, model, [*cuts, *sources, *filter(_is_a_query, users)], inputs[0])
-    if users or any(map(is_assertion, skipped.intersection(nodes))):
+    queries = [node for node, _ in crossing if _is_a_query(node)]
+    sampled = [*cuts, *(argument for _, argument in crossing), *queries]
+    unread = [pair for pair in crossing if pair[0] not in queries and pair[0].op != "output"]
+    probes = Probes(part, model, inputs[0], sampled, unread)
+    if crossing or any(map(is_assertion, skipped.intersection(nodes))):
         probes.try_other_sizes(inputs[1:])
-    samples = probes.samples
-    first = next(node for node in graph.nodes if node.op != "placeholder")
-    at_cut: dict[fx.Node, list[Any]] = {}
-    for cut, placeholder in _add_placeholders(part).items():
-        part.replace(cut, placeholder)
-        origin_of(cut).is_kept = False
-        for keys, _ in nested.leaves(samples[cut][0], objects=False):
-            with graph.inserting_before(first):
-                node = placeholder
-                for how, key in keys:
-                    pick: Any = operator.getitem if how == "item" else getattr
-                    node = part.call(origin_of(cut), pick, node, key)
-            at_cut[node] = [nested.pick(value, keys) for value in samples[cut]]
+    at_cut = _take_cuts_as_arguments(part, probes.samples)
     for node, writer, path in part.attribute_reads:
         if not skipped.isdisjoint((writer, *writer.all_input_nodes)):
             origin_of(node).problem = f"reads {path}, which a call that the tail skips may set"
-    # Past such an assertion nothing is known of the cut, so it must check the true input.
-    checked = upstream(probes.failed, lambda node: [] if node in cuts else node.all_input_nodes)
+    # A probe that failed an assertion has shown nothing of the cut. On that branch the cut's sizes
+    # may differ from the input's, so the assertion must stay, and must check the true input.
+    asserted = upstream(probes.failed, lambda node: [] if node in cuts else node.all_input_nodes)
     for assertion in probes.failed:
         origin_of(assertion).is_kept = True
-    for node in [each for each in users if each not in checked]:
-        _replace_skipped_arguments(part, node, skipped, probes, at_cut)
-    for node in graph.nodes:
-        origin = origin_of(node)
-        origin.after[:] = [each for each in origin.after if each not in skipped]
-        if origin.is_kept and node.op != "output" and node not in part.cuts.values():
-            origin.is_kept = _stays(node, skipped)
+    for node, argument in (pair for pair in crossing if pair[0] not in asserted):
+        if probes.reached_limits and (node, argument) not in probes.read:
+            _replace_tensor(node, argument, probes.samples[argument], at_cut)
+        if node in queries and argument in node.all_input_nodes:
+            _replace_query(part, node, probes, at_cut)
+    _drop_skipped_nodes(part, skipped)
     part.raise_problems()
 
 
@@ -95,9 +87,28 @@ def _skipped_nodes(part: PartGraph, needed_inputs: Container[str]) -> set[fx.Nod
         is_whole = node.op == "call_module" or origin.is_helper or node in part.cuts.values()
         if node.op == "placeholder":
             origin.is_skipped = node.target not in needed_inputs
-        if origin.is_skipped or not (is_whole or node.op == "output" or skipped.isdisjoint(reads)):
+        if origin.is_skipped:
+            # No output needs an op of `nn.Identity`, but one may need what it hands back.
+            is_skipped = skipped.issuperset(origin.hands_back)
+        else:
+            is_skipped = not (is_whole or node.op == "output" or skipped.isdisjoint(reads))
+        if is_skipped:
             skipped.add(node)
     return skipped
+
+
+def _take_cuts_as_arguments(part: PartGraph, samples: Samples) -> Samples:
+    """Replace each cut with a placeholder. Returns the samples of the tensors in those."""
+    first = next(node for node in part.graph.nodes if node.op != "placeholder")
+    at_cut: Samples = {}
+    for cut, placeholder in _add_placeholders(part).items():
+        part.replace(cut, placeholder)
+        origin_of(cut).is_kept = False
+        for keys, _ in nested.leaves(samples[cut][0], objects=False):
+            with part.graph.inserting_before(first):
+                node = part.pick(origin_of(cut), placeholder, keys)
+            at_cut[node] = [nested.pick(value, keys) for value in samples[cut]]
+    return at_cut
 
 
 def _add_placeholders(part: PartGraph) -> dict[fx.Node, fx.Node]:
@@ -114,35 +125,33 @@ def _add_placeholders(part: PartGraph) -> dict[fx.Node, fx.Node]:
     return found
 
 
-def _replace_skipped_arguments(
-    part: PartGraph, node: fx.Node, skipped: set[fx.Node], probes: Probes, at_cut: Samples
-) -> None:
-    """Replace a node's skipped arguments with tensors from the cut, or with constants."""
-    samples = probes.samples
-    sized = at_cut if probes.are_complete else {}  # the tensors whose sizes can stand for others
-    for source in [each for each in node.all_input_nodes if each in skipped]:
-        values = samples[source]
-        if isinstance(values[0], Tensor):
-            twins = (x for x, own in sized.items() if _layouts(own) == _layouts(values))
-            if twin := next(twins, None):
-                node.replace_input_with(source, twin)
-    if node not in samples or node.all_input_nodes[0] not in skipped:
-        return
-    origin, values, other = origin_of(node), samples[node], samples[node][0]
-    if type(other) is int and node.target != "dim" and not probes.are_complete:
+def _replace_tensor(node: fx.Node, argument: fx.Node, values: list[Any], at_cut: Samples) -> None:
+    """Replace a node's argument with a tensor from the cut that always has its shape and dtype."""
+    if isinstance(values[0], Tensor):
+        alike = (each for each, own in at_cut.items() if _layouts(own) == _layouts(values))
+        if tensor := next(alike, None):
+            node.replace_input_with(argument, tensor)
+
+
+def _replace_query(part: PartGraph, node: fx.Node, probes: Probes, at_cut: Samples) -> None:
+    """Ask a tensor from the cut for a size, a dtype or the like, or else use a constant."""
+    origin, values = origin_of(node), probes.samples[node]
+    traced, is_constant = values[0], values.count(values[0]) == len(values)
+    is_a_size = type(traced) is int and node.target != "dim"
+    if is_a_size and not probes.reached_limits:
         return
     with part.graph.inserting_before(node):
         for tensor, own in at_cut.items():
             if node.target is getattr and [getattr(x, str(node.args[1])) for x in own] == values:
                 part.replace(node, part.call(origin, getattr, tensor, node.args[1]))
                 return
-            for dim in range(own[0].dim()) if values.count(other) < len(values) else ():
+            for dim in range(own[0].dim()) if not is_constant else ():
                 if [each.shape[dim] for each in own] == values:
                     size = Origin(origin.scope, origin.place)
                     part.replace(node, part.add(size, "call_method", "size", (tensor, dim)))
                     return
-    if type(other) in nested.LITERALS and values.count(other) == len(values) > 1:
-        part.replace(node, other)
+    if type(traced) in nested.LITERALS and is_constant and len(values) > 1:
+        part.replace(node, traced)
 
 
 def _is_a_query(node: fx.Node) -> bool:
@@ -155,14 +164,23 @@ def _layouts(values: list[Tensor]) -> list[Any]:
     return [(each.shape, each.dtype) for each in values]
 
 
+def _drop_skipped_nodes(part: PartGraph, skipped: set[fx.Node]) -> None:
+    """Let a skipped node stay in the tail only if another takes it as an argument."""
+    for node in part.graph.nodes:
+        origin = origin_of(node)
+        origin.after[:] = [each for each in origin.after if each not in skipped]
+        if origin.is_kept and node.op != "output" and node not in part.cuts.values():
+            origin.is_kept = _stays(node, skipped)
+
+
 def _stays(node: fx.Node, skipped: set[fx.Node]) -> bool:
     """Tell whether a node that was kept for its own sake belongs in the tail."""
     if not is_assertion(node):
         return node not in skipped and node.op != "placeholder"
-    sources = upstream([node], lambda each: each.all_input_nodes)
-    if all(each.op == "call_function" for each in sources):
+    before = upstream([node], lambda each: each.all_input_nodes)
+    if all(each.op == "call_function" for each in before):
         return False  # It has become a statement about constants.
-    return not origin_of(node).is_check or skipped.isdisjoint(sources)
+    return not origin_of(node).is_check or skipped.isdisjoint(before)
 
 
 def accept_a_dict(part: PartGraph) -> None:

@@ -1,0 +1,94 @@
+"""Watch the ops of one probe, which is a run of a tail's graph; see `probes.py`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from modflow.tracing import nested, ops
+
+_MAX_REAL_ELEMENTS = 2**20  # of one tensor in a run on `meta`
+
+
+class Stopped(BaseException):
+    """A run on `meta` cannot tell what the model does. The model must not be able to catch it."""
+
+
+class RealRun(TorchFunctionMode):
+    """Calls a function, and counts its ops.
+
+    Attributes:
+        reads: By the number of a watched tensor, how many ops have read its values.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.op_count, self.reads = 0, Counter[int]()
+        self._watched: dict[int, tuple[Tensor, int]] = {}  # by id
+
+    def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
+        with self:
+            return function(*args)
+
+    def watch(self, value: Any, number: int) -> Any:
+        """Return an alias of a tensor, whose reads are counted under a number."""
+        if isinstance(value, Tensor):
+            value = value.detach()
+            self._watched[id(value)] = value, number
+        return value
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.op_count += 1
+        op, tensors = ops.lookup(func), nested.tensors_in((args, kwargs), objects=False)
+        if not op.is_metadata and any(id(each) in self._watched for each in tensors):
+            signature, operands = ops.signature_of(op, args, kwargs or {})
+            read = (id(operands[at]) for at in signature.read)
+            self.reads.update(self._watched[key][1] for key in read if key in self._watched)
+        return self._carry_out(op, lambda: func(*args, **(kwargs or {})), tensors)
+
+    def _carry_out(self, op: ops.Op, call: Callable[[], Any], tensors: list[Tensor]) -> Any:
+        return call()
+
+
+class MetaRun(RealRun):
+    """Does the same on `meta`, and raises `Stopped` where that cannot stand for a real run.
+
+    That is so if an op needs values, has no `meta` kernel, or mixes real tensors with others. It
+    also stops before a real tensor fills the memory, or a loop over a long input takes minutes.
+
+    Args:
+        answer: What `if tensor:` gets, as in code that asks whether a mask pads anything.
+    """
+
+    def __init__(self, answer: bool, max_ops: int) -> None:
+        super().__init__()
+        self.has_answered, self._answer, self._max_ops = False, answer, max_ops
+
+    def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
+        with torch.device("meta"):
+            return super().__call__(function, *args)
+
+    def _carry_out(self, op: ops.Op, call: Callable[[], Any], tensors: list[Tensor]) -> Any:
+        if self.op_count > self._max_ops:
+            raise Stopped
+        # torch lets a real scalar mix with tensors on any device.
+        on_meta = [each.is_meta for each in tensors if each.dim() or op.is_value_read]
+        if op.kind is ops.Kind.TRUTH and any(on_meta):
+            self.has_answered = True
+            return self._answer
+        try:
+            result = call()
+        except Exception as error:
+            has_no_kernel = isinstance(error, NotImplementedError)
+            if any(on_meta) and (op.is_value_read or has_no_kernel or not all(on_meta)):
+                raise Stopped from None
+            raise
+        tensors = [*tensors, *nested.tensors_in(result, objects=False)]
+        if any(each.numel() > _MAX_REAL_ELEMENTS and not each.is_meta for each in tensors):
+            raise Stopped
+        return result
