@@ -3,7 +3,8 @@
 Each model's middle layer is extracted and compared with a forward hook: as traced, at another
 batch size, at another resolution or length, in a process without modflow, and in train mode.
 With --compilers (best with --every 4) the parts go through torch.export and torch.compile, with
---onnx four parts run in ONNX Runtime, and with --speed it times. --cuda moves the models to a GPU.
+--onnx four parts run in ONNX Runtime, and with --speed it times. --cuda moves the models to a GPU,
+and --tails checks the rest of each model from a cut near its middle.
 Exits with 1 if any result is wrong or any check fails.
 """
 
@@ -35,6 +36,7 @@ from benchmarks.extraction import (
     WRONG,
     call,
     hooked,
+    inputs_of,
     middle_cut,
     middle_layer,
     other_batch,
@@ -114,10 +116,10 @@ def verdict(compute, expected, atol=1e-5):
     return RIGHT, ""
 
 
-def extracted(traced, outputs):
+def extracted(traced, outputs, inputs=None):
     """Return a standalone part and None, or None and the outcome of the attempt."""
     try:
-        return traced.extract(outputs, standalone=True), None
+        return traced.extract(outputs, inputs, standalone=True), None
     except modflow.ModflowError as error:
         return None, (REFUSED, describe(error))
     except Exception as error:
@@ -193,6 +195,24 @@ def check(name, device="cpu"):
         part.train()
     model.train()  # This comes last, because it changes batch norm statistics.
     compare(TRAIN, *inputs[BATCH], run=partial(reseeded, call))
+    return found
+
+
+def check_tail(name):
+    """Give a standalone tail what a hook sees at its cut, and the model inputs that it takes."""
+    model, args, kwargs = catalog.build(name)
+    traced = modflow.trace(model, input_data=args, input_kwargs=kwargs)
+    cut, _ = middle_cut(traced, "<output>")
+    if cut is None:
+        return {}
+    tail, problem = extracted(traced, "<output>", cut)
+    names, found = [node.target for node in traced.graph.find_nodes(op="placeholder")], {}
+    for label, given, named, expected, _ in inputs_of(model, cut, args, kwargs):
+        if tail is not None:
+            inputs = dict(zip(names, given, strict=False)) | named
+            taken = [inputs[x.target] for x in tail.graph.find_nodes(op="placeholder")[1:]]
+            taken.insert(0, call(partial(hooked, model, cut, stop=True), given, named))
+        found[f"tail{label}"] = problem or verdict(partial(call, tail, *taken), expected)
     return found
 
 
@@ -312,7 +332,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("globs", nargs="*", default=["*"], help="such as 'timm:*'")
     modes = parser.add_mutually_exclusive_group()
-    for flag in ("--compilers", "--onnx", "--speed", "--cuda"):
+    for flag in ("--compilers", "--onnx", "--speed", "--cuda", "--tails"):
         modes.add_argument(flag, action="store_true")
     parser.add_argument("--every", type=int, default=1, help="take every nth model")
     parser.add_argument("--jobs", type=int, default=2)
@@ -327,8 +347,8 @@ def main():
     if options.onnx:
         function, names = check_onnx, list(ONNX_OUTPUTS)
     else:
-        function = check_compilers if options.compilers else check
-        function = check_on_cuda if options.cuda else function
+        checks = {"compilers": check_compilers, "cuda": check_on_cuda, "tails": check_tail}
+        function = next((each for flag, each in checks.items() if getattr(options, flag)), check)
         names = catalog.matching(options.globs)[:: options.every]
     if not names:
         parser.error(f"no model matches {' '.join(options.globs)}")

@@ -1,6 +1,7 @@
 """A standalone tail takes a size from its cut only if the two are equal for every input."""
 
 import math
+import operator
 from unittest import mock
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import modflow
 from benchmarks.extraction import hooked
-from tests.helpers import large
+from tests.helpers import Net, large
 from tests.test_standalone import standalone
 
 
@@ -174,6 +175,99 @@ def test_a_loop_is_not_run_over_a_very_long_input():
     assert 100 < max(size for (size,), _ in note.call_args_list) < 10_000
 
 
+@pytest.mark.parametrize("rnn", [nn.LSTM, nn.GRU])
+def test_a_tail_takes_its_sizes_from_the_cut_after_an_rnn(rnn):
+    def body(m, x):
+        return m.c(m.b(m.rnn(x)[0]).reshape(-1, 4)).view(len(x), x.size(1), 4)
+
+    model, x = large(body, rnn=rnn(4, 4)), torch.randn(3, 5, 4)
+    assert_close(standalone(model, "<output>", "b")(hooked(model, "b", (x,))), model(x))
+
+
+def written_into(y, number):
+    y = y.clone()
+    y[..., 0] = number
+    return y
+
+
+@pytest.mark.parametrize("use", [operator.truediv, written_into])
+@pytest.mark.parametrize(
+    "number", [lambda m, x: len(x.split(50, 1)), lambda m, x: m.k(x)[1]], ids=["count", "result"]
+)
+def test_a_tail_computes_a_number_from_before_its_cut(number, use):
+    k = Whole(lambda x: (x + 1, x.size(1) // 50 + 1))
+    model, x = large(lambda m, x: m.c(use(m.b(x), number(m, x))), k=k), torch.randn(1, 200, 4)
+    assert_close(standalone(model, "c", "b")(hooked(model, "b", (x,)), x), model(x))
+
+
+def test_a_tail_asserts_a_flag_from_before_its_cut_or_in_it():
+    def body(m, x):
+        y, is_long = m.k(x)
+        return m.c(m.b(y) * (2 if is_long else 1))
+
+    model = large(body, k=Whole(lambda x: (x + 1, x.size(1) > 50)))
+    after, at, x = standalone(model, "c", "b"), standalone(model, "c", "k"), torch.randn(1, 60, 4)
+    for call in (lambda: after(hooked(model, "b", (x,)), x), lambda: at(model.k(x))):
+        with pytest.raises(AssertionError, match="Trace the model as you now call it"):
+            call()
+
+
+class Pair(Net):
+    def forward(self, x, other):
+        return self.body(self, x, other)
+
+
+PAIRS = {  # how two inputs are joined, with their traced sizes and others
+    "the shorter": (
+        lambda x, other: x[:, : other.size(1)] + other[:, : x.size(1)],
+        [(2, 6, 4), (2, 6, 4)],
+        [(2, 30, 4), (2, 6, 4)],
+    ),
+    "broadcast": (operator.add, [(2, 6, 4), (2, 6, 4)], [(2, 1, 4), (2, 9, 4)]),
+    "a square mask": (
+        lambda x, other: (other @ x).mean(1),
+        [(2, 6, 4), (6, 6)],
+        [(2, 9, 4), (9, 9)],
+    ),
+    "one longer": (
+        lambda x, other: (x + other[:, 1:]).mean(1),
+        [(2, 6, 4), (2, 7, 4)],
+        [(2, 9, 4), (2, 10, 4)],
+    ),
+    "twice as long": (
+        lambda x, other: (x + other[:, ::2]).mean(1),
+        [(2, 6, 4), (2, 12, 4)],
+        [(2, 9, 4), (2, 18, 4)],
+    ),
+}
+
+
+@pytest.mark.parametrize(("join", "traced", "others"), PAIRS.values(), ids=PAIRS)
+def test_a_tail_knows_which_sizes_of_two_inputs_go_together(join, traced, others):
+    model = Pair(lambda m, x, other: m.c(m.b(join(x, other)) * x.size(1))).eval()
+    tail, inputs = standalone(model, "c", "b", traced), tuple(map(torch.randn, others))
+    assert_close(tail(hooked(model, "b", inputs), x=inputs[0]), model(*inputs))
+
+
+class Adapter(nn.Linear):
+    merged: list = []  # noqa: RUF012
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.merged = []
+
+    def forward(self, x):
+        if self.merged:
+            self.merged.pop()
+        return super().forward(x)
+
+
+def test_a_list_of_a_class_is_not_shared_by_layers_that_have_their_own():
+    model = large(lambda m, x: m.c(m.second(m.first(x))), first=Adapter(), second=Adapter())
+    x = torch.randn(3, 5, 4)
+    assert_close(standalone(model, "c", "first")(model.first(x)), model(x))
+
+
 class Weight(nn.Linear):
     def forward(self):
         return self.bias
@@ -207,7 +301,12 @@ class Joins(nn.Module):
 
 @pytest.mark.parametrize(("longest", "arguments"), [(100, ["b", "x"]), (math.inf, ["b"])])
 def test_a_tail_replaces_a_tensor_only_if_no_size_needs_its_values(longest, arguments):
-    model = large(lambda m, x: m.c(m.joins(m.b(y := m.a(x)), y)), joins=Joins(longest))
+    def body(m, x):
+        skip = m.a(x)
+        skip[..., 0] = 0
+        return m.c(m.joins(m.b(skip), skip))
+
+    model = large(body, joins=Joins(longest))
     tail, x = standalone(model, "c", "b"), torch.randn(1, 200, 4)
     assert arguments_of(tail) == arguments
     assert_close(tail(*(hooked(model, "b", (x,)), x)[: len(arguments)]), model(x))

@@ -91,6 +91,7 @@ class Access:
         self._tensors: list[Found] = []
         self._met: dict[Any, Any] = {}
         self._classes: dict[type, set[str]] = {}  # each with the names that lead to it
+        self._unvisited: dict[type, set[str]] = {}  # the members of each
         self._packages = set[str]()  # that define the modules' classes
         # What waits for code to name it, by whether it is an attribute of a module and by its name.
         self._unnamed: dict[tuple[bool, str], list[Found]] = defaultdict(list)
@@ -187,20 +188,28 @@ class Access:
                 self._in_running_modules.add(name)
             else:
                 self._await_name(name, Found(item, name, False), of_a_module=True)
-        self._visit_class(type(module), _OWN_CLASS)
+        self._visit_class(type(module), _OWN_CLASS, hidden=vars(module))
         if does_run:
             tables = (vars(module).get(name, {}) for name in torch_compat.HOOK_TABLES)
             self._pending += (Found(hook, "", True) for table in tables for hook in table.values())
             for table in map(vars, (module, *type(module).__mro__)):
                 self._pending += (Found(table[x], _METHOD, True) for x in _ENTRIES if x in table)
 
-    def _visit_class(self, cls: type, names: set[str]) -> None:
-        """Let a class's methods and attributes be found. Code gets at it under these names."""
+    def _visit_class(self, cls: type, names: set[str], hidden: Container[str] = ()) -> None:
+        """Let a class's methods and attributes be found. Code gets at it under these names.
+
+        Args:
+            hidden: The attributes of an instance, behind which the class's lists and dicts lie.
+        """
         is_a_module = issubclass(cls, nn.Module)
         for base in filterfalse(is_library, cls.__mro__) if cls not in self._without else ():
             if base not in self._classes:
-                for name in vars(base).keys() - {"__init__", *(_ENTRIES if is_a_module else ())}:
-                    member = vars(base)[name]
+                never = {"__init__", *(_ENTRIES if is_a_module else ())}
+                self._unvisited[base] = vars(base).keys() - never
+            for name in list(self._unvisited[base]):
+                member = vars(base)[name]
+                if not (name in hidden and isinstance(member, CONTAINERS)):
+                    self._unvisited[base].remove(name)
                     label = _METHOD if is_a_module and _has_code(member) else name
                     self._await_name(name, Found(member, label, True), of_a_module=is_a_module)
                     if isinstance(member, property):
@@ -331,7 +340,8 @@ def _variables_of(function: FunctionType) -> Iterator[tuple[Variable, Any, bool]
                 yield (value.__name__, each), vars(value)[each], is_assigned
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # The cell is empty.
-            yield (id(cell), name), cell.cell_contents, name in names_used(code, "STORE_DEREF")
+            if name != "__class__":  # Python adds this one for `super()`.
+                yield (id(cell), name), cell.cell_contents, name in names_used(code, "STORE_DEREF")
     defaults = reversed(function.__defaults__ or ())
     positional = zip(reversed(code.co_varnames[: code.co_argcount]), defaults, strict=False)
     for name, value in (*positional, *(function.__kwdefaults__ or {}).items()):

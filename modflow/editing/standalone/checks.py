@@ -9,6 +9,7 @@ model that runs to its end, since the code after the part's last output may chan
 from __future__ import annotations
 
 import random
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,7 @@ from modflow.tracing import nested, ops
 from modflow.tracing.modules import prepare
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.snapshot import Snapshot, stored_items
+from modflow.tracing.recording import call_site
 from modflow.undo import UndoLog
 from modflow.wording import shapes_text
 
@@ -203,7 +205,11 @@ def _call(module: Callable[..., Any], args: list[Any], sizes: str) -> Any:
     except Exception as error:
         if isinstance(error, AssertionError) and str(error).endswith(ASSERTION_ADVICE):
             raise AssertionFailed(str(error).removesuffix(ASSERTION_ADVICE)) from None
-        raise Unfollowable(f"the recorded graph fails on an input of {sizes} ({error})") from error
+        steps = traceback.walk_tb(error.__traceback__)
+        place = call_site.innermost(x for x in steps if x[0].f_locals.get("self") is not module)
+        raise Unfollowable(
+            f"the recorded graph fails on an input of {sizes}: {place or 'it'} raises {error!r}"
+        ) from error
 
 
 class _SameRandomNumbers(TorchFunctionMode):

@@ -36,8 +36,9 @@ class Origin:
         is_helper: It calls a Python function or a class that is no op of torch's.
         is_skipped: It calls a module whose values the outputs do not need.
         hands_back: The nodes of the older tensors in a whole call's result, with None for a weight.
+        is_literal: It gives a number, a bool, a string or the like.
         is_random: It draws random numbers.
-        is_check: It is an assertion, and the model would raise where it fails.
+        is_check: It is an assertion that a tail can do without, as where the model would raise.
         problem: Why no graph can do what the model does here.
     """
 
@@ -50,6 +51,7 @@ class Origin:
     is_helper: bool = False
     is_skipped: bool = False
     hands_back: Sequence[fx.Node | None] = ()
+    is_literal: bool = False
     is_random: bool = False
     is_check: bool = False
     problem: str | None = None

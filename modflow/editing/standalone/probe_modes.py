@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from modflow.tracing import nested, ops
+from modflow.tracing.runners import meta_kernels
 
 _MAX_REAL_ELEMENTS = 2**20  # of one tensor in a run on `meta`
 
@@ -20,15 +21,16 @@ class Stopped(BaseException):
 
 
 class RealRun(TorchFunctionMode):
-    """Calls a function, and counts its ops.
+    """Calls a function, and watches its ops.
 
     Attributes:
-        reads: By the number of a watched tensor, how many ops have read its values.
+        work: How many tensors the ops have taken and made, as a measure of their time on `meta`.
+        read: The numbers of the watched tensors whose values an op has read.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.op_count, self.reads = 0, Counter[int]()
+        self.work, self.read = 0, set[int]()
         self._watched: dict[int, tuple[Tensor, int]] = {}  # by id
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -36,22 +38,23 @@ class RealRun(TorchFunctionMode):
             return function(*args)
 
     def watch(self, value: Any, number: int) -> Any:
-        """Return an alias of a tensor, whose reads are counted under a number."""
+        """Return an alias of a tensor, to be watched under a number."""
         if isinstance(value, Tensor):
             value = value.detach()
             self._watched[id(value)] = value, number
         return value
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.op_count += 1
         op, tensors = ops.lookup(func), nested.tensors_in((args, kwargs), objects=False)
         if not op.is_metadata and any(id(each) in self._watched for each in tensors):
             signature, operands = ops.signature_of(op, args, kwargs or {})
             read = (id(operands[at]) for at in signature.read)
-            self.reads.update(self._watched[key][1] for key in read if key in self._watched)
-        return self._carry_out(op, lambda: func(*args, **(kwargs or {})), tensors)
+            self.read.update(self._watched[key][1] for key in read if key in self._watched)
+        result = self._carry_out(op, partial(func, *args, **kwargs or {}), tensors)
+        self.work += len(tensors) + len(nested.tensors_in(result, objects=False))
+        return result
 
-    def _carry_out(self, op: ops.Op, call: Callable[[], Any], tensors: list[Tensor]) -> Any:
+    def _carry_out(self, op: ops.Op, call: partial[Any], tensors: list[Tensor]) -> Any:
         return call()
 
 
@@ -65,22 +68,27 @@ class MetaRun(RealRun):
         answer: What `if tensor:` gets, as in code that asks whether a mask pads anything.
     """
 
-    def __init__(self, answer: bool, max_ops: int) -> None:
+    def __init__(self, answer: bool, max_work: int) -> None:
         super().__init__()
-        self.has_answered, self._answer, self._max_ops = False, answer, max_ops
+        self.has_answered, self._answer, self._max_work = False, answer, max_work
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         with torch.device("meta"):
             return super().__call__(function, *args)
 
-    def _carry_out(self, op: ops.Op, call: Callable[[], Any], tensors: list[Tensor]) -> Any:
-        if self.op_count > self._max_ops:
+    def _carry_out(self, op: ops.Op, call: partial[Any], tensors: list[Tensor]) -> Any:
+        if self.work > self._max_work:
             raise Stopped
         # torch lets a real scalar mix with tensors on any device.
         on_meta = [each.is_meta for each in tensors if each.dim() or op.is_value_read]
         if op.kind is ops.Kind.TRUTH and any(on_meta):
             self.has_answered = True
             return self._answer
+        if op.shapes.has_gates:  # An RNN's own `meta` kernel takes a step at a time.
+            result = meta_kernels.from_rule(*ops.signature_of(op, call.args, call.keywords))
+            if result is None:
+                raise Stopped
+            return result
         try:
             result = call()
         except Exception as error:

@@ -12,10 +12,10 @@ limit is found by bisection, and a real run must confirm that limit.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ from modflow.editing.standalone.graph import (
 )
 from modflow.editing.standalone.probe_modes import MetaRun, RealRun, Stopped
 from modflow.editing.standalone.recording import ON_VALUES
-from modflow.editing.standalone.samples import Arguments, Dimension, dimensions_of
+from modflow.editing.standalone.samples import Arguments, Dimension, equal_dimensions
 from modflow.editing.stores import sparing_stores
 from modflow.tracing import nested
 from modflow.tracing.dependencies import upstream
@@ -42,20 +42,22 @@ from modflow.tracing.dependencies import upstream
 _HUGE = 2**16
 _ROUND_SIZES = (1000, 1024, 4000, 4096)  # A long input may have to be a whole number of windows.
 _MAX_REAL_SIZE, _MAX_REAL_INPUT = 4097, 2**22  # of a dimension, and of the elements of an input
-_SPARE_OPS = 2_000  # that a run on `meta` may call beyond twice the number for the traced size
+_SPARE_WORK = 4_000  # that a run on `meta` may do beyond twice that for the traced size
+_MAX_FIXED = 6  # dimensions that cannot grow alone; all their combinations are tried
 
 Samples = dict[fx.Node, list[Any]]  # a node's value in each probe; a tensor has only its shape
 Argument = tuple[fx.Node, fx.Node]  # a node, and a node among its arguments
+Probe = Callable[[Dimension, int], bool]  # tells whether the model takes a size
 
 
 class Probes:
     """The values of some nodes of a graph, at first only for the traced arguments.
 
     Args:
-        unread: Arguments of which the trace has needed at most the shape, the dtype or the device.
+        watched: Arguments of which a node may need only the shape, the dtype or the device.
 
     Attributes:
-        read: Those of `unread` whose values are read at some other size.
+        read: Those of `watched` whose values are read at some size.
         failed: The assertions that some size has failed, where the model takes another branch.
         reached_limits: Whether every dimension could be tried as far as the model lets it go.
     """
@@ -66,18 +68,16 @@ class Probes:
         model: nn.Module,
         traced: Arguments,
         nodes: Sequence[fx.Node],
-        unread: Sequence[Argument],
+        watched: Sequence[Argument],
     ) -> None:
         self.samples: Samples = {node: [] for node in nodes}
         self.read, self.failed, self.reached_limits = set[Argument](), set[fx.Node](), False
-        self._part, self._model, self._traced, self._unread = part, model, traced, unread
+        self._part, self._model, self._traced, self._watched = part, model, traced, watched
         self._assembly = Assembly(part, model)
         self._real = self._runnable(self._assembly.root, self._assembly.twins)
-        self._traced_reads = Counter[int]()
         if not self._probe(self._real, traced, run := RealRun()):
             raise Unfollowable("the recorded graph fails on the traced input")
-        self._traced_reads, self._max_ops = run.reads, 2 * run.op_count + _SPARE_OPS
-        self.read.clear()
+        self._max_work = 2 * run.work + _SPARE_WORK
 
     def try_other_sizes(self, nearby: Iterable[Arguments]) -> None:
         """Probe with these arguments for real, and then with far sizes on `meta`."""
@@ -91,57 +91,93 @@ class Probes:
         on_meta = {id(x): torch.empty_like(x, device="meta") for _, _, x in slots(root)}
         weightless = ModelCopier(on_meta).copy(root)
         # The rest of the graph can only reject more sizes, so it is left out if it cannot run.
-        sampled = upstream([*self.samples, *(node for node, _ in self._unread)], prerequisites)
+        sampled = upstream([*self.samples, *(node for node, _ in self._watched)], prerequisites)
         for nodes in (all_nodes, sampled):
             module = self._runnable(weightless, nodes)
             with suppress(Stopped):
-                for dimension in dimensions_of(self._traced):
-                    self._try_dimension(dimension, partial(self._probe_on_meta, module, dimension))
+                self._try_dimensions(partial(self._probe_on_meta, module))
                 return True
         return False
 
-    def _try_dimension(self, dimension: Dimension, probe: Callable[[int], bool]) -> None:
-        """Probe one dimension in both directions. `probe` tells whether the model takes a size."""
+    def _try_dimensions(self, probe: Probe) -> None:
+        """Probe the equal dimensions together and apart, and then those that may be tied."""
 
-        def find_limit(taken: int, rejected: int) -> None:
+        def can_vary(dimension: Dimension, sizes: Iterable[int]) -> bool:
+            is_taken = any(probe(dimension, size) for size in sizes if size > 1)
+            if is_taken:
+                self._find_limits(dimension, partial(probe, dimension))
+            return is_taken
+
+        fixed: list[Dimension] = []
+        for group in equal_dimensions(self._traced):
+            if not probe(group, group.size):
+                raise Stopped
+            if is_fixed := self._find_limits(group, partial(probe, group)) < 2 * group.size:
+                fixed.append(group)
+            for key in group.sizes if len(group.sizes) > 1 else ():
+                probe(alone := Dimension({key: group.size}), 1)  # It may be broadcast.
+                if is_fixed:  # Its size may equal that of some channels by chance.
+                    can_vary(alone, (2 * group.size, group.size // 2))
+                else:
+                    probe(alone, 2 * group.size)
+        if len(fixed) > _MAX_FIXED:
+            raise Stopped
+        # A length may be tied to the sides of a square mask, or an image to one of half its size.
+        varying: list[set[Any]] = []
+        for count in range(2, len(fixed) + 1):
+            for groups in combinations(fixed, count):
+                sizes = {key: size for each in groups for key, size in each.sizes.items()}
+                scaled, shifted = Dimension(sizes), Dimension(sizes, keeps_differences=True)
+                if not any(each <= sizes.keys() for each in varying) and (
+                    can_vary(scaled, (2 * scaled.size, scaled.size // 2))
+                    or can_vary(shifted, (scaled.size + 1, scaled.size - 1))
+                ):
+                    varying.append(set(sizes))
+
+    def _find_limits(self, dimension: Dimension, probe: Callable[[int], bool]) -> int:
+        """Probe a dimension in both directions, and return the largest size that was taken."""
+
+        def limit_between(taken: int, rejected: int) -> int:
             while abs(taken - rejected) > 1:
                 size = (taken + rejected) // 2
                 taken, rejected = (size, rejected) if probe(size) else (taken, size)
             self._confirm_rejection(dimension, rejected)
+            return taken
 
-        if not probe(size := dimension.size):
-            raise Stopped
-        if not probe(1):
-            find_limit(size, 1)
+        size = dimension.size
+        if size > 1 and not probe(1):
+            limit_between(size, 1)
         # Small steps let `MetaRun` see a real tensor grow before it fills the memory.
-        while size < _HUGE and probe(size * dimension.step):
-            size *= dimension.step
+        step = 2 if len({dim for _, dim in dimension.sizes}) > 1 else 4
+        while size < _HUGE and probe(size * step):
+            size *= step
         probe(size + 1)  # Multiples of the traced size may hide padding.
         if size < _HUGE:
-            find_limit(size, size * dimension.step)
+            size = limit_between(size, size * step)
             any(probe(each) for each in _ROUND_SIZES if each > size)
+        return size
 
     def _confirm_rejection(self, dimension: Dimension, size: int) -> None:
         """Raise `Stopped` unless a real run also fails at a size that has failed on `meta`."""
-        tensors = nested.tensors_in(dimension.resized(size, "meta"), objects=False)
+        tensors = nested.tensors_in(dimension.resized(self._traced, size, "meta"), objects=False)
         is_large = size > _MAX_REAL_SIZE or any(x.numel() > _MAX_REAL_INPUT for x in tensors)
         if is_large and size > 2 * dimension.size:
             raise Stopped
-        if self._probe(self._real, dimension.resized(size, None), RealRun()):
+        if self._probe(self._real, dimension.resized(self._traced, size, None), RealRun()):
             raise Stopped
 
     def _probe_on_meta(self, module: fx.GraphModule, dimension: Dimension, size: int) -> bool:
         """Probe at a size, on both branches if the code branches on a tensor's values."""
-        arguments = dimension.resized(size, "meta")
-        is_taken = self._probe(module, arguments, run := MetaRun(False, self._max_ops))
+        arguments = dimension.resized(self._traced, size, "meta")
+        is_taken = self._probe(module, arguments, run := MetaRun(False, self._max_work))
         if run.has_answered:
-            is_taken |= self._probe(module, arguments, MetaRun(True, self._max_ops))
+            is_taken |= self._probe(module, arguments, MetaRun(True, self._max_work))
         return is_taken
 
     def _runnable(self, root: nn.Module, nodes: Iterable[fx.Node]) -> fx.GraphModule:
         """Return a module that runs these nodes, and returns the values of the sampled ones.
 
-        Its first argument is the `RealRun` or `MetaRun` that is to watch the unread arguments.
+        Its first argument is the `RealRun` or `MetaRun` that is to watch the arguments.
         """
         twins, graph = self._assembly.twins, fx.Graph()
         # The submodules are in the traced mode, which the graph of the other mode would refuse.
@@ -154,7 +190,7 @@ class Probes:
             is_run = node.op == "placeholder" or (node in kept and node.op != "output")
             if is_run and node not in copies:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
-        for number, pair in enumerate(self._unread):
+        for number, pair in enumerate(self._watched):
             node, argument = (copies[twins[each]] for each in pair)
             with graph.inserting_before(node):
                 watched = graph.call_method("watch", (run, argument, number))
@@ -175,7 +211,7 @@ class Probes:
                 if is_a_branch and node.args[1] == str(error):
                     self.failed.add(node)
             return False
-        self.read.update(self._unread[number] for number in run.reads - self._traced_reads)
+        self.read.update(self._watched[number] for number in run.read)
         for samples, value in zip(self.samples.values(), values, strict=True):
             samples.append(nested.replace(value, _without_values))
         return True

@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial, wraps
+from itertools import takewhile
 from types import FunctionType
 from typing import Any
 
@@ -183,7 +184,11 @@ class Recorder(TorchFunctionMode):
         origin.is_kept = not origin.is_skipped  # It may leave something behind for a later call.
         if origin.is_skipped and type(result) in (tuple, list, *DICTS):
             result = self._answer(node, result)  # The code may only ask whether it is empty.
-        return self._handle_points(self._points_in(module, number, at_ops=False), result)
+        points = self._points_in(module, number, at_ops=False)
+        # The code may branch on what was asserted of the result. A tail asserts its cut anew.
+        for each in takewhile(lambda each: each is not node, reversed(recording.graph.nodes)):
+            origin_of(each).is_check = any(point.is_input for point in points)
+        return self._handle_points(points, result)
 
     def _run_opened(self, module: nn.Module, number: int, run: Callable[[], Any]) -> Any:
         recording, outer = self.recording, self.recording.scope

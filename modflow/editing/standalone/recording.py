@@ -264,7 +264,7 @@ class Recording(PartGraph):
 
     def track_literal(self, value: Any, node: fx.Node, origins: frozenset[str]) -> Any:
         """Return a symbolic number for a number that a node gives. Other literals are asserted."""
-        is_number = type(value) in (int, float)
+        origin_of(node).is_literal, is_number = True, type(value) in (int, float)
         if is_number and self.plan.fixed_lines.isdisjoint({*origins, ALL_LINES}):
             return (SymbolicInt if type(value) is int else SymbolicFloat)(
                 value, node, origins, self

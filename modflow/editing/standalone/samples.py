@@ -6,9 +6,10 @@ model decides. The values are the traced ones, repeated or cut off, so ids and m
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import product
+from itertools import count, product
 from typing import Any, NamedTuple
 
 import torch
@@ -62,24 +63,41 @@ def unusual_inputs(arguments: Mapping[str, Any]) -> Iterator[Arguments]:
 
 
 class Dimension(NamedTuple):
-    """A dimension of the input, or the height and the width together."""
+    """Dimensions of the input tensors that change their sizes together.
 
-    size: int  # in the trace
-    step: int  # the factor on that size which makes the input four times as large
-    resized: Callable[[int, str | None], Arguments]  # for a size, on a device or where they are
+    Attributes:
+        sizes: The traced size of each, by the tensor's number and the dimension.
+        keeps_differences: Whether all grow by the same amount, and not by the same factor.
+    """
+
+    sizes: dict[tuple[int, int], int]
+    keeps_differences: bool = False
+
+    @property
+    def size(self) -> int:
+        """The largest of the traced sizes, which stands for all."""
+        return max(self.sizes.values())
+
+    def resized(self, arguments: Arguments, size: int, device: str | None) -> Arguments:
+        """Return the arguments with this size, on a device or where they are."""
+        numbers, resizes = count(), defaultdict[int, Resize](dict)
+        for (number, dim), n in self.sizes.items():
+            new = n + size - self.size if self.keeps_differences else n * size // self.size
+            resizes[number][dim, n] = max(1, new)
+        return dict(
+            nested.replace(arguments, lambda x: _resized(resizes[next(numbers)], x.to(device)))
+        )
 
 
-def dimensions_of(arguments: Mapping[str, Any]) -> Iterator[Dimension]:
-    tensors = [x for x in nested.tensors_in(arguments, objects=False) if _can_be_resized(x)]
-
-    def resized(pairs: Sequence[tuple[int, int]], size: int, device: str | None) -> Arguments:
-        resize = {(dim, n): max(1, n * size // pairs[0][1]) for dim, n in pairs}
-        return dict(nested.replace(dict(arguments), lambda x: _resized(resize, x.to(device))))
-
-    singles = [(pair,) for x in tensors for pair in enumerate(x.shape)]
-    sides = [tuple(enumerate(x.shape))[-2:] for x in tensors if x.dim() > 3]
-    for pairs in dict.fromkeys([*singles, *sides]):
-        yield Dimension(pairs[0][1], 4 // len(pairs), partial(resized, pairs))
+def equal_dimensions(arguments: Arguments) -> list[Dimension]:
+    """Return the input's dimensions. Those with the same position and size go together."""
+    tensors: list[Tensor] = []
+    nested.replace(arguments, tensors.append)
+    groups: dict[tuple[int, int], dict[tuple[int, int], int]] = defaultdict(dict)
+    for number, tensor in enumerate(tensors):
+        for dim, size in enumerate(tensor.shape) if _can_be_resized(tensor) else ():
+            groups[dim, size][number, dim] = size
+    return list(map(Dimension, groups.values()))
 
 
 def with_other_values(arguments: Arguments) -> Arguments:

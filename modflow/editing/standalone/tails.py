@@ -56,8 +56,7 @@ def start_at_cut(
     ]
     queries = [node for node, _ in crossing if _is_a_query(node)]
     sampled = [*cuts, *(argument for _, argument in crossing), *queries]
-    unread = [pair for pair in crossing if pair[0] not in queries and pair[0].op != "output"]
-    probes = Probes(part, model, inputs[0], sampled, unread)
+    probes = Probes(part, model, inputs[0], sampled, [x for x in crossing if x[0].op != "output"])
     if crossing or any(map(is_assertion, skipped.intersection(nodes))):
         probes.try_other_sizes(inputs[1:])
     at_cut = _take_cuts_as_arguments(part, probes.samples)
@@ -70,7 +69,7 @@ def start_at_cut(
     for assertion in probes.failed:
         origin_of(assertion).is_kept = True
     for node, argument in (pair for pair in crossing if pair[0] not in asserted):
-        if probes.reached_limits and (node, argument) not in probes.read:
+        if probes.reached_limits and node.op != "output" and (node, argument) not in probes.read:
             _replace_tensor(node, argument, probes.samples[argument], at_cut)
         if node in queries and argument in node.all_input_nodes:
             _replace_query(part, node, probes, at_cut)
@@ -91,7 +90,9 @@ def _skipped_nodes(part: PartGraph, needed_inputs: Container[str]) -> set[fx.Nod
             # No output needs an op of `nn.Identity`, but one may need what it hands back.
             is_skipped = skipped.issuperset(origin.hands_back)
         else:
-            is_skipped = not (is_whole or node.op == "output" or skipped.isdisjoint(reads))
+            # An output may need a skipped count or flag, so the skipping ends at one.
+            tensors = (each for each in reads if not origin_of(each).is_literal)
+            is_skipped = not (is_whole or node.op == "output" or skipped.isdisjoint(tensors))
         if is_skipped:
             skipped.add(node)
     return skipped
@@ -168,7 +169,9 @@ def _drop_skipped_nodes(part: PartGraph, skipped: set[fx.Node]) -> None:
     """Let a skipped node stay in the tail only if another takes it as an argument."""
     for node in part.graph.nodes:
         origin = origin_of(node)
-        origin.after[:] = [each for each in origin.after if each not in skipped]
+        taken = (each for each in (node, *node.all_input_nodes) if not origin_of(each).is_literal)
+        if skipped.isdisjoint(taken):  # Otherwise the writes to what it takes must still happen.
+            origin.after[:] = [each for each in origin.after if each not in skipped]
         if origin.is_kept and node.op != "output" and node not in part.cuts.values():
             origin.is_kept = _stays(node, skipped)
 
