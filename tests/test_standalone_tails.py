@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import modflow
 from benchmarks.extraction import hooked
 from tests.helpers import Net, large
-from tests.test_standalone import standalone
+from tests.test_standalone import TOKENS, standalone
 
 
 def test_a_tail_takes_its_sizes_from_the_cut_and_does_not_write_to_its_argument():
@@ -210,6 +210,27 @@ def test_a_tail_asserts_a_flag_from_before_its_cut_or_in_it():
     for call in (lambda: after(hooked(model, "b", (x,)), x), lambda: at(model.k(x))):
         with pytest.raises(AssertionError, match="Trace the model as you now call it"):
             call()
+
+
+def test_a_tail_takes_the_input_for_its_dtype_only_if_that_matters_after_the_cut():
+    def casts(m, x):
+        return m.c(m.b(x if x.dtype == torch.float else x.float()))
+
+    def casts_back(m, x):
+        is_half = x.dtype == torch.half
+        return casts(m, x).half() if is_half else casts(m, x)
+
+    assert arguments_of(standalone(large(casts), "<output>", "b")) == ["b"]
+    with pytest.raises(AssertionError, match="depends on dtype"):
+        standalone(large(casts_back), "<output>", "b")(
+            torch.ones(TOKENS), torch.ones(TOKENS).half()
+        )
+
+
+def test_a_tail_asserts_the_grad_mode():
+    tail = standalone(large(lambda m, x: m.c(m.b(x) * (1 + torch.is_grad_enabled()))), "c", "b")
+    with pytest.raises(AssertionError, match="grad mode"):
+        tail(torch.ones(TOKENS))
 
 
 class Pair(Net):

@@ -19,14 +19,14 @@ from modflow.editing.reach import Reach
 from modflow.editing.sharing import BufferLinks
 from modflow.editing.standalone import modes, tails
 from modflow.editing.standalone.assembly import Assembly
-from modflow.editing.standalone.checks import AssertionFailed, Expected, Reference
+from modflow.editing.standalone.checks import Expected, Reference
 from modflow.editing.standalone.following import Subject, Take, follow_circumstances, settled_takes
 from modflow.editing.standalone.graph import PartGraph, Unfollowable, placeholder_name
 from modflow.editing.standalone.plan import Plan
 from modflow.editing.standalone.recording import ON_VALUES, Known
 from modflow.editing.standalone.samples import (
+    other_dtypes,
     other_sizes,
-    unusual_inputs,
     with_longer_lists,
 )
 from modflow.editing.stores import outside_stores, sparing_stores
@@ -71,7 +71,8 @@ def extract_standalone(
 class _Builder:
     """Makes one standalone part, on a copy of the model that shares its weights."""
 
-    def __init__(self, request: parts.Request) -> None:
+    def __init__(self, request: parts.Request, *, asserts_dtypes: bool = False) -> None:
+        self._asserts_dtypes = asserts_dtypes  # See `tails.start_at_cut`.
         self._request, run, example = request, request.run, request.traced.example
         copier = ModelCopier(share_weights=True)
         model = self._model = copier.copy(run.model)
@@ -120,10 +121,15 @@ class _Builder:
         if not reference.compare_two_calls(module, self._arguments, None, read_early):
             raise Unfollowable("the model fails when it is called twice on the traced input")
         reference.compare_at_other_sizes(module, self._expected_at_other_sizes())
-        longer = with_longer_lists(self._arguments)
-        if longer and (expected := reference.run(None, longer)):
-            with suppress(AssertionFailed):  # A part may insist on the traced length.
-                reference.compare(module, expected, None)
+        if longer := with_longer_lists(self._arguments):
+            reference.compare_unless_refused(module, longer)
+        try:
+            for arguments in other_dtypes(self._arguments) if self._request.starts else ():
+                reference.compare_unless_refused(module, arguments)
+        except Unfollowable:
+            if self._asserts_dtypes:
+                raise
+            return _Builder(self._request, asserts_dtypes=True).build()
         if reason := reason or self._difference_in_other_mode(module):
             paths = sorted({"", *self._subject.plan.read_their_mode})
             modes.require_mode(
@@ -167,11 +173,11 @@ class _Builder:
                 for name in self._arguments
                 if any(f"{each}.".startswith(f"{name}.") for each in names)
             }
-            samples = [self._arguments, *(each for way in self._ways for each in way)]
-            samples += unusual_inputs(self._arguments)
-            inputs = [{placeholder_name(k): x for k, x in each.items()} for each in samples]
+            traced = {placeholder_name(name): x for name, x in self._arguments.items()}
             graph.cuts = {place.name: graph.cuts[place.name] for place in self._request.starts}
-            tails.start_at_cut(graph, self._model, inputs, used)
+            tails.start_at_cut(
+                graph, self._model, traced, used, asserts_dtypes=self._asserts_dtypes
+            )
             if self._request.takes_dict:
                 tails.accept_a_dict(graph)
         return graph

@@ -11,6 +11,7 @@ from __future__ import annotations
 import random
 import traceback
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -135,6 +136,12 @@ class Reference:
                     raise Unfollowable(f"the code in {self._scopes()} replaces the buffer {path}")
 
         dry_run(module, run)
+
+    def compare_unless_refused(self, module: fx.GraphModule, arguments: Arguments) -> None:
+        """Compare on an input that the model may not take, and that the part may assert against."""
+        if expected := self.run(None, arguments):
+            with suppress(AssertionFailed):
+                self.compare(module, expected, None)
 
     def compare_two_calls(
         self,

@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import combinations
+from itertools import chain, combinations
 from typing import Any
 
 import torch
@@ -34,7 +34,14 @@ from modflow.editing.standalone.graph import (
 )
 from modflow.editing.standalone.probe_modes import MetaRun, RealRun, Stopped
 from modflow.editing.standalone.recording import ON_VALUES
-from modflow.editing.standalone.samples import Arguments, Dimension, equal_dimensions
+from modflow.editing.standalone.samples import (
+    Arguments,
+    Dimension,
+    equal_dimensions,
+    nearby_sizes,
+    other_dtypes,
+    other_sizes,
+)
 from modflow.editing.stores import sparing_stores
 from modflow.tracing import nested
 from modflow.tracing.dependencies import upstream
@@ -58,7 +65,7 @@ class Probes:
 
     Attributes:
         read: Those of `watched` whose values are read at some size.
-        failed: The assertions that some size has failed, where the model takes another branch.
+        failed: The assertions that some input has failed, where the model takes another branch.
         reached_limits: Whether every dimension could be tried as far as the model lets it go.
     """
 
@@ -79,9 +86,15 @@ class Probes:
             raise Unfollowable("the recorded graph fails on the traced input")
         self._max_work = 2 * run.work + _SPARE_WORK
 
-    def try_other_sizes(self, nearby: Iterable[Arguments]) -> None:
-        """Probe with these arguments for real, and then with far sizes on `meta`."""
-        for arguments in nearby:
+    def try_other_dtypes(self, *, counts_failures: bool) -> None:
+        for arguments in other_dtypes(self._traced):
+            self._probe(self._real, arguments, RealRun())
+        if not counts_failures:
+            self.failed.clear()
+
+    def try_other_sizes(self) -> None:
+        """Probe sizes near the traced one for real, and then far ones on `meta`."""
+        for arguments in chain(*other_sizes(self._traced), nearby_sizes(self._traced)):
             self._probe(self._real, arguments, RealRun())
         self.reached_limits = sparing_stores(self._model, self._try_far_sizes)
 

@@ -50,8 +50,8 @@ def with_longer_lists(arguments: Mapping[str, Any]) -> Arguments | None:
     return {**arguments, **longer} if longer else None
 
 
-def unusual_inputs(arguments: Mapping[str, Any]) -> Iterator[Arguments]:
-    """Yield inputs 1 larger and 3 smaller, to show a stride or padding, and one in float64."""
+def nearby_sizes(arguments: Mapping[str, Any]) -> Iterator[Arguments]:
+    """Yield inputs that are 1 larger and 3 smaller, which show a stride or padding."""
     tensors = [x for x in nested.tensors_in(arguments, objects=False) if _can_be_resized(x)]
     for last, more in product((1, 2, 3), (1, -3)):
         pairs = {pair for x in tensors for pair in list(enumerate(x.shape))[1:][-last:]}
@@ -59,7 +59,18 @@ def unusual_inputs(arguments: Mapping[str, Any]) -> Iterator[Arguments]:
             yield nested.replace(dict(arguments), partial(_resized, resize))
     for dim, n in {(1, x.shape[1]) for x in tensors if x.dim() > 2}:
         yield nested.replace(dict(arguments), partial(_resized, {(dim, n): n + 1}))
-    yield nested.replace(dict(arguments), lambda x: x.double() if x.is_floating_point() else x)
+
+
+def other_dtypes(arguments: Arguments) -> Iterator[Arguments]:
+    """Yield the arguments with their float tensors in each of the other usual dtypes."""
+    traced = {x.dtype for x in nested.tensors_in(arguments, objects=False) if x.is_floating_point()}
+    for dtype in (torch.double, torch.float, torch.half, torch.bfloat16):
+        if traced - {dtype}:
+            yield nested.replace(arguments, partial(_converted, dtype))
+
+
+def _converted(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
 class Dimension(NamedTuple):

@@ -15,7 +15,7 @@ replaced stays, and the tail then takes the model input from which it is compute
 from __future__ import annotations
 
 import operator
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -35,13 +35,20 @@ from modflow.tracing.dependencies import upstream
 
 
 def start_at_cut(
-    part: PartGraph, model: nn.Module, inputs: Sequence[Arguments], needed_inputs: Container[str]
+    part: PartGraph,
+    model: nn.Module,
+    traced: Arguments,
+    needed_inputs: Container[str],
+    *,
+    asserts_dtypes: bool,
 ) -> None:
     """Make the graph take the results at its cuts, and only those model inputs that it needs.
 
     Args:
-        inputs: Arguments of the model, the traced ones first, by the names of the placeholders.
+        traced: The traced arguments, by the names of the placeholders.
         needed_inputs: The placeholders whose values the outputs need.
+        asserts_dtypes: Whether a branch on an input's dtype is asserted on that input. Most such
+            branches only cast it, and do not matter after the cut.
     """
     cuts = set(part.cuts.values())
     for node in cuts:
@@ -56,9 +63,10 @@ def start_at_cut(
     ]
     queries = [node for node, _ in crossing if _is_a_query(node)]
     sampled = [*cuts, *(argument for _, argument in crossing), *queries]
-    probes = Probes(part, model, inputs[0], sampled, [x for x in crossing if x[0].op != "output"])
+    probes = Probes(part, model, traced, sampled, [x for x in crossing if x[0].op != "output"])
     if crossing or any(map(is_assertion, skipped.intersection(nodes))):
-        probes.try_other_sizes(inputs[1:])
+        probes.try_other_dtypes(counts_failures=asserts_dtypes)
+        probes.try_other_sizes()
     at_cut = _take_cuts_as_arguments(part, probes.samples)
     for node, writer, path in part.attribute_reads:
         if not skipped.isdisjoint((writer, *writer.all_input_nodes)):
@@ -167,23 +175,36 @@ def _layouts(values: list[Tensor]) -> list[Any]:
 
 def _drop_skipped_nodes(part: PartGraph, skipped: set[fx.Node]) -> None:
     """Let a skipped node stay in the tail only if another takes it as an argument."""
+    settled = set(filter(_is_about_constants, filter(is_assertion, part.graph.nodes)))
+    unneeded = skipped | settled
     for node in part.graph.nodes:
         origin = origin_of(node)
         taken = (each for each in (node, *node.all_input_nodes) if not origin_of(each).is_literal)
-        if skipped.isdisjoint(taken):  # Otherwise the writes to what it takes must still happen.
-            origin.after[:] = [each for each in origin.after if each not in skipped]
-        if origin.is_kept and node.op != "output" and node not in part.cuts.values():
+        # The writes to a skipped tensor must still happen if the tail computes that tensor.
+        dropped = unneeded if skipped.isdisjoint(taken) else settled
+        origin.after[:] = [each for each in origin.after if each not in dropped]
+        if node in settled:
+            origin.is_kept, origin.goes_with = False, None
+        elif origin.is_kept and node.op != "output" and node not in part.cuts.values():
             origin.is_kept = _stays(node, skipped)
+
+
+def _is_about_constants(node: fx.Node) -> bool:
+    """Tell whether an assertion is left with arithmetic on the constants that replaced sizes."""
+    before = upstream(node.all_input_nodes, _arguments)
+    modules = {getattr(each.target, "__module__", None) for each in before}
+    return modules <= {"_operator", "builtins", "math"}
 
 
 def _stays(node: fx.Node, skipped: set[fx.Node]) -> bool:
     """Tell whether a node that was kept for its own sake belongs in the tail."""
     if not is_assertion(node):
         return node not in skipped and node.op != "placeholder"
-    before = upstream([node], lambda each: each.all_input_nodes)
-    if all(each.op == "call_function" for each in before):
-        return False  # It has become a statement about constants.
-    return not origin_of(node).is_check or skipped.isdisjoint(before)
+    return not origin_of(node).is_check or skipped.isdisjoint(upstream([node], _arguments))
+
+
+def _arguments(node: fx.Node) -> list[fx.Node]:
+    return node.all_input_nodes
 
 
 def accept_a_dict(part: PartGraph) -> None:
