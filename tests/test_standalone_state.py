@@ -470,6 +470,25 @@ def test_an_untraced_write_in_place_is_followed_by_a_head_and_refused_by_a_tail(
         standalone(large(body, edits=Edits()), "b")
 
 
+class Doubles(nn.Module):
+    def forward(self, y):
+        doubled_if_long(y)
+        return y
+
+
+def doubled_if_long(tensor):
+    if tensor.size(1) > 50:
+        tensor *= 2
+
+
+def test_a_call_that_is_made_for_its_write_in_place_stays():
+    def body(m, x):
+        m.doubles(y := m.a(x))
+        return m.c(y)
+
+    assert_same(standalone(model := large(body, doubles=Doubles())), model)
+
+
 def test_an_argument_that_the_graph_cannot_make_anew_is_refused_if_it_may_change():
     def body(m, x):
         return m.c(m.edits(x, torch.ones(4), {"inner": {}}, deque()))

@@ -184,6 +184,12 @@ def test_a_tail_takes_its_sizes_from_the_cut_after_an_rnn(rnn):
     assert_close(standalone(model, "<output>", "b")(hooked(model, "b", (x,))), model(x))
 
 
+def test_a_tail_makes_a_tensor_like_the_input_from_the_input():
+    model = large(lambda m, x: m.c(m.b(x[:, :50]) * torch.ones_like(x).sum()))
+    x = torch.randn(1, 60, 4)
+    assert_close(standalone(model, "c", "b")(hooked(model, "b", (x,)), x), model(x))
+
+
 def written_into(y, number):
     y = y.clone()
     y[..., 0] = number
@@ -367,11 +373,19 @@ def averaged_over_windows(m, x):
     return m.c(m.b(sum(means)) / len(means))
 
 
-@pytest.mark.parametrize("body", [cropped_if_long, scaled_if_folded, averaged_over_windows])
+def cropped_and_read(m, x):
+    y = cropped_if_long(m, x)
+    return m.c(y / m.peak(y))
+
+
+@pytest.mark.parametrize(
+    "body", [cropped_if_long, scaled_if_folded, averaged_over_windows, cropped_and_read]
+)
 def test_a_tail_asserts_a_branch_before_its_cut_on_the_true_input(body):
     fold = Whole(lambda x: torch.stack([each.mean(1) for each in x.split(5000, 1)], 1))
-    model, short, long = large(body, k=fold), torch.randn(3, 9, 4), torch.randn(1, 6000, 4)
-    tail = standalone(model, "c", "b")
+    model = large(body, k=fold, peak=Whole(lambda y: y.abs().max().item()))
+    short, long = torch.randn(3, 9, 4), torch.randn(1, 6000, 4)
+    tail = standalone(model, "<output>", "b")
     assert_close(tail(hooked(model, "b", (short,)), short), model(short))
     with pytest.raises(AssertionError, match="Trace the model as you now call it"):
         tail(hooked(model, "b", (long,)), long)

@@ -21,13 +21,13 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import filterfalse, product
-from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from modflow.editing.reach import names_used, target_of
-from modflow.editing.standalone.bytecode import SETTING_METHODS, Bytecode, bytecode_of
+from modflow.editing.standalone.bytecode import SETTING_METHODS, Bytecode, bytecode_of, drops_result
 from modflow.editing.standalone.holders import CONTAINERS, contents, is_a_holder
 from modflow.editing.stores import is_installed, is_library, package_of
 from modflow.tracing import nested, torch_compat
@@ -84,7 +84,7 @@ class Access:
         self.functions: set[FunctionType] = set()
         self.names, self.holder_names = set(_CALLED_UNNAMED), set(_CALLED_UNNAMED)
         self.variables, self.assigned_variables = set[Variable](), set[Variable]()
-        self.runs, self._without = runs, without
+        self.runs, self._without, self._parameters = runs, without, list(arguments)
         self._in_running_modules = set[str]()  # the names of their attributes
         # The attributes that may be assigned to a holder of a class, or with `_NO_CLASS` to any.
         self._assigned_to_holders: dict[str, set[str]] = defaultdict(set)
@@ -127,8 +127,18 @@ class Access:
         assigned = effects.assigned if is_a_module else to_holder
         return assigned if is_changed or is_users_module else assigned.intersection(contents(value))
 
-    def tensors_it_may_write(self) -> list[Found]:
-        return [each for each in self._tensors if each.name in self._effects.written_in_place]
+    def tensors_it_may_write(self, caller: FrameType | None) -> list[Found]:
+        """Return the tensors that the code names in an in-place write.
+
+        A call whose result is dropped is made for its effects, so any of its arguments may be the
+        one that it writes to under another name.
+        """
+        codes = (bytecode_of(each.__code__) for each in self.functions)
+        takes_any = (
+            caller and drops_result(caller) and any(x.may_write_an_argument() for x in codes)
+        )
+        names = self._effects.written_in_place.union(self._parameters if takes_any else ())
+        return [each for each in self._tensors if each.name in names]
 
     def uses_own_container(self, found: Found) -> bool:
         """Tell whether a running module names this list or dict of its own.

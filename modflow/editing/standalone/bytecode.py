@@ -138,6 +138,11 @@ class Bytecode:
         rebound = {step.argval for step in self._steps if step.opname == "STORE_FAST"}
         return (self.stored_to | self.objects_of(methods)) - rebound
 
+    def may_write_an_argument(self) -> bool:
+        """Tell whether it has an `a[b] = c`, `a.add_(b)` or `a += b` for a parameter `a`."""
+        augmented = {b.argval for a, b in pairwise(self._steps) if _is_in_place(a)}
+        return not (self.written_in_place() | augmented).isdisjoint({*self.parameters} - {"self"})
+
     def gets_any_attribute(self) -> set[str]:
         """Return the names of the objects that get attributes in other ways than by `a.b = c`."""
         found = self.objects_of(SETTING_METHODS) | self._first_arguments_of(SETTING_FUNCTIONS)
@@ -208,6 +213,12 @@ def assigned_later(frame: FrameType) -> set[tuple[int, str]]:
     rest = (step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
     names = {step.argval for step in rest if step.opname == "STORE_ATTR"} - code.assigned_elsewhere
     return {(id(frame.f_locals.get(code.parameters[0])), name) for name in names}
+
+
+def drops_result(frame: FrameType) -> bool:
+    """Tell whether the call that a frame is making is a statement of its own."""
+    rest = (x.opname for x in dis.get_instructions(frame.f_code) if x.offset > frame.f_lasti)
+    return next((name for name in rest if "CALL" not in name), "") == "POP_TOP"
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:

@@ -25,7 +25,7 @@ class RealRun(TorchFunctionMode):
 
     Attributes:
         work: How many tensors the ops have taken and made, as a measure of their time on `meta`.
-        read: The numbers of the watched tensors whose values an op has read.
+        read: The numbers of the watched tensors whose values an op has read or written.
     """
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class RealRun(TorchFunctionMode):
         op, tensors = ops.lookup(func), nested.tensors_in((args, kwargs), objects=False)
         if not op.is_metadata and any(id(each) in self._watched for each in tensors):
             signature, operands = ops.signature_of(op, args, kwargs or {})
-            read = (id(operands[at]) for at in signature.read)
+            read = (id(operands[at]) for at in (*signature.read, *signature.written))
             self.read.update(self._watched[key][1] for key in read if key in self._watched)
         result = self._carry_out(op, partial(func, *args, **kwargs or {}), tensors)
         self.work += len(tensors) + len(nested.tensors_in(result, objects=False))

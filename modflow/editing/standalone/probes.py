@@ -104,8 +104,10 @@ class Probes:
         on_meta = {id(x): torch.empty_like(x, device="meta") for _, _, x in slots(root)}
         weightless = ModelCopier(on_meta).copy(root)
         # The rest of the graph can only reject more sizes, so it is left out if it cannot run.
-        sampled = upstream([*self.samples, *(node for node, _ in self._watched)], prerequisites)
-        for nodes in (all_nodes, sampled):
+        last_cut = max(self._part.cuts.values())
+        early = [node for node in all_nodes if is_assertion(node) and node < last_cut]
+        watching = [node for node, _ in self._watched]
+        for nodes in (all_nodes, upstream([*self.samples, *watching, *early], prerequisites)):
             module = self._runnable(weightless, nodes)
             with suppress(Stopped):
                 self._try_dimensions(partial(self._probe_on_meta, module))

@@ -310,7 +310,9 @@ class Recorder(TorchFunctionMode):
             for tensor, version in zip(tensors, versions, strict=True):
                 if torch_compat.version(tensor) != version:
                     recording.writers[torch_compat.storage_of(tensor)].append(node)
-            for tensor, name, _ in call.access.tensors_it_may_write():
+            for tensor, name, _ in call.access.tensors_it_may_write(
+                next(iter(users_frames()), None)
+            ):
                 if node not in recording.writers[storage := torch_compat.storage_of(tensor)]:
                     recording.possible_writers[storage][node] = f"the tensor {name}"
             made = self._results.track(made, node)

@@ -135,7 +135,7 @@ def _add_placeholders(part: PartGraph) -> dict[fx.Node, fx.Node]:
 
 
 def _replace_tensor(node: fx.Node, argument: fx.Node, values: list[Any], at_cut: Samples) -> None:
-    """Replace a node's argument with a tensor from the cut that always has its shape and dtype."""
+    """Replace a node's argument with a tensor from the cut that is always alike but for values."""
     if isinstance(values[0], Tensor):
         alike = (each for each, own in at_cut.items() if _layouts(own) == _layouts(values))
         if tensor := next(alike, None):
@@ -145,10 +145,10 @@ def _replace_tensor(node: fx.Node, argument: fx.Node, values: list[Any], at_cut:
 def _replace_query(part: PartGraph, node: fx.Node, probes: Probes, at_cut: Samples) -> None:
     """Ask a tensor from the cut for a size, a dtype or the like, or else use a constant."""
     origin, values = origin_of(node), probes.samples[node]
-    traced, is_constant = values[0], values.count(values[0]) == len(values)
-    is_a_size = type(traced) is int and node.target != "dim"
-    if is_a_size and not probes.reached_limits:
+    is_a_size = type(traced := values[0]) is int and node.target != "dim"
+    if type(traced) not in nested.LITERALS or (is_a_size and not probes.reached_limits):
         return
+    is_constant = values.count(traced) == len(values)
     with part.graph.inserting_before(node):
         for tensor, own in at_cut.items():
             if node.target is getattr and [getattr(x, str(node.args[1])) for x in own] == values:
@@ -159,18 +159,18 @@ def _replace_query(part: PartGraph, node: fx.Node, probes: Probes, at_cut: Sampl
                     size = Origin(origin.scope, origin.place)
                     part.replace(node, part.add(size, "call_method", "size", (tensor, dim)))
                     return
-    if type(traced) in nested.LITERALS and is_constant and len(values) > 1:
+    if is_constant and len(values) > 1:
         part.replace(node, traced)
 
 
 def _is_a_query(node: fx.Node) -> bool:
-    """Tell whether a node asks for the size, the dtype or the like of one tensor."""
+    """Tell whether a node takes only the size, the dtype or the like of one tensor."""
     reads = origin_of(node).reads
     return reads is not None and not reads and len(node.all_input_nodes) == 1
 
 
 def _layouts(values: list[Tensor]) -> list[Any]:
-    return [(each.shape, each.dtype) for each in values]
+    return [(each.shape, each.dtype, each.device) for each in values]
 
 
 def _drop_skipped_nodes(part: PartGraph, skipped: set[fx.Node]) -> None:
