@@ -207,12 +207,14 @@ def check_tail(name):
         return {}
     tail, problem = extracted(traced, "<output>", cut)
     names, found = [node.target for node in traced.graph.find_nodes(op="placeholder")], {}
-    for label, given, named, expected, _ in inputs_of(model, cut, args, kwargs):
+    for label, given, named, whole, _ in inputs_of(model, cut, args, kwargs):
         if tail is not None:
             inputs = dict(zip(names, given, strict=False)) | named
             taken = [inputs[x.target] for x in tail.graph.find_nodes(op="placeholder")[1:]]
             taken.insert(0, call(partial(hooked, model, cut, stop=True), given, named))
-        found[f"tail{label}"] = problem or verdict(partial(call, tail, *taken), expected)
+        found[f"tail{label}"] = problem or verdict(
+            partial(call, tail, *taken), oracle.tensors(whole)
+        )
     return found
 
 

@@ -100,7 +100,7 @@ def test_a_tail_does_not_take_a_cropped_length_for_the_inputs(obstacle):
     assert_close(standalone(model, "c", "b")(hooked(model, "b", (x,)), x), model(x))
 
 
-@pytest.mark.parametrize("name", ["none", "a branch", "a position table"])
+@pytest.mark.parametrize("name", ["none", "a branch", "autocast, if long", "a position table"])
 def test_a_tail_takes_a_length_that_nothing_crops_from_the_cut(name):
     model = large(lambda m, x: m.c(m.b(m.k(x)) * x.size(1)), k=Whole(OBSTACLES[name]))
     x = torch.randn(1, 2950, 4)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from modflow.tracing import nested, ops
+from modflow.tracing.ops.layouts import META
 from modflow.tracing.runners import meta_kernels
 
 _MAX_REAL_ELEMENTS = 2**20  # of one tensor in a run on `meta`
@@ -44,6 +45,10 @@ class RealRun(TorchFunctionMode):
             self._watched[id(value)] = value, number
         return value
 
+    def without_values(self, tensor: Tensor) -> Tensor:
+        """Return a tensor with the shape, dtype and device that the run has seen, and no memory."""
+        return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, tensors = ops.lookup(func), nested.tensors_in((args, kwargs), objects=False)
         if not op.is_metadata and any(id(each) in self._watched for each in tensors):
@@ -66,14 +71,16 @@ class MetaRun(RealRun):
 
     Args:
         answer: What `if tensor:` gets, as in code that asks whether a mask pads anything.
+        device: What `tensor.device` gives, since `torch.autocast` and others refuse `meta`.
     """
 
-    def __init__(self, answer: bool, max_work: int) -> None:
+    def __init__(self, answer: bool, device: torch.device, max_work: int) -> None:
         super().__init__()
         self.has_answered, self._answer, self._max_work = False, answer, max_work
+        self._device = device
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
-        with torch.device("meta"):
+        with META:
             return super().__call__(function, *args)
 
     def _carry_out(self, op: ops.Op, call: partial[Any], tensors: list[Tensor]) -> Any:
@@ -90,7 +97,8 @@ class MetaRun(RealRun):
                 raise Stopped
             return result
         try:
-            result = call()
+            args = map(_on_meta, call.args)
+            result = call.func(*args, **{name: _on_meta(x) for name, x in call.keywords.items()})
         except Exception as error:
             has_no_kernel = isinstance(error, NotImplementedError)
             if any(on_meta) and (op.is_value_read or has_no_kernel or not all(on_meta)):
@@ -99,4 +107,11 @@ class MetaRun(RealRun):
         tensors = [*tensors, *nested.tensors_in(result, objects=False)]
         if any(each.numel() > _MAX_REAL_ELEMENTS and not each.is_meta for each in tensors):
             raise Stopped
-        return result
+        return self._device if isinstance(result, torch.device) else result
+
+    def without_values(self, tensor: Tensor) -> Tensor:
+        return torch.zeros((), dtype=tensor.dtype, device=self._device).expand(tensor.shape)
+
+
+def _on_meta(argument: Any) -> Any:
+    return META if isinstance(argument, torch.device) else argument

@@ -81,6 +81,7 @@ class Probes:
         self.read, self.failed, self.reached_limits = set[Argument](), set[fx.Node](), False
         self._part, self._model, self._traced, self._watched = part, model, traced, watched
         self._assembly = Assembly(part, model)
+        self._device = [*nested.tensors_in(traced), torch.empty(0)][0].device
         self._real = self._runnable(self._assembly.root, self._assembly.twins)
         if not self._probe(self._real, traced, run := RealRun()):
             raise Unfollowable("the recorded graph fails on the traced input")
@@ -184,9 +185,10 @@ class Probes:
     def _probe_on_meta(self, module: fx.GraphModule, dimension: Dimension, size: int) -> bool:
         """Probe at a size, on both branches if the code branches on a tensor's values."""
         arguments = dimension.resized(self._traced, size, "meta")
-        is_taken = self._probe(module, arguments, run := MetaRun(False, self._max_work))
+        new_run = partial(MetaRun, device=self._device, max_work=self._max_work)
+        is_taken = self._probe(module, arguments, run := new_run(False))
         if run.has_answered:
-            is_taken |= self._probe(module, arguments, MetaRun(True, self._max_work))
+            is_taken |= self._probe(module, arguments, new_run(True))
         return is_taken
 
     def _runnable(self, root: nn.Module, nodes: Iterable[fx.Node]) -> fx.GraphModule:
@@ -228,9 +230,5 @@ class Probes:
             return False
         self.read.update(self._watched[number] for number in run.read)
         for samples, value in zip(self.samples.values(), values, strict=True):
-            samples.append(nested.replace(value, _without_values))
+            samples.append(nested.replace(value, run.without_values))
         return True
-
-
-def _without_values(tensor: Tensor) -> Tensor:
-    return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
