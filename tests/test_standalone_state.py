@@ -470,6 +470,26 @@ def test_an_untraced_write_in_place_is_followed_by_a_head_and_refused_by_a_tail(
         standalone(large(body, edits=Edits()), "b")
 
 
+class Measures(nn.Module):
+    def forward(self, x):
+        state = State()
+        state.sizes = [(len(x), x.size(1))]
+        return state
+
+
+class Scales(nn.Module):
+    def forward(self, x, sizes):
+        return x * sizes[0][1]
+
+
+def test_a_list_of_sizes_in_a_result_may_be_passed_on_twice():
+    def body(m, x):
+        state = m.measures(x)
+        return m.c(m.scales(m.scales(x, state.sizes), state.sizes))
+
+    assert_same(standalone(model := large(body, measures=Measures(), scales=Scales())), model)
+
+
 class Doubles(nn.Module):
     def forward(self, y):
         doubled_if_long(y)

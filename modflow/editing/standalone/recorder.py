@@ -290,8 +290,9 @@ class Recorder(TorchFunctionMode):
         self._note_other_randomness()
         with recording.paused():
             fx_args, fx_kwargs = recording.argument(tuple(args)), recording.argument(dict(kwargs))
-            passed = Passed(recording, self._results, args, kwargs)
-            self._attributes.note_arguments(passed.values)
+            self._attributes.note_arguments([*args, *kwargs.values()])
+            with self._shared.own_changes():
+                passed = Passed(recording, self._results, args, kwargs)
             called = recording.held[target] if op == "call_module" else function or target
             call = self._shared.before_call(called, passed.by_name(called))
             tensors = nested.tensors_in(passed.values)
@@ -316,7 +317,8 @@ class Recorder(TorchFunctionMode):
                 if node not in recording.writers[storage := torch_compat.storage_of(tensor)]:
                     recording.possible_writers[storage][node] = f"the tensor {name}"
             made = self._results.track(made, node)
-            passed.follow_changes(node, changed)
+            with self._shared.own_changes():
+                passed.follow_changes(node, changed)
             self._drawn = random_state.positions(self._known.generators)
             # torch itself turns gradients off around the `forward` of a custom function.
             is_custom = isinstance(getattr(target, "__self__", None), type)

@@ -18,6 +18,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -134,6 +135,14 @@ class SharedState:
         ]
         if id(holder) in self._tracked:
             self._tracked[id(holder)] = self._tracked[id(holder)]._replace(seen=contents(holder))
+
+    @contextmanager
+    def own_changes(self) -> Iterator[None]:
+        """Let modflow swap the numbers in holders, without that counting as the model's change."""
+        self.note_changed_holders()
+        yield
+        for key, each in self._tracked.items():
+            self._tracked[key] = each._replace(seen=contents(each.holder))
 
     def clear_writers(self, owner: Any) -> None:
         """Start afresh for an object that a node has given, as at a tail's cut."""
