@@ -276,6 +276,29 @@ def test_a_tail_knows_which_sizes_of_two_inputs_go_together(join, traced, others
     assert_close(tail(hooked(model, "b", inputs), x=inputs[0]), model(*inputs))
 
 
+def shifted(x, sizes):
+    sizes = sizes.copy()
+    if x.size(1) > 50:
+        sizes[0] = 0
+    return x.roll(sizes[0], 1)
+
+
+class Shifts(nn.Module):
+    def __init__(self, window):
+        super().__init__()
+        self.window = window
+
+    def forward(self, x):
+        return shifted(x, self.window)
+
+
+def test_layers_may_share_a_list_of_which_they_change_only_a_copy():
+    window, x = [2], torch.randn(3, 60, 4)
+    members = {"first": Shifts(window), "second": Shifts(window)}
+    model = large(lambda m, x: m.c(m.second(m.first(x))), **members)
+    assert_close(standalone(model, "c", "first")(model.first(x)), model(x))
+
+
 class Adapter(nn.Linear):
     merged: list = []  # noqa: RUF012
 
@@ -355,7 +378,7 @@ def test_no_kernel_gets_an_index_that_is_out_of_range():
     traced = modflow.trace(large(body, places=nn.Embedding(7, 4)), (2, 6, 4))
     with Notes():
         traced.extract("c", "b", standalone=True)
-    assert max(highest) == 6
+    assert max(highest) < 7
 
 
 def cropped_if_long(m, x):
@@ -378,12 +401,26 @@ def cropped_and_read(m, x):
     return m.c(y / m.peak(y))
 
 
+def read_and_averaged(m, x):
+    return averaged_over_windows(m, x / m.peak(x))
+
+
+def read_and_counted(m, x):
+    means = [each.mean(1) for each in m.windows(x / m.peak(x))]
+    return m.c(m.b(sum(means)) / len(means))
+
+
 @pytest.mark.parametrize(
-    "body", [cropped_if_long, scaled_if_folded, averaged_over_windows, cropped_and_read]
+    "body",
+    [
+        *(cropped_if_long, scaled_if_folded, averaged_over_windows),
+        *(cropped_and_read, read_and_averaged, read_and_counted),
+    ],
 )
 def test_a_tail_asserts_a_branch_before_its_cut_on_the_true_input(body):
     fold = Whole(lambda x: torch.stack([each.mean(1) for each in x.split(5000, 1)], 1))
-    model = large(body, k=fold, peak=Whole(lambda y: y.abs().max().item()))
+    peak, windows = Whole(lambda y: y.abs().max().item()), Whole(lambda y: (y + 1).split(50, 1))
+    model = large(body, k=fold, peak=peak, windows=windows)
     short, long = torch.randn(3, 9, 4), torch.randn(1, 6000, 4)
     tail = standalone(model, "<output>", "b")
     assert_close(tail(hooked(model, "b", (short,)), short), model(short))

@@ -18,7 +18,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from types import CodeType, FrameType
 
 SETTING_METHODS = frozenset({"__setattr__", "register_buffer", "register_parameter"})
@@ -70,6 +70,15 @@ class Bytecode:
             x for at, x in enumerate(steps) if "LOAD" in x.opname and at not in self._only_filled
         )
         self.read = strings.union(_names_in(loads))
+        self._copied = set(self._copied_parameters())
+
+    def _copied_parameters(self) -> Iterator[str]:
+        """Yield the `a` of each `a = a.copy()` that comes before any branch."""
+        for at, step in enumerate(takewhile(lambda each: "JUMP" not in each.opname, self._steps)):
+            name, is_stored = step.argval, step.opname == "STORE_FAST"
+            is_own = is_stored and name in self.parameters and name not in self.names
+            if is_own and _names_in(self._operands(at, 1)) == [name, "copy"]:
+                yield name
 
     def _note_name(self, at: int, step: dis.Instruction) -> None:
         self._uses[step.argval].append(at)
@@ -130,7 +139,8 @@ class Bytecode:
             functions: The names of the functions that change an argument, such as `setattr`.
         """
         found = self.stored_to | self.objects_of(methods) | self._arguments_of(functions)
-        return self._with_sources(found | self._first_arguments_of(SETTING_FUNCTIONS))
+        found |= self._first_arguments_of(SETTING_FUNCTIONS)
+        return self._with_sources(found) - self._copied
 
     def written_in_place(self) -> set[str]:
         """Return the names in the `a.b` of `a.b[c] = d` or `a.b.add_(c)`, unless rebound."""

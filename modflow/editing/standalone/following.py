@@ -218,8 +218,12 @@ def _follow_answer(
     """Yield the changes to the graph that make it right for another answer than the traced one."""
     node, value = answer
     if isinstance(value, tuple | list | dict):
-        check = graph.length_checks[node]
-        if check not in graph.needed() and _is_counted(answer, rehearse):
+        check, is_a_module = graph.length_checks[node], node.op == "call_module"
+        if check in graph.needed():
+            if graph.cuts and _is_counted(value, rehearse):
+                graph.counted.add(check)
+        # For an unneeded submodule, an assertion of any loop would pull it into the part.
+        elif _matters_if_empty(answer, rehearse) if is_a_module else _is_counted(value, rehearse):
             yield partial(setattr, origin_of(check), "is_kept", True)
         return
     others = _other_answers(value)
@@ -246,18 +250,23 @@ def _is_otherwise_unused(node: fx.Node) -> bool:
     )
 
 
-def _is_counted(answer: Answer, rehearse: Callable[[Any], Any] | None) -> bool:
-    """Tell whether the code may depend on the number of items in an op's or a module's result."""
+def _matters_if_empty(answer: Answer, rehearse: Callable[[Any], Any] | None) -> bool:
+    """Tell whether the code may do nothing with a container but ask whether it is empty."""
     node, container = answer
-    if node.op == "call_module":  # The part does not need it, but the code may test for emptiness.
-        if not _is_otherwise_unused(node):
-            return False
-        found = rehearse(type(container)()) if rehearse and container else Unfollowable()
-        return found != [] and not isinstance(found, LookupError | ValueError)
+    if not _is_otherwise_unused(node):
+        return False
+    found = rehearse(type(container)()) if rehearse and container else Unfollowable()
+    return found != [] and not isinstance(found, LookupError | ValueError)  # It cannot be empty.
+
+
+def _is_counted(container: Any, rehearse: Callable[[Any], Any] | None) -> bool:
+    """Tell whether the code loops over a tuple or a list, or learns its length unrecorded."""
     uses: list[str] = []
-    found = rehearse(lambda items: noting_counts(items * 2, uses)) if rehearse else None
+    if isinstance(container, dict) or not rehearse:
+        return not isinstance(container, dict)
+    found = rehearse(lambda items: noting_counts(items * 2, uses))
     # A ValueError comes from unpacking, as in `q, k = x.chunk(2)`, which allows no other number.
-    return not rehearse or (bool(uses) and not isinstance(found, ValueError))
+    return bool(uses) and not isinstance(found, ValueError)
 
 
 def _other_answers(value: Any) -> list[Any]:

@@ -69,6 +69,7 @@ class PartGraph:
         cuts: A tail's inputs by name. Until `tails.py` makes them placeholders, each is a node that
             passes on what the model computed there.
         attribute_reads: A node that reads an attribute, the node that wrote it, and its path.
+        counted: In a tail, the assertions of a length on which a loop or the like depends.
         modes: The nodes that read another module's `training` flag, with what it was in this run.
     """
 
@@ -77,6 +78,7 @@ class PartGraph:
         self.held: dict[str, Any] = {}
         self.cuts: dict[str, fx.Node] = {}
         self.attribute_reads: list[tuple[fx.Node, fx.Node, str]] = []
+        self.counted: set[fx.Node] = set()
         self.modes: dict[fx.Node, bool] = {}
 
     def add(

@@ -1,11 +1,11 @@
 """Run a tail's graph from the model's inputs, to see how some of its nodes depend on their size.
 
-One such run is a *probe*. Sizes near the traced one run for real, but they do not show a crop:
+One such run is a *probe*. Sizes near the traced one would not show a crop:
 
     y = self.blocks(x[:, -512:])    # the cut; its length is that of `x` up to 512
     return self.head(y) / x.size(1)
 
-So each dimension is also tried on `meta`, from 1 to `_HUGE`. Here the lengths 6, 24, 96 and 384 are
+So each dimension is tried on `meta`, from 1 to `_HUGE`. Here the lengths 6, 24, 96 and 384 are
 the same at the cut and 1536 is not, so the tail will take `x`. If the model rejects a size, its
 limit is found by bisection, and a real run must confirm that limit.
 """
@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import chain, combinations
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -38,9 +38,7 @@ from modflow.editing.standalone.samples import (
     Arguments,
     Dimension,
     equal_dimensions,
-    nearby_sizes,
     other_dtypes,
-    other_sizes,
 )
 from modflow.editing.stores import sparing_stores
 from modflow.tracing import nested
@@ -94,12 +92,9 @@ class Probes:
             self.failed.clear()
 
     def try_other_sizes(self) -> None:
-        """Probe sizes near the traced one for real, and then far ones on `meta`."""
-        for arguments in chain(*other_sizes(self._traced), nearby_sizes(self._traced)):
-            self._probe(self._real, arguments, RealRun())
-        self.reached_limits = sparing_stores(self._model, self._try_far_sizes)
+        self.reached_limits = sparing_stores(self._model, self._try_on_meta)
 
-    def _try_far_sizes(self) -> bool:
+    def _try_on_meta(self) -> bool:
         """Try each dimension on `meta`, and tell whether none of those runs had to be stopped."""
         root, all_nodes = self._assembly.root, self._assembly.twins
         on_meta = {id(x): torch.empty_like(x, device="meta") for _, _, x in slots(root)}
@@ -167,7 +162,8 @@ class Probes:
         step = 2 if len({dim for _, dim in dimension.sizes}) > 1 else 4
         while size < _HUGE and probe(size * step):
             size *= step
-        probe(size + 1)  # Multiples of the traced size may hide padding.
+        for each in (max(1, dimension.size - 1), size + 1):  # Multiples may hide padding.
+            probe(each)
         if size < _HUGE:
             size = limit_between(size, size * step)
             any(probe(each) for each in _ROUND_SIZES if each > size)

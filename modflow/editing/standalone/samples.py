@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import count, product
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -48,17 +48,6 @@ def with_longer_lists(arguments: Mapping[str, Any]) -> Arguments | None:
         if type(value) in (list, tuple) and nested.tensors_in(value)
     }
     return {**arguments, **longer} if longer else None
-
-
-def nearby_sizes(arguments: Mapping[str, Any]) -> Iterator[Arguments]:
-    """Yield inputs that are 1 larger and 3 smaller, which show a stride or padding."""
-    tensors = [x for x in nested.tensors_in(arguments, objects=False) if _can_be_resized(x)]
-    for last, more in product((1, 2, 3), (1, -3)):
-        pairs = {pair for x in tensors for pair in list(enumerate(x.shape))[1:][-last:]}
-        if resize := {(dim, n): n + more for dim, n in pairs if n + more > 0}:
-            yield nested.replace(dict(arguments), partial(_resized, resize))
-    for dim, n in {(1, x.shape[1]) for x in tensors if x.dim() > 2}:
-        yield nested.replace(dict(arguments), partial(_resized, {(dim, n): n + 1}))
 
 
 def other_dtypes(arguments: Arguments) -> Iterator[Arguments]:

@@ -73,8 +73,10 @@ def start_at_cut(
             origin_of(node).problem = f"reads {path}, which a call that the tail skips may set"
     # A probe that failed an assertion has shown nothing of the cut. On that branch the cut's sizes
     # may differ from the input's, so the assertion must stay, and must check the true input.
-    asserted = upstream(probes.failed, lambda node: [] if node in cuts else node.all_input_nodes)
-    for assertion in probes.failed:
+    # Where the probes were stopped, a count before the cut may fail unseen.
+    failing = probes.failed | (set() if probes.reached_limits else part.counted & skipped)
+    asserted = upstream(failing, lambda node: [] if node in cuts else node.all_input_nodes)
+    for assertion in failing:
         origin_of(assertion).is_kept = True
     for node, argument in (pair for pair in crossing if pair[0] not in asserted):
         if probes.reached_limits and node.op != "output" and (node, argument) not in probes.read:
@@ -159,7 +161,7 @@ def _replace_query(part: PartGraph, node: fx.Node, probes: Probes, at_cut: Sampl
                     size = Origin(origin.scope, origin.place)
                     part.replace(node, part.add(size, "call_method", "size", (tensor, dim)))
                     return
-    if is_constant and len(values) > 1:
+    if is_constant:
         part.replace(node, traced)
 
 
