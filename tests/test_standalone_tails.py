@@ -233,6 +233,16 @@ def test_a_tail_takes_the_input_for_its_dtype_only_if_that_matters_after_the_cut
         )
 
 
+@pytest.mark.parametrize(
+    "ask", [lambda x: x.stride(1), lambda x: x.is_contiguous(), lambda x: x.requires_grad]
+)
+def test_a_tail_asserts_the_layout_of_the_input_on_the_input(ask):
+    model = large(lambda m, x: m.c(m.b(x) * (1 + ask(x))))
+    x = torch.randn(5, 3, 4, requires_grad=True).transpose(0, 1)
+    with pytest.raises(AssertionError, match="Trace the model as you now call it"):
+        standalone(model, "c", "b")(model.b(x), x)
+
+
 def test_a_tail_asserts_the_grad_mode():
     tail = standalone(large(lambda m, x: m.c(m.b(x) * (1 + torch.is_grad_enabled()))), "c", "b")
     with pytest.raises(AssertionError, match="grad mode"):

@@ -25,9 +25,9 @@ from modflow.editing.copying import ModelCopier
 from modflow.editing.dry_runs import dry_run
 from modflow.editing.models import slots
 from modflow.editing.standalone.assembly import Assembly
+from modflow.editing.standalone.checks import failure_of
 from modflow.editing.standalone.graph import (
     PartGraph,
-    Unfollowable,
     is_assertion,
     origin_of,
     prerequisites,
@@ -81,8 +81,10 @@ class Probes:
         self._assembly = Assembly(part, model)
         self._device = [*nested.tensors_in(traced), torch.empty(0)][0].device
         self._real = self._runnable(self._assembly.root, self._assembly.twins)
-        if not self._probe(self._real, traced, run := RealRun()):
-            raise Unfollowable("the recorded graph fails on the traced input")
+        try:
+            self._add_samples(self._real, traced, run := RealRun())
+        except Exception as error:
+            raise failure_of(self._real, error, "the traced input") from error
         self._max_work = 2 * run.work + _SPARE_WORK
 
     def try_other_dtypes(self, *, counts_failures: bool) -> None:
@@ -213,10 +215,8 @@ class Probes:
 
     def _probe(self, module: Any, arguments: Arguments, run: RealRun) -> bool:
         """Add the samples for these arguments, and tell whether the graph has taken them."""
-        names = [node.target for node in module.graph.nodes if node.op == "placeholder"][1:]
-        given = nested.replace([arguments[name] for name in names], Tensor.clone)
         try:
-            values = dry_run(module, lambda log: run(type(module).forward, module, run, *given))
+            self._add_samples(module, arguments, run)
         except Exception as error:
             # Assertions on one line have one message, and then all count as failed.
             for node in filter(is_assertion, self._assembly.twins):
@@ -224,7 +224,13 @@ class Probes:
                 if is_a_branch and node.args[1] == str(error):
                     self.failed.add(node)
             return False
-        self.read.update(self._watched[number] for number in run.read)
-        for samples, value in zip(self.samples.values(), values, strict=True):
-            samples.append(nested.replace(value, run.without_values))
         return True
+
+    def _add_samples(self, module: Any, arguments: Arguments, run: RealRun) -> None:
+        names = [node.target for node in module.graph.nodes if node.op == "placeholder"][1:]
+        given = nested.replace([arguments[name] for name in names], Tensor.clone)
+        values = dry_run(module, lambda log: run(type(module).forward, module, run, *given))
+        self.read.update(self._watched[number] for number in run.read)
+        values = nested.replace(list(values), run.without_values)
+        for samples, value in zip(self.samples.values(), values, strict=True):
+            samples.append(value)

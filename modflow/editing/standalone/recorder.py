@@ -406,8 +406,8 @@ class Recorder(TorchFunctionMode):
             recording.note_trouble()  # The code may have asked whether that tensor is None.
         origin = origin_of(node)
         origin.is_random, origin.is_kept = signature.draws, op.values.asserts
-        if op.is_metadata:
-            origin.reads = ()
+        if op.is_metadata:  # No tensor at a tail's cut can tell another's strides or gradient flag.
+            origin.reads = None if op.kind is ops.Kind.LAYOUT else ()
         elif not signature.reads_all:
             origin.reads = [recording.argument(tensors[at]) for at in signature.read]
         for at in (*signature.written, *signature.updated):
