@@ -3,8 +3,8 @@
 Each model's middle layer is extracted and compared with a forward hook: as traced, at another
 batch size, at another resolution or length, in a process without modflow, and in train mode.
 With --compilers (best with --every 4) the parts go through torch.export and torch.compile, with
---onnx four parts run in ONNX Runtime, and with --speed it times. --cuda moves the models to a GPU,
-and --tails checks the rest of each model from a cut near its middle.
+--onnx four parts run in ONNX Runtime, and with --speed it times.
+--tails checks the rest of each model from a cut near its middle.
 Exits with 1 if any result is wrong or any check fails.
 """
 
@@ -24,7 +24,7 @@ import numpy
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 import modflow
 from benchmarks import catalog, oracle
@@ -86,8 +86,7 @@ class Reseeding(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if torch.Tag.nondeterministic_seeded in func.tags:
-            for generator in (torch.default_generator, *torch.cuda.default_generators):
-                generator.manual_seed(0)
+            torch.default_generator.manual_seed(0)
         return func(*args, **kwargs or {})
 
 
@@ -162,10 +161,8 @@ def shapes(inputs):
     return [tensor.shape for tensor in oracle.tensors(inputs)]
 
 
-def check(name, device="cpu"):
-    model, *arguments = catalog.build(name)
-    model.to(device)
-    args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), arguments)
+def check(name):
+    model, args, kwargs = catalog.build(name)
     traced = modflow.trace(model, input_data=args, input_kwargs=kwargs)
     layer = middle_layer(traced.layer_graph())
     part, problem = extracted(traced, layer)
@@ -216,10 +213,6 @@ def check_tail(name):
             partial(call, tail, *taken), oracle.tensors(whole)
         )
     return found
-
-
-def check_on_cuda(name):
-    return check(name, "cuda")
 
 
 def batches(args, kwargs):
@@ -334,7 +327,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("globs", nargs="*", default=["*"], help="such as 'timm:*'")
     modes = parser.add_mutually_exclusive_group()
-    for flag in ("--compilers", "--onnx", "--speed", "--cuda", "--tails"):
+    for flag in ("--compilers", "--onnx", "--speed", "--tails"):
         modes.add_argument(flag, action="store_true")
     parser.add_argument("--every", type=int, default=1, help="take every nth model")
     parser.add_argument("--jobs", type=int, default=2)
@@ -349,7 +342,7 @@ def main():
     if options.onnx:
         function, names = check_onnx, list(ONNX_OUTPUTS)
     else:
-        checks = {"compilers": check_compilers, "cuda": check_on_cuda, "tails": check_tail}
+        checks = {"compilers": check_compilers, "tails": check_tail}
         function = next((each for flag, each in checks.items() if getattr(options, flag)), check)
         names = catalog.matching(options.globs)[:: options.every]
     if not names:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from dataclasses import dataclass
 from unittest import mock
 
 import numpy as np
@@ -247,6 +248,20 @@ def test_a_tail_asserts_the_grad_mode():
     tail = standalone(large(lambda m, x: m.c(m.b(x) * (1 + torch.is_grad_enabled()))), "c", "b")
     with pytest.raises(AssertionError, match="grad mode"):
         tail(torch.ones(TOKENS))
+
+
+@dataclass
+class Batch:
+    x: torch.Tensor
+
+
+def test_a_tail_does_not_fix_the_size_of_a_tensor_inside_an_object():
+    model = large(lambda m, batch: m.c(m.b(batch.x) * batch.x.size(1)))
+    traced, batch = (
+        modflow.trace(model, input_data=(Batch(torch.ones(TOKENS)),)),
+        Batch(torch.ones(3, 9, 4)),
+    )
+    assert_close(traced.extract("c", "b", standalone=True)(model.b(batch.x), batch), model(batch))
 
 
 class Pair(Net):

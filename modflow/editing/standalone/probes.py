@@ -37,6 +37,7 @@ from modflow.editing.standalone.recording import ON_VALUES
 from modflow.editing.standalone.samples import (
     Arguments,
     Dimension,
+    can_all_be_resized,
     equal_dimensions,
     other_dtypes,
 )
@@ -94,7 +95,8 @@ class Probes:
             self.failed.clear()
 
     def try_other_sizes(self) -> None:
-        self.reached_limits = sparing_stores(self._model, self._try_on_meta)
+        if can_all_be_resized(self._traced):
+            self.reached_limits = sparing_stores(self._model, self._try_on_meta)
 
     def _try_on_meta(self) -> bool:
         """Try each dimension on `meta`, and tell whether none of those runs had to be stopped."""

@@ -91,13 +91,24 @@ class Dimension(NamedTuple):
 
 def equal_dimensions(arguments: Arguments) -> list[Dimension]:
     """Return the input's dimensions. Those with the same position and size go together."""
-    tensors: list[Tensor] = []
-    nested.replace(arguments, tensors.append)
     groups: dict[tuple[int, int], dict[tuple[int, int], int]] = defaultdict(dict)
-    for number, tensor in enumerate(tensors):
+    for number, tensor in enumerate(_replaceable(arguments)):
         for dim, size in enumerate(tensor.shape) if _can_be_resized(tensor) else ():
             groups[dim, size][number, dim] = size
     return list(map(Dimension, groups.values()))
+
+
+def can_all_be_resized(arguments: Arguments) -> bool:
+    """Tell whether no tensor lies inside an object, or is sparse, nested or empty."""
+    plain = {id(each) for each in _replaceable(arguments) if _can_be_resized(each)}
+    return all(id(each) in plain or not each.dim() for each in nested.tensors_in(arguments))
+
+
+def _replaceable(arguments: Arguments) -> list[Tensor]:
+    """Return the tensors that `nested.replace` gets to, in its order."""
+    tensors: list[Tensor] = []
+    nested.replace(arguments, tensors.append)
+    return tensors
 
 
 def with_other_values(arguments: Arguments) -> Arguments:
