@@ -3,6 +3,7 @@
 import math
 import operator
 from dataclasses import dataclass
+from itertools import chain
 from unittest import mock
 
 import numpy as np
@@ -159,6 +160,86 @@ def test_a_tail_does_not_take_a_length_that_differs_for_some_inputs(resize, trac
         torch.randn(other),
     )
     assert_close(standalone(model, "c", "b", traced)(hooked(model, "b", (x,)), x), model(x))
+
+
+BANDS = {  # conditions that hold for the length 45, and for none of 1, 5, 6, 7, 24, 96 and so on
+    "a range": lambda x: 26 <= x.size(1) < 64,
+    "one length": lambda x: x.shape[1] == 45,
+    "a tuple": lambda x: x.shape[-2] in (45, 47),
+    "a set": lambda x: x.size()[1] in {45, 47},
+    "a shape": lambda x: x.shape[1:] == (45, 4),
+    "a difference": lambda x: 0 < 64 - x.size(1) < 20,
+    "a quotient": lambda x: x.size(1) // 32 and not x.size(1) // 64,
+    "the length after a stride": lambda x: 20 < x[:, ::2].size(1) < 30,
+    "a float": lambda x: 40.5 < x.size(1) < 50.5,
+    "a ratio": lambda x: round(0.1 * x.size(1)) == 4,
+    "a conversion": lambda x: 26 <= int(x.size(1)) < 64,
+    "len": lambda x: 26 <= len(x[0]) < 64,
+    "a range object": lambda x: x.size(1) in range(26, 64),
+    "text": lambda x: str(x.size(1)) == "45",
+    "NumPy": lambda x: np.searchsorted([26, 64], x.size(1)) == 1,
+    "a remainder": lambda x: x.size(1) % 64 > 40,
+    "the rest to a multiple": lambda x: 16 < 64 - x.size(1) % 64 < 20,
+    "a shifted remainder": lambda x: x.size(1) % 64 - 40 > 0,
+    "not in an export": lambda x: not isinstance(x.size(1), torch.SymInt) and x.size(1) == 45,
+    "a table": lambda x: any(a < x.size(1) < b for a, b in [(10, 10), (40, 50), (70, 70)]),
+    "a range on one branch": lambda x: x.isfinite().all() and 26 <= x.size(1) < 64,
+}
+
+
+@pytest.mark.parametrize("is_padded", BANDS.values(), ids=BANDS)
+def test_a_tail_does_not_take_a_length_that_is_padded_only_in_a_narrow_band(is_padded):
+    pad = Whole(lambda x: F.pad(x, (0, 0, 0, 64 - x.size(1))) if is_padded(x) else x + 1)
+    model, x = large(lambda m, x: m.c(m.b(m.k(x)) * x.size(1)), k=pad), torch.randn(2, 45, 4)
+    features = hooked(model, "b", (x,))
+    assert features.size(1) == 64
+    assert_close(standalone(model, "c", "b")(features, x), model(x))
+
+
+def test_a_tail_asserts_a_branch_that_only_a_narrow_band_takes_before_the_cut():
+    def body(m, x):
+        y = x[:, :20] if 26 <= x.size(1) < 64 else x
+        return m.c(m.b(y) * x.size(1))
+
+    model, x = large(body), torch.randn(2, 45, 4)
+    with pytest.raises(AssertionError, match="depends on a size"):
+        standalone(model, "c", "b")(hooked(model, "b", (x,)), x)
+
+
+@pytest.mark.parametrize("name", ["a range", "a ratio", "a conversion", "len"])
+def test_a_band_that_keeps_the_length_does_not_make_a_tail_ask_for_the_input(name):
+    doubled = Whole(lambda x: x * 2 if BANDS[name](x) else x + 1)
+    model, x = large(lambda m, x: m.c(m.b(m.k(x)) * x.size(1)), k=doubled), torch.randn(2, 45, 4)
+    assert_close(standalone(model, "c", "b")(hooked(model, "b", (x,))), model(x))
+
+
+def test_padding_that_is_removed_again_does_not_make_a_tail_ask_for_the_input():
+    def in_windows(x):
+        length, rest = x.size(1), -x.size(1) % 8
+        return (F.pad(x, (0, 0, 0, rest)) if rest > 0 else x).cos()[:, :length]
+
+    model = large(lambda m, x: m.c(m.b(m.k(x)) * x.size(1)), k=Whole(in_windows))
+    assert arguments_of(standalone(model, "c", "b")) == ["b"]
+
+
+def test_probes_leave_no_symbolic_size_and_no_stand_in_behind():
+    shapes, last = [], {}
+
+    def noting(x):
+        last["length"] = x.size(1)
+        return x + 1
+
+    model = large(lambda m, x: m.c(m.b(m.k(x)) * x.size(1)), k=Whole(noting))
+    model.k.register_forward_hook(lambda module, args, result: shapes.append(result.shape))
+    standalone(model, "c", "b")
+    assert {type(size) for size in (*last.values(), *chain(*shapes))} <= {int}
+    assert globals().keys().isdisjoint(["len", "int", "float", "min", "max", "isinstance"])
+
+
+def test_a_tail_takes_the_input_if_there_are_too_many_branches_to_probe():
+    many = Whole(lambda x: x + sum(x.size(1) > n for n in range(0, 60_000, 500)))
+    model = large(lambda m, x: m.c(m.b(m.k(x)) * x.size(1)), k=many)
+    assert arguments_of(standalone(model, "c", "b")) == ["b", "x"]
 
 
 class Steps(nn.Module):

@@ -7,15 +7,17 @@ One such run is a *probe*. Sizes near the traced one would not show a crop:
 
 So each dimension is tried on `meta`, from 1 to `_HUGE`. Here the lengths 6, 24, 96 and 384 are
 the same at the cut and 1536 is not, so the tail will take `x`. If the model rejects a size, its
-limit is found by bisection, and a real run must confirm that limit.
+limit is found by bisection, and a real run must confirm that limit. Bisection also finds the
+sizes at which the code takes another branch; see `comparisons.py`.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import combinations
+from itertools import combinations, pairwise
 from typing import Any
 
 import torch
@@ -26,12 +28,14 @@ from modflow.editing.dry_runs import dry_run
 from modflow.editing.models import slots
 from modflow.editing.standalone.assembly import Assembly
 from modflow.editing.standalone.checks import failure_of
+from modflow.editing.standalone.comparisons import Comparisons
 from modflow.editing.standalone.graph import (
     PartGraph,
     is_assertion,
     origin_of,
     prerequisites,
 )
+from modflow.editing.standalone.numbers import plain
 from modflow.editing.standalone.probe_modes import MetaRun, RealRun, Stopped
 from modflow.editing.standalone.recording import ON_VALUES
 from modflow.editing.standalone.samples import (
@@ -50,6 +54,7 @@ _ROUND_SIZES = (1000, 1024, 4000, 4096)  # A long input may have to be a whole n
 _MAX_REAL_SIZE, _MAX_REAL_INPUT = 4097, 2**22  # of a dimension, and of the elements of an input
 _SPARE_WORK = 4_000  # that a run on `meta` may do beyond twice that for the traced size
 _MAX_FIXED = 6  # dimensions that cannot grow alone; all their combinations are tried
+_MAX_BISECTIONS = 200  # probes of one dimension in search of branches
 
 Samples = dict[fx.Node, list[Any]]  # a node's value in each probe; a tensor has only its shape
 Argument = tuple[fx.Node, fx.Node]  # a node, and a node among its arguments
@@ -80,6 +85,7 @@ class Probes:
         self.read, self.failed, self.reached_limits = set[Argument](), set[fx.Node](), False
         self._part, self._model, self._traced, self._watched = part, model, traced, watched
         self._assembly = Assembly(part, model)
+        self._compared: dict[int, list[Comparisons]] = {}  # at each size of one dimension
         self._device = [*nested.tensors_in(traced), torch.empty(0)][0].device
         self._real = self._runnable(self._assembly.root, self._assembly.twins)
         try:
@@ -160,6 +166,8 @@ class Probes:
             return taken
 
         size = dimension.size
+        self._compared.clear()
+        probe(size)
         if size > 1 and not probe(1):
             limit_between(size, 1)
         # Small steps let `MetaRun` see a real tensor grow before it fills the memory.
@@ -171,7 +179,23 @@ class Probes:
         if size < _HUGE:
             size = limit_between(size, size * step)
             any(probe(each) for each in _ROUND_SIZES if each > size)
+        self._find_branches(probe)
         return size
+
+    def _find_branches(self, probe: Callable[[int], bool]) -> None:
+        """Probe between any two neighbouring sizes for which a comparison came out differently."""
+        gaps = list(pairwise(sorted(self._compared)))
+        most = len(self._compared) + _MAX_BISECTIONS
+        while gaps:
+            low, high = gaps.pop()
+            runs = list(zip(self._compared[low], self._compared[high], strict=False))
+            if any(_differ(one.fixed, other.fixed) for one, other in runs):
+                raise Stopped
+            if high - low > 1 and any(_differ(one.signs, other.signs) for one, other in runs):
+                if len(self._compared) >= most:
+                    raise Stopped
+                probe(middle := (low + high) // 2)
+                gaps += [(low, middle), (middle, high)]
 
     def _confirm_rejection(self, dimension: Dimension, size: int) -> None:
         """Raise `Stopped` unless a real run also fails at a size that has failed on `meta`."""
@@ -187,8 +211,10 @@ class Probes:
         arguments = dimension.resized(self._traced, size, "meta")
         new_run = partial(MetaRun, device=self._device, max_work=self._max_work)
         is_taken = self._probe(module, arguments, run := new_run(False))
+        self._compared[size] = [run.comparisons]
         if run.has_answered:
-            is_taken |= self._probe(module, arguments, new_run(True))
+            is_taken |= self._probe(module, arguments, run := new_run(True))
+            self._compared[size].append(run.comparisons)
         return is_taken
 
     def _runnable(self, root: nn.Module, nodes: Iterable[fx.Node]) -> fx.GraphModule:
@@ -231,8 +257,13 @@ class Probes:
     def _add_samples(self, module: Any, arguments: Arguments, run: RealRun) -> None:
         names = [node.target for node in module.graph.nodes if node.op == "placeholder"][1:]
         given = nested.replace([arguments[name] for name in names], Tensor.clone)
-        values = dry_run(module, lambda log: run(type(module).forward, module, run, *given))
+        values = dry_run(module, partial(run, module, given))
         self.read.update(self._watched[number] for number in run.read)
-        values = nested.replace(list(values), run.without_values)
+        values = nested.replace(plain(list(values)), run.without_values)
         for samples, value in zip(self.samples.values(), values, strict=True):
             samples.append(value)
+
+
+def _differ(first: Sequence[float], second: Sequence[float]) -> bool:
+    """Compare two runs as far as both got, since a run that fails ends early."""
+    return any(map(operator.ne, first, second))
