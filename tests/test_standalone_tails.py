@@ -182,6 +182,7 @@ BANDS = {  # conditions that hold for the length 45, and for none of 1, 5, 6, 7,
     "the rest to a multiple": lambda x: 16 < 64 - x.size(1) % 64 < 20,
     "a shifted remainder": lambda x: x.size(1) % 64 - 40 > 0,
     "not in an export": lambda x: not isinstance(x.size(1), torch.SymInt) and x.size(1) == 45,
+    "a multiple": lambda x: x.size(1) % 45 == 0,
     "a table": lambda x: any(a < x.size(1) < b for a, b in [(10, 10), (40, 50), (70, 70)]),
     "a range on one branch": lambda x: x.isfinite().all() and 26 <= x.size(1) < 64,
 }

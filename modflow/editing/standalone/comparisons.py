@@ -37,7 +37,7 @@ class _Periodic(SymbolicInt):
 
 
 class _Remainder(_Periodic):
-    """A number such as `n % 8`. Probes at two neighbouring sizes show it other than zero."""
+    """A number such as `n % 8`. Probes at 8 and at two neighbouring sizes show it as zero and not."""
 
 
 class Comparisons:
@@ -46,10 +46,11 @@ class Comparisons:
     Attributes:
         signs: For each comparison, -1, 0 or 1 as its first number was less, equal or greater.
         fixed: The numbers whose uses cannot be followed, as in `range(n)` or `n % 64 > 40`.
+        divisors: The 8 of each `n % 8`, which is a size worth a probe.
     """
 
     def __init__(self) -> None:
-        self.signs, self.fixed = list[int](), list[float]()
+        self.signs, self.fixed, self.divisors = list[int](), list[float](), set[int]()
 
     def track(self, value: Any) -> Any:
         """Return a number or a shape with symbolic numbers, and any other value as it is."""
@@ -61,6 +62,8 @@ class Comparisons:
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         numbers = plain(operands)
         value = function(*numbers)
+        if function is operator.mod and type(operands[1]) is int:
+            self.divisors.add(operands[1])
         is_periodic = all(isinstance(each, _Periodic) for each in filter(is_symbolic, operands))
         if type(value) is int and (is_periodic or function is operator.mod):
             kind = _Remainder if function is operator.mod else _Periodic

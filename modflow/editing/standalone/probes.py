@@ -184,6 +184,10 @@ class Probes:
 
     def _find_branches(self, probe: Callable[[int], bool]) -> None:
         """Probe between any two neighbouring sizes for which a comparison came out differently."""
+        divisors = {n for runs in self._compared.values() for run in runs for n in run.divisors}
+        for size in sorted(divisors - self._compared.keys()):
+            if 1 < size < _HUGE:
+                probe(size)
         gaps = list(pairwise(sorted(self._compared)))
         most = len(self._compared) + _MAX_BISECTIONS
         while gaps:
