@@ -1,9 +1,10 @@
 """A standalone tail takes a size from its cut only if the two are equal for every input."""
 
+import functools
+import json
 import math
 import operator
 from dataclasses import dataclass
-from itertools import chain
 from unittest import mock
 
 import numpy as np
@@ -164,37 +165,53 @@ def test_a_tail_does_not_take_a_length_that_differs_for_some_inputs(resize, trac
 
 BANDS = {  # conditions that hold for the length 45, and for none of 1, 5, 6, 7, 24, 96 and so on
     "a range": lambda x: 26 <= x.size(1) < 64,
+    "a range object": lambda x: x.size(1) in range(26, 64),
     "one length": lambda x: x.shape[1] == 45,
-    "a tuple": lambda x: x.shape[-2] in (45, 47),
-    "a set": lambda x: x.size()[1] in {45, 47},
+    "a tuple": lambda x: x.size()[-2] in (45, 47),
     "a shape": lambda x: x.shape[1:] == (45, 4),
     "a difference": lambda x: 0 < 64 - x.size(1) < 20,
+    "a distance": lambda x: abs(x.size(1) - 45) < 3,
     "a quotient": lambda x: x.size(1) // 32 and not x.size(1) // 64,
     "the length after a stride": lambda x: 20 < x[:, ::2].size(1) < 30,
-    "a float": lambda x: 40.5 < x.size(1) < 50.5,
-    "a ratio": lambda x: round(0.1 * x.size(1)) == 4,
-    "a conversion": lambda x: 26 <= int(x.size(1)) < 64,
-    "len": lambda x: 26 <= len(x[0]) < 64,
-    "a range object": lambda x: x.size(1) in range(26, 64),
-    "text": lambda x: str(x.size(1)) == "45",
-    "NumPy": lambda x: np.searchsorted([26, 64], x.size(1)) == 1,
-    "a remainder": lambda x: x.size(1) % 64 > 40,
-    "the rest to a multiple": lambda x: 16 < 64 - x.size(1) % 64 < 20,
-    "a shifted remainder": lambda x: x.size(1) % 64 - 40 > 0,
-    "not in an export": lambda x: not isinstance(x.size(1), torch.SymInt) and x.size(1) == 45,
-    "a multiple": lambda x: x.size(1) % 45 == 0,
     "a table": lambda x: any(a < x.size(1) < b for a, b in [(10, 10), (40, 50), (70, 70)]),
+    "a remainder": lambda x: x.size(1) % 64 > 40,
+    "a multiple": lambda x: x.size(1) % 45 == 0,
+    "a multiple, if long": lambda x: x.size(1) > 30 and x.size(1) % 15 == 0,
+    "a shifted multiple": lambda x: x.size(1) > 1 and (x.size(1) - 1) % 44 == 0,
+    "a multiple after a stride": lambda x: x[:, ::2].size(1) % 23 == 0,
     "a range on one branch": lambda x: x.isfinite().all() and 26 <= x.size(1) < 64,
 }
 
 
-@pytest.mark.parametrize("is_padded", BANDS.values(), ids=BANDS)
-def test_a_tail_does_not_take_a_length_that_is_padded_only_in_a_narrow_band(is_padded):
-    pad = Whole(lambda x: F.pad(x, (0, 0, 0, 64 - x.size(1))) if is_padded(x) else x + 1)
-    model, x = large(lambda m, x: m.c(m.b(m.k(x)) * x.size(1)), k=pad), torch.randn(2, 45, 4)
-    features = hooked(model, "b", (x,))
-    assert features.size(1) == 64
-    assert_close(standalone(model, "c", "b")(features, x), model(x))
+def scaled_by_length(function):
+    return large(lambda m, x: m.c(m.b(m.k(x)) * x.size(1)), k=Whole(function))
+
+
+@pytest.mark.parametrize("is_in_band", BANDS.values(), ids=BANDS)
+def test_a_tail_takes_the_input_only_if_a_narrow_band_changes_the_length(is_in_band):
+    padding = scaled_by_length(lambda x: F.pad(x, (0, 0, 0, 3)) if is_in_band(x) else x + 1)
+    doubling = scaled_by_length(lambda x: x * 2 if is_in_band(x) else x + 1)
+    x = torch.randn(2, 45, 4)
+    features = hooked(padding, "b", (x,))
+    assert features.size(1) == 48
+    assert_close(standalone(padding, "c", "b")(features, x), padding(x))
+    assert_close(standalone(doubling, "c", "b")(hooked(doubling, "b", (x,))), doubling(x))
+
+
+CROPS = {  # that a scout cannot follow, or for which it would take another branch
+    "a set": lambda x: x[:, :20] if x.size(1) in {45, 47} else x + 1,
+    "a lookup by the width": lambda x: x[:, : {4: 20}.get(x.size(-1))] + 1,
+    "a test of the type": lambda x: x[:, :20] if type(x.size(1)) is int else x + 1,
+    "a band that fails on meta": lambda x: (
+        x[:, :20] * (1 // (not x.is_meta)) if 26 <= x.size(1) < 64 else x + 1
+    ),
+}
+
+
+@pytest.mark.parametrize("crop", CROPS.values(), ids=CROPS)
+def test_a_tail_takes_the_input_where_a_scout_is_no_guide(crop):
+    model, x = scaled_by_length(crop), torch.randn(2, 45, 4)
+    assert_close(standalone(model, "c", "b")(hooked(model, "b", (x,)), x), model(x))
 
 
 def test_a_tail_asserts_a_branch_that_only_a_narrow_band_takes_before_the_cut():
@@ -207,40 +224,59 @@ def test_a_tail_asserts_a_branch_that_only_a_narrow_band_takes_before_the_cut():
         standalone(model, "c", "b")(hooked(model, "b", (x,)), x)
 
 
-@pytest.mark.parametrize("name", ["a range", "a ratio", "a conversion", "len"])
-def test_a_band_that_keeps_the_length_does_not_make_a_tail_ask_for_the_input(name):
-    doubled = Whole(lambda x: x * 2 if BANDS[name](x) else x + 1)
-    model, x = large(lambda m, x: m.c(m.b(m.k(x)) * x.size(1)), k=doubled), torch.randn(2, 45, 4)
-    assert_close(standalone(model, "c", "b")(hooked(model, "b", (x,))), model(x))
-
-
 def test_padding_that_is_removed_again_does_not_make_a_tail_ask_for_the_input():
     def in_windows(x):
         length, rest = x.size(1), -x.size(1) % 8
         return (F.pad(x, (0, 0, 0, rest)) if rest > 0 else x).cos()[:, :length]
 
-    model = large(lambda m, x: m.c(m.b(m.k(x)) * x.size(1)), k=Whole(in_windows))
-    assert arguments_of(standalone(model, "c", "b")) == ["b"]
-
-
-def test_probes_leave_no_symbolic_size_and_no_stand_in_behind():
-    shapes, last = [], {}
-
-    def noting(x):
-        last["length"] = x.size(1)
-        return x + 1
-
-    model = large(lambda m, x: m.c(m.b(m.k(x)) * x.size(1)), k=Whole(noting))
-    model.k.register_forward_hook(lambda module, args, result: shapes.append(result.shape))
-    standalone(model, "c", "b")
-    assert {type(size) for size in (*last.values(), *chain(*shapes))} <= {int}
-    assert globals().keys().isdisjoint(["len", "int", "float", "min", "max", "isinstance"])
+    assert arguments_of(standalone(scaled_by_length(in_windows), "c", "b")) == ["b"]
 
 
 def test_a_tail_takes_the_input_if_there_are_too_many_branches_to_probe():
-    many = Whole(lambda x: x + sum(x.size(1) > n for n in range(0, 60_000, 500)))
-    model = large(lambda m, x: m.c(m.b(m.k(x)) * x.size(1)), k=many)
+    model = scaled_by_length(lambda x: x + sum(x.size(1) > n for n in range(0, 60_000, 500)))
     assert arguments_of(standalone(model, "c", "b")) == ["b", "x"]
+
+
+def test_a_tail_notices_a_crop_when_one_input_is_much_longer_than_another():
+    class Crop(nn.Module):
+        def forward(self, x, other):
+            return x[:, :20] if x.size(1) > other.size(1) + 30 else x + other.mean()
+
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.k, self.b, self.c = Crop(), nn.Linear(4, 4), nn.Linear(4, 4)
+
+        def forward(self, x, other):
+            return self.c(self.b(self.k(x, other)) * x.size(1))
+
+    model, x, other = Pair().eval(), torch.randn(2, 50, 4), torch.randn(2, 6, 4)
+    tail = modflow.trace(model, input_data=(other, other + 1)).extract("c", "b", standalone=True)
+    assert_close(tail(hooked(model, "b", (x, other)), x), model(x, other))
+
+
+@functools.cache
+def hidden():
+    return []  # modflow cannot find this list, and so does not restore it.
+
+
+def test_a_size_that_the_model_keeps_from_a_scout_works_as_an_int():
+    def noting(x):
+        hidden().append(x.size(1))
+        return x + 1
+
+    standalone(scaled_by_length(noting), "c", "b")
+    kept = [size for size in hidden() if type(size) is not int and size == 6]
+    assert kept
+    for size in kept:
+        assert (json.dumps(size), {6: "six"}[size], type(size + 1)) == ("6", "six", int)
+        assert torch.zeros(size).shape == (6,)
+
+
+def test_a_cache_keyed_by_a_size_keeps_nothing_from_a_scout():
+    same = functools.lru_cache(None)(lambda size: size)
+    standalone(scaled_by_length(lambda x: x + same(x.size(1))), "c", "b")
+    assert {type(same(size)) for size in (1, 6, 24)} == {int}
 
 
 class Steps(nn.Module):

@@ -38,7 +38,7 @@ number of dimensions. The files, in the order of use:
     rehearsals.py   makes those further recordings cheap
     tails.py        lets the graph start at a cut
     probes.py       runs it at many sizes for that, under the modes in `probe_modes.py`
-    comparisons.py  notes how those runs compare sizes, which shows where else to probe
+    scouts.py       proposes further sizes, at which the model takes another branch
     modes.py        merges the graphs of train and eval mode
     assembly.py     makes the module, such that it can be saved and loaded
     checks.py       runs it beside the model, on the inputs from `samples.py`

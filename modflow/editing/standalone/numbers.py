@@ -25,7 +25,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from modflow.editing.standalone.holders import DICTS, SEQUENCES
 from modflow.tracing.recording import call_site
@@ -33,7 +33,7 @@ from modflow.undo import UndoLog
 
 
 class Follower(Protocol):
-    """What numbers report to: a `Recording`, or the `Comparisons` of a probe."""
+    """The methods of `Recording` that numbers call. `recording.py` imports this file."""
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any: ...
 
@@ -45,12 +45,12 @@ class Symbolic:
 
     Attributes:
         value: The number in this run.
-        source: The node that computes it, or None in a probe.
+        source: The node that computes it.
         origins: The source lines at which the sizes behind it were read.
     """
 
     def __init__(
-        self, value: Any, source: Any, origins: frozenset[str], follower: Follower
+        self, value: Any, source: fx.Node, origins: frozenset[str], follower: Follower
     ) -> None:
         self.value, self.source, self.origins, self.follower = value, source, origins, follower
 
@@ -176,8 +176,7 @@ def shadow_conversions(space: dict[str, Any], log: UndoLog) -> None:
     Python insists that these return plain numbers, so the file's globals get stand-ins for them
     until `log` is undone. For any other argument a stand-in acts as the original does.
     """
-    names = vars(builtins) | space
-    shadows = {name: x for name, x in _BUILTINS.items() if names[name] is vars(builtins)[name]}
+    shadows = {name: each for name, each in _BUILTINS.items() if name not in space}
     for name, value in space.items():
         if value is math:
             shadows[name] = _MATH

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from modflow.editing.standalone.comparisons import Comparisons, shadow_builtins
-from modflow.editing.standalone.numbers import plain
 from modflow.tracing import nested, ops
 from modflow.tracing.ops.layouts import META
-from modflow.tracing.recording import call_site
 from modflow.tracing.runners import meta_kernels
-from modflow.undo import UndoLog
 
 _MAX_REAL_ELEMENTS = 2**20  # of one tensor in a run on `meta`
 
@@ -25,7 +22,7 @@ class Stopped(BaseException):
 
 
 class RealRun(TorchFunctionMode):
-    """Calls a graph with itself as the first argument, and watches the ops.
+    """Calls a function, and watches its ops.
 
     Attributes:
         work: How many tensors the ops have taken and made, as a measure of their time on `meta`.
@@ -37,9 +34,9 @@ class RealRun(TorchFunctionMode):
         self.work, self.read = 0, set[int]()
         self._watched: dict[int, tuple[Tensor, int]] = {}  # by id
 
-    def __call__(self, module: fx.GraphModule, args: list[Any], log: UndoLog) -> Any:
+    def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         with self:
-            return type(module).forward(module, self, *args)
+            return function(*args)
 
     def watch(self, value: Any, number: int) -> Any:
         """Return an alias of a tensor, to be watched under a number."""
@@ -53,13 +50,12 @@ class RealRun(TorchFunctionMode):
         return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = plain(tuple(args)), plain(kwargs or {})
         op, tensors = ops.lookup(func), nested.tensors_in((args, kwargs), objects=False)
         if not op.is_metadata and any(id(each) in self._watched for each in tensors):
-            signature, operands = ops.signature_of(op, args, kwargs)
+            signature, operands = ops.signature_of(op, args, kwargs or {})
             read = (id(operands[at]) for at in (*signature.read, *signature.written))
             self.read.update(self._watched[key][1] for key in read if key in self._watched)
-        result = self._carry_out(op, partial(func, *args, **kwargs), tensors)
+        result = self._carry_out(op, partial(func, *args, **kwargs or {}), tensors)
         self.work += len(tensors) + len(nested.tensors_in(result, objects=False))
         return result
 
@@ -76,20 +72,16 @@ class MetaRun(RealRun):
     Args:
         answer: What `if tensor:` gets, as in code that asks whether a mask pads anything.
         device: What `tensor.device` gives, since `torch.autocast` and others refuse `meta`.
-
-    Attributes:
-        comparisons: What the code has done with the sizes that it has read.
     """
 
     def __init__(self, answer: bool, device: torch.device, max_work: int) -> None:
         super().__init__()
         self.has_answered, self._answer, self._max_work = False, answer, max_work
-        self.comparisons, self._device = Comparisons(), device
+        self._device = device
 
-    def __call__(self, module: fx.GraphModule, args: list[Any], log: UndoLog) -> Any:
-        shadow_builtins(module, log)
+    def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         with META:
-            return super().__call__(module, args, log)
+            return super().__call__(function, *args)
 
     def _carry_out(self, op: ops.Op, call: partial[Any], tensors: list[Tensor]) -> Any:
         if self.work > self._max_work:
@@ -115,9 +107,6 @@ class MetaRun(RealRun):
         tensors = [*tensors, *nested.tensors_in(result, objects=False)]
         if any(each.numel() > _MAX_REAL_ELEMENTS and not each.is_meta for each in tensors):
             raise Stopped
-        if op.kind is ops.Kind.SIZE and not call_site.is_in_torch_internals():
-            size = self.comparisons.track(result)
-            return size.fixed() if op.name == "len" else size  # `__len__` must give a plain int.
         return self._device if isinstance(result, torch.device) else result
 
     def without_values(self, tensor: Tensor) -> Tensor:

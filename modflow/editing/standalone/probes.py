@@ -7,18 +7,17 @@ One such run is a *probe*. Sizes near the traced one would not show a crop:
 
 So each dimension is tried on `meta`, from 1 to `_HUGE`. Here the lengths 6, 24, 96 and 384 are
 the same at the cut and 1536 is not, so the tail will take `x`. If the model rejects a size, its
-limit is found by bisection, and a real run must confirm that limit. Bisection also finds the
-sizes at which the code takes another branch; see `comparisons.py`.
+limit is found by bisection, and a real run must confirm that limit. `scouts.py` proposes
+further sizes, at which the model takes another branch.
 """
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import combinations, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
@@ -28,14 +27,12 @@ from modflow.editing.dry_runs import dry_run
 from modflow.editing.models import slots
 from modflow.editing.standalone.assembly import Assembly
 from modflow.editing.standalone.checks import failure_of
-from modflow.editing.standalone.comparisons import Comparisons
 from modflow.editing.standalone.graph import (
     PartGraph,
     is_assertion,
     origin_of,
     prerequisites,
 )
-from modflow.editing.standalone.numbers import plain
 from modflow.editing.standalone.probe_modes import MetaRun, RealRun, Stopped
 from modflow.editing.standalone.recording import ON_VALUES
 from modflow.editing.standalone.samples import (
@@ -45,6 +42,7 @@ from modflow.editing.standalone.samples import (
     equal_dimensions,
     other_dtypes,
 )
+from modflow.editing.standalone.scouts import Scout
 from modflow.editing.stores import sparing_stores
 from modflow.tracing import nested
 from modflow.tracing.dependencies import upstream
@@ -54,11 +52,11 @@ _ROUND_SIZES = (1000, 1024, 4000, 4096)  # A long input may have to be a whole n
 _MAX_REAL_SIZE, _MAX_REAL_INPUT = 4097, 2**22  # of a dimension, and of the elements of an input
 _SPARE_WORK = 4_000  # that a run on `meta` may do beyond twice that for the traced size
 _MAX_FIXED = 6  # dimensions that cannot grow alone; all their combinations are tried
-_MAX_BISECTIONS = 200  # probes of one dimension in search of branches
+_MAX_SCOUTED = 200  # sizes of one dimension
 
 Samples = dict[fx.Node, list[Any]]  # a node's value in each probe; a tensor has only its shape
 Argument = tuple[fx.Node, fx.Node]  # a node, and a node among its arguments
-Probe = Callable[[Dimension, int], bool]  # tells whether the model takes a size
+Run = TypeVar("Run", bound=MetaRun)
 
 
 class Probes:
@@ -85,7 +83,6 @@ class Probes:
         self.read, self.failed, self.reached_limits = set[Argument](), set[fx.Node](), False
         self._part, self._model, self._traced, self._watched = part, model, traced, watched
         self._assembly = Assembly(part, model)
-        self._compared: dict[int, list[Comparisons]] = {}  # at each size of one dimension
         self._device = [*nested.tensors_in(traced), torch.empty(0)][0].device
         self._real = self._runnable(self._assembly.root, self._assembly.twins)
         try:
@@ -116,24 +113,26 @@ class Probes:
         for nodes in (all_nodes, upstream([*self.samples, *watching, *early], prerequisites)):
             module = self._runnable(weightless, nodes)
             with suppress(Stopped):
-                self._try_dimensions(partial(self._probe_on_meta, module))
+                self._try_dimensions(module)
                 return True
         return False
 
-    def _try_dimensions(self, probe: Probe) -> None:
+    def _try_dimensions(self, module: fx.GraphModule) -> None:
         """Probe the equal dimensions together and apart, and then those that may be tied."""
+        probe = partial(self._probe_on_meta, module)
 
         def can_vary(dimension: Dimension, sizes: Iterable[int]) -> bool:
             is_taken = any(probe(dimension, size) for size in sizes if size > 1)
             if is_taken:
-                self._find_limits(dimension, partial(probe, dimension))
+                self._try_dimension(module, dimension)
             return is_taken
 
         fixed: list[Dimension] = []
         for group in equal_dimensions(self._traced):
             if not probe(group, group.size):
                 raise Stopped
-            if is_fixed := self._find_limits(group, partial(probe, group)) < 2 * group.size:
+            largest = self._try_dimension(module, group)
+            if is_fixed := largest < 2 * group.size:
                 fixed.append(group)
             for key in group.sizes if len(group.sizes) > 1 else ():
                 probe(alone := Dimension({key: group.size}), 1)  # It may be broadcast.
@@ -141,6 +140,7 @@ class Probes:
                     can_vary(alone, (2 * group.size, group.size // 2))
                 else:
                     probe(alone, 2 * group.size)
+                    probe(alone, largest)
         if len(fixed) > _MAX_FIXED:
             raise Stopped
         # A length may be tied to the sides of a square mask, or an image to one of half its size.
@@ -155,8 +155,9 @@ class Probes:
                 ):
                     varying.append(set(sizes))
 
-    def _find_limits(self, dimension: Dimension, probe: Callable[[int], bool]) -> int:
+    def _try_dimension(self, module: fx.GraphModule, dimension: Dimension) -> int:
         """Probe a dimension in both directions, and return the largest size that was taken."""
+        probe = partial(self._probe_on_meta, module, dimension)
 
         def limit_between(taken: int, rejected: int) -> int:
             while abs(taken - rejected) > 1:
@@ -166,10 +167,7 @@ class Probes:
             return taken
 
         size = dimension.size
-        self._compared.clear()
-        probe(size)
-        if size > 1 and not probe(1):
-            limit_between(size, 1)
+        least = limit_between(size, 1) if size > 1 and not probe(1) else 1
         # Small steps let `MetaRun` see a real tensor grow before it fills the memory.
         step = 2 if len({dim for _, dim in dimension.sizes}) > 1 else 4
         while size < _HUGE and probe(size * step):
@@ -179,27 +177,46 @@ class Probes:
         if size < _HUGE:
             size = limit_between(size, size * step)
             any(probe(each) for each in _ROUND_SIZES if each > size)
-        self._find_branches(probe)
+        if least < size:
+            self._try_branches(module, dimension, least, size)
         return size
 
-    def _find_branches(self, probe: Callable[[int], bool]) -> None:
-        """Probe between any two neighbouring sizes for which a comparison came out differently."""
-        divisors = {n for runs in self._compared.values() for run in runs for n in run.divisors}
-        for size in sorted(divisors - self._compared.keys()):
-            if 1 < size < _HUGE:
-                probe(size)
-        gaps = list(pairwise(sorted(self._compared)))
-        most = len(self._compared) + _MAX_BISECTIONS
+    def _try_branches(
+        self, module: fx.GraphModule, dimension: Dimension, least: int, largest: int
+    ) -> None:
+        """Probe on both sides of each change in a comparison, and where a remainder is zero.
+
+        Raises `Stopped` if there are too many such sizes, or if a scout cannot run like a probe.
+        """
+        scouts: dict[int, list[Scout]] = {}  # by size, and then by the answer to `if tensor:`
+
+        def visit(size: int, *, is_probed: bool = False) -> None:
+            is_taken = is_probed or self._probe_on_meta(module, dimension, size)
+            ran, scouts[size] = self._run_on_meta(module, dimension, size, Scout, self._scout)
+            if ran != is_taken or len(scouts) > _MAX_SCOUTED:
+                raise Stopped
+            if not is_taken:
+                self._confirm_rejection(dimension, size)
+
+        for size in {least, dimension.size, largest}:
+            visit(size, is_probed=True)
+        gaps = list(pairwise(sorted(scouts)))
         while gaps:
             low, high = gaps.pop()
-            runs = list(zip(self._compared[low], self._compared[high], strict=False))
-            if any(_differ(one.fixed, other.fixed) for one, other in runs):
-                raise Stopped
-            if high - low > 1 and any(_differ(one.signs, other.signs) for one, other in runs):
-                if len(self._compared) >= most:
-                    raise Stopped
-                probe(middle := (low + high) // 2)
+            if high - low > 1 and any(map(Scout.differs_from, scouts[low], scouts[high])):
+                visit(middle := (low + high) // 2)
                 gaps += [(low, middle), (middle, high)]
+        proposed = {
+            near
+            for size, runs in scouts.items()
+            for scout in runs
+            for near in scout.sizes_around_multiples(size)
+            if least < near < largest and near not in scouts
+        }
+        if len(proposed) > _MAX_SCOUTED:
+            raise Stopped
+        for size in sorted(proposed):
+            self._probe_on_meta(module, dimension, size)
 
     def _confirm_rejection(self, dimension: Dimension, size: int) -> None:
         """Raise `Stopped` unless a real run also fails at a size that has failed on `meta`."""
@@ -211,15 +228,28 @@ class Probes:
             raise Stopped
 
     def _probe_on_meta(self, module: fx.GraphModule, dimension: Dimension, size: int) -> bool:
-        """Probe at a size, on both branches if the code branches on a tensor's values."""
+        """Add the samples for a size, and tell whether the graph has taken it."""
+        return self._run_on_meta(module, dimension, size, MetaRun, self._probe)[0]
+
+    def _run_on_meta(
+        self,
+        module: fx.GraphModule,
+        dimension: Dimension,
+        size: int,
+        kind: type[Run],
+        attempt: Callable[[Any, Arguments, Run], bool],
+    ) -> tuple[bool, list[Run]]:
+        """Run at a size, on both branches if the code branches on a tensor's values.
+
+        Returns whether the graph has taken the size, and the one or two runs.
+        """
         arguments = dimension.resized(self._traced, size, "meta")
-        new_run = partial(MetaRun, device=self._device, max_work=self._max_work)
-        is_taken = self._probe(module, arguments, run := new_run(False))
-        self._compared[size] = [run.comparisons]
-        if run.has_answered:
-            is_taken |= self._probe(module, arguments, run := new_run(True))
-            self._compared[size].append(run.comparisons)
-        return is_taken
+        runs = [kind(False, self._device, self._max_work)]
+        is_taken = attempt(module, arguments, runs[0])
+        if runs[0].has_answered:
+            runs.append(kind(True, self._device, self._max_work))
+            is_taken |= attempt(module, arguments, runs[1])
+        return is_taken, runs
 
     def _runnable(self, root: nn.Module, nodes: Iterable[fx.Node]) -> fx.GraphModule:
         """Return a module that runs these nodes, and returns the values of the sampled ones.
@@ -258,16 +288,24 @@ class Probes:
             return False
         return True
 
+    def _scout(self, module: Any, arguments: Arguments, scout: Scout) -> bool:
+        """Tell whether the graph takes these arguments, and add no samples."""
+        try:
+            _run(module, arguments, scout)
+        except Exception:
+            return False
+        return True
+
     def _add_samples(self, module: Any, arguments: Arguments, run: RealRun) -> None:
-        names = [node.target for node in module.graph.nodes if node.op == "placeholder"][1:]
-        given = nested.replace([arguments[name] for name in names], Tensor.clone)
-        values = dry_run(module, partial(run, module, given))
+        values = _run(module, arguments, run)
         self.read.update(self._watched[number] for number in run.read)
-        values = nested.replace(plain(list(values)), run.without_values)
+        values = nested.replace(list(values), run.without_values)
         for samples, value in zip(self.samples.values(), values, strict=True):
             samples.append(value)
 
 
-def _differ(first: Sequence[float], second: Sequence[float]) -> bool:
-    """Compare two runs as far as both got, since a run that fails ends early."""
-    return any(map(operator.ne, first, second))
+def _run(module: Any, arguments: Arguments, run: RealRun) -> Any:
+    """Call a module from `Probes._runnable` on copies of the arguments, and undo its effects."""
+    names = [node.target for node in module.graph.nodes if node.op == "placeholder"][1:]
+    given = nested.replace([arguments[name] for name in names], Tensor.clone)
+    return dry_run(module, lambda log: run(type(module).forward, module, run, *given))
