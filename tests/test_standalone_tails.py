@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.modules.module import register_module_forward_hook
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -90,6 +91,7 @@ OBSTACLES = {  # to a run on `meta` at a large size
     "item, if long": lambda x: x / x.abs().max().item() if x.size(1) > 99 else x,
     "a branch": lambda x: x if x.isnan().any() else x + 1,
     "a selection": lambda x: x + x[x > 0].mean(),
+    "autocast": without_autocast,
     "autocast, if long": lambda x: without_autocast(x) if x.size(1) > 99 else x,
     "two branches, if long": lambda x: checked(x) if x.size(1) > 99 else x,
     "a position table": lambda x: x + torch.ones(3000, 4, device=x.device)[: x.size(1)],
@@ -103,7 +105,7 @@ def test_a_tail_does_not_take_a_cropped_length_for_the_inputs(obstacle):
     assert_close(standalone(model, "c", "b")(hooked(model, "b", (x,)), x), model(x))
 
 
-@pytest.mark.parametrize("name", ["none", "a branch", "autocast, if long", "a position table"])
+@pytest.mark.parametrize("name", ["none", "a branch", "autocast", "a position table"])
 def test_a_tail_takes_a_length_that_nothing_crops_from_the_cut(name):
     model = large(lambda m, x: m.c(m.b(m.k(x)) * x.size(1)), k=Whole(OBSTACLES[name]))
     x = torch.randn(1, 2950, 4)
@@ -179,6 +181,12 @@ BANDS = {  # conditions that hold for the length 45, and for none of 1, 5, 6, 7,
     "a multiple, if long": lambda x: x.size(1) > 30 and x.size(1) % 15 == 0,
     "a shifted multiple": lambda x: x.size(1) > 1 and (x.size(1) - 1) % 44 == 0,
     "a multiple after a stride": lambda x: x[:, ::2].size(1) % 23 == 0,
+    "two remainders": lambda x: x.size(1) % 9 == 0 and x.size(1) % 5 == 0,
+    "a multiple without a remainder": lambda x: x.size(1) // 45 * 45 == x.size(1),
+    "a conversion": lambda x: int(x.size(1)) == 45,
+    "a ratio": lambda x: 4 < x.size(1) / 10 < 5,
+    "len": lambda x: 26 <= len(x[0]) < 64,
+    "some bits": lambda x: x.size(1) & 63 == 45,
     "a range on one branch": lambda x: x.isfinite().all() and 26 <= x.size(1) < 64,
 }
 
@@ -188,14 +196,12 @@ def scaled_by_length(function):
 
 
 @pytest.mark.parametrize("is_in_band", BANDS.values(), ids=BANDS)
-def test_a_tail_takes_the_input_only_if_a_narrow_band_changes_the_length(is_in_band):
+def test_a_tail_takes_the_input_if_a_narrow_band_changes_the_length(is_in_band):
     padding = scaled_by_length(lambda x: F.pad(x, (0, 0, 0, 3)) if is_in_band(x) else x + 1)
-    doubling = scaled_by_length(lambda x: x * 2 if is_in_band(x) else x + 1)
     x = torch.randn(2, 45, 4)
     features = hooked(padding, "b", (x,))
     assert features.size(1) == 48
     assert_close(standalone(padding, "c", "b")(features, x), padding(x))
-    assert_close(standalone(doubling, "c", "b")(hooked(doubling, "b", (x,))), doubling(x))
 
 
 CROPS = {  # that a scout cannot follow, or for which it would take another branch
@@ -224,17 +230,148 @@ def test_a_tail_asserts_a_branch_that_only_a_narrow_band_takes_before_the_cut():
         standalone(model, "c", "b")(hooked(model, "b", (x,)), x)
 
 
-def test_padding_that_is_removed_again_does_not_make_a_tail_ask_for_the_input():
-    def in_windows(x):
-        length, rest = x.size(1), -x.size(1) % 8
-        return (F.pad(x, (0, 0, 0, rest)) if rest > 0 else x).cos()[:, :length]
+CHECKS = {  # of sizes, which are no branch among the inputs that the model takes
+    "a limit": lambda x: x.size(1) <= 512,
+    "a multiple": lambda x: x.size(1) % 2 == 0,
+    "the width": lambda x: x.shape[-1] == 4 and x.size(-1) % 3 == 1,
+    "two equal sizes": lambda x: x.shape == (x + 1).shape,
+}
 
-    assert arguments_of(standalone(scaled_by_length(in_windows), "c", "b")) == ["b"]
+
+@pytest.mark.parametrize("holds", CHECKS.values(), ids=CHECKS)
+def test_a_check_of_a_size_does_not_make_a_tail_ask_for_the_input(holds):
+    def checking(x):
+        assert holds(x)
+        return x + 1
+
+    assert arguments_of(standalone(scaled_by_length(checking), "c", "b")) == ["b"]
 
 
-def test_a_tail_takes_the_input_if_there_are_too_many_branches_to_probe():
-    model = scaled_by_length(lambda x: x + sum(x.size(1) > n for n in range(0, 60_000, 500)))
-    assert arguments_of(standalone(model, "c", "b")) == ["b", "x"]
+def test_a_branch_after_the_cut_does_not_make_a_tail_ask_for_the_input():
+    doubling = Whole(lambda x: x * 2 if 26 <= x.size(1) < 64 else x + 1)
+    model, x = large(lambda m, x: m.c(m.k(m.b(x)) * x.size(1)), k=doubling), torch.randn(2, 45, 4)
+    assert_close(standalone(model, "c", "b")(hooked(model, "b", (x,))), model(x))
+
+
+@pytest.mark.parametrize("crop", [lambda x: x[:, :160_000] + 1, lambda x: x[:, -480_000:] + 1])
+def test_a_tail_notices_a_crop_of_long_audio(crop):
+    model, x = scaled_by_length(crop), torch.randn(1, 500_000, 4)
+    assert_close(standalone(model, "c", "b")(hooked(model, "b", (x,)), x), model(x))
+
+
+LARGE_IMAGES = {
+    "the short side": lambda h, w: min(h, w) > 512,
+    "both sides": lambda h, w: h > 512 and w > 512,
+    "both sides, as floats": lambda h, w: h / 512 > 1 and w / 512 > 1,
+    "one resolution": lambda h, w: (h, w) == (540, 960),
+}
+
+
+@pytest.mark.parametrize("is_large", LARGE_IMAGES.values(), ids=LARGE_IMAGES)
+def test_a_tail_notices_a_resizing_that_depends_on_two_dimensions(is_large):
+    halving = Whole(lambda x: x[:, ::2, ::2] + 1 if is_large(*x.shape[1:3]) else x + 1)
+    model = large(lambda m, x: m.c(m.b(m.k(x)) * x.size(1)), k=halving)
+    x, tail = torch.randn(1, 540, 960, 4), standalone(model, "c", "b", (1, 32, 48, 4))
+    assert_close(tail(hooked(model, "b", (x,)), x), model(x))
+
+
+def test_a_tail_that_asserts_a_branch_on_the_input_takes_its_sizes_from_there():
+    def body(m, x):
+        y = x[:, ::2] if 512 / min(x.shape[1:3]) < 1 else x
+        return m.c(m.b(y) * x.size(1))
+
+    model, x = large(body), torch.randn(1, 540, 960, 4)
+    with pytest.raises(AssertionError, match="depends on a size"):
+        standalone(model, "c", "b", (1, 32, 48, 4))(hooked(model, "b", (x,)), x)
+
+
+@functools.cache
+def sinusoids(length):
+    table = torch.zeros(length, 4)
+    table[:, ::2] = torch.arange(length)[:, None].sin()
+    return table[None].to(torch.ones(1).device)
+
+
+BUCKETS = {
+    "by a comparison": lambda n: 128 if n <= 128 else 512,
+    "by a float": lambda n: 128 * math.ceil(n / 128),
+    "the length itself": lambda n: n,
+}
+
+
+@pytest.mark.parametrize("bucket", BUCKETS.values(), ids=BUCKETS)
+def test_a_cache_keeps_no_table_without_values(bucket):
+    def add_positions(x):
+        return x + sinusoids(bucket(x.size(1)))[:, : x.size(1)].to(x.device)
+
+    sinusoids.cache_clear()
+    standalone(scaled_by_length(add_positions), "c", "b")
+    assert sinusoids.cache_info().currsize < 10
+    for length in (1, 24, 96, 128, 384, 512, 1536):
+        assert_close(sinusoids(length), sinusoids.__wrapped__(length))
+
+
+def test_a_table_that_is_too_large_to_repair_causes_a_warning():
+    mask = functools.cache(lambda: torch.ones(2**15, 2**15))
+    hidden().append(mask)
+
+    def masking(x):
+        return x + hidden()[-1]()[0, 0] if x.size(1) > 99 else x + 1
+
+    with pytest.warns(UserWarning, match="cache_clear"):
+        standalone(scaled_by_length(masking), "c", "b")
+    hidden().clear()
+
+
+def test_a_tensor_that_a_hook_writes_to_is_put_back():
+    model, calls = scaled_by_length(lambda x: x + 1), torch.zeros(1)
+
+    def count(module, args, result):
+        calls.add_(1)
+
+    model.k.register_forward_hook(count)
+    standalone(model, "c", "b")
+    assert calls.item() == 0
+
+
+def test_a_global_hook_may_expect_tensors():
+    model, x, shapes = scaled_by_length(lambda x: x + 1), torch.randn(2, 9, 4), []
+    with register_module_forward_hook(lambda module, args, y: shapes.append(y.shape)):
+        tail = standalone(model, "c", "b")
+    assert_close(tail(hooked(model, "b", (x,))), model(x))
+
+
+class WithOptions(nn.Module):
+    def forward(self, x, **options):
+        if x.size(1) < 0:
+            options["scale"] = 2
+        return x * options["scale"]
+
+
+def test_to_set_a_keyword_argument_is_no_write_to_a_tensor():
+    def body(m, x):
+        scale = torch.arange(4.0)
+        return m.c(m.second(m.b(m.first(x, scale=scale)), scale=scale))
+
+    model, x = large(body, first=WithOptions(), second=WithOptions()), torch.randn(2, 9, 4)
+    assert_close(standalone(model, "c", "b")(hooked(model, "b", (x,))), model(x))
+
+
+class WritesAnOption(nn.Module):
+    def forward(self, x, **options):
+        if x.size(1) > 99:
+            options["scale"][0] = 2
+        return x * options["scale"]
+
+
+def test_a_refused_tail_names_a_later_start_that_works():
+    def body(m, x):
+        scale = torch.arange(4.0)
+        return m.c(m.second(m.first(x, scale=scale), scale=scale))
+
+    model = large(body, first=WritesAnOption(), second=WithOptions())
+    with pytest.raises(modflow.ModflowError, match="Start at inputs='second' instead"):
+        standalone(model, "c", "first")
 
 
 def test_a_tail_notices_a_crop_when_one_input_is_much_longer_than_another():

@@ -25,6 +25,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from modflow.editing.reach import Reach, names_used
+from modflow.tracing.modules.prepare import WriteGuard
 from modflow.tracing.modules.snapshot import Snapshot
 from modflow.tracing.nested import LITERALS, attributes
 from modflow.undo import UndoLog, undoing
@@ -50,12 +51,16 @@ def sparing_stores(model: nn.Module, work: Callable[[], T]) -> T:
     """Return `work()`, and put the model's stores back, since the user did not ask for its runs."""
 
     def spared(log: UndoLog) -> T:
-        snapshot = Snapshot(log)
-        for store in with_entries(outside_stores(Reach(model))):
+        snapshot, reach = Snapshot(log), Reach(model)
+        for store in with_entries(outside_stores(reach)):
             snapshot.keep(vars(store) if isinstance(store, threading.local) else store, depth=1)
             if isinstance(store, type):
                 log.add(partial(reset_class, store, dict(vars(store))))
-        return work()
+        shared = (value for key, value in reach.found.items() if key not in reach.to_copy)
+        if not (tensors := {id(each) for each in shared if type(each) is Tensor}):
+            return work()
+        with WriteGuard(snapshot, lambda tensor: id(tensor) in tensors):
+            return work()
 
     return undoing(spared)
 

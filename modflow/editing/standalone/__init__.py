@@ -38,7 +38,8 @@ number of dimensions. The files, in the order of use:
     rehearsals.py   makes those further recordings cheap
     tails.py        lets the graph start at a cut
     probes.py       runs it at many sizes for that, under the modes in `probe_modes.py`
-    scouts.py       proposes further sizes, at which the model takes another branch
+    scouts.py       finds out whether the code before the cut branches on a size
+    tables.py       repairs what a cache has kept from those runs
     modes.py        merges the graphs of train and eval mode
     assembly.py     makes the module, such that it can be saved and loaded
     checks.py       runs it beside the model, on the inputs from `samples.py`

@@ -62,6 +62,8 @@ def extract_standalone(
     except Unfollowable as error:
         nearby = sparing_stores(model, lambda: list(_working_cuts_near(request)))
         advice = f"Cut at {' or '.join(map(repr, nearby))} instead, or" if nearby else "Instead,"
+        if not nearby and (start := sparing_stores(model, lambda: _later_start(request))):
+            advice = f"Start at inputs={start!r} instead, or"
         raise ModflowError(
             f"No plain graph gives {', '.join(repr(each.name) for each in request.ends)} for every "
             f"input: {error}. {advice} extract without standalone=True."
@@ -256,9 +258,28 @@ def _working_cuts_near(request: parts.Request) -> Iterator[str]:
     for calls in (around, earlier):
         for call in [each for each in dict.fromkeys(calls) if each.site.path][:_MAX_CUTS_TRIED]:
             name = request.record.calls[call.index].id
-            if name in (inputs or ()):
-                continue
-            with suppress(Unfollowable, ModflowError):
-                _Builder(parts.resolve(request.traced, request.record, name, inputs)).build()
+            if name not in (inputs or ()) and _works(request, name, inputs):
                 yield name
                 break
+
+
+def _later_start(request: parts.Request) -> str | None:
+    """Return a call around a tail's last cut, or one after it, from which a tail does work."""
+    if not request.starts:
+        return None
+    run, cut = request.run, max(request.starts, key=lambda place: place.end)
+    end, calls = min(place.end for place in request.ends), []
+    for outer in enclosing(cut.call if cut.op else cut.call.parent):
+        later = [x for x in run.calls if x.parent is outer and x.returned and cut.end < x.end < end]
+        calls += [*later[:1], *later[-1:], outer]
+    fitting = [x for x in dict.fromkeys(calls) if x.site.path and x.returned and x.end < end]
+    names = (request.record.calls[call.index].id for call in fitting[:_MAX_CUTS_TRIED])
+    outputs = [place.name for place in request.ends]
+    return next((name for name in names if _works(request, outputs, name)), None)
+
+
+def _works(request: parts.Request, outputs: parts.Names, inputs: parts.Names | None) -> bool:
+    with suppress(Unfollowable, ModflowError):
+        _Builder(parts.resolve(request.traced, request.record, outputs, inputs)).build()
+        return True
+    return False

@@ -14,6 +14,7 @@ at run time, where it would otherwise hold a constant.
 from __future__ import annotations
 
 import dis
+import inspect
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -49,6 +50,8 @@ class Bytecode:
         codes = list(_with_nested(code))
         steps = self._steps = [step for each in codes for step in _instructions(each)]
         self.parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        self._keyword_dicts = {inspect.getargs(each).varkw for each in codes}
+        self._stored_into: set[str] = set()  # Unlike `stored_to`, without `kwargs[a] = b`.
         strings = {x for each in codes for x in each.co_consts if type(x) is str}
         self.names = frozenset(strings.union(*(each.co_names for each in codes)))
         self.own_names = self.names - strings
@@ -122,7 +125,9 @@ class Bytecode:
             while self._steps[end - 1].opname.startswith(("COPY", "DUP")):
                 end -= 1
         end -= len(self._operands(end, _KEY_COUNTS[step.opname.partition("_")[2]]))
-        self.stored_to.update(_names_in(self._operands(end, 1)))
+        self.stored_to.update(names := _names_in(target := self._operands(end, 1)))
+        if is_augmented or len(target) > 1 or self._keyword_dicts.isdisjoint(names):
+            self._stored_into.update(names)
         if not is_augmented:
             self._only_filled.add(end - 1)
         if step.opname.endswith("ATTR") and not self._is_first_parameter(end - 1):
@@ -146,7 +151,7 @@ class Bytecode:
         """Return the names in the `a.b` of `a.b[c] = d` or `a.b.add_(c)`, unless rebound."""
         methods = (name for name in self._uses if name.endswith("_") and not name.endswith("__"))
         rebound = {step.argval for step in self._steps if step.opname == "STORE_FAST"}
-        return (self.stored_to | self.objects_of(methods)) - rebound
+        return (self._stored_into | self.objects_of(methods)) - rebound
 
     def may_write_an_argument(self) -> bool:
         """Tell whether it has an `a[b] = c`, `a.add_(b)` or `a += b` for a parameter `a`."""

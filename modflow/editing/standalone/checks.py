@@ -89,8 +89,8 @@ class Reference:
             for each in inputs:
                 kwargs = _cloned(each)
                 args = [kwargs.pop(name) for name in list(kwargs)[:positional]]
-                with _SameRandomNumbers():
-                    results.append(_cloned(self.part(*args, **kwargs)))
+                with _SameRandomNumbers():  # A global hook is not to see this wrapper.
+                    results.append(_cloned(self.part.forward(*args, **kwargs)))
                 numbers.append(self._numbers())
             return Expected(inputs, results, _buffers(self.part), numbers)
 

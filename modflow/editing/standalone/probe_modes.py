@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from modflow.editing.standalone.tables import Tables
 from modflow.tracing import nested, ops
 from modflow.tracing.ops.layouts import META
 from modflow.tracing.runners import meta_kernels
@@ -35,8 +36,14 @@ class RealRun(TorchFunctionMode):
         self._watched: dict[int, tuple[Tensor, int]] = {}  # by id
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
-        with self:
-            return function(*args)
+        try:
+            with self:
+                return function(*args)
+        finally:
+            self._watched.clear()
+
+    def pass_the_cut(self) -> None:
+        """The graph calls this after the last node that comes from before the cut."""
 
     def watch(self, value: Any, number: int) -> Any:
         """Return an alias of a tensor, to be watched under a number."""
@@ -72,12 +79,15 @@ class MetaRun(RealRun):
     Args:
         answer: What `if tensor:` gets, as in code that asks whether a mask pads anything.
         device: What `tensor.device` gives, since `torch.autocast` and others refuse `meta`.
+
+    Attributes:
+        tables: The tensors that the run has made from constants, which a cache might keep.
     """
 
     def __init__(self, answer: bool, device: torch.device, max_work: int) -> None:
         super().__init__()
         self.has_answered, self._answer, self._max_work = False, answer, max_work
-        self._device = device
+        self._device, self.tables = device, Tables(self.without_values)
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         with META:
@@ -104,6 +114,7 @@ class MetaRun(RealRun):
             if any(on_meta) and (op.is_value_read or has_no_kernel or not all(on_meta)):
                 raise Stopped from None
             raise
+        self.tables.note(op, call, result)
         tensors = [*tensors, *nested.tensors_in(result, objects=False)]
         if any(each.numel() > _MAX_REAL_ELEMENTS and not each.is_meta for each in tensors):
             raise Stopped

@@ -7,16 +7,19 @@ One such run is a *probe*. Sizes near the traced one would not show a crop:
 
 So each dimension is tried on `meta`, from 1 to `_HUGE`. Here the lengths 6, 24, 96 and 384 are
 the same at the cut and 1536 is not, so the tail will take `x`. If the model rejects a size, its
-limit is found by bisection, and a real run must confirm that limit. `scouts.py` proposes
-further sizes, at which the model takes another branch.
+limit is found by bisection, and a real run must confirm that limit.
+
+Sizes between those could take a branch that no probe takes. So the probes only count if the code
+before the cut does not branch on a size, which `scouts.py` finds out.
 """
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import combinations, pairwise
+from itertools import combinations
 from typing import Any, TypeVar
 
 import torch
@@ -48,11 +51,16 @@ from modflow.tracing import nested
 from modflow.tracing.dependencies import upstream
 
 _HUGE = 2**16
+_FAR = 2**22  # Audio may be cropped beyond `_HUGE`. A failure out there is not looked into.
+_JOINT_SIZES = (1024, 8192)  # at which all dimensions that can grow are tried together
 _ROUND_SIZES = (1000, 1024, 4000, 4096)  # A long input may have to be a whole number of windows.
 _MAX_REAL_SIZE, _MAX_REAL_INPUT = 4097, 2**22  # of a dimension, and of the elements of an input
 _SPARE_WORK = 4_000  # that a run on `meta` may do beyond twice that for the traced size
 _MAX_FIXED = 6  # dimensions that cannot grow alone; all their combinations are tried
-_MAX_SCOUTED = 200  # sizes of one dimension
+_LEAK_WARNING = (
+    "extract has run the model on the meta device at other sizes, and a cache has kept a tensor "
+    "from such a run. Clear the caches that the model uses, as with cache_clear()."
+)
 
 Samples = dict[fx.Node, list[Any]]  # a node's value in each probe; a tensor has only its shape
 Argument = tuple[fx.Node, fx.Node]  # a node, and a node among its arguments
@@ -118,21 +126,31 @@ class Probes:
         return False
 
     def _try_dimensions(self, module: fx.GraphModule) -> None:
-        """Probe the equal dimensions together and apart, and then those that may be tied."""
+        """Probe the equal dimensions together and apart, then those that may be tied, then all."""
         probe = partial(self._probe_on_meta, module)
+        traced = self._scout(module, nested.replace(self._traced, lambda x: x.to("meta")))
+        growing: dict[tuple[int, int], int] = {}
+
+        def largest_size(dimension: Dimension) -> int:
+            sizes = self._find_limits(dimension, partial(probe, dimension))
+            for size in sizes - {1, dimension.size}:  # The size 1 has had a probe of its own.
+                if self._scout(module, dimension.resized(self._traced, size, "meta")) != traced:
+                    raise Stopped
+            if max(sizes) >= 2 * dimension.size:
+                growing.update(dimension.sizes)
+            return max(sizes)
 
         def can_vary(dimension: Dimension, sizes: Iterable[int]) -> bool:
             is_taken = any(probe(dimension, size) for size in sizes if size > 1)
             if is_taken:
-                self._try_dimension(module, dimension)
+                largest_size(dimension)
             return is_taken
 
         fixed: list[Dimension] = []
         for group in equal_dimensions(self._traced):
             if not probe(group, group.size):
                 raise Stopped
-            largest = self._try_dimension(module, group)
-            if is_fixed := largest < 2 * group.size:
+            if is_fixed := (largest := largest_size(group)) < 2 * group.size:
                 fixed.append(group)
             for key in group.sizes if len(group.sizes) > 1 else ():
                 probe(alone := Dimension({key: group.size}), 1)  # It may be broadcast.
@@ -154,10 +172,14 @@ class Probes:
                     or can_vary(shifted, (scaled.size + 1, scaled.size - 1))
                 ):
                     varying.append(set(sizes))
+        for size in _JOINT_SIZES if len(growing) > 1 else ():
+            probe(Dimension(growing), size)
 
-    def _try_dimension(self, module: fx.GraphModule, dimension: Dimension) -> int:
-        """Probe a dimension in both directions, and return the largest size that was taken."""
-        probe = partial(self._probe_on_meta, module, dimension)
+    def _find_limits(self, dimension: Dimension, probe: Callable[[int], bool]) -> set[int]:
+        """Probe a dimension in both directions.
+
+        Returns some of the sizes that were taken: the outermost, and those beside the traced one.
+        """
 
         def limit_between(taken: int, rejected: int) -> int:
             while abs(taken - rejected) > 1:
@@ -167,56 +189,20 @@ class Probes:
             return taken
 
         size = dimension.size
-        least = limit_between(size, 1) if size > 1 and not probe(1) else 1
+        if size > 1 and not probe(1):
+            taken = {limit_between(size, 1)}
+        else:
+            taken = {2} if probe(2) else set()
         # Small steps let `MetaRun` see a real tensor grow before it fills the memory.
         step = 2 if len({dim for _, dim in dimension.sizes}) > 1 else 4
-        while size < _HUGE and probe(size * step):
+        while size < _FAR and probe(size * step):
             size *= step
-        for each in (max(1, dimension.size - 1), size + 1):  # Multiples may hide padding.
-            probe(each)
+        beside = (max(1, dimension.size - 1), size + 1)  # Multiples may hide padding.
+        taken.update(filter(probe, beside))
         if size < _HUGE:
             size = limit_between(size, size * step)
             any(probe(each) for each in _ROUND_SIZES if each > size)
-        if least < size:
-            self._try_branches(module, dimension, least, size)
-        return size
-
-    def _try_branches(
-        self, module: fx.GraphModule, dimension: Dimension, least: int, largest: int
-    ) -> None:
-        """Probe on both sides of each change in a comparison, and where a remainder is zero.
-
-        Raises `Stopped` if there are too many such sizes, or if a scout cannot run like a probe.
-        """
-        scouts: dict[int, list[Scout]] = {}  # by size, and then by the answer to `if tensor:`
-
-        def visit(size: int, *, is_probed: bool = False) -> None:
-            is_taken = is_probed or self._probe_on_meta(module, dimension, size)
-            ran, scouts[size] = self._run_on_meta(module, dimension, size, Scout, self._scout)
-            if ran != is_taken or len(scouts) > _MAX_SCOUTED:
-                raise Stopped
-            if not is_taken:
-                self._confirm_rejection(dimension, size)
-
-        for size in {least, dimension.size, largest}:
-            visit(size, is_probed=True)
-        gaps = list(pairwise(sorted(scouts)))
-        while gaps:
-            low, high = gaps.pop()
-            if high - low > 1 and any(map(Scout.differs_from, scouts[low], scouts[high])):
-                visit(middle := (low + high) // 2)
-                gaps += [(low, middle), (middle, high)]
-        proposed = {
-            near
-            for size, runs in scouts.items()
-            for scout in runs
-            for near in scout.sizes_around_multiples(size)
-            if least < near < largest and near not in scouts
-        }
-        if len(proposed) > _MAX_SCOUTED:
-            raise Stopped
-        for size in sorted(proposed):
-            self._probe_on_meta(module, dimension, size)
+        return {size, *taken}
 
     def _confirm_rejection(self, dimension: Dimension, size: int) -> None:
         """Raise `Stopped` unless a real run also fails at a size that has failed on `meta`."""
@@ -229,26 +215,43 @@ class Probes:
 
     def _probe_on_meta(self, module: fx.GraphModule, dimension: Dimension, size: int) -> bool:
         """Add the samples for a size, and tell whether the graph has taken it."""
-        return self._run_on_meta(module, dimension, size, MetaRun, self._probe)[0]
+        arguments = dimension.resized(self._traced, size, "meta")
+        return self._run_on_meta(MetaRun, partial(self._probe, module, arguments))[0]
+
+    def _scout(self, module: fx.GraphModule, arguments: Arguments) -> list[list[int]]:
+        """Return what the code has asked about the sizes of arguments that the graph takes."""
+
+        def attempt(scout: Scout) -> bool:
+            with suppress(Exception):
+                _run(module, arguments, scout)
+                return True
+            return False
+
+        is_taken, scouts = self._run_on_meta(Scout, attempt)
+        if not is_taken:
+            raise Stopped
+        return [scout.answers for scout in scouts]
 
     def _run_on_meta(
-        self,
-        module: fx.GraphModule,
-        dimension: Dimension,
-        size: int,
-        kind: type[Run],
-        attempt: Callable[[Any, Arguments, Run], bool],
+        self, kind: type[Run], attempt: Callable[[Run], bool]
     ) -> tuple[bool, list[Run]]:
-        """Run at a size, on both branches if the code branches on a tensor's values.
+        """Make a run, and one on the other branch if the code branches on a tensor's values.
 
-        Returns whether the graph has taken the size, and the one or two runs.
+        Returns whether the graph has taken the arguments, and those one or two runs.
         """
-        arguments = dimension.resized(self._traced, size, "meta")
-        runs = [kind(False, self._device, self._max_work)]
-        is_taken = attempt(module, arguments, runs[0])
-        if runs[0].has_answered:
-            runs.append(kind(True, self._device, self._max_work))
-            is_taken |= attempt(module, arguments, runs[1])
+        runs, is_taken = [kind(False, self._device, self._max_work)], None
+        try:
+            with suppress(Stopped):  # Its traceback would keep the run's tables alive.
+                first = attempt(runs[0])
+                if runs[0].has_answered:
+                    runs.append(kind(True, self._device, self._max_work))
+                is_taken = any([first, *map(attempt, runs[1:])])
+        finally:
+            leaked = [run.tables for run in runs if run.tables.has_leaked()]
+            if leaked and not all(dry_run(self._model, lambda log: [x.repair() for x in leaked])):
+                warnings.warn(_LEAK_WARNING, stacklevel=2)
+        if is_taken is None or leaked:  # Further probes would fill that cache with huge tables.
+            raise Stopped
         return is_taken, runs
 
     def _runnable(self, root: nn.Module, nodes: Iterable[fx.Node]) -> fx.GraphModule:
@@ -267,11 +270,16 @@ class Probes:
             is_run = node.op == "placeholder" or (node in kept and node.op != "output")
             if is_run and node not in copies:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
+                copies[node].target = _length if node.target is len else node.target
         for number, pair in enumerate(self._watched):
             node, argument = (copies[twins[each]] for each in pair)
             with graph.inserting_before(node):
                 watched = graph.call_method("watch", (run, argument, number))
             node.replace_input_with(argument, watched)
+        early = [*self._part.cuts.values(), *(argument for _, argument in self._watched)]
+        made = (copies[twins[node]] for node in early)
+        with graph.inserting_after(max(node for node in made if isinstance(node, fx.Node))):
+            graph.call_method("pass_the_cut", (run,))
         graph.output([copies[twins[node]] for node in self.samples])
         return fx.GraphModule(root, graph)
 
@@ -288,14 +296,6 @@ class Probes:
             return False
         return True
 
-    def _scout(self, module: Any, arguments: Arguments, scout: Scout) -> bool:
-        """Tell whether the graph takes these arguments, and add no samples."""
-        try:
-            _run(module, arguments, scout)
-        except Exception:
-            return False
-        return True
-
     def _add_samples(self, module: Any, arguments: Arguments, run: RealRun) -> None:
         values = _run(module, arguments, run)
         self.read.update(self._watched[number] for number in run.read)
@@ -309,3 +309,8 @@ def _run(module: Any, arguments: Arguments, run: RealRun) -> Any:
     names = [node.target for node in module.graph.nodes if node.op == "placeholder"][1:]
     given = nested.replace([arguments[name] for name in names], Tensor.clone)
     return dry_run(module, lambda log: run(type(module).forward, module, run, *given))
+
+
+def _length(value: Any) -> Any:
+    """Return `len(value)`, in a way that a scout can follow for a tensor."""
+    return value.size(0) if isinstance(value, Tensor) else len(value)

@@ -1,4 +1,4 @@
-"""Find the sizes at which a model takes another branch, so that `probes.py` can try those too.
+"""Find out whether the code before a cut branches on a size, so that probes could miss a branch.
 
 Probes at the lengths 24 and 96 both miss the padding in
 
@@ -6,16 +6,17 @@ Probes at the lengths 24 and 96 both miss the padding in
         x = pad_to(x, 64)
 
 A *scout* is a run on `meta` that records how each comparison of a size comes out. `26 <= n` is
-false at 24 and true at 96, so bisection can find where its answer changes.
+false at the least length and true at the largest, so `probes.py` gives up and the tail takes `x`.
 
-A scout only proposes sizes, and gives no samples: its sizes are of a subclass of `int`, for which
-the model might act differently. It does not see a size that has become a float or a plain `int`.
+A scout gives no samples, because its sizes are of a subclass of `int`, for which the model might
+act differently. A size that becomes a plain number, as in `int(n)`, counts as a branch too. Only
+NumPy and `0.5 * n` take its value without telling the scout.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -28,17 +29,17 @@ from modflow.tracing.recording import call_site
 
 
 class Scout(MetaRun):
-    """A run on `meta` that records what the code does with the sizes that it reads.
+    """A run on `meta` that records what the code before the cut asks about sizes.
 
     Attributes:
-        signs: For each comparison, -1, 0 or 1 as the size was less, equal or greater.
-        divisions: The two numbers of each `n % 8`, without their signs.
-        is_over: Whether the run has ended. A size that the model has kept then acts as an `int`.
+        answers: A number for each question. If two scouts agree on all of them, the sizes between
+            theirs give the same answers too.
+        is_over: Whether the cut has been passed. A size then acts as any `int` does.
     """
 
     def __init__(self, answer: bool, device: torch.device, max_work: int) -> None:
         super().__init__(answer, device, max_work)
-        self.signs, self.divisions, self.is_over = list[int](), set[tuple[int, int]](), False
+        self.answers, self.is_over = list[int](), False
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -46,22 +47,17 @@ class Scout(MetaRun):
         finally:
             self.is_over = True
 
-    def differs_from(self, other: Scout) -> bool:
-        """Compare the signs as far as both runs got, since a run that fails ends early."""
-        return any(map(operator.ne, self.signs, other.signs))
+    def pass_the_cut(self) -> None:
+        self.is_over = True
 
-    def sizes_around_multiples(self, size: int) -> Iterator[int]:
-        """Yield sizes near this run's at which a remainder should be zero, or at its largest."""
-        for number, divisor in self.divisions:
-            stride = max(1, round(size / number))  # The number may be a size after a strided layer.
-            below = size - number % divisor * stride
-            for multiple in (below, below + divisor * stride):
-                yield from (multiple, multiple - stride)
+    def note(self, answer: int) -> None:
+        if not self.is_over:
+            self.answers.append(answer)
 
-    def watched(self, value: Any) -> Any:
+    def tracked(self, value: Any) -> Any:
         """Return an integer or a shape with `_Size`s, and any other value as it is."""
         if type(value) is torch.Size:
-            return torch.Size(map(self.watched, value))
+            return torch.Size(map(self.tracked, value))
         if type(value) is int and not self.is_over:
             value = _Size(value)
             value.scout = self
@@ -69,8 +65,10 @@ class Scout(MetaRun):
 
     def _carry_out(self, op: ops.Op, call: Any, tensors: list[Tensor]) -> Any:
         result = super()._carry_out(op, call, tensors)
-        is_watched = op.kind is ops.Kind.SIZE and not call_site.is_in_torch_internals()
-        return self.watched(result) if is_watched else result
+        if op.name == "len":  # Python makes a plain `int` of this.
+            self.note(result)
+        is_tracked = op.kind is ops.Kind.SIZE and not call_site.is_in_torch_internals()
+        return self.tracked(result) if is_tracked else result
 
 
 class _Size(int):
@@ -78,44 +76,80 @@ class _Size(int):
 
     scout: Scout
 
+    def __eq__(self, other: object) -> bool:
+        """Note on which side of a constant this is, since it may equal it between two scouts."""
+        if type(other) is _Size:  # Both may vary, so only a constant difference rules that out.
+            self.scout.note(_plain(self) - _plain(other))
+        elif isinstance(other, Real):
+            self.scout.note(0 if _plain(self) == other else 1 if other < _plain(self) else -1)
+        return _plain(self) == (_plain(other))
+
+    def __ne__(self, other: object) -> bool:
+        return self.__eq__(other) == 0  # Unlike `not`, this also works for a tensor or an array.
+
     def __bool__(self) -> bool:
         return self != 0
 
     def __abs__(self) -> int:
         return -self if self < 0 else self
 
-    def __mod__(self, divisor: Any) -> Any:
-        """Return a plain remainder. It rises and falls with the size, which defeats bisection."""
-        if type(divisor) is int and divisor and int(self):
-            self.scout.divisions.add((abs(int(self)), abs(divisor)))
-        return int(self) % divisor
-
     def __hash__(self) -> int:
         """Refuse to be a key. A lookup would branch unseen, and a cache would keep this object."""
         if not self.scout.is_over:
             raise TypeError("unhashable type: '_Size'")
-        return hash(int(self))
+        return hash(_plain(self))
 
     def __reduce__(self) -> Any:
         """Make copies and pickles plain integers."""
-        return int, (int(self),)
+        return int, (_plain(self),)
 
 
-def _comparison(name: str) -> Callable[[_Size, Any], Any]:
+def _plain(value: Any) -> Any:
+    return int.__index__(value) if type(value) is _Size else value
+
+
+def _ordering(name: str) -> Callable[[_Size, Any], Any]:
     def compare(size: _Size, other: Any) -> Any:
-        first, second = int(size), int(other) if type(other) is _Size else other
-        if isinstance(other, Real) and not size.scout.is_over:
-            size.scout.signs.append(int(first > second) - int(first < second))
-        return getattr(operator, name)(first, second)
+        answer = getattr(operator, name)(_plain(size), _plain(other))
+        if isinstance(other, Real):
+            size.scout.note(int(answer))
+        return answer
 
     return compare
 
 
+def _remainder(name: str) -> Callable[[_Size, Any], Any]:
+    """A remainder rises and falls, so unless it is zero, the size itself counts as the answer."""
+
+    def divide(size: _Size, other: Any) -> Any:
+        rest = getattr(int, name)(size, other)
+        if rest is not NotImplemented:
+            size.scout.note(0 if rest == 0 else _plain(size))
+        return rest
+
+    return divide
+
+
+def _conversion(name: str) -> Callable[..., Any]:
+    """The uses of the result cannot be seen, so the size itself counts as the answer."""
+
+    def convert(size: _Size, *other: Any) -> Any:
+        if (result := getattr(int, name)(size, *other)) is not NotImplemented:
+            size.scout.note(_plain(size))
+        return result
+
+    return convert
+
+
 def _arithmetic(name: str) -> Callable[..., Any]:
-    return lambda size, *other: size.scout.watched(getattr(int, name)(size, *other))
+    return lambda size, *other: size.scout.tracked(getattr(int, name)(size, *other))
 
 
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(_Size, f"__{_name}__", _comparison(_name))
-for _name in ("neg", "add", "radd", "sub", "rsub", "mul", "rmul", "floordiv", "rfloordiv"):
-    setattr(_Size, f"__{_name}__", _arithmetic(f"__{_name}__"))
+for _make, _names in (
+    (_ordering, "lt le gt ge"),
+    (_remainder, "mod rmod and rand divmod"),
+    (_conversion, "int float truediv rtruediv pow ceil floor round"),
+    (_arithmetic, "neg add radd sub rsub mul rmul floordiv rfloordiv lshift rshift"),
+):
+    for _name in _names.split():
+        setattr(_Size, f"__{_name}__", _make(f"__{_name}__"))

@@ -75,6 +75,8 @@ def start_at_cut(
     # may differ from the input's, so the assertion must stay, and must check the true input.
     # Where the probes were stopped, a count before the cut may fail unseen.
     failing = probes.failed | (set() if probes.reached_limits else part.counted & skipped)
+    # The sizes beyond a failed assertion were not tried, and the tail takes the input anyway.
+    probes.reached_limits &= not probes.failed
     asserted = upstream(failing, lambda node: [] if node in cuts else node.all_input_nodes)
     for assertion in failing:
         origin_of(assertion).is_kept = True
