@@ -5,7 +5,7 @@ One such run is a *probe*. Sizes near the traced one would not show a crop:
     y = self.blocks(x[:, -512:])    # the cut; its length is that of `x` up to 512
     return self.head(y) / x.size(1)
 
-So each dimension is tried on `meta`, from 1 to `_HUGE`. Here the lengths 6, 24, 96 and 384 are
+So each dimension is tried on `meta`, from 1 to `_FAR`. Here the lengths 6, 24, 96 and 384 are
 the same at the cut and 1536 is not, so the tail will take `x`. If the model rejects a size, its
 limit is found by bisection, and a real run must confirm that limit.
 
@@ -50,7 +50,7 @@ from modflow.editing.stores import sparing_stores
 from modflow.tracing import nested
 from modflow.tracing.dependencies import upstream
 
-_HUGE = 2**16
+_HUGE = 2**16  # Below this size, a failure must be confirmed as the model's limit.
 _FAR = 2**22  # Audio may be cropped beyond `_HUGE`. A failure out there is not looked into.
 _JOINT_SIZES = (1024, 8192)  # at which all dimensions that can grow are tried together
 _ROUND_SIZES = (1000, 1024, 4000, 4096)  # A long input may have to be a whole number of windows.
@@ -76,7 +76,8 @@ class Probes:
     Attributes:
         read: Those of `watched` whose values are read at some size.
         failed: The assertions that some input has failed, where the model takes another branch.
-        reached_limits: Whether every dimension could be tried as far as the model lets it go.
+        reached_limits: Whether every dimension could be tried as far as the model lets it go,
+            without any sign of a branch on it.
     """
 
     def __init__(

@@ -9,8 +9,8 @@ A *scout* is a run on `meta` that records how each comparison of a size comes ou
 false at the least length and true at the largest, so `probes.py` gives up and the tail takes `x`.
 
 A scout gives no samples, because its sizes are of a subclass of `int`, for which the model might
-act differently. A size that becomes a plain number, as in `int(n)`, counts as a branch too. Only
-NumPy and `0.5 * n` take its value without telling the scout.
+act differently. A size that becomes a plain number, as in `int(n)`, counts as a branch too. But
+some uses do not tell the scout, such as NumPy's, `str(n)`, `range(n)` and `0.5 * n`.
 """
 
 from __future__ import annotations
@@ -76,7 +76,7 @@ class _Size(int):
 
     scout: Scout
 
-    def __eq__(self, other: object) -> bool:
+    def __eq__(self, other: object) -> Any:
         """Note on which side of a constant this is, since it may equal it between two scouts."""
         if type(other) is _Size:  # Both may vary, so only a constant difference rules that out.
             self.scout.note(_plain(self) - _plain(other))
@@ -84,11 +84,11 @@ class _Size(int):
             self.scout.note(0 if _plain(self) == other else 1 if other < _plain(self) else -1)
         return _plain(self) == (_plain(other))
 
-    def __ne__(self, other: object) -> bool:
+    def __ne__(self, other: object) -> Any:
         return self.__eq__(other) == 0  # Unlike `not`, this also works for a tensor or an array.
 
     def __bool__(self) -> bool:
-        return self != 0
+        return bool(self != 0)
 
     def __abs__(self) -> int:
         return -self if self < 0 else self
