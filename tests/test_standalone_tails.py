@@ -4,6 +4,8 @@ import functools
 import json
 import math
 import operator
+import sys
+import types
 from dataclasses import dataclass
 from unittest import mock
 
@@ -231,7 +233,6 @@ def test_a_tail_asserts_a_branch_that_only_a_narrow_band_takes_before_the_cut():
 
 
 CHECKS = {  # of sizes, which are no branch among the inputs that the model takes
-    "a limit": lambda x: x.size(1) <= 512,
     "a multiple": lambda x: x.size(1) % 2 == 0,
     "the width": lambda x: x.shape[-1] == 4 and x.size(-1) % 3 == 1,
     "two equal sizes": lambda x: x.shape == (x + 1).shape,
@@ -241,6 +242,7 @@ CHECKS = {  # of sizes, which are no branch among the inputs that the model take
 @pytest.mark.parametrize("holds", CHECKS.values(), ids=CHECKS)
 def test_a_check_of_a_size_does_not_make_a_tail_ask_for_the_input(holds):
     def checking(x):
+        assert x.size(1) <= 512
         assert holds(x)
         return x + 1
 
@@ -311,16 +313,83 @@ def test_a_cache_keeps_no_table_without_values(bucket):
         assert_close(sinusoids(length), sinusoids.__wrapped__(length))
 
 
-def test_a_table_that_is_too_large_to_repair_causes_a_warning():
-    mask = functools.cache(lambda: torch.ones(2**15, 2**15))
-    hidden().append(mask)
+UNREPAIRABLE = {
+    "too large": lambda: torch.ones(2**15, 2**15),
+    "a parameter": lambda: nn.Parameter(torch.ones(2, 2)),
+}
 
+
+@pytest.mark.parametrize("make", UNREPAIRABLE.values(), ids=UNREPAIRABLE)
+def test_a_table_that_cannot_be_repaired_causes_a_warning(make, hidden):
     def masking(x):
-        return x + hidden()[-1]()[0, 0] if x.size(1) > 99 else x + 1
+        if 1.0 * x.size(1) > 99:  # A scout does not see this comparison.
+            hidden().append(make())
+        return x + 1
 
     with pytest.warns(UserWarning, match="cache_clear"):
         standalone(scaled_by_length(masking), "c", "b")
-    hidden().clear()
+
+
+def test_no_probe_enters_a_branch_that_grows_some_state(hidden):
+    def growing(x):
+        if x.size(1) > 2048:
+            hidden().append(x.size(1))
+        return x + 1
+
+    assert arguments_of(standalone(scaled_by_length(growing), "c", "b")) == ["b", "x"]
+    assert hidden() == []
+
+
+class Meter:
+    seen = 0
+
+
+class Hub:
+    meter, meters = Meter(), {"length": Meter()}
+
+    @classmethod
+    def get(cls):
+        return cls.meter
+
+
+@functools.lru_cache(4)
+def bounded_meter():
+    return Meter()
+
+
+@functools.cache
+def unbounded_meter():
+    return Meter()
+
+
+def imported_meter():
+    from meter_of_a_test import meter
+
+    return meter
+
+
+METERS = {
+    "a class attribute": lambda: Hub.meter,
+    "a dict in a class": lambda: Hub.meters["length"],
+    "a singleton": lambda: Hub.get(),
+    "a bounded cache": lambda: bounded_meter(),
+    "an unbounded cache": lambda: unbounded_meter(),
+    "a local import": lambda: imported_meter(),
+}
+
+
+@pytest.mark.parametrize("meter", METERS.values(), ids=METERS)
+def test_a_helper_object_outside_the_model_is_put_back(meter, monkeypatch):
+    def counting(x):
+        meter().seen += x.size(1)
+        return x + 1
+
+    monkeypatch.setitem(sys.modules, "meter_of_a_test", types.ModuleType("meter_of_a_test"))
+    sys.modules["meter_of_a_test"].meter = Meter()
+    traced = modflow.trace(scaled_by_length(counting), TOKENS)
+    before = meter().seen
+    traced.extract("c", "b", standalone=True)
+    assert meter().seen == before > 0
 
 
 def test_a_tensor_that_a_hook_writes_to_is_put_back():
@@ -392,12 +461,14 @@ def test_a_tail_notices_a_crop_when_one_input_is_much_longer_than_another():
     assert_close(tail(hooked(model, "b", (x, other)), x), model(x, other))
 
 
-@functools.cache
-def hidden():
-    return []  # modflow cannot find this list, and so does not restore it.
+@pytest.fixture
+def hidden(monkeypatch):
+    """A function that returns a list, which modflow cannot find and so does not restore."""
+    monkeypatch.setattr(math, "kept", [], raising=False)
+    return lambda: math.kept
 
 
-def test_a_size_that_the_model_keeps_from_a_scout_works_as_an_int():
+def test_a_size_that_the_model_keeps_from_a_scout_works_as_an_int(hidden):
     def noting(x):
         hidden().append(x.size(1))
         return x + 1

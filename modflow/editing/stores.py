@@ -11,6 +11,7 @@ out of them.
 
 from __future__ import annotations
 
+import gc
 import queue
 import sys
 import sysconfig
@@ -24,7 +25,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from modflow.editing.reach import Reach, names_used
+from modflow.editing.reach import CACHED_FUNCTION, Reach, names_used
 from modflow.tracing.modules.prepare import WriteGuard
 from modflow.tracing.modules.snapshot import Snapshot
 from modflow.tracing.nested import LITERALS, attributes
@@ -96,22 +97,35 @@ def stores_behind(starts: Iterable[Any]) -> Iterator[Any]:
         elif _is_function(value):
             pending += _named_by(value)
             yield from _variables_set_by(value)
+        elif type(value) is CACHED_FUNCTION:  # Its results may be objects that the model changes.
+            pending += _held_by_cache(value)
         elif _is_container(value):
             yield value
         elif not (isinstance(value, nn.Module | Tensor | types.ModuleType) or is_library(value)):
             yield value
             held = vars(value) if isinstance(value, type) else attributes(value)
-            pending += (x for name, x in held.items() if _is_container(x) and name[:2] != "__")
+            values = (x for name, x in held.items() if name[:2] != "__")
+            pending += filter(_is_data if isinstance(value, type) else _is_container, values)
+
+
+def _held_by_cache(function: Any) -> list[Any]:
+    """Return the function inside an `lru_cache`, and the results that the cache holds."""
+    held = [each for each in gc.get_referents(function) if each is not vars(function)]
+    # The cache's own dict is no store. It holds the results, or links to them if it is bounded.
+    table = next((each for each in reversed(held) if type(each) is dict), {})
+    return [*(each for each in held if each is not table), *table.values()]
 
 
 def _named_by(function: types.FunctionType) -> list[Any]:
-    """Return what a function reaches through its globals, its closure and its defaults.
+    """Return what a function reaches through its globals, closure, defaults and imports.
 
     The helper functions of installed packages are left out. There are too many to follow.
     """
     code, space = function.__code__, function.__globals__
     named = [space[name] for name in names_used(code, "LOAD_GLOBAL") & space.keys()]
     named += function.__defaults__ or ()
+    for name in names_used(code, "IMPORT_NAME"):  # It may be a relative import.
+        named += filter(None, map(sys.modules.get, (name, f"{space.get('__package__')}.{name}")))
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The cell is empty.
             named.append(cell.cell_contents)
@@ -119,7 +133,12 @@ def _named_by(function: types.FunctionType) -> list[Any]:
         named += (vars(module)[name] for name in code.co_names if name in vars(module))
         if not names_used(code, "STORE_ATTR").isdisjoint(vars(module)):
             named.append(vars(module))
-    return [each for each in named if not (_is_function(each) and is_installed(each))]
+    return [each for each in named if not _is_an_installed_function(each)]
+
+
+def _is_an_installed_function(value: Any) -> bool:
+    function: Any = value.__wrapped__ if type(value) is CACHED_FUNCTION else value
+    return _is_function(function) and is_installed(function)
 
 
 def _variables_set_by(function: types.FunctionType) -> list[Any]:
@@ -131,6 +150,11 @@ def _variables_set_by(function: types.FunctionType) -> list[Any]:
 
 def _is_container(value: Any) -> bool:
     return type(value) in _CONTAINERS or isinstance(value, queue.Queue | threading.local)
+
+
+def _is_data(value: Any) -> bool:
+    """Tell whether an attribute of a class is a container or a helper object, and no method."""
+    return _is_container(value) or not (isinstance(value, type) or hasattr(type(value), "__get__"))
 
 
 def _is_function(value: Any) -> bool:

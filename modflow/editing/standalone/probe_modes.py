@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from modflow.editing.standalone.tables import Tables
 from modflow.tracing import nested, ops
 from modflow.tracing.ops.layouts import META
+from modflow.tracing.recording import call_site
 from modflow.tracing.runners import meta_kernels
 
 _MAX_REAL_ELEMENTS = 2**20  # of one tensor in a run on `meta`
@@ -38,7 +39,7 @@ class RealRun(TorchFunctionMode):
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
             with self:
-                return function(*args)
+                return call_site.call_model(function, args, {})
         finally:
             self._watched.clear()
 

@@ -51,7 +51,7 @@ from modflow.tracing import nested
 from modflow.tracing.dependencies import upstream
 
 _HUGE = 2**16  # Below this size, a failure must be confirmed as the model's limit.
-_FAR = 2**22  # Audio may be cropped beyond `_HUGE`. A failure out there is not looked into.
+_FAR = 2**20  # Audio may be cropped beyond `_HUGE`. A failure out there is not looked into.
 _JOINT_SIZES = (1024, 8192)  # at which all dimensions that can grow are tried together
 _ROUND_SIZES = (1000, 1024, 4000, 4096)  # A long input may have to be a whole number of windows.
 _MAX_REAL_SIZE, _MAX_REAL_INPUT = 4097, 2**22  # of a dimension, and of the elements of an input
@@ -64,6 +64,7 @@ _LEAK_WARNING = (
 
 Samples = dict[fx.Node, list[Any]]  # a node's value in each probe; a tensor has only its shape
 Argument = tuple[fx.Node, fx.Node]  # a node, and a node among its arguments
+Answers = dict[bool, list[int]]  # of the scouts at one size, by what `if tensor:` has got
 Run = TypeVar("Run", bound=MetaRun)
 
 
@@ -92,6 +93,7 @@ class Probes:
         self.read, self.failed, self.reached_limits = set[Argument](), set[fx.Node](), False
         self._part, self._model, self._traced, self._watched = part, model, traced, watched
         self._assembly = Assembly(part, model)
+        self._traced_answers: Answers = {}
         self._device = [*nested.tensors_in(traced), torch.empty(0)][0].device
         self._real = self._runnable(self._assembly.root, self._assembly.twins)
         try:
@@ -129,17 +131,19 @@ class Probes:
     def _try_dimensions(self, module: fx.GraphModule) -> None:
         """Probe the equal dimensions together and apart, then those that may be tied, then all."""
         probe = partial(self._probe_on_meta, module)
-        traced = self._scout(module, nested.replace(self._traced, lambda x: x.to("meta")))
         growing: dict[tuple[int, int], int] = {}
+        self._traced_answers = {}  # The first scout expects nothing.
+        is_taken, self._traced_answers = self._scout(
+            module, nested.replace(self._traced, lambda x: x.to("meta"))
+        )
+        if not is_taken:
+            raise Stopped
 
         def largest_size(dimension: Dimension) -> int:
-            sizes = self._find_limits(dimension, partial(probe, dimension))
-            for size in sizes - {1, dimension.size}:  # The size 1 has had a probe of its own.
-                if self._scout(module, dimension.resized(self._traced, size, "meta")) != traced:
-                    raise Stopped
-            if max(sizes) >= 2 * dimension.size:
+            size = self._find_limits(dimension, partial(probe, dimension))
+            if size >= 2 * dimension.size:
                 growing.update(dimension.sizes)
-            return max(sizes)
+            return size
 
         def can_vary(dimension: Dimension, sizes: Iterable[int]) -> bool:
             is_taken = any(probe(dimension, size) for size in sizes if size > 1)
@@ -176,11 +180,8 @@ class Probes:
         for size in _JOINT_SIZES if len(growing) > 1 else ():
             probe(Dimension(growing), size)
 
-    def _find_limits(self, dimension: Dimension, probe: Callable[[int], bool]) -> set[int]:
-        """Probe a dimension in both directions.
-
-        Returns some of the sizes that were taken: the outermost, and those beside the traced one.
-        """
+    def _find_limits(self, dimension: Dimension, probe: Callable[[int], bool]) -> int:
+        """Probe a dimension in both directions, and return the largest size that was taken."""
 
         def limit_between(taken: int, rejected: int) -> int:
             while abs(taken - rejected) > 1:
@@ -191,19 +192,19 @@ class Probes:
 
         size = dimension.size
         if size > 1 and not probe(1):
-            taken = {limit_between(size, 1)}
-        else:
-            taken = {2} if probe(2) else set()
+            limit_between(size, 1)
+        elif size > 2:
+            probe(2)  # No scout has seen the size 1.
         # Small steps let `MetaRun` see a real tensor grow before it fills the memory.
         step = 2 if len({dim for _, dim in dimension.sizes}) > 1 else 4
-        while size < _FAR and probe(size * step):
-            size *= step
-        beside = (max(1, dimension.size - 1), size + 1)  # Multiples may hide padding.
-        taken.update(filter(probe, beside))
+        while size < _FAR and probe(larger := size * (step if size <= 1024 else step * step)):
+            size = larger
+        for each in (max(1, dimension.size - 1), size + 1):  # Multiples may hide padding.
+            probe(each)
         if size < _HUGE:
-            size = limit_between(size, size * step)
+            size = limit_between(size, larger)
             any(probe(each) for each in _ROUND_SIZES if each > size)
-        return {size, *taken}
+        return size
 
     def _confirm_rejection(self, dimension: Dimension, size: int) -> None:
         """Raise `Stopped` unless a real run also fails at a size that has failed on `meta`."""
@@ -217,10 +218,23 @@ class Probes:
     def _probe_on_meta(self, module: fx.GraphModule, dimension: Dimension, size: int) -> bool:
         """Add the samples for a size, and tell whether the graph has taken it."""
         arguments = dimension.resized(self._traced, size, "meta")
-        return self._run_on_meta(MetaRun, partial(self._probe, module, arguments))[0]
+        # Much code has a branch for the size 1, which hides no other size.
+        has_scout = size > 1
+        has_run, answers = self._scout(module, arguments) if has_scout else (True, {})
+        if has_scout and has_run and answers != self._traced_answers:
+            raise Stopped
+        new_run = partial(MetaRun, device=self._device, max_work=self._max_work)
+        is_taken, _ = self._run_on_meta(new_run, partial(self._probe, module, arguments))
+        if is_taken and not has_run:
+            raise Stopped
+        return is_taken
 
-    def _scout(self, module: fx.GraphModule, arguments: Arguments) -> list[list[int]]:
-        """Return what the code has asked about the sizes of arguments that the graph takes."""
+    def _scout(self, module: fx.GraphModule, arguments: Arguments) -> tuple[bool, Answers]:
+        """Return whether the graph takes these arguments in a scout, and the scout's answers."""
+
+        def new_scout(branch: bool) -> Scout:
+            expected = self._traced_answers.get(branch, ())
+            return Scout(branch, self._device, self._max_work, expected)
 
         def attempt(scout: Scout) -> bool:
             with suppress(Exception):
@@ -228,24 +242,22 @@ class Probes:
                 return True
             return False
 
-        is_taken, scouts = self._run_on_meta(Scout, attempt)
-        if not is_taken:
-            raise Stopped
-        return [scout.answers for scout in scouts]
+        is_taken, scouts = self._run_on_meta(new_scout, attempt)
+        return is_taken, {bool(at): scout.answers for at, scout in enumerate(scouts)}
 
     def _run_on_meta(
-        self, kind: type[Run], attempt: Callable[[Run], bool]
+        self, new_run: Callable[[bool], Run], attempt: Callable[[Run], bool]
     ) -> tuple[bool, list[Run]]:
         """Make a run, and one on the other branch if the code branches on a tensor's values.
 
         Returns whether the graph has taken the arguments, and those one or two runs.
         """
-        runs, is_taken = [kind(False, self._device, self._max_work)], None
+        runs, is_taken = [new_run(False)], None
         try:
             with suppress(Stopped):  # Its traceback would keep the run's tables alive.
                 first = attempt(runs[0])
                 if runs[0].has_answered:
-                    runs.append(kind(True, self._device, self._max_work))
+                    runs.append(new_run(True))
                 is_taken = any([first, *map(attempt, runs[1:])])
         finally:
             leaked = [run.tables for run in runs if run.tables.has_leaked()]

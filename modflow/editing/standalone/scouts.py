@@ -5,8 +5,9 @@ Probes at the lengths 24 and 96 both miss the padding in
     if 26 <= x.size(1) < 64:
         x = pad_to(x, 64)
 
-A *scout* is a run on `meta` that records how each comparison of a size comes out. `26 <= n` is
-false at the least length and true at the largest, so `probes.py` gives up and the tail takes `x`.
+A *scout* is a run on `meta` that goes before each probe, and records how each comparison of a size
+comes out. `26 <= n` is false in the trace and true at 96, so the search ends and the tail takes
+`x`. It ends at the comparison itself, since `if n > self.max_len` may go on to change state.
 
 A scout gives no samples, because its sizes are of a subclass of `int`, for which the model might
 act differently. A size that becomes a plain number, as in `int(n)`, counts as a branch too. But
@@ -16,14 +17,14 @@ some uses do not tell the scout, such as NumPy's, `str(n)`, `range(n)` and `0.5 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from modflow.editing.standalone.probe_modes import MetaRun
+from modflow.editing.standalone.probe_modes import MetaRun, Stopped
 from modflow.tracing import ops
 from modflow.tracing.recording import call_site
 
@@ -31,15 +32,20 @@ from modflow.tracing.recording import call_site
 class Scout(MetaRun):
     """A run on `meta` that records what the code before the cut asks about sizes.
 
+    Args:
+        expected: The `answers` of a scout at the traced size, if there has been one.
+
     Attributes:
         answers: A number for each question. If two scouts agree on all of them, the sizes between
             theirs give the same answers too.
         is_over: Whether the cut has been passed. A size then acts as any `int` does.
     """
 
-    def __init__(self, answer: bool, device: torch.device, max_work: int) -> None:
+    def __init__(
+        self, answer: bool, device: torch.device, max_work: int, expected: Sequence[int]
+    ) -> None:
         super().__init__(answer, device, max_work)
-        self.answers, self.is_over = list[int](), False
+        self.answers, self.is_over, self._expected = list[int](), False, expected
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -53,6 +59,14 @@ class Scout(MetaRun):
     def note(self, answer: int) -> None:
         if not self.is_over:
             self.answers.append(answer)
+
+    def note_ordering(self, answer: bool) -> None:
+        """Note the answer to a `<` or the like, and stop if it leads to an untraced branch."""
+        expected = self._expected[len(self.answers) : len(self.answers) + 1]
+        is_new = not self.is_over and expected and answer not in expected
+        if is_new and not call_site.is_only_a_check():  # A check may go on, and show a limit.
+            raise Stopped
+        self.note(int(answer))
 
     def tracked(self, value: Any) -> Any:
         """Return an integer or a shape with `_Size`s, and any other value as it is."""
@@ -112,7 +126,7 @@ def _ordering(name: str) -> Callable[[_Size, Any], Any]:
     def compare(size: _Size, other: Any) -> Any:
         answer = getattr(operator, name)(_plain(size), _plain(other))
         if isinstance(other, Real):
-            size.scout.note(int(answer))
+            size.scout.note_ordering(bool(answer))
         return answer
 
     return compare

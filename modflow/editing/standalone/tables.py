@@ -19,6 +19,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from modflow.tracing import nested, ops, torch_compat
@@ -36,6 +37,7 @@ class Tables:
     def __init__(self, without_values: Callable[[Tensor], Tensor]) -> None:
         self._without_values = without_values
         self._alive = weakref.WeakValueDictionary[int, Tensor]()  # by id
+        self._storages = weakref.WeakSet[Any]()  # A `Parameter` made of a table keeps only this.
         # The log must not keep a table alive, so it holds a twin of each: another `meta` tensor.
         self._twins: dict[int, Tensor] = {}  # by the table's id
         self._log: list[tuple[Callable[..., Any], Any, list[Tensor]]] = []
@@ -49,12 +51,14 @@ class Tables:
         if any(x.is_meta and id(x) not in self._alive for x in used):
             for at in signature.written:
                 self._alive.pop(id(operands[at]), None)  # It is no longer a table.
+                self._storages.discard(torch_compat.storage_of(operands[at]))
             return
         made = [x for x in nested.tensors_in(result, objects=False) if x.is_meta]
         if made or any(operands[at].is_meta for at in signature.written):
             arguments = nested.replace((call.args, call.keywords), self._to_log)
             for table in (x for x in made if id(x) not in self._alive):
-                self._alive[id(table)], self._twins[id(table)] = table, table.detach()
+                self._alive[id(table)], self._twins[id(table)] = table, torch.empty_like(table)
+                self._storages.add(torch_compat.storage_of(table))
             self._log.append((call.func, arguments, [self._twins[id(x)] for x in made]))
 
     def _to_log(self, tensor: Tensor) -> Tensor:
@@ -64,9 +68,9 @@ class Tables:
 
     def has_leaked(self) -> bool:
         """Tell whether a table has outlived the run."""
-        if self._alive:
+        if self._storages:
             gc.collect()
-        return bool(self._alive)
+        return bool(self._storages)
 
     def repair(self) -> bool:
         """Compute the tables that have outlived the run, and tell whether that was possible."""
@@ -81,4 +85,4 @@ class Tables:
         for table, values in tables:
             if values is not None and (values.shape, values.dtype) == (table.shape, table.dtype):
                 torch_compat.swap_contents(table, values.detach())
-        return not any(table.is_meta for table, _ in tables)
+        return not self.has_leaked()
