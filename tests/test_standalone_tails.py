@@ -189,6 +189,22 @@ BANDS = {  # conditions that hold for the length 45, and for none of 1, 5, 6, 7,
     "a ratio": lambda x: 4 < x.size(1) / 10 < 5,
     "len": lambda x: 26 <= len(x[0]) < 64,
     "some bits": lambda x: x.size(1) & 63 == 45,
+    "a product with a float": lambda x: 20 < x.size(1) * 0.5 < 25,
+    "a ratio to a float": lambda x: 4 < x.size(1) / 10.0 < 5,
+    "a remainder by a float": lambda x: x.size(1) % 64.0 == 45,
+    "a root": lambda x: 6.5 < x.size(1) ** 0.5 < 7,
+    "other bits": lambda x: x.size(1) ^ 45 == 0,
+    "a count of bits": lambda x: x.size(1).bit_length() == 6,
+    "a distance to an array": lambda x: abs(x.size(1) - np.array([45, 47])).min() == 0,
+    "an order with an array": lambda x: (x.size(1) > np.array([40, 50])).sum() == 1,
+    "a NumPy operator": lambda x: np.mod(x.size(1), 64) == 45,
+    "a NumPy function": lambda x: np.searchsorted([40, 50], x.size(1)) == 1,
+    "a NumPy array": lambda x: (np.array(x.shape[1:]) == [45, 4]).all(),
+    "a comparison with an array": lambda x: (np.array([45, 47]) == x.size(1)).any(),
+    "a comparison with an array, reversed": lambda x: (x.size(1) == np.array([45, 47])).any(),
+    "a NumPy scalar": lambda x: np.int64(40) < x.size(1) < np.int64(50),
+    "a key of text": lambda x: str(x.size(1)) in {"45": None},
+    "a formatted key": lambda x: f"{x.size(1):d}x{x.size(2):d}" in {"45x4": None},
     "a range on one branch": lambda x: x.isfinite().all() and 26 <= x.size(1) < 64,
 }
 
@@ -247,6 +263,14 @@ def test_a_check_of_a_size_does_not_make_a_tail_ask_for_the_input(holds):
         return x + 1
 
     assert arguments_of(standalone(scaled_by_length(checking), "c", "b")) == ["b"]
+
+
+def test_a_logged_size_does_not_make_a_tail_ask_for_the_input():
+    def logging_length(x):
+        print(f"The length is {x.size(1)}.", x.size(1))
+        return x.size(1) * x + (x.size(1) > torch.arange(4, device=x.device))
+
+    assert arguments_of(standalone(scaled_by_length(logging_length), "c", "b")) == ["b"]
 
 
 def test_a_branch_after_the_cut_does_not_make_a_tail_ask_for_the_input():

@@ -10,8 +10,9 @@ comes out. `26 <= n` is false in the trace and true at 96, so the search ends an
 `x`. It ends at the comparison itself, since `if n > self.max_len` may go on to change state.
 
 A scout gives no samples, because its sizes are of a subclass of `int`, for which the model might
-act differently. A size that becomes a plain number, as in `int(n)`, counts as a branch too. But
-some uses do not tell the scout, such as NumPy's, `str(n)`, `range(n)` and `0.5 * n`.
+act differently. A size that becomes a plain number or text, as in `int(n)`, `n * 0.5` or `str(n)`,
+counts as a branch too. But C code may read an `int` without calling any of its methods, so the
+scout misses `range(n)`, `table[n]` for a list, and `0.5 * n`.
 """
 
 from __future__ import annotations
@@ -96,6 +97,8 @@ class _Size(int):
             self.scout.note(_plain(self) - _plain(other))
         elif isinstance(other, Real):
             self.scout.note(0 if _plain(self) == other else 1 if other < _plain(self) else -1)
+        else:
+            _lose_track(self, other)
         return _plain(self) == (_plain(other))
 
     def __ne__(self, other: object) -> Any:
@@ -122,48 +125,75 @@ def _plain(value: Any) -> Any:
     return int.__index__(value) if type(value) is _Size else value
 
 
+def _lose_track(size: _Size, *operands: Any) -> None:
+    """Note a use whose result cannot be followed, by taking the size itself for the answer.
+
+    A use with a tensor is only an op, and the scout follows the sizes of its result.
+    """
+    if not any(isinstance(each, Tensor) for each in operands):
+        size.scout.note(_plain(size))
+
+
 def _ordering(name: str) -> Callable[[_Size, Any], Any]:
     def compare(size: _Size, other: Any) -> Any:
         answer = getattr(operator, name)(_plain(size), _plain(other))
         if isinstance(other, Real):
             size.scout.note_ordering(bool(answer))
+        else:
+            _lose_track(size, other)
         return answer
 
     return compare
 
 
 def _remainder(name: str) -> Callable[[_Size, Any], Any]:
-    """A remainder rises and falls, so unless it is zero, the size itself counts as the answer."""
+    """A remainder rises and falls, so it cannot be followed unless it is zero."""
 
     def divide(size: _Size, other: Any) -> Any:
-        rest = getattr(int, name)(size, other)
-        if rest is not NotImplemented:
-            size.scout.note(0 if rest == 0 else _plain(size))
+        if (rest := getattr(int, name)(size, other)) == 0:
+            size.scout.note(0)
+        else:
+            _lose_track(size, other)
         return rest
 
     return divide
 
 
 def _conversion(name: str) -> Callable[..., Any]:
-    """The uses of the result cannot be seen, so the size itself counts as the answer."""
-
     def convert(size: _Size, *other: Any) -> Any:
-        if (result := getattr(int, name)(size, *other)) is not NotImplemented:
-            size.scout.note(_plain(size))
-        return result
+        _lose_track(size, *other)
+        return getattr(int, name)(size, *other)
 
     return convert
 
 
+def _text(name: str) -> Callable[..., str]:
+    def write(size: _Size, *spec: str) -> str:
+        if not (size.scout.is_over or call_site.is_only_a_message()):
+            _lose_track(size)
+        return str(getattr(_plain(size), name)(*spec))
+
+    return write
+
+
 def _arithmetic(name: str) -> Callable[..., Any]:
-    return lambda size, *other: size.scout.tracked(getattr(int, name)(size, *other))
+    def compute(size: _Size, *other: Any) -> Any:
+        if (result := getattr(int, name)(size, *other)) is NotImplemented:
+            _lose_track(size, *other)  # The other operand, such as a float, takes over.
+        return size.scout.tracked(result)
+
+    return compute
 
 
 for _make, _names in (
     (_ordering, "lt le gt ge"),
     (_remainder, "mod rmod and rand divmod"),
-    (_conversion, "int float truediv rtruediv pow ceil floor round"),
-    (_arithmetic, "neg add radd sub rsub mul rmul floordiv rfloordiv lshift rshift"),
+    (_conversion, "int float truediv rtruediv pow rpow rdivmod ceil floor round trunc"),
+    (_conversion, "or ror xor rxor rlshift rrshift"),
+    (_text, "repr format"),
+    (_arithmetic, "pos neg invert add radd sub rsub mul rmul floordiv rfloordiv lshift rshift"),
 ):
     for _name in _names.split():
         setattr(_Size, f"__{_name}__", _make(f"__{_name}__"))
+for _name in ("bit_length", "bit_count"):
+    setattr(_Size, _name, _conversion(_name))
