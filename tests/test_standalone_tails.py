@@ -192,6 +192,10 @@ BANDS = {  # conditions that hold for the length 45, and for none of 1, 5, 6, 7,
     "a product with a float": lambda x: 20 < x.size(1) * 0.5 < 25,
     "a ratio to a float": lambda x: 4 < x.size(1) / 10.0 < 5,
     "a remainder by a float": lambda x: x.size(1) % 64.0 == 45,
+    "a remainder by hand": lambda x: 40 < x.size(1) - x.size(1) // 64 * 64 < 48,
+    "a square": lambda x: (x.size(1) - 45) * (x.size(1) - 45) < 9,
+    "two rounded sizes": lambda x: x.size(1) // 45 * 45 >= x.size(1),
+    "a stride": lambda x: 160 < x.stride(0) < 200,
     "a root": lambda x: 6.5 < x.size(1) ** 0.5 < 7,
     "other bits": lambda x: x.size(1) ^ 45 == 0,
     "a count of bits": lambda x: x.size(1).bit_length() == 6,
@@ -251,6 +255,8 @@ def test_a_tail_asserts_a_branch_that_only_a_narrow_band_takes_before_the_cut():
 CHECKS = {  # of sizes, which are no branch among the inputs that the model takes
     "a multiple": lambda x: x.size(1) % 2 == 0,
     "the width": lambda x: x.shape[-1] == 4 and x.size(-1) % 3 == 1,
+    "a size and a table's": lambda x: x.size(1) <= torch.ones(600).size(0),
+    "a product of sizes": lambda x: x.size(0) * x.size(1) == x.flatten(0, 1).size(0),
     "two equal sizes": lambda x: x.shape == (x + 1).shape,
 }
 
@@ -337,7 +343,29 @@ def test_a_cache_keeps_no_table_without_values(bucket):
         assert_close(sinusoids(length), sinusoids.__wrapped__(length))
 
 
+def from_a_reused_array():
+    array = np.ones(4)
+    table = torch.tensor(array)
+    array *= 2
+    return table
+
+
+@pytest.mark.parametrize("make", [from_a_reused_array, lambda: torch.ones(4, requires_grad=True)])
+def test_a_repaired_table_is_as_the_model_would_make_it(make, hidden):
+    def masking(x):
+        if 1.0 * x.size(1) > 99:  # A scout does not see this comparison.
+            hidden().append(make())
+        return x + 1
+
+    standalone(scaled_by_length(masking), "c", "b")
+    assert_close(hidden()[0], make())
+    assert hidden()[0].requires_grad == make().requires_grad
+
+
 UNREPAIRABLE = {
+    "a write from one that is too large": lambda: torch.zeros(4).add_(
+        torch.ones(1).expand(2**15, 2**15)[0, :4]
+    ),
     "too large": lambda: torch.ones(2**15, 2**15),
     "a parameter": lambda: nn.Parameter(torch.ones(2, 2)),
 }
@@ -414,6 +442,73 @@ def test_a_helper_object_outside_the_model_is_put_back(meter, monkeypatch):
     before = meter().seen
     traced.extract("c", "b", standalone=True)
     assert meter().seen == before > 0
+
+
+NOTED = []
+
+
+class Notebook:
+    def add(self, x):
+        NOTED.append(x)
+
+
+class Noting(nn.Module):
+    def forward(self, x):
+        self.note(x)
+        return x + 1
+
+
+class NotingInAMethod(Noting):
+    def note(self, x):
+        NOTED.append(x)
+
+
+class NotingInAStaticMethod(Noting):
+    @staticmethod
+    def note(x):
+        NOTED.append(x)
+
+
+class NotingInAProperty(Noting):
+    @property
+    def note(self):
+        return NOTED.append
+
+
+class NotingInAHelper(Noting):
+    notebook = Notebook()
+
+    def note(self, x):
+        self.notebook.add(x)
+
+
+@pytest.mark.parametrize("layer", Noting.__subclasses__())
+def test_a_list_that_a_method_fills_is_put_back(layer):
+    traced = modflow.trace(large(lambda m, x: m.c(m.b(m.k(x)) * x.size(1)), k=layer()), TOKENS)
+    NOTED.clear()
+    traced.extract("c", "b", standalone=True)
+    assert NOTED == []
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "from .. import state; items = state.items",
+        "from ..state import items",
+        "from package_of_a_test import state; items = state.items",
+    ],
+)
+def test_a_list_that_a_local_import_leads_to_is_put_back(statement, monkeypatch):
+    package, state = map(types.ModuleType, ("package_of_a_test", "package_of_a_test.state"))
+    package.state, state.items = state, []
+    for module in (package, state):
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    space = {"__package__": "package_of_a_test.layers"}
+    exec(f"def noting(x): {statement}; items.append(x); return x + 1", space)
+    traced = modflow.trace(scaled_by_length(space["noting"]), TOKENS)
+    state.items.clear()
+    traced.extract("c", "b", standalone=True)
+    assert state.items == []
 
 
 def test_a_tensor_that_a_hook_writes_to_is_put_back():

@@ -4,9 +4,9 @@
     model.layer1.register_forward_hook(lambda module, args, y: features.append(y))
 
 Here `features` is a store. So is a global dict, a queue or a class that `forward` writes to, itself
-or through a helper function. Stores are found by the names in the code, so some are never written
-to. `sparing_stores` hides modflow's own runs from them, and `parts/cleanup.py` takes absent tensors
-out of them.
+or through a helper function or method. Stores are found by the names in the code, so some are never
+written to. `sparing_stores` hides modflow's own runs from them, and `parts/cleanup.py` takes out
+the tensors without values that a part's skipped code has left there.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import filterfalse
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -42,8 +43,9 @@ def outside_stores(reach: Reach) -> list[Any]:
     starts = [*reach.outside_functions, *reach.outside, *reach.uncopied]
     for cls in {cls for module in reach.modules for cls in type(module).__mro__}:
         if not is_library(cls):
-            methods = (each for name, each in vars(cls).items() if name != "__init__")
-            starts += [cls, *(filter(_is_function, methods) if "forward" in vars(cls) else ())]
+            starts.append(cls)
+            # An installed base class without a `forward` has many methods, for loading and saving.
+            starts += (x for x in _methods(cls) if "forward" in vars(cls) or not is_installed(x))
     found = {id(each): each for each in (*reach.outside, *stores_behind(starts))}
     return [each for each in found.values() if not isinstance(each, nn.Module)]
 
@@ -106,6 +108,23 @@ def stores_behind(starts: Iterable[Any]) -> Iterator[Any]:
             held = vars(value) if isinstance(value, type) else attributes(value)
             values = (x for name, x in held.items() if name[:2] != "__")
             pending += filter(_is_data if isinstance(value, type) else _is_container, values)
+            for cls in filterfalse(is_library, _class_of(value).__mro__):
+                pending += filterfalse(is_installed, _methods(cls))
+
+
+def _class_of(value: Any) -> type:
+    return value if isinstance(value, type) else type(value)
+
+
+def _methods(cls: type) -> list[types.FunctionType]:
+    """Return the functions of a class's own methods and properties, apart from `__init__`."""
+    found: list[Any] = []
+    for name, member in vars(cls).items():
+        if type(member) is property:
+            found += member.fget, member.fset
+        elif name != "__init__":
+            found.append(member.__func__ if type(member) in (staticmethod, classmethod) else member)
+    return list(filter(_is_function, found))
 
 
 def _held_by_cache(function: Any) -> list[Any]:
@@ -124,16 +143,29 @@ def _named_by(function: types.FunctionType) -> list[Any]:
     code, space = function.__code__, function.__globals__
     named = [space[name] for name in names_used(code, "LOAD_GLOBAL") & space.keys()]
     named += function.__defaults__ or ()
-    for name in names_used(code, "IMPORT_NAME"):  # It may be a relative import.
-        named += filter(None, map(sys.modules.get, (name, f"{space.get('__package__')}.{name}")))
+    named += _imported_by(function)
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The cell is empty.
             named.append(cell.cell_contents)
-    for module in [x for x in named if type(x) is types.ModuleType and not is_library(x)]:
-        named += (vars(module)[name] for name in code.co_names if name in vars(module))
-        if not names_used(code, "STORE_ATTR").isdisjoint(vars(module)):
-            named.append(vars(module))
+    searched = set()
+    for module in named:  # This list grows, so `package.state.items` is followed to its end.
+        if type(module) is types.ModuleType and module not in searched and not is_library(module):
+            searched.add(module)
+            named += (vars(module)[name] for name in code.co_names if name in vars(module))
+            if not names_used(code, "STORE_ATTR").isdisjoint(vars(module)):
+                named.append(vars(module))
     return [each for each in named if not _is_an_installed_function(each)]
+
+
+def _imported_by(function: types.FunctionType) -> list[Any]:
+    """Return the loaded modules that a function's own imports may mean, with any number of dots."""
+    package = (function.__globals__.get("__package__") or "").split(".")
+    names = (
+        ".".join(filter(None, (*package[:depth], name)))
+        for name in names_used(function.__code__, "IMPORT_NAME")
+        for depth in range(len(package) + 1)
+    )
+    return list(filter(None, map(sys.modules.get, names)))
 
 
 def _is_an_installed_function(value: Any) -> bool:
@@ -162,16 +194,14 @@ def _is_function(value: Any) -> bool:
 
 
 def is_installed(function: types.FunctionType) -> bool:
+    """Tell whether a function belongs to an installed package or to the standard library."""
     package = package_of(function.__module__)
     return function.__code__.co_filename.startswith(_INSTALLED) or _is_library_name(package)
 
 
 def is_library(value: Any) -> bool:
     """Tell whether a class, a Python module or an object is torch's or the standard library's."""
-    if isinstance(value, types.ModuleType):
-        name = value.__name__
-    else:
-        name = (value if isinstance(value, type) else type(value)).__module__
+    name = value.__name__ if isinstance(value, types.ModuleType) else _class_of(value).__module__
     return _is_library_name(package_of(name))
 
 

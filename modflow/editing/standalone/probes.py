@@ -64,7 +64,7 @@ _LEAK_WARNING = (
 
 Samples = dict[fx.Node, list[Any]]  # a node's value in each probe; a tensor has only its shape
 Argument = tuple[fx.Node, fx.Node]  # a node, and a node among its arguments
-Answers = dict[bool, list[int]]  # of the scouts at one size, by what `if tensor:` has got
+Answers = dict[bool, list[Any]]  # of the scouts at one size, by what `if tensor:` has got
 Run = TypeVar("Run", bound=MetaRun)
 
 

@@ -12,13 +12,14 @@ comes out. `26 <= n` is false in the trace and true at 96, so the search ends an
 A scout gives no samples, because its sizes are of a subclass of `int`, for which the model might
 act differently. A size that becomes a plain number or text, as in `int(n)`, `n * 0.5` or `str(n)`,
 counts as a branch too. But C code may read an `int` without calling any of its methods, so the
-scout misses `range(n)`, `table[n]` for a list, and `0.5 * n`.
+scout misses uses such as `range(n)`, `math.log2(n)` and `0.5 * n`.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -34,19 +35,20 @@ class Scout(MetaRun):
     """A run on `meta` that records what the code before the cut asks about sizes.
 
     Args:
+        branch: What `if tensor:` gets.
         expected: The `answers` of a scout at the traced size, if there has been one.
 
     Attributes:
-        answers: A number for each question. If two scouts agree on all of them, the sizes between
-            theirs give the same answers too.
+        answers: An entry for each use of a size. Each is chosen so that if two scouts agree on it,
+            the sizes between theirs take the same branch too.
         is_over: Whether the cut has been passed. A size then acts as any `int` does.
     """
 
     def __init__(
-        self, answer: bool, device: torch.device, max_work: int, expected: Sequence[int]
+        self, branch: bool, device: torch.device, max_work: int, expected: Sequence[Any]
     ) -> None:
-        super().__init__(answer, device, max_work)
-        self.answers, self.is_over, self._expected = list[int](), False, expected
+        super().__init__(branch, device, max_work)
+        self.answers, self.is_over, self._expected = list[Any](), False, expected
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -57,14 +59,14 @@ class Scout(MetaRun):
     def pass_the_cut(self) -> None:
         self.is_over = True
 
-    def note(self, answer: int) -> None:
+    def note(self, answer: Any) -> None:
         if not self.is_over:
             self.answers.append(answer)
 
     def note_ordering(self, answer: bool) -> None:
         """Note the answer to a `<` or the like, and stop if it leads to an untraced branch."""
-        expected = self._expected[len(self.answers) : len(self.answers) + 1]
-        is_new = not self.is_over and expected and answer not in expected
+        at = len(self.answers)
+        is_new = not self.is_over and at < len(self._expected) and answer != self._expected[at]
         if is_new and not call_site.is_only_a_check():  # A check may go on, and show a limit.
             raise Stopped
         self.note(int(answer))
@@ -80,22 +82,29 @@ class Scout(MetaRun):
 
     def _carry_out(self, op: ops.Op, call: Any, tensors: list[Tensor]) -> Any:
         result = super()._carry_out(op, call, tensors)
-        if op.name == "len":  # Python makes a plain `int` of this.
+        if op.name in ("len", "stride") and not call_site.is_in_torch_internals():
+            # Python makes a plain `int` of a length, and a stride is a product of sizes.
             self.note(result)
         is_tracked = op.kind is ops.Kind.SIZE and not call_site.is_in_torch_internals()
         return self.tracked(result) if is_tracked else result
 
 
 class _Size(int):
-    """An `int` that reports to a scout. So do its sums, differences, products and quotients."""
+    """An `int` that reports to a scout. So do its sums, differences, products and quotients.
+
+    Attributes:
+        is_mixed: Whether it was computed from two sizes. It may then both rise and fall as the
+            input grows, as `n - n // 64 * 64` does, so a comparison says nothing of other sizes.
+    """
 
     scout: Scout
+    is_mixed = False
 
     def __eq__(self, other: object) -> Any:
         """Note on which side of a constant this is, since it may equal it between two scouts."""
         if type(other) is _Size:  # Both may vary, so only a constant difference rules that out.
             self.scout.note(_plain(self) - _plain(other))
-        elif isinstance(other, Real):
+        elif isinstance(other, Real) and not self.is_mixed:
             self.scout.note(0 if _plain(self) == other else 1 if other < _plain(self) else -1)
         else:
             _lose_track(self, other)
@@ -121,6 +130,20 @@ class _Size(int):
         return int, (_plain(self),)
 
 
+@dataclass(eq=False)
+class _Sides:
+    """Two compared sizes. They cross at most once if one of them, or their gap, is fixed."""
+
+    left: int
+    right: int
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Sides):
+            return False
+        left, right = self.left - other.left, self.right - other.right
+        return 0 in (left, right, left - right)
+
+
 def _plain(value: Any) -> Any:
     return int.__index__(value) if type(value) is _Size else value
 
@@ -128,6 +151,7 @@ def _plain(value: Any) -> Any:
 def _lose_track(size: _Size, *operands: Any) -> None:
     """Note a use whose result cannot be followed, by taking the size itself for the answer.
 
+    If the size varies, two scouts then disagree, and the tail takes the input.
     A use with a tensor is only an op, and the scout follows the sizes of its result.
     """
     if not any(isinstance(each, Tensor) for each in operands):
@@ -139,15 +163,22 @@ def _ordering(name: str) -> Callable[[_Size, Any], Any]:
         answer = getattr(operator, name)(_plain(size), _plain(other))
         if isinstance(other, Real):
             size.scout.note_ordering(bool(answer))
-        else:
+        if size.is_mixed or not isinstance(other, Real):
             _lose_track(size, other)
+        if type(other) is _Size:
+            size.scout.note(_Sides(_plain(size), _plain(other)))
+            if other.is_mixed:
+                _lose_track(other)
         return answer
 
     return compare
 
 
 def _remainder(name: str) -> Callable[[_Size, Any], Any]:
-    """A remainder rises and falls, so it cannot be followed unless it is zero."""
+    """A remainder, such as `n % 8` or `n & 7`, rises and falls, so it cannot be followed.
+
+    Zero is the exception. Odd sizes are probed too, so if it stays zero, the model rejects them.
+    """
 
     def divide(size: _Size, other: Any) -> Any:
         if (rest := getattr(int, name)(size, other)) == 0:
@@ -180,7 +211,9 @@ def _arithmetic(name: str) -> Callable[..., Any]:
     def compute(size: _Size, *other: Any) -> Any:
         if (result := getattr(int, name)(size, *other)) is NotImplemented:
             _lose_track(size, *other)  # The other operand, such as a float, takes over.
-        return size.scout.tracked(result)
+        if type(result := size.scout.tracked(result)) is _Size:
+            result.is_mixed = size.is_mixed or _Size in map(type, other)
+        return result
 
     return compute
 

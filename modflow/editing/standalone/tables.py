@@ -5,9 +5,10 @@
         return torch.arange(n)      # on `meta` in a probe
 
 modflow cannot put such a cache back, and the model's next real call would get the `meta` tensor.
-A *table* is a tensor whose values depend on no input and no weight. The ops that make tables are
-logged, and if a table outlives the run, they are repeated for real. The values are swapped into
-the same tensor object, as in `tracing/runners/leaks.py`, which needs the graph of a whole trace.
+In this file a *table* is a constant tensor: its values depend on no input and no weight. The ops
+that make tables are logged, and if a table outlives the run, they are repeated for real. The values
+are swapped into the same tensor object, as in `tracing/runners/leaks.py`, which needs the graph of
+a whole trace.
 """
 
 from __future__ import annotations
@@ -15,10 +16,10 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,9 +39,9 @@ class Tables:
         self._without_values = without_values
         self._alive = weakref.WeakValueDictionary[int, Tensor]()  # by id
         self._storages = weakref.WeakSet[Any]()  # A `Parameter` made of a table keeps only this.
-        # The log must not keep a table alive, so it holds a twin of each: another `meta` tensor.
-        self._twins: dict[int, Tensor] = {}  # by the table's id
-        self._log: list[tuple[Callable[..., Any], Any, list[Tensor]]] = []
+        # The log must not keep a table alive, so another `meta` tensor stands in for each.
+        self._stand_ins: dict[int, Tensor] = {}  # by the table's id
+        self._log: list[tuple[Callable[..., Any], Any, list[Tensor], bool]] = []
 
     def note(self, op: ops.Op, call: partial[Any], result: Any) -> None:
         """Log an op that has run, if it has read only tables and real tensors."""
@@ -55,16 +56,20 @@ class Tables:
             return
         made = [x for x in nested.tensors_in(result, objects=False) if x.is_meta]
         if made or any(operands[at].is_meta for at in signature.written):
-            arguments = nested.replace((call.args, call.keywords), self._to_log)
+            # The model may change an array or a real tensor before the op is repeated.
+            args = tuple(map(_copy_if_array, call.args))
+            kwargs = {name: _copy_if_array(x) for name, x in call.keywords.items()}
+            arguments = nested.replace((args, kwargs), self._to_log)
             for table in (x for x in made if id(x) not in self._alive):
-                self._alive[id(table)], self._twins[id(table)] = table, torch.empty_like(table)
+                self._alive[id(table)], self._stand_ins[id(table)] = table, torch.empty_like(table)
                 self._storages.add(torch_compat.storage_of(table))
-            self._log.append((call.func, arguments, [self._twins[id(x)] for x in made]))
+            stand_ins = [self._stand_ins[id(x)] for x in made]
+            self._log.append((call.func, arguments, stand_ins, bool(signature.written)))
 
     def _to_log(self, tensor: Tensor) -> Tensor:
         if id(tensor) in self._alive:
-            return self._twins[id(tensor)]
-        return self._without_values(tensor) if tensor.is_meta else tensor
+            return self._stand_ins[id(tensor)]
+        return self._without_values(tensor) if tensor.is_meta else tensor.detach().clone()
 
     def has_leaked(self) -> bool:
         """Tell whether a table has outlived the run."""
@@ -74,15 +79,24 @@ class Tables:
 
     def repair(self) -> bool:
         """Compute the tables that have outlived the run, and tell whether that was possible."""
-        real: dict[int, Tensor] = {}  # by the twin's id
-        for function, arguments, twins in self._log:
-            with suppress(Exception):  # An operand is missing, or the table is too large.
+        real: dict[int, Tensor] = {}  # by the stand-in's id
+        for function, arguments, stand_ins, writes in self._log:
+            try:
                 args, kwargs = nested.replace(arguments, lambda x: real[id(x)] if x.is_meta else x)
-                if all(twin.numel() <= _MAX_ELEMENTS for twin in twins):
-                    made = nested.tensors_in(function(*args, **kwargs), objects=False)
-                    real.update(zip(map(id, twins), made, strict=False))
-        tables = [(x, real.get(id(self._twins[key]))) for key, x in self._alive.items()]
+                if any(stand_in.numel() > _MAX_ELEMENTS for stand_in in stand_ins):
+                    raise MemoryError
+                made = nested.tensors_in(function(*args, **kwargs), objects=False)
+                real.update(zip(map(id, stand_ins), made, strict=False))
+            except Exception:  # An operand is missing, or the table is too large.
+                if writes:  # Any earlier table may be a view of the one that now lacks this write.
+                    real.clear()
+        tables = [(x, real.get(id(self._stand_ins[key]))) for key, x in self._alive.items()]
         for table, values in tables:
             if values is not None and (values.shape, values.dtype) == (table.shape, table.dtype):
-                torch_compat.swap_contents(table, values.detach())
+                needs_grad = table.requires_grad
+                torch_compat.swap_contents(table, values.detach().requires_grad_(needs_grad))
         return not self.has_leaked()
+
+
+def _copy_if_array(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray) else value
