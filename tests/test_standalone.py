@@ -219,6 +219,58 @@ def test_a_refusal_names_the_module_around_the_line():
     assert standalone(model, "0")(torch.ones(1, 9, 4)).shape == (9, 1, 4)
 
 
+def test_a_seed_is_noticed_even_if_torch_has_it_already():
+    def body(m, x):
+        torch.manual_seed(42)
+        return m.c(m.b(x) + torch.randn_like(x))
+
+    model = large(body)
+    torch.manual_seed(42)
+    with pytest.raises(ModflowError, match="sets torch's random state"):
+        standalone(model)
+
+
+def test_a_helper_that_seeds_torch_is_called_whole():
+    model, x = between(lambda m, y: with_fixed_noise(y)), torch.randn(3, 9, 4)
+    assert_close(standalone(model)(x), model(x))
+
+
+def with_fixed_noise(y):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(3)
+        return y + torch.randn_like(y)
+
+
+def test_a_call_with_other_parameters_is_refused_even_if_they_are_equal_now():
+    model = between(lambda m, y: torch.func.functional_call(m.a, {"bias": m.a.bias + 0}, (y,)))
+    with pytest.raises(ModflowError, match="calls a with other parameters"):
+        standalone(model)
+
+
+def test_a_cast_to_bool_is_no_branch():
+    model, x = between(lambda m, y: y * y.relu().bool()), torch.randn(3, 9, 4)
+    assert_close(standalone(model)(x), model(x))
+
+
+def test_a_gradient_hook_that_a_copy_lacks_causes_a_warning():
+    model = between(lambda m, y: y)
+    model.c.weight.register_hook(torch.zeros_like)
+    standalone(model, "b")
+    with pytest.warns(UserWarning, match=r"c\.weight.* lack the gradient hooks"):
+        standalone(model, "c")
+
+
+def test_a_module_that_a_hook_calls_keeps_its_buffers():
+    model, norm = between(lambda m, y: y), nn.BatchNorm1d(4)
+
+    def observe(module, args, y):
+        norm(y.flatten(0, 1))
+
+    model.a.register_forward_hook(observe)
+    standalone(model)
+    assert_close(norm.state_dict(), nn.BatchNorm1d(4).state_dict())
+
+
 def test_a_weightless_model_is_refused():
     with pytest.raises(ModflowError, match="on the meta device"):
         modflow.trace(between(lambda m, y: y).to("meta"), TOKENS).extract("c", standalone=True)

@@ -525,7 +525,10 @@ def test_a_tensor_that_a_hook_writes_to_is_put_back():
 def test_a_global_hook_may_expect_tensors():
     model, x, shapes = scaled_by_length(lambda x: x + 1), torch.randn(2, 9, 4), []
     with register_module_forward_hook(lambda module, args, y: shapes.append(y.shape)):
-        tail = standalone(model, "c", "b")
+        traced = modflow.trace(model, TOKENS)
+        before = list(shapes)
+        tail = traced.extract("c", "b", standalone=True)
+    assert shapes == before
     assert_close(tail(hooked(model, "b", (x,))), model(x))
 
 

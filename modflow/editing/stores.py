@@ -27,6 +27,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from modflow.editing.reach import CACHED_FUNCTION, Reach, names_used
+from modflow.tracing import torch_compat
+from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.prepare import WriteGuard
 from modflow.tracing.modules.snapshot import Snapshot
 from modflow.tracing.nested import LITERALS, attributes
@@ -55,12 +57,20 @@ def sparing_stores(model: nn.Module, work: Callable[[], T]) -> T:
 
     def spared(log: UndoLog) -> T:
         snapshot, reach = Snapshot(log), Reach(model)
-        for store in with_entries(outside_stores(reach)):
+        of_hooks = stores_behind(torch_compat.global_forward_hooks())
+        for store in with_entries([*outside_stores(reach), *of_hooks]):
             snapshot.keep(vars(store) if isinstance(store, threading.local) else store, depth=1)
             if isinstance(store, type):
                 log.add(partial(reset_class, store, dict(vars(store))))
         shared = (value for key, value in reach.found.items() if key not in reach.to_copy)
-        if not (tensors := {id(each) for each in shared if type(each) is Tensor}):
+        tensors = {id(each) for each in shared if type(each) is Tensor}
+        # A copy shares the weights of a module that a hook calls, and no dry run restores those.
+        inside = set(map(id, walk(model)))
+        for module in (each for each in reach.modules if id(each) not in inside):
+            tensors.update(id(each) for _, each in torch_compat.parameters(module))
+            for _, buffer in torch_compat.buffers(module):
+                snapshot.keep_tensor(buffer)
+        if not tensors:
             return work()
         with WriteGuard(snapshot, lambda tensor: id(tensor) in tensors):
             return work()

@@ -26,6 +26,7 @@ number of dimensions. The files, in the order of use:
     plan.py         which modules to open, and which helper functions to keep whole
     recorder.py     runs the model, and intercepts what the opened code calls
     recording.py    finds the node of each value in that run
+    tampering.py    notices what that code changes without an op, such as torch's seed
     results.py      ties what a call returns to its node
     arguments.py    does the same for the arguments that a call changes
     numbers.py      the sizes that turn arithmetic into nodes, and branches into assertions

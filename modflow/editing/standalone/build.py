@@ -32,6 +32,7 @@ from modflow.editing.standalone.samples import (
 from modflow.editing.stores import outside_stores, sparing_stores
 from modflow.errors import ModflowError
 from modflow.record import Record
+from modflow.tracing import torch_compat
 from modflow.tracing.attempts import Outcome
 from modflow.tracing.dependencies import enclosing
 from modflow.tracing.facts import InputFacts, facts_of
@@ -147,6 +148,14 @@ class _Builder:
             warnings.warn(
                 f"fx cannot use some of the model's names, so this part has {some(renamed)} in "
                 "their place. Rename those keys before you load a checkpoint of the model.",
+                stacklevel=2,
+            )
+        weights = nn.Module.named_parameters(self._model)
+        hooked = {path for path, x in weights if any(torch_compat.gradient_hooks(x).values())}
+        if hooked := hooked & module.state_dict().keys():
+            warnings.warn(
+                f"The part's copies of {some(sorted(hooked))} lack the gradient hooks that the "
+                "model has on them. To get the model's gradients, register those hooks again.",
                 stacklevel=2,
             )
         return module

@@ -162,8 +162,7 @@ class Probes:
                 if is_fixed:  # Its size may equal that of some channels by chance.
                     can_vary(alone, (2 * group.size, group.size // 2))
                 else:
-                    probe(alone, 2 * group.size)
-                    probe(alone, largest)
+                    self._probe_apart(module, alone, largest)
         if len(fixed) > _MAX_FIXED:
             raise Stopped
         # A length may be tied to the sides of a square mask, or an image to one of half its size.
@@ -179,6 +178,19 @@ class Probes:
                     varying.append(set(sizes))
         for size in _JOINT_SIZES if len(growing) > 1 else ():
             probe(Dimension(growing), size)
+
+    def _probe_apart(self, module: fx.GraphModule, dimension: Dimension, largest: int) -> None:
+        """Let one of several equal dimensions outgrow the others, as tokens may their mask.
+
+        That may take another branch, which hides no size if it begins with the very next one.
+        """
+        traced, self._traced_answers = self._traced_answers, {}
+        nearest = dimension.size + 1
+        is_taken, answers = self._scout(module, dimension.resized(self._traced, nearest, "meta"))
+        self._traced_answers = answers if is_taken else traced
+        for size in sorted({nearest, 2 * dimension.size, largest}):
+            self._probe_on_meta(module, dimension, size)
+        self._traced_answers = traced
 
     def _find_limits(self, dimension: Dimension, probe: Callable[[int], bool]) -> int:
         """Probe a dimension in both directions, and return the largest size that was taken."""

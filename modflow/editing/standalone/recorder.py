@@ -38,9 +38,9 @@ from modflow.editing.standalone.recording import ON_VALUES, Known, Recording
 from modflow.editing.standalone.rehearsals import Executor
 from modflow.editing.standalone.results import Results
 from modflow.editing.standalone.shared import SharedState
+from modflow.editing.standalone.tampering import Tampering
 from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.inputs.example import entry
-from modflow.tracing.modules import random_state
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.recording import call_site
 from modflow.tracing.recording.limits import EarlyExit
@@ -66,7 +66,7 @@ class Recorder(TorchFunctionMode):
         self._call_counts = Counter[int]()
         self._op_points: list[tuple[list[Point], Counter[str]]] = []  # of each running opened call
         self._at_points: list[tuple[str, Any, int]] = []  # a name, a storage and its writes so far
-        self._drawn, self._class_count = random_state.positions(known.generators), len(plan.classes)
+        self._tampering, self._class_count = Tampering(self.recording), len(plan.classes)
 
     def record(self, arguments: dict[str, Any], positional: int, method: Any, log: UndoLog) -> None:
         """Call the model with its arguments by name, until it has made the last output."""
@@ -173,13 +173,15 @@ class Recorder(TorchFunctionMode):
         if id(module) in plan.opened:
             return self._run_opened(module, number, partial(function, *args, **kwargs))
         recording.held[path] = module
-        self._in_a_module = True
+        is_swapped, self._in_a_module = self._tampering.has_other_parameters(module), True
         try:
             node, result = self._call_whole("call_module", path, function, args, kwargs)
         finally:
             self._in_a_module = False
         result = self._answer(node, None) if result is None else result
         origin = origin_of(node)
+        if is_swapped:
+            origin.problem = f"calls {path} with other parameters than its own"
         origin.is_skipped = (id(module), number) not in plan.needed_calls
         origin.is_kept = not origin.is_skipped  # It may leave something behind for a later call.
         if origin.is_skipped and type(result) in (tuple, list, *DICTS):
@@ -230,8 +232,8 @@ class Recorder(TorchFunctionMode):
                     self.outputs[point.name] = recording.argument(value)
         wanted = sum(not each.is_input for group in self._plan.points.values() for each in group)
         if len(self.outputs) == wanted:
-            self._note_other_randomness()
             with recording.paused():
+                self._tampering.check_random_state()
                 self._shared.finish()
                 self._attributes.finish()
             raise EarlyExit
@@ -287,8 +289,8 @@ class Recorder(TorchFunctionMode):
             function: What to run, or None if the call has run already and has given `made`.
         """
         recording = self.recording
-        self._note_other_randomness()
         with recording.paused():
+            self._tampering.check_random_state()
             fx_args, fx_kwargs = recording.argument(tuple(args)), recording.argument(dict(kwargs))
             self._attributes.note_arguments([*args, *kwargs.values()])
             with self._shared.own_changes():
@@ -319,7 +321,7 @@ class Recorder(TorchFunctionMode):
             made = self._results.track(made, node)
             with self._shared.own_changes():
                 passed.follow_changes(node, changed)
-            self._drawn = random_state.positions(self._known.generators)
+            self._tampering.accept_call(called)
             # torch itself turns gradients off around the `forward` of a custom function.
             is_custom = isinstance(getattr(target, "__self__", None), type)
             is_detached = self._executor.are_gradients_turned_off() and not is_custom
@@ -349,11 +351,6 @@ class Recorder(TorchFunctionMode):
             recording.read_attributes(node, recording.possible_writers[storage])
         return node
 
-    def _note_other_randomness(self) -> None:
-        if (drawn := random_state.positions(self._known.generators)) != self._drawn:
-            self.recording.problem("follows a random draw outside torch", is_kept=True)
-            self._drawn = drawn
-
     # Ops
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -369,11 +366,15 @@ class Recorder(TorchFunctionMode):
             self._plan.inlined.update(x.f_code for x in users_frames() if has_a_module(x))
         if op.kind is ops.Kind.TEXT or op.name == "hash":
             return run()
+        if not (op.is_metadata or self.recording.is_paused):
+            self._tampering.check_seed()
         if self.recording.is_paused:
             result = run()
         else:
             with self.recording.paused():
                 result = self._record_op(op, run, args, kwargs or {})
+        if not op.is_metadata:
+            self._tampering.accept_op()
         points, counts = self._op_points[-1] if self._op_points else ((), Counter())
         if points and not (op.is_metadata or op.is_value_read):
             counts[op.name] += 1
@@ -415,7 +416,7 @@ class Recorder(TorchFunctionMode):
             origin.is_kept |= id(tensors[at]) in self._known.paths
         if op.is_value_read:
             recording.note_value_read(node)
-        if op.name == "bool":
+        if op.name == "bool" and op.is_value_read:  # `x.bool()` has that name too.
             if not _is_always_false(fx_args[0]):
                 recording.decide(node, result, ON_VALUES)
             return result

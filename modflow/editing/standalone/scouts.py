@@ -30,6 +30,8 @@ from modflow.editing.standalone.probe_modes import MetaRun, Stopped
 from modflow.tracing import ops
 from modflow.tracing.recording import call_site
 
+_SUMS = ("__pos__", "__neg__", "__add__", "__radd__", "__sub__", "__rsub__")
+
 
 class Scout(MetaRun):
     """A run on `meta` that records what the code before the cut asks about sizes.
@@ -93,12 +95,13 @@ class _Size(int):
     """An `int` that reports to a scout. So do its sums, differences, products and quotients.
 
     Attributes:
-        is_mixed: Whether it was computed from two sizes. It may then both rise and fall as the
+        is_scaled: Whether it is more than a sum or a difference of sizes and constants.
+        is_mixed: Whether it combines two sizes in such a way. It may then both rise and fall as the
             input grows, as `n - n // 64 * 64` does, so a comparison says nothing of other sizes.
     """
 
     scout: Scout
-    is_mixed = False
+    is_scaled = is_mixed = False
 
     def __eq__(self, other: object) -> Any:
         """Note on which side of a constant this is, since it may equal it between two scouts."""
@@ -212,7 +215,9 @@ def _arithmetic(name: str) -> Callable[..., Any]:
         if (result := getattr(int, name)(size, *other)) is NotImplemented:
             _lose_track(size, *other)  # The other operand, such as a float, takes over.
         if type(result := size.scout.tracked(result)) is _Size:
-            result.is_mixed = size.is_mixed or _Size in map(type, other)
+            sizes = [each for each in (size, *other) if type(each) is _Size]
+            result.is_scaled = name not in _SUMS or any(each.is_scaled for each in sizes)
+            result.is_mixed = size.is_mixed or (len(sizes) > 1 and result.is_scaled)
         return result
 
     return compute

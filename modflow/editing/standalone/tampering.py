@@ -1,0 +1,70 @@
+"""Notice what the opened code changes between two recorded calls, without an op or an assignment.
+
+    torch.manual_seed(0)                                # no op, so no node
+    functional_call(self.fc, {"weight": w}, (x,))       # looks like `self.fc(x)`
+
+A comparison with the model would miss both: it seeds each draw itself, and `w` may equal the weight
+until the model is trained.
+"""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from torch import Tensor, nn
+
+from modflow.editing.standalone.recording import Recording
+from modflow.tracing import torch_compat
+from modflow.tracing.modules import random_state
+from modflow.tracing.modules.layers import walk
+
+_UNUSUAL_SEED = 7_340_926_158  # If a model set the seed that torch has already, nothing would show.
+
+
+class Tampering:
+    """Adds a problem to a recording for each such change. Create it inside a dry run."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording, self._generators = recording, recording.known.generators
+        torch.default_generator.manual_seed(_UNUSUAL_SEED)
+        self._parameters: dict[int, list[Tensor]] = {}  # by the module's id
+        self.accept_call(recording.known.model)
+
+    def accept_op(self) -> None:
+        """Take the state of torch's generator as it is, since an op may have drawn from it."""
+        self._torch_state = _torch_state()
+
+    def accept_call(self, called: object) -> None:
+        """Take everything as it is after a whole call, which the part will make too."""
+        self.accept_op()
+        self._drawn = random_state.positions(self._generators)
+        for module in walk(called) if isinstance(called, nn.Module) else ():
+            self._parameters[id(module)] = _own_parameters(module)
+
+    def check_seed(self) -> None:
+        if _torch_state() != self._torch_state:
+            self._recording.problem("follows code that sets torch's random state", is_kept=True)
+            self.accept_op()
+
+    def check_random_state(self) -> None:
+        self.check_seed()
+        if (drawn := random_state.positions(self._generators)) != self._drawn:
+            self._recording.problem("follows a random draw outside torch", is_kept=True)
+            self._drawn = drawn
+
+    def has_other_parameters(self, called: nn.Module) -> bool:
+        """Tell whether a module is about to run with parameters that are not its own."""
+        return any(
+            any(map(operator.is_not, _own_parameters(each), self._parameters.get(id(each), ())))
+            for each in walk(called)
+        )
+
+
+def _own_parameters(module: nn.Module) -> list[Tensor]:
+    return [tensor for _, tensor in torch_compat.parameters(module)]
+
+
+def _torch_state() -> bytes:
+    with torch_compat.no_transforms():
+        return torch.get_rng_state().numpy().tobytes()
