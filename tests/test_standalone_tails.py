@@ -196,6 +196,13 @@ BANDS = {  # conditions that hold for the length 45, and for none of 1, 5, 6, 7,
     "a square": lambda x: (x.size(1) - 45) * (x.size(1) - 45) < 9,
     "two rounded sizes": lambda x: x.size(1) // 45 * 45 >= x.size(1),
     "a stride": lambda x: 160 < x.stride(0) < 200,
+    "a float on the left": lambda x: 20 < 0.5 * x.size(1) < 25,
+    "floats that compare": lambda x: 40.0 < x.size(1) and 50.0 > x.size(1),  # noqa: SIM300
+    "a logarithm": lambda x: 5.4 < math.log2(x.size(1)) < 5.6,
+    "the length of a range": lambda x: len(range(x.size(1))) == 45,
+    "the elements of a shape": lambda x: x.shape[1:].numel() == 180,
+    "an old format": lambda x: "%d" % x.size(1) == "45",  # noqa: UP031
+    "the text of a shape": lambda x: "45" in str(x.shape),
     "a root": lambda x: 6.5 < x.size(1) ** 0.5 < 7,
     "other bits": lambda x: x.size(1) ^ 45 == 0,
     "a count of bits": lambda x: x.size(1).bit_length() == 6,
@@ -353,7 +360,7 @@ def from_a_reused_array():
 @pytest.mark.parametrize("make", [from_a_reused_array, lambda: torch.ones(4, requires_grad=True)])
 def test_a_repaired_table_is_as_the_model_would_make_it(make, hidden):
     def masking(x):
-        if 1.0 * x.size(1) > 99:  # A scout does not see this comparison.
+        if x.size(1) == 1:  # No scout goes before the probe at this size.
             hidden().append(make())
         return x + 1
 
@@ -374,7 +381,7 @@ UNREPAIRABLE = {
 @pytest.mark.parametrize("make", UNREPAIRABLE.values(), ids=UNREPAIRABLE)
 def test_a_table_that_cannot_be_repaired_causes_a_warning(make, hidden):
     def masking(x):
-        if 1.0 * x.size(1) > 99:  # A scout does not see this comparison.
+        if x.size(1) == 1:  # No scout goes before the probe at this size.
             hidden().append(make())
         return x + 1
 
@@ -590,17 +597,14 @@ def hidden(monkeypatch):
     return lambda: math.kept
 
 
-def test_a_size_that_the_model_keeps_from_a_scout_works_as_an_int(hidden):
+def test_a_size_that_the_model_keeps_from_a_scout_becomes_an_int(hidden):
     def noting(x):
-        hidden().append(x.size(1))
+        hidden().extend([x.size(1), x.shape, {"length": x.size(1)}, (x.size(1), 0)])
+        hidden().append(types.SimpleNamespace(length=x.size(1)))
         return x + 1
 
     standalone(scaled_by_length(noting), "c", "b")
-    kept = [size for size in hidden() if type(size) is not int and size == 6]
-    assert kept
-    for size in kept:
-        assert (json.dumps(size), {6: "six"}[size], type(size + 1)) == ("6", "six", int)
-        assert torch.zeros(size).shape == (6,)
+    assert '{"length": 1536}' in json.dumps(hidden(), default=vars)
 
 
 def test_a_cache_keyed_by_a_size_keeps_nothing_from_a_scout():
@@ -614,7 +618,7 @@ class Steps(nn.Module):
 
     def forward(self, x):
         self.note(x.size(1))
-        return step_by_step(x)
+        return torch.stack([each + 1 for each in x.unbind(1)], 1)
 
 
 def test_a_loop_is_not_run_over_a_very_long_input():
@@ -916,7 +920,9 @@ class Masks(nn.Module):
         return self.make(x.size(1)).to(x.device) @ x
 
 
-@pytest.mark.parametrize("make", [lambda n: torch.ones(n, n), square])
+@pytest.mark.parametrize(
+    "make", [lambda n: torch.ones(n, n), lambda n: torch.ones(n, n, device="cpu")]
+)
 def test_a_tail_is_not_tried_on_an_input_that_takes_much_memory(make):
     model = large(lambda m, x: m.c(m.b(m.masks(x)) * x.size(1)), masks=Masks(make))
     with mock.patch.object(Masks, "note") as note:

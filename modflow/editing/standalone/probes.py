@@ -45,7 +45,7 @@ from modflow.editing.standalone.samples import (
     equal_dimensions,
     other_dtypes,
 )
-from modflow.editing.standalone.scouts import Scout
+from modflow.editing.standalone.scouts import Scout, make_kept_sizes_plain
 from modflow.editing.stores import sparing_stores
 from modflow.tracing import nested
 from modflow.tracing.dependencies import upstream
@@ -94,6 +94,7 @@ class Probes:
         self._part, self._model, self._traced, self._watched = part, model, traced, watched
         self._assembly = Assembly(part, model)
         self._traced_answers: Answers = {}
+        self._scouted_sizes: list[Any] = []
         self._device = [*nested.tensors_in(traced), torch.empty(0)][0].device
         self._real = self._runnable(self._assembly.root, self._assembly.twins)
         try:
@@ -110,7 +111,10 @@ class Probes:
 
     def try_other_sizes(self) -> None:
         if can_all_be_resized(self._traced):
-            self.reached_limits = sparing_stores(self._model, self._try_on_meta)
+            try:
+                self.reached_limits = sparing_stores(self._model, self._try_on_meta)
+            finally:
+                make_kept_sizes_plain(self._scouted_sizes)
 
     def _try_on_meta(self) -> bool:
         """Try each dimension on `meta`, and tell whether none of those runs had to be stopped."""
@@ -246,7 +250,7 @@ class Probes:
 
         def new_scout(branch: bool) -> Scout:
             expected = self._traced_answers.get(branch, ())
-            return Scout(branch, self._device, self._max_work, expected)
+            return Scout(branch, self._device, self._max_work, expected, self._scouted_sizes)
 
         def attempt(scout: Scout) -> bool:
             with suppress(Exception):
