@@ -271,6 +271,32 @@ def test_a_module_that_a_hook_calls_keeps_its_buffers():
     assert_close(norm.state_dict(), nn.BatchNorm1d(4).state_dict())
 
 
+def test_a_module_that_a_hook_updates_through_data_keeps_its_weights():
+    model, teacher = between(lambda m, y: y), nn.Linear(4, 4)
+
+    def decay(module, args, y):
+        teacher.weight.data.mul_(0.9)
+
+    model.a.register_forward_hook(decay)
+    before = teacher.weight.clone()
+    standalone(model)
+    assert torch.equal(teacher.weight, before)
+
+
+GLOBAL_NORM = nn.BatchNorm1d(4)
+
+
+class Observed(nn.Module):
+    def forward(self, y):
+        GLOBAL_NORM(y.flatten(0, 1))
+        return y + 1
+
+
+def test_a_global_module_that_a_layer_calls_keeps_its_buffers():
+    standalone(between(lambda m, y: m.k(y), k=Observed()))
+    assert_close(GLOBAL_NORM.state_dict(), nn.BatchNorm1d(4).state_dict())
+
+
 def test_a_weightless_model_is_refused():
     with pytest.raises(ModflowError, match="on the meta device"):
         modflow.trace(between(lambda m, y: y).to("meta"), TOKENS).extract("c", standalone=True)

@@ -203,6 +203,7 @@ BANDS = {  # conditions that hold for the length 45, and for none of 1, 5, 6, 7,
     "the elements of a shape": lambda x: x.shape[1:].numel() == 180,
     "an old format": lambda x: "%d" % x.size(1) == "45",  # noqa: UP031
     "the text of a shape": lambda x: "45" in str(x.shape),
+    "the size of a new tensor": lambda x: 26 <= torch.ones(x.size(1)).exp().size(0) < 64,
     "a root": lambda x: 6.5 < x.size(1) ** 0.5 < 7,
     "other bits": lambda x: x.size(1) ^ 45 == 0,
     "a count of bits": lambda x: x.size(1).bit_length() == 6,
@@ -611,6 +612,35 @@ def test_a_cache_keyed_by_a_size_keeps_nothing_from_a_scout():
     same = functools.lru_cache(None)(lambda size: size)
     standalone(scaled_by_length(lambda x: x + same(x.size(1))), "c", "b")
     assert {type(same(size)) for size in (1, 6, 24)} == {int}
+
+
+@pytest.mark.parametrize("maxsize", [None, 128])
+def test_a_cache_after_the_cut_gives_the_model_no_size_from_a_scout(maxsize):
+    def body(m, x):
+        length = x.size(1)
+        return m.c(m.k(m.b(x), length))
+
+    layout = functools.lru_cache(maxsize)(lambda length, width: ((-1, length, width), 0))
+
+    class Reshaping(nn.Module):  # A copy of the model shares the class, and so the cache.
+        def forward(self, y, length):
+            return y.reshape(layout(length, 4)[0])
+
+    model = large(body, k=Reshaping())
+    assert arguments_of(standalone(model, "c", "b")) == ["b"]
+    for length in (2, 5, 24, 96):
+        assert model(torch.ones(2, length, 4)).shape == (2, length, 4)
+
+
+def test_a_cache_keeps_plain_sizes_of_the_tensors_that_it_makes():
+    shape = functools.lru_cache(128)(lambda length: torch.ones(length, 4).exp().shape)
+
+    class Adding(nn.Module):
+        def forward(self, x):
+            return x + torch.ones(shape(len(x[0])))
+
+    standalone(large(lambda m, x: m.c(m.b(m.k(x)) * x.size(1)), k=Adding()), "c", "b")
+    assert {type(size) for length in range(1, 100) for size in shape(length)} == {int}
 
 
 class Steps(nn.Module):

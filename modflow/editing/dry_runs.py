@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -39,7 +39,8 @@ def dry_run(model: nn.Module, work: Callable[[UndoLog], T], stores: Sequence[Any
         random_state.shared_random_state.hold(log)
         log.add(partial(logging.disable, logging.root.manager.disable))
         logging.disable(logging.WARNING)
-        with _IndexGuard(), _keep_weights(model, keep_state(model, stores, log)):
+        weights = (each for _, _, each in models.slots(model) if isinstance(each, nn.Parameter))
+        with _IndexGuard(), keeping_values(weights, keep_state(model, stores, log)):
             return work(log)
 
     with warnings.catch_warnings():
@@ -59,16 +60,15 @@ def keep_state(model: nn.Module, stores: Sequence[Any], log: UndoLog) -> Snapsho
     return snapshot
 
 
-def _keep_weights(model: nn.Module, snapshot: Snapshot) -> WriteGuard:
-    """Return a mode that saves a parameter before an op writes to it, as to update a codebook."""
-    weights = (each for _, _, each in models.slots(model) if isinstance(each, nn.Parameter))
-    storages = set(map(torch_compat.storage_of, weights))
+def keeping_values(tensors: Iterable[Tensor], snapshot: Snapshot) -> WriteGuard:
+    """Return a mode that saves these tensors before an op writes to them, even through a view."""
+    storages = set(map(torch_compat.storage_of, tensors))
 
-    def is_a_weight(tensor: Tensor) -> bool:
+    def is_kept(tensor: Tensor) -> bool:
         is_plain = type(tensor) in (Tensor, nn.Parameter)
         return is_plain and torch_compat.storage_of(tensor) in storages
 
-    return WriteGuard(snapshot, is_a_weight)
+    return WriteGuard(snapshot, is_kept)
 
 
 class _IndexGuard(TorchFunctionMode):

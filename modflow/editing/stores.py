@@ -26,10 +26,10 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from modflow.editing.dry_runs import keeping_values
 from modflow.editing.reach import CACHED_FUNCTION, Reach, names_used
 from modflow.tracing import torch_compat
 from modflow.tracing.modules.layers import walk
-from modflow.tracing.modules.prepare import WriteGuard
 from modflow.tracing.modules.snapshot import Snapshot
 from modflow.tracing.nested import LITERALS, attributes
 from modflow.undo import UndoLog, undoing
@@ -42,14 +42,17 @@ _INSTALLED = sysconfig.get_path("purelib")
 
 def outside_stores(reach: Reach) -> list[Any]:
     """Return the stores of the model that `reach` has searched, its hooks' included."""
+    return list(filterfalse(_is_module, _stores_and_modules(reach)))
+
+
+def _stores_and_modules(reach: Reach) -> list[Any]:
     starts = [*reach.outside_functions, *reach.outside, *reach.uncopied]
     for cls in {cls for module in reach.modules for cls in type(module).__mro__}:
         if not is_library(cls):
             starts.append(cls)
             # An installed base class without a `forward` has many methods, for loading and saving.
             starts += (x for x in _methods(cls) if "forward" in vars(cls) or not is_installed(x))
-    found = {id(each): each for each in (*reach.outside, *stores_behind(starts))}
-    return [each for each in found.values() if not isinstance(each, nn.Module)]
+    return list({id(each): each for each in (*reach.outside, *_behind(starts))}.values())
 
 
 def sparing_stores(model: nn.Module, work: Callable[[], T]) -> T:
@@ -57,22 +60,25 @@ def sparing_stores(model: nn.Module, work: Callable[[], T]) -> T:
 
     def spared(log: UndoLog) -> T:
         snapshot, reach = Snapshot(log), Reach(model)
-        of_hooks = stores_behind(torch_compat.global_forward_hooks())
-        for store in with_entries([*outside_stores(reach), *of_hooks]):
+        found = [*_stores_and_modules(reach), *_behind(torch_compat.global_forward_hooks())]
+        for store in with_entries(list(filterfalse(_is_module, found))):
             snapshot.keep(vars(store) if isinstance(store, threading.local) else store, depth=1)
             if isinstance(store, type):
                 log.add(partial(reset_class, store, dict(vars(store))))
         shared = (value for key, value in reach.found.items() if key not in reach.to_copy)
-        tensors = {id(each) for each in shared if type(each) is Tensor}
-        # A copy shares the weights of a module that a hook calls, and no dry run restores those.
+        tensors = [each for each in shared if type(each) is Tensor]
+        # No dry run restores a module outside the model, such as one that a hook calls.
         inside = set(map(id, walk(model)))
-        for module in (each for each in reach.modules if id(each) not in inside):
-            tensors.update(id(each) for _, each in torch_compat.parameters(module))
+        named = (each for root in filter(_is_module, found) for each in walk(root))
+        outside = [each for each in (*reach.modules, *named) if id(each) not in inside]
+        snapshot.keep_modules(outside)
+        for module in outside:
+            tensors += (each for _, each in torch_compat.parameters(module))
             for _, buffer in torch_compat.buffers(module):
                 snapshot.keep_tensor(buffer)
         if not tensors:
             return work()
-        with WriteGuard(snapshot, lambda tensor: id(tensor) in tensors):
+        with keeping_values(tensors, snapshot):
             return work()
 
     return undoing(spared)
@@ -97,6 +103,11 @@ def stores_behind(starts: Iterable[Any]) -> Iterator[Any]:
 
     For a function with `Log.items.append(y)`, these are the class `Log` and its list `items`.
     """
+    return filterfalse(_is_module, _behind(starts))
+
+
+def _behind(starts: Iterable[Any]) -> Iterator[Any]:
+    """Yield those stores, and the modules that are met on the way, which are not searched."""
     pending, seen = list(starts), {}
     while pending:
         if id(value := pending.pop()) in seen or type(value) in LITERALS:
@@ -111,9 +122,9 @@ def stores_behind(starts: Iterable[Any]) -> Iterator[Any]:
             yield from _variables_set_by(value)
         elif type(value) is CACHED_FUNCTION:  # Its results may be objects that the model changes.
             pending += _held_by_cache(value)
-        elif _is_container(value):
+        elif _is_container(value) or _is_module(value):
             yield value
-        elif not (isinstance(value, nn.Module | Tensor | types.ModuleType) or is_library(value)):
+        elif not (isinstance(value, Tensor | types.ModuleType) or is_library(value)):
             yield value
             held = vars(value) if isinstance(value, type) else attributes(value)
             values = (x for name, x in held.items() if name[:2] != "__")
@@ -197,6 +208,10 @@ def _is_container(value: Any) -> bool:
 def _is_data(value: Any) -> bool:
     """Tell whether an attribute of a class is a container or a helper object, and no method."""
     return _is_container(value) or not (isinstance(value, type) or hasattr(type(value), "__get__"))
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, nn.Module)
 
 
 def _is_function(value: Any) -> bool:

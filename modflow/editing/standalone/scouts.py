@@ -25,10 +25,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from modflow.editing.standalone.numbers import Symbolic, SymbolicInt, plain
 from modflow.editing.standalone.probe_modes import MetaRun, Stopped
-from modflow.tracing import ops
+from modflow.tracing import nested, ops
 from modflow.tracing.recording import call_site
 
 _ORDERINGS = (operator.lt, operator.le, operator.gt, operator.ge)
@@ -61,6 +62,7 @@ class Scout(MetaRun):
         super().__init__(branch, device, max_work)
         self.answers, self.is_over, self._expected = list[Any](), False, expected
         self.sizes = sizes
+        self._varies = WeakIdKeyDictionary()  # for each tensor that an op has made
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -72,11 +74,28 @@ class Scout(MetaRun):
         self.is_over = True
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return super().__torch_function__(func, types, plain(tuple(args)), plain(kwargs))
+        given = tuple(args), kwargs
+        plain_args = plain(given)
+        result = super().__torch_function__(func, types, *plain_args)
+        if not self.is_over:
+            tensors = nested.tensors_in(plain_args, objects=False)
+            varies = plain_args is not given or self._may_vary(tensors)
+            for tensor in nested.tensors_in(result, objects=False):
+                self._varies[tensor] = varies
+        return result
+
+    def _may_vary(self, tensors: list[Tensor]) -> bool:
+        """Tell whether a tensor may come from an input or a `_Size`, and not from plain numbers.
+
+        The others get plain sizes, since a cached function may have made them and keep their shape.
+        """
+        return any(self._varies.get(each, each.is_meta) for each in tensors)
 
     def _carry_out(self, op: ops.Op, call: Any, tensors: list[Tensor]) -> Any:
         result = super()._carry_out(op, call, tensors)
         if self.is_over or not op.is_metadata or call_site.is_in_torch_internals():
+            return result
+        if not self._may_vary(tensors):
             return result
         if op.name in ("len", "stride"):  # The model gets these as plain numbers.
             self.answers.append(result)
@@ -155,9 +174,7 @@ class _Size(SymbolicInt):
 
     def __hash__(self) -> int:
         """Refuse to be a key. A lookup would branch unseen, and a cache would keep this object."""
-        if not self.follower.is_over:
-            raise TypeError("unhashable type: '_Size'")
-        return hash(self.value)
+        raise TypeError("unhashable type: '_Size'")
 
     def __reduce__(self) -> Any:
         """Make copies and pickles plain integers."""
