@@ -1,5 +1,6 @@
 """A standalone tail takes a size from its cut only if the two are equal for every input."""
 
+import collections
 import functools
 import json
 import math
@@ -450,6 +451,21 @@ def test_a_helper_object_outside_the_model_is_put_back(meter, monkeypatch):
     before = meter().seen
     traced.extract("c", "b", standalone=True)
     assert meter().seen == before > 0
+
+
+@pytest.mark.parametrize("kind", [collections.Counter, set])
+def test_a_counter_or_set_in_a_class_is_put_back(kind):
+    class Counting(nn.Module):
+        seen = kind()
+
+        def forward(self, x):
+            type(self).seen.update([len(x)])
+            return x + 1
+
+    traced = modflow.trace(large(lambda m, x: m.c(m.k(x)), k=Counting()), TOKENS)
+    Counting.seen.clear()
+    traced.extract("c", standalone=True)
+    assert not Counting.seen
 
 
 NOTED = []

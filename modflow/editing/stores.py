@@ -17,7 +17,7 @@ import sys
 import sysconfig
 import threading
 import types
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -36,7 +36,7 @@ from modflow.undo import UndoLog, undoing
 
 T = TypeVar("T")
 
-_CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, types.SimpleNamespace)
+_CONTAINERS = (dict, OrderedDict, defaultdict, Counter, list, set, deque, types.SimpleNamespace)
 _INSTALLED = sysconfig.get_path("purelib")
 
 
