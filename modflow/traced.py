@@ -181,7 +181,7 @@ class Trace:
             0.0
         """
         from modflow.editing.pruning.scores import measure
-        from modflow.editing.stores import sparing_stores
+        from modflow.editing.sparing import sparing_stores
 
         analysis = self._analyse_channels()
         return sparing_stores(

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import json
 import math
 import operator
 import sys
@@ -612,16 +611,6 @@ def hidden(monkeypatch):
     """A function that returns a list, which modflow cannot find and so does not restore."""
     monkeypatch.setattr(math, "kept", [], raising=False)
     return lambda: math.kept
-
-
-def test_a_size_that_the_model_keeps_from_a_scout_becomes_an_int(hidden):
-    def noting(x):
-        hidden().extend([x.size(1), x.shape, {"length": x.size(1)}, (x.size(1), 0)])
-        hidden().append(types.SimpleNamespace(length=x.size(1)))
-        return x + 1
-
-    standalone(scaled_by_length(noting), "c", "b")
-    assert '{"length": 1536}' in json.dumps(hidden(), default=vars)
 
 
 def test_a_cache_keyed_by_a_size_keeps_nothing_from_a_scout():

@@ -34,7 +34,7 @@ from torch.nn.utils import parametrize
 
 from modflow.tracing import torch_compat
 from modflow.tracing.modules.snapshot import Snapshot
-from modflow.tracing.nested import LITERALS, attributes
+from modflow.tracing.nested import LITERALS, attributes, is_dead_proxy
 
 CACHED_FUNCTION = type(cache(len))  # what `functools.lru_cache` returns
 _WEAK: tuple[type, ...] = (weakref.ref, *weakref.ProxyTypes)
@@ -128,7 +128,7 @@ class Reach:
             if issubclass(kind, _WEAK):  # It follows its target, but does not keep one alive.
                 self._holders[id(target_of(value))].append(key)
             for held, stays_owned in self._held_by(value):
-                if type(held) in LITERALS:
+                if type(held) in LITERALS or is_dead_proxy(held):
                     continue
                 if not _is_never_copied(held):
                     self._holders[id(held)].append(key)

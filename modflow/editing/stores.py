@@ -5,7 +5,7 @@
 
 Here `features` is a store. So is a global dict, a queue or a class that `forward` writes to, itself
 or through a helper function or method. Stores are found by the names in the code, so some are never
-written to. `sparing_stores` hides modflow's own runs from them, and `parts/cleanup.py` takes out
+written to. `sparing.py` hides modflow's own runs from them, and `parts/cleanup.py` takes out
 the tensors without values that a part's skipped code has left there.
 """
 
@@ -17,24 +17,18 @@ import sys
 import sysconfig
 import threading
 import types
+import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import filterfalse
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
-from modflow.editing.dry_runs import keeping_values
-from modflow.editing.reach import CACHED_FUNCTION, Reach, names_used
-from modflow.tracing import torch_compat
-from modflow.tracing.modules.layers import walk
-from modflow.tracing.modules.snapshot import Snapshot
+from modflow.editing.reach import CACHED_FUNCTION, Reach, names_used, target_of
 from modflow.tracing.nested import LITERALS, attributes
-from modflow.undo import UndoLog, undoing
-
-T = TypeVar("T")
 
 _CONTAINERS = (dict, OrderedDict, defaultdict, Counter, list, set, deque, types.SimpleNamespace)
 _INSTALLED = sysconfig.get_path("purelib")
@@ -42,46 +36,22 @@ _INSTALLED = sysconfig.get_path("purelib")
 
 def outside_stores(reach: Reach) -> list[Any]:
     """Return the stores of the model that `reach` has searched, its hooks' included."""
-    return list(filterfalse(_is_module, _stores_and_modules(reach)))
+    found = (*reach.outside, *stores_behind(starting_points(reach)))
+    return list({id(each): each for each in found}.values())
 
 
-def _stores_and_modules(reach: Reach) -> list[Any]:
-    starts = [*reach.outside_functions, *reach.outside, *reach.uncopied]
-    for cls in {cls for module in reach.modules for cls in type(module).__mro__}:
-        if not is_library(cls):
-            starts.append(cls)
-            # An installed base class without a `forward` has many methods, for loading and saving.
-            starts += (x for x in _methods(cls) if "forward" in vars(cls) or not is_installed(x))
-    return list({id(each): each for each in (*reach.outside, *_behind(starts))}.values())
+def starting_points(reach: Reach) -> list[Any]:
+    """Return the code and the objects that a copy of a model shares with it."""
+    return [*reach.outside_functions, *reach.outside, *reach.uncopied, *code_of(reach.modules)]
 
 
-def sparing_stores(model: nn.Module, work: Callable[[], T]) -> T:
-    """Return `work()`, and put the model's stores back, since the user did not ask for its runs."""
-
-    def spared(log: UndoLog) -> T:
-        snapshot, reach = Snapshot(log), Reach(model)
-        found = [*_stores_and_modules(reach), *_behind(torch_compat.global_forward_hooks())]
-        for store in with_entries(list(filterfalse(_is_module, found))):
-            snapshot.keep(vars(store) if isinstance(store, threading.local) else store, depth=1)
-            if isinstance(store, type):
-                log.add(partial(reset_class, store, dict(vars(store))))
-        shared = (value for key, value in reach.found.items() if key not in reach.to_copy)
-        tensors = [each for each in shared if type(each) is Tensor]
-        # No dry run restores a module outside the model, such as one that a hook calls.
-        inside = set(map(id, walk(model)))
-        named = (each for root in filter(_is_module, found) for each in walk(root))
-        outside = [each for each in (*reach.modules, *named) if id(each) not in inside]
-        snapshot.keep_modules(outside)
-        for module in outside:
-            tensors += (each for _, each in torch_compat.parameters(module))
-            for _, buffer in torch_compat.buffers(module):
-                snapshot.keep_tensor(buffer)
-        if not tensors:
-            return work()
-        with keeping_values(tensors, snapshot):
-            return work()
-
-    return undoing(spared)
+def code_of(modules: Iterable[nn.Module]) -> list[Any]:
+    """Return the classes of some modules and their methods, apart from torch's own."""
+    found: list[Any] = []
+    for cls in filterfalse(is_library, {cls for each in modules for cls in type(each).__mro__}):
+        # An installed base class without a `forward` has many methods, for loading and saving.
+        found += cls, *(x for x in _methods(cls) if "forward" in vars(cls) or not is_installed(x))
+    return found
 
 
 def with_entries(stores: list[Any]) -> list[Any]:
@@ -103,34 +73,51 @@ def stores_behind(starts: Iterable[Any]) -> Iterator[Any]:
 
     For a function with `Log.items.append(y)`, these are the class `Log` and its list `items`.
     """
-    return filterfalse(_is_module, _behind(starts))
+    return filter(_is_store, objects_behind(starts, {}))
 
 
-def _behind(starts: Iterable[Any]) -> Iterator[Any]:
-    """Yield those stores, and the modules that are met on the way, which are not searched."""
-    pending, seen = list(starts), {}
+def objects_behind(starts: Iterable[Any], seen: dict[int, Any]) -> Iterator[Any]:
+    """Yield those stores, and the other data that is met on the way, such as modules and tensors.
+
+    Args:
+        seen: The objects to skip, by id. It gets those that this search meets.
+    """
+    pending = list(starts)
     while pending:
         if id(value := pending.pop()) in seen or type(value) in LITERALS:
             continue
         seen[id(value)] = value
-        if isinstance(value, types.MethodType):
+        if type(value) in (weakref.ref, *weakref.ProxyTypes):
+            pending.append(target_of(value))
+        elif isinstance(value, types.MethodType):
             pending += value.__self__, value.__func__
+        elif isinstance(value, types.BuiltinMethodType):  # such as `log = lines.append`
+            pending.append(value.__self__)
         elif isinstance(value, partial):
             pending += value.func, *value.args, *value.keywords.values()
         elif _is_function(value):
-            pending += _named_by(value)
-            yield from _variables_set_by(value)
+            pending += *_named_by(value), *_variables_set_by(value)
         elif type(value) is CACHED_FUNCTION:  # Its results may be objects that the model changes.
             pending += _held_by_cache(value)
-        elif _is_container(value) or _is_module(value):
-            yield value
-        elif not (isinstance(value, Tensor | types.ModuleType) or is_library(value)):
+        elif _is_helper(value):
             yield value
             held = vars(value) if isinstance(value, type) else attributes(value)
             values = (x for name, x in held.items() if name[:2] != "__")
             pending += filter(_is_data if isinstance(value, type) else _is_container, values)
             for cls in filterfalse(is_library, _class_of(value).__mro__):
                 pending += filterfalse(is_installed, _methods(cls))
+        elif not isinstance(value, type | types.ModuleType):
+            yield value
+
+
+def _is_store(value: Any) -> bool:
+    return _is_container(value) or type(value) is types.CellType or _is_helper(value)
+
+
+def _is_helper(value: Any) -> bool:
+    """Tell whether a value is a class or an object of the user's, or of an installed package."""
+    is_other = isinstance(value, nn.Module | Tensor | types.ModuleType) or _is_container(value)
+    return not (is_other or is_library(value))
 
 
 def _class_of(value: Any) -> type:
@@ -175,7 +162,7 @@ def _named_by(function: types.FunctionType) -> list[Any]:
             named += (vars(module)[name] for name in code.co_names if name in vars(module))
             if not names_used(code, "STORE_ATTR").isdisjoint(vars(module)):
                 named.append(vars(module))
-    return [each for each in named if not _is_an_installed_function(each)]
+    return [each for each in named if not is_installed_function(each)]
 
 
 def _imported_by(function: types.FunctionType) -> list[Any]:
@@ -189,7 +176,7 @@ def _imported_by(function: types.FunctionType) -> list[Any]:
     return list(filter(None, map(sys.modules.get, names)))
 
 
-def _is_an_installed_function(value: Any) -> bool:
+def is_installed_function(value: Any) -> bool:
     function: Any = value.__wrapped__ if type(value) is CACHED_FUNCTION else value
     return _is_function(function) and is_installed(function)
 
@@ -208,10 +195,6 @@ def _is_container(value: Any) -> bool:
 def _is_data(value: Any) -> bool:
     """Tell whether an attribute of a class is a container or a helper object, and no method."""
     return _is_container(value) or not (isinstance(value, type) or hasattr(type(value), "__get__"))
-
-
-def _is_module(value: Any) -> bool:
-    return isinstance(value, nn.Module)
 
 
 def _is_function(value: Any) -> bool:

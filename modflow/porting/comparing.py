@@ -21,7 +21,7 @@ import torch
 from modflow.analysis.matching.pairing import Pairing
 from modflow.analysis.matching.wiring import Wiring
 from modflow.editing import models
-from modflow.editing.stores import sparing_stores
+from modflow.editing.sparing import sparing_stores
 from modflow.errors import ModflowError
 from modflow.options import Limits
 from modflow.porting import report

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.backends import mha
 
 from modflow.editing import models
-from modflow.editing.stores import sparing_stores
+from modflow.editing.sparing import sparing_stores
 from modflow.errors import ModflowError, NeedsWeightsError, suggestion
 from modflow.options import Limits
 from modflow.positions.follower import Follower

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -53,6 +54,14 @@ def attributes(value: Any) -> dict[str, Any]:
                 if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):
                     held[name] = getattr(value, name)
     return held
+
+
+def is_dead_proxy(value: Any) -> bool:
+    """Tell whether a value is a weak proxy whose target is gone. Even `isinstance` then raises."""
+    try:
+        return type(value) in weakref.ProxyTypes and not value.__class__
+    except ReferenceError:
+        return True
 
 
 def leaves(value: Any, *, objects: bool = True) -> Iterator[tuple[Keys, Any]]:

@@ -40,7 +40,7 @@ from modflow.editing.pruning.groups import ChannelAnalysis, Group
 from modflow.editing.pruning.plans import Plan
 from modflow.editing.pruning.surgery import new_sizes, pruned_copy
 from modflow.editing.pruning.tracked_int import Attribute, leaves_of
-from modflow.editing.stores import sparing_stores
+from modflow.editing.sparing import sparing_stores
 from modflow.errors import ModflowError
 from modflow.tracing import torch_compat
 

@@ -15,7 +15,7 @@ from modflow.editing.pruning.scales import fix_groups_behind_numbers
 from modflow.editing.pruning.scores import users_scores, weight_norms
 from modflow.editing.pruning.selection import select_groups
 from modflow.editing.pruning.surgery import new_sizes, pruned_copy
-from modflow.editing.stores import sparing_stores
+from modflow.editing.sparing import sparing_stores
 from modflow.options import Limits
 from modflow.record import Record
 from modflow.tracing.facts import RunFacts

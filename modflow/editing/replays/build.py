@@ -23,7 +23,7 @@ from modflow.editing.replays.fallback import Fallback
 from modflow.editing.replays.guard import Guard, layouts_of, traced_conditions
 from modflow.editing.replays.module import Basis, Replay, modes_of, weight_dtype_and_device
 from modflow.editing.replays.retracing import Retraced, retrace
-from modflow.editing.stores import sparing_stores
+from modflow.editing.sparing import sparing_stores
 from modflow.editing.targets import safe_name
 from modflow.errors import ModflowError
 from modflow.tracing import torch_compat

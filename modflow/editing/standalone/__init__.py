@@ -41,6 +41,7 @@ number of dimensions. The files, in the order of use:
     probes.py       runs it at many sizes for that, under the modes in `probe_modes.py`
     scouts.py       finds out whether the code before the cut branches on a size
     tables.py       repairs what a cache has kept from those runs
+    kept_numbers.py replaces the symbolic numbers that the model's code has kept from any run
     modes.py        merges the graphs of train and eval mode
     assembly.py     makes the module, such that it can be saved and loaded
     checks.py       runs it beside the model, on the inputs from `samples.py`

@@ -165,6 +165,8 @@ class Access:
         value, name, is_outside = found
         if issubclass(type(value), Tensor):
             self._tensors.append(found)
+        if nested.is_dead_proxy(value):
+            return
         if _is_data(value) or (key := (id(value), name, is_outside)) in self._met:
             return
         self._met[key] = value

@@ -17,11 +17,13 @@ from modflow.editing.dry_runs import dry_run
 from modflow.editing.parts import build as parts
 from modflow.editing.reach import Reach
 from modflow.editing.sharing import BufferLinks
+from modflow.editing.sparing import sparing_stores
 from modflow.editing.standalone import modes, tails
 from modflow.editing.standalone.assembly import Assembly
 from modflow.editing.standalone.checks import Expected, Reference
 from modflow.editing.standalone.following import Subject, Take, follow_circumstances, settled_takes
 from modflow.editing.standalone.graph import PartGraph, Unfollowable, placeholder_name
+from modflow.editing.standalone.kept_numbers import plain_afterwards
 from modflow.editing.standalone.plan import Plan
 from modflow.editing.standalone.recording import ON_VALUES, Known
 from modflow.editing.standalone.samples import (
@@ -29,7 +31,7 @@ from modflow.editing.standalone.samples import (
     other_sizes,
     with_longer_lists,
 )
-from modflow.editing.stores import outside_stores, sparing_stores
+from modflow.editing.stores import outside_stores
 from modflow.errors import ModflowError
 from modflow.record import Record
 from modflow.tracing import torch_compat
@@ -52,12 +54,25 @@ def extract_standalone(
     """Return the standalone part that computes `outputs`, from `inputs` if there are any."""
     record.require_ops("extract(standalone=True)")
     request = parts.resolve(traced, record, outputs, inputs)
-    model = request.run.model
-    if any(tensor.is_meta for _, _, tensor in models.slots(model)):
+    if any(tensor.is_meta for _, _, tensor in models.slots(request.run.model)):
         raise ModflowError(
             "extract(standalone=True) runs the model, but its weights are on the meta device. "
             "Build the model with weights, random ones if need be, and trace it again."
         )
+    with plain_afterwards() as still_kept:
+        part = _build_or_explain(request)
+    # What a cache holds under a symbolic key is harmless, since no later lookup finds it.
+    if any((number := each()) is not None and not number.follower.has_keys for each in still_kept):
+        warnings.warn(
+            "extract has run the model with symbolic sizes, and its code has kept one where "
+            "modflow cannot put a plain number. Clear the caches that the model uses.",
+            stacklevel=2,
+        )
+    return part
+
+
+def _build_or_explain(request: parts.Request) -> fx.GraphModule:
+    model = request.run.model
     try:
         return sparing_stores(model, _Builder(request).build)
     except Unfollowable as error:

@@ -104,6 +104,8 @@ class Reference:
         found = {}
         for path in self.opened:
             for name, value in vars(self.extraction.model.get_submodule(path)).items():
+                if nested.is_dead_proxy(value):
+                    continue
                 parts = value if isinstance(value, dict) else nested.attributes(value)
                 items = value if isinstance(value, list) else stored_items(parts).values()
                 numbers = [repr(x) for x in (value, *items) if type(x) in (int, float)]

@@ -18,7 +18,9 @@ import builtins
 import math
 import operator
 import types
+import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from numbers import Real
 from typing import Any, Protocol
@@ -31,9 +33,14 @@ from modflow.editing.standalone.holders import DICTS, SEQUENCES
 from modflow.tracing.recording import call_site
 from modflow.undo import UndoLog
 
+# Gets a reference to each number that is made; see `kept_numbers.py`.
+NEW_NUMBERS: ContextVar[list[weakref.ref[Symbolic]]] = ContextVar("NEW_NUMBERS")
+
 
 class Follower(Protocol):
-    """The methods of `Recording` that numbers call. `recording.py` imports this file."""
+    """What numbers use of a `Recording` or a `Scout`, whose files import this one."""
+
+    has_keys: bool  # whether one of its numbers has served as the key of a dict or a cache
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any: ...
 
@@ -48,6 +55,11 @@ class Symbolic:
         source: The node that computes it.
         origins: The source lines at which the sizes behind it were read.
     """
+
+    def __new__(cls, *args: Any) -> Any:
+        number = super().__new__(cls)
+        NEW_NUMBERS.get([]).append(weakref.ref(number))
+        return number
 
     def __init__(
         self, value: Any, source: fx.Node, origins: frozenset[str], follower: Follower
@@ -82,6 +94,7 @@ class Symbolic:
 
     def __hash__(self) -> int:
         """Equal no other key, so that no cache ever hands this object to a later, ordinary run."""
+        self.follower.has_keys = True
         self.follower.fix(self, is_key=True)
         return id(self)
 

@@ -28,6 +28,7 @@ from torch import Tensor, fx, nn
 from modflow.editing.copying import ModelCopier
 from modflow.editing.dry_runs import dry_run
 from modflow.editing.models import slots
+from modflow.editing.sparing import Outside
 from modflow.editing.standalone.assembly import Assembly
 from modflow.editing.standalone.checks import failure_of
 from modflow.editing.standalone.graph import (
@@ -36,6 +37,7 @@ from modflow.editing.standalone.graph import (
     origin_of,
     prerequisites,
 )
+from modflow.editing.standalone.kept_numbers import plain_afterwards
 from modflow.editing.standalone.probe_modes import MetaRun, RealRun, Stopped
 from modflow.editing.standalone.recording import ON_VALUES
 from modflow.editing.standalone.samples import (
@@ -45,8 +47,7 @@ from modflow.editing.standalone.samples import (
     equal_dimensions,
     other_dtypes,
 )
-from modflow.editing.standalone.scouts import Scout, make_kept_sizes_plain
-from modflow.editing.stores import sparing_stores
+from modflow.editing.standalone.scouts import Scout
 from modflow.tracing import nested
 from modflow.tracing.dependencies import upstream
 
@@ -92,9 +93,8 @@ class Probes:
         self.samples: Samples = {node: [] for node in nodes}
         self.read, self.failed, self.reached_limits = set[Argument](), set[fx.Node](), False
         self._part, self._model, self._traced, self._watched = part, model, traced, watched
-        self._assembly = Assembly(part, model)
+        self._assembly, self._outside = Assembly(part, model), Outside(model)
         self._traced_answers: Answers = {}
-        self._scouted_sizes: list[Any] = []
         self._device = [*nested.tensors_in(traced), torch.empty(0)][0].device
         self._real = self._runnable(self._assembly.root, self._assembly.twins)
         try:
@@ -111,10 +111,7 @@ class Probes:
 
     def try_other_sizes(self) -> None:
         if can_all_be_resized(self._traced):
-            try:
-                self.reached_limits = sparing_stores(self._model, self._try_on_meta)
-            finally:
-                make_kept_sizes_plain(self._scouted_sizes)
+            self.reached_limits = self._outside.spare(self._try_on_meta)
 
     def _try_on_meta(self) -> bool:
         """Try each dimension on `meta`, and tell whether none of those runs had to be stopped."""
@@ -250,7 +247,7 @@ class Probes:
 
         def new_scout(branch: bool) -> Scout:
             expected = self._traced_answers.get(branch, ())
-            return Scout(branch, self._device, self._max_work, expected, self._scouted_sizes)
+            return Scout(branch, self._device, self._max_work, expected)
 
         def attempt(scout: Scout) -> bool:
             with suppress(Exception):
@@ -258,7 +255,10 @@ class Probes:
                 return True
             return False
 
-        is_taken, scouts = self._run_on_meta(new_scout, attempt)
+        with plain_afterwards() as still_kept:
+            is_taken, scouts = self._outside.spare(partial(self._run_on_meta, new_scout, attempt))
+        if still_kept:  # A later run might fail on such a size, which would look like a limit.
+            raise Stopped
         return is_taken, {bool(at): scout.answers for at, scout in enumerate(scouts)}
 
     def _run_on_meta(

@@ -70,7 +70,7 @@ class Recording(PartGraph):
 
     def __init__(self, plan: Plan, known: Known) -> None:
         super().__init__()
-        self.scope, self.is_paused = "", False
+        self.scope, self.is_paused, self.has_keys = "", False, False
         self.troubles: list[Trouble] = []
         self.writers: dict[Any, list[fx.Node]] = defaultdict(list)
         self.possible_writers: dict[Any, dict[fx.Node, str]] = defaultdict(dict)

@@ -16,10 +16,8 @@ might act differently for such numbers.
 
 from __future__ import annotations
 
-import gc
 import operator
-import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +41,6 @@ class Scout(MetaRun):
     Args:
         branch: What `if tensor:` gets.
         expected: The `answers` of a scout at the traced size, if there has been one.
-        sizes: Gets a weak reference to each number that the model's code is given.
 
     Attributes:
         answers: An entry for each use of a size. Each is chosen so that if two scouts agree on it,
@@ -51,17 +48,13 @@ class Scout(MetaRun):
         is_over: Whether the cut has been passed. A size then reports nothing.
     """
 
+    has_keys = False  # A `_Size` refuses to be one.
+
     def __init__(
-        self,
-        branch: bool,
-        device: torch.device,
-        max_work: int,
-        expected: Sequence[Any],
-        sizes: list[weakref.ref[Symbolic]],
+        self, branch: bool, device: torch.device, max_work: int, expected: Sequence[Any]
     ) -> None:
         super().__init__(branch, device, max_work)
         self.answers, self.is_over, self._expected = list[Any](), False, expected
-        self.sizes = sizes
         self._varies = WeakIdKeyDictionary()  # for each tensor that an op has made
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -170,7 +163,6 @@ class _Size(SymbolicInt):
 
     def __init__(self, value: int, scout: Scout) -> None:
         self.value, self.follower = value, scout
-        scout.sizes.append(weakref.ref(self))
 
     def __hash__(self) -> int:
         """Refuse to be a key. A lookup would branch unseen, and a cache would keep this object."""
@@ -193,19 +185,3 @@ class _Sides:
             return False
         left, right = self.left - other.left, self.right - other.right
         return 0 in (left, right, left - right)
-
-
-def make_kept_sizes_plain(sizes: Iterable[weakref.ref[Symbolic]]) -> None:
-    """Put plain integers wherever the model has kept a scout's size, which `json` would refuse."""
-    kept: list[Any] = [size for each in sizes if (size := each()) is not None]
-    if not kept:
-        return
-    # A shape cannot change, so it is replaced in its own holders.
-    kept += [each for each in gc.get_referrers(*kept) if type(each) in (tuple, torch.Size)]
-    keys = set(map(id, kept))
-    for holder in gc.get_referrers(*kept):
-        table = holder if isinstance(holder, list | dict) else getattr(holder, "__dict__", None)
-        if isinstance(table, list | dict) and table is not kept:
-            for key, item in list(enumerate(table) if isinstance(table, list) else table.items()):
-                if id(item) in keys:
-                    table[key] = plain(item)

@@ -39,11 +39,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from modflow.saved import Saved
 from modflow.tracing import torch_compat
 from modflow.tracing.modules.random_state import rewinder
-from modflow.tracing.nested import LITERALS, attributes
+from modflow.tracing.nested import LITERALS, attributes, is_dead_proxy
 from modflow.tracing.torch_compat import storage_of
 from modflow.undo import UndoLog
 
-_MAX_DEPTH = 6  # Containers and objects that are nested more deeply are not saved.
+MAX_DEPTH = 6  # Containers and objects that are nested more deeply are not saved.
 _LARGEST_ARRAY = 2**24  # In bytes. Larger NumPy arrays are not saved.
 _MUTABLE = frozenset({dict, OrderedDict, list, set})
 _IGNORED = LITERALS | {Tensor, nn.Parameter, types.FunctionType, types.MethodType, bytes}
@@ -74,11 +74,13 @@ class Snapshot:
         """Save these modules' attributes, and the containers and objects among them."""
         fresh = {id(module): module for module in modules if id(module) not in self._kept}
         self._kept.update(fresh)
-        self._keep_modules(list(fresh.values()), _MAX_DEPTH)
+        self._keep_modules(list(fresh.values()), MAX_DEPTH)
 
-    def keep(self, value: Any, depth: int = _MAX_DEPTH) -> None:
+    def keep(self, value: Any, depth: int = MAX_DEPTH) -> None:
         """Save a module, container, array, generator or object, and its contents to `depth`."""
         if type(value) in _IGNORED or not depth or not self._is_first_visit(value):
+            return
+        if is_dead_proxy(value):
             return
         held: Iterable[Any] = ()
         if isinstance(value, nn.Module):
@@ -102,7 +104,7 @@ class Snapshot:
         elif undo := rewinder(value):
             self.on_restore(undo)
             self.generators.append(value)
-        elif _is_plain_data(value):
+        elif is_plain_data(value):
             saved = attributes(value)
             held = saved.values()
             self.on_restore(partial(reset_attributes, value, saved))
@@ -261,7 +263,7 @@ def same_bytes(first: Tensor, second: Tensor) -> bool:
     return torch.equal(*(each.view(torch.uint8) for each in flat))
 
 
-def _is_plain_data(value: Any) -> bool:
+def is_plain_data(value: Any) -> bool:
     """Tell whether it is safe to restore an object's attributes.
 
     Most objects of torch, modflow and the standard library are left alone, because resetting a
