@@ -36,6 +36,21 @@ class Registry(dict):
     pass
 
 
+class History(list):
+    total = 0
+
+    def add(self):
+        self.total += 1
+
+
+def with_attribute(item):
+    def function():
+        pass
+
+    function.item = item
+    return function
+
+
 Pair = namedtuple("Pair", "item other")
 
 HOLDERS = {  # Each puts an item into a holder, and takes it out.
@@ -49,6 +64,14 @@ HOLDERS = {  # Each puts an item into a holder, and takes it out.
     "a namespace": (lambda x: Namespace(item=x), lambda x: x.item),
     "a class": (lambda x: type("Holder", (), {"item": x}), lambda x: x.item),
     "a closure": (lambda x: lambda: x, lambda x: x()),
+    "an object's class": (lambda x: type("Holder", (), {"item": x})(), lambda x: x.item),
+    "a nested class": (
+        lambda x: type("Outer", (), {"Inner": type("Inner", (), {"item": x})}),
+        lambda x: x.Inner.item,
+    ),
+    "a decorated function": (lambda x: torch.no_grad()(lambda: x), lambda x: x()),
+    "a function's attribute": (with_attribute, lambda x: x.item),
+    "a keyword's default": (lambda x: lambda *, item=x: item, lambda x: x()),
     "nested holders": (lambda x: Box(((Box([x]),), 0)), lambda x: x.item[0][0].item[0]),
 }
 STATE = {  # Each makes some state, changes it, and reads it.
@@ -61,6 +84,7 @@ STATE = {  # Each makes some state, changes it, and reads it.
     "an array": (lambda: np.zeros(1), lambda x: np.add(x, 1, out=x), np.ndarray.item),
     "a list": (list, lambda x: x.append(1), len),
     "a meter": (lambda: Box(0), lambda x: setattr(x, "item", x.item + 1), lambda x: x.item),
+    "a list's attribute": (History, History.add, lambda x: x.total),
     "a generator": (random.Random, random.Random.random, random.Random.getstate),
 }
 
@@ -93,7 +117,7 @@ def test_state_inside_an_outside_object_is_put_back(put, take, make, change, rea
 
 
 @pytest.mark.parametrize("make, change, read", STATE.values(), ids=STATE)
-def test_the_probes_of_a_tail_spare_such_state_too(make, change, read):
+def test_state_inside_an_outside_object_is_put_back_after_a_tails_probes(make, change, read):
     holder = Box([make()])
     assert_is_spared(calling(lambda x: change(holder.item[0])), lambda: read(holder.item[0]), "b")
 
@@ -102,6 +126,32 @@ def test_a_store_of_an_outside_modules_code_is_put_back():
     calls = []
     teachers = [calling(lambda x: calls.append(1))]
     assert_is_spared(calling(lambda x: teachers[0](x)), lambda: len(calls))
+
+
+def test_a_decorated_method_is_searched():
+    calls = []
+
+    class Observer:
+        @torch.no_grad()
+        def update(self):
+            calls.append(1)
+
+    observer = Observer()
+    assert_is_spared(calling(lambda x: observer.update()), lambda: len(calls))
+
+
+def test_a_flag_that_the_models_own_train_method_sets_is_put_back():
+    flags = {}
+
+    class Flagging(nn.Identity):
+        def train(self, mode=True):
+            flags["training"] = mode
+            return super().train(mode)
+
+    traced = modflow.trace(model := large(lambda m, x: m.c(m.k(x)), k=Flagging()), TOKENS)
+    model.train()
+    traced.extract("c", standalone=True)
+    assert flags["training"]
 
 
 def test_a_list_behind_its_bound_method_is_put_back():
@@ -122,7 +172,7 @@ def test_a_dead_proxy_in_an_attribute_is_no_obstacle():
     assert_close(standalone(model)(x), model(x))
 
 
-def test_the_original_model_is_put_back_if_its_copy_names_it():
+def test_the_original_model_is_put_back_if_a_class_refers_to_it():
     model = calling(lambda x: setattr(model, "calls", model.calls + 1))
     model.calls = 0
     assert_is_spared(model, lambda: model.calls)
@@ -130,7 +180,7 @@ def test_the_original_model_is_put_back_if_its_copy_names_it():
 
 @pytest.fixture
 def hidden(monkeypatch):
-    """A function that returns a dict, which modflow cannot find and so does not restore."""
+    """A function that returns a dict in a standard module, which modflow does not search."""
     monkeypatch.setattr(math, "kept", {}, raising=False)
     return lambda: math.kept
 
@@ -171,7 +221,21 @@ def test_a_size_that_cannot_be_replaced_causes_a_warning_and_a_tail_that_takes_t
     assert arguments_of(tail) == ["b", "x"]
 
 
-def test_such_a_size_is_no_obstacle_in_a_store_that_is_put_back():
+def test_a_size_that_cannot_be_replaced_is_no_obstacle_in_a_store_that_is_put_back():
     later, x = [], torch.randn(3, 5, 4)
     model = calling(lambda x: later.append(partial(max, x.size(1))))
     assert_close(standalone(model, "c", "b")(model.b(x + 1)), model(x))
+
+
+def test_a_size_that_cannot_be_replaced_causes_a_warning_after_a_refusal_too(hidden):
+    def body(m, x):
+        hidden()[len(hidden())] = partial(max, x.size(1))
+        return m.c(sum(x[:, at] for at in range(x.size(1))))
+
+    with pytest.warns(UserWarning, match="plain number"), pytest.raises(modflow.ModflowError):
+        standalone(large(body))
+
+
+def test_a_part_follows_divmod_and_the_complement_of_a_size():
+    model = large(lambda m, x: m.c(m.b(x) * divmod(100, x.size(1))[0] * ~x.size(1)))
+    assert_close(standalone(model)(x := torch.randn(3, 9, 4)), model(x))

@@ -376,6 +376,8 @@ UNREPAIRABLE = {
     ),
     "too large": lambda: torch.ones(2**15, 2**15),
     "a parameter": lambda: nn.Parameter(torch.ones(2, 2)),
+    "a seeded draw": lambda: torch.manual_seed(12345) and torch.randn(4),
+    "a draw from a generator": lambda: torch.randn(4, generator=torch.Generator()),
 }
 
 
@@ -388,6 +390,39 @@ def test_a_table_that_cannot_be_repaired_causes_a_warning(make, hidden):
 
     with pytest.warns(UserWarning, match="cache_clear"):
         standalone(scaled_by_length(masking), "c", "b")
+
+
+def test_a_cached_workspace_stays_usable_and_causes_a_warning():
+    workspace = functools.lru_cache(None)(lambda batch: torch.zeros(batch, 1, 1))
+
+    class Scratching(nn.Module):
+        def forward(self, x):
+            return x + workspace(len(x)).to(x.device).copy_(x.detach()[:, :1, :1])
+
+    model = large(lambda m, x: m.c(m.b(m.k(x)) * x.size(1)), k=Scratching())
+    with pytest.warns(UserWarning, match="cache_clear"):
+        standalone(model, "c", "b")
+    assert model.k(torch.ones(1, 6, 4)).eq(2).all()
+
+
+def is_zero(x):
+    return bool((x == 0).all())
+
+
+def trimmed_unless_empty(x):
+    if is_zero(x):
+        return x + 1
+    return x[:, :-1] if is_zero(x[:, -1]) else x + 1
+
+
+def test_a_tail_notices_a_crop_behind_two_branches_on_values():
+    model, x = scaled_by_length(trimmed_unless_empty), F.pad(torch.randn(2, 5, 4), (0, 0, 0, 1))
+    assert_close(standalone(model, "c", "b")(hooked(model, "b", (x,)), x), model(x))
+
+
+def test_branches_on_values_that_keep_the_size_do_not_hinder_a_tail():
+    model = scaled_by_length(lambda x: x + is_zero(x) + is_zero(x[:, -1]))
+    assert arguments_of(standalone(model, "c", "b")) == ["b"]
 
 
 def test_no_probe_enters_a_branch_that_grows_some_state(hidden):

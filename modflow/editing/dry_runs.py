@@ -26,7 +26,8 @@ T = TypeVar("T")
 def dry_run(model: nn.Module, work: Callable[[UndoLog], T], stores: Sequence[Any] = ()) -> T:
     """Call `work(log)`, undo its effects on `model`, and return its result.
 
-    Warnings are silenced, gradients are off unless `work` turns them on, and indices are checked.
+    Warnings and logging are silenced, and gradients are off unless `work` turns them on. An index
+    that is out of range raises before its op runs.
 
     Args:
         work: Runs the model. It may add undo steps of its own to `log`.

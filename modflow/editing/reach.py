@@ -37,10 +37,10 @@ from modflow.tracing.modules.snapshot import Snapshot
 from modflow.tracing.nested import LITERALS, attributes, is_dead_proxy
 
 CACHED_FUNCTION = type(cache(len))  # what `functools.lru_cache` returns
-_WEAK: tuple[type, ...] = (weakref.ref, *weakref.ProxyTypes)
+WEAK: tuple[type, ...] = (weakref.ref, *weakref.ProxyTypes)
 # These cannot change, so they need a copy only if something that they refer to does.
 _IMMUTABLE: tuple[type, ...] = (
-    *(tuple, frozenset, slice, partial, property, *_WEAK),
+    *(tuple, frozenset, slice, partial, property, *WEAK),
     *(types.FunctionType, types.MethodType, types.BuiltinMethodType, types.CellType),
 )
 _CONSTANT = (
@@ -125,7 +125,7 @@ class Reach:
                 self._changing.append(key)
             if is_owned and kind is types.FunctionType and _assigns_to_closure(value):
                 self._changing += map(id, value.__closure__)
-            if issubclass(kind, _WEAK):  # It follows its target, but does not keep one alive.
+            if issubclass(kind, WEAK):  # It follows its target, but does not keep one alive.
                 self._holders[id(target_of(value))].append(key)
             for held, stays_owned in self._held_by(value):
                 if type(held) in LITERALS or is_dead_proxy(held):
@@ -139,7 +139,7 @@ class Reach:
     def _held_by(self, value: Any) -> Iterator[tuple[Any, bool]]:
         """Yield each object that a value refers to, and whether it is owned if the value is."""
         kind = type(value)
-        if issubclass(kind, (Tensor, fx.Graph, torch.jit.ScriptModule, *_WEAK)):
+        if issubclass(kind, (Tensor, fx.Graph, torch.jit.ScriptModule, *WEAK)):
             return
         if issubclass(kind, nn.Module):
             for name, held in self._state_of(value).items():

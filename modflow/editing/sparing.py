@@ -1,4 +1,4 @@
-"""Hide modflow's own runs of a model from everything outside it that its code can change.
+"""Undo the effects of modflow's own runs on the objects outside a model, and so *spare* them.
 
     trainer = Trainer(teacher=resnet18(), meters={"loss": Meter()})
 
@@ -39,10 +39,10 @@ _MAX_ITEMS = 10_000  # A longer container is restored, but its items are taken f
 
 def sparing_stores(model: nn.Module, work: Callable[[], T]) -> T:
     """Return `work()`, and undo its effects outside the model: the user asked for no such runs."""
-    return Outside(model).spare(work)
+    return OutsideState(model).restoring(work)
 
 
-class Outside:
+class OutsideState:
     """What a model's code can change outside it. Finding that takes longer than restoring it."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -50,7 +50,7 @@ class Outside:
         roots = (each for each in self._found if isinstance(each, nn.Module))
         self._modules = list({id(each): each for root in roots for each in walk(root)}.values())
 
-    def spare(self, work: Callable[[], T]) -> T:
+    def restoring(self, work: Callable[[], T]) -> T:
         """Return `work()`, and put all of it back as it was before."""
         return undoing(partial(self._run, work))
 
@@ -95,7 +95,9 @@ def _held_by(value: Any) -> list[Any]:
     if isinstance(value, nn.Module):
         modules = list(walk(value))
         return [*stores.code_of(modules), *(x for each in modules for x in vars(each).values())]
-    held: list[Any] = []
+    if isinstance(value, type):  # `objects_behind` has followed its methods and its other data.
+        return [x for x in (*value.__bases__, *vars(value).values()) if isinstance(x, type)]
+    held: list[Any] = [type(value)]  # `self.items` may be an attribute of the class.
     if isinstance(value, threading.local) or (
         is_plain_data(value) and not isinstance(value, Dataset)
     ):

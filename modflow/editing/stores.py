@@ -5,8 +5,8 @@
 
 Here `features` is a store. So is a global dict, a queue or a class that `forward` writes to, itself
 or through a helper function or method. Stores are found by the names in the code, so some are never
-written to. `sparing.py` hides modflow's own runs from them, and `parts/cleanup.py` takes out
-the tensors without values that a part's skipped code has left there.
+written to. `sparing.py` undoes what modflow's own runs do to them, unless they are queues.
+`parts/cleanup.py` takes out the tensors without values that a part's skipped code has left there.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ import sys
 import sysconfig
 import threading
 import types
-import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -27,7 +26,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from modflow.editing.reach import CACHED_FUNCTION, Reach, names_used, target_of
+from modflow.editing.reach import CACHED_FUNCTION, WEAK, Reach, names_used, target_of
 from modflow.tracing.nested import LITERALS, attributes
 
 _CONTAINERS = (dict, OrderedDict, defaultdict, Counter, list, set, deque, types.SimpleNamespace)
@@ -50,7 +49,10 @@ def code_of(modules: Iterable[nn.Module]) -> list[Any]:
     found: list[Any] = []
     for cls in filterfalse(is_library, {cls for each in modules for cls in type(each).__mro__}):
         # An installed base class without a `forward` has many methods, for loading and saving.
-        found += cls, *(x for x in _methods(cls) if "forward" in vars(cls) or not is_installed(x))
+        found += (
+            cls,
+            *(x for x in _methods(cls) if "forward" in vars(cls) or not is_installed_function(x)),
+        )
     return found
 
 
@@ -62,7 +64,7 @@ def with_entries(stores: list[Any]) -> list[Any]:
 
 
 def reset_class(cls: type, before: dict[str, Any]) -> None:
-    """Give a class the attributes that it had, apart from those that Python adds by itself."""
+    """Give a class the attributes that it had, apart from those whose names start with `__`."""
     for name in {*vars(cls), *before}:
         if not name.startswith("__") and vars(cls).get(name) is not before.get(name):
             setattr(cls, name, before[name]) if name in before else delattr(cls, name)
@@ -77,7 +79,7 @@ def stores_behind(starts: Iterable[Any]) -> Iterator[Any]:
 
 
 def objects_behind(starts: Iterable[Any], seen: dict[int, Any]) -> Iterator[Any]:
-    """Yield those stores, and the other data that is met on the way, such as modules and tensors.
+    """Yield what `stores_behind` does, and the other data on the way, such as modules and tensors.
 
     Args:
         seen: The objects to skip, by id. It gets those that this search meets.
@@ -87,7 +89,7 @@ def objects_behind(starts: Iterable[Any], seen: dict[int, Any]) -> Iterator[Any]
         if id(value := pending.pop()) in seen or type(value) in LITERALS:
             continue
         seen[id(value)] = value
-        if type(value) in (weakref.ref, *weakref.ProxyTypes):
+        if type(value) in WEAK:
             pending.append(target_of(value))
         elif isinstance(value, types.MethodType):
             pending += value.__self__, value.__func__
@@ -97,24 +99,26 @@ def objects_behind(starts: Iterable[Any], seen: dict[int, Any]) -> Iterator[Any]
             pending += value.func, *value.args, *value.keywords.values()
         elif _is_function(value):
             pending += *_named_by(value), *_variables_set_by(value)
+            if vars(value):  # as in `update.calls += 1`, or with a decorator's `__wrapped__`
+                pending += vars(value), *filterfalse(is_installed_function, vars(value).values())
         elif type(value) is CACHED_FUNCTION:  # Its results may be objects that the model changes.
             pending += _held_by_cache(value)
-        elif _is_helper(value):
+        elif _is_users_object(value):
             yield value
             held = vars(value) if isinstance(value, type) else attributes(value)
             values = (x for name, x in held.items() if name[:2] != "__")
             pending += filter(_is_data if isinstance(value, type) else _is_container, values)
             for cls in filterfalse(is_library, _class_of(value).__mro__):
-                pending += filterfalse(is_installed, _methods(cls))
+                pending += filterfalse(is_installed_function, _methods(cls))
         elif not isinstance(value, type | types.ModuleType):
             yield value
 
 
 def _is_store(value: Any) -> bool:
-    return _is_container(value) or type(value) is types.CellType or _is_helper(value)
+    return _is_container(value) or type(value) is types.CellType or _is_users_object(value)
 
 
-def _is_helper(value: Any) -> bool:
+def _is_users_object(value: Any) -> bool:
     """Tell whether a value is a class or an object of the user's, or of an installed package."""
     is_other = isinstance(value, nn.Module | Tensor | types.ModuleType) or _is_container(value)
     return not (is_other or is_library(value))
@@ -150,7 +154,7 @@ def _named_by(function: types.FunctionType) -> list[Any]:
     """
     code, space = function.__code__, function.__globals__
     named = [space[name] for name in names_used(code, "LOAD_GLOBAL") & space.keys()]
-    named += function.__defaults__ or ()
+    named += *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
     named += _imported_by(function)
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The cell is empty.
@@ -177,8 +181,13 @@ def _imported_by(function: types.FunctionType) -> list[Any]:
 
 
 def is_installed_function(value: Any) -> bool:
-    function: Any = value.__wrapped__ if type(value) is CACHED_FUNCTION else value
-    return _is_function(function) and is_installed(function)
+    """Tell whether a value is an installed function, and no decorator around one of the user's."""
+    if type(value) is CACHED_FUNCTION:
+        return is_installed_function(value.__wrapped__)
+    if not (_is_function(value) and is_installed(value)):
+        return False
+    inner = vars(value).get("__wrapped__")
+    return not _is_function(inner) or is_installed_function(inner)
 
 
 def _variables_set_by(function: types.FunctionType) -> list[Any]:

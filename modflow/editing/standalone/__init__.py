@@ -38,7 +38,7 @@ number of dimensions. The files, in the order of use:
     following.py    records again to find what else the code depends on, such as a dtype
     rehearsals.py   makes those further recordings cheap
     tails.py        lets the graph start at a cut
-    probes.py       runs it at many sizes for that, under the modes in `probe_modes.py`
+    probes.py       runs a tail's graph at many input sizes, under the modes in `probe_modes.py`
     scouts.py       finds out whether the code before the cut branches on a size
     tables.py       repairs what a cache has kept from those runs
     kept_numbers.py replaces the symbolic numbers that the model's code has kept from any run
@@ -46,5 +46,5 @@ number of dimensions. The files, in the order of use:
     assembly.py     makes the module, such that it can be saved and loaded
     checks.py       runs it beside the model, on the inputs from `samples.py`
 
-Nothing in the result refers to modflow, so `saved.py` has no say in how it is saved.
+Nothing in the result refers to modflow, so torch saves it like any `GraphModule`.
 """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,7 +18,7 @@ from modflow.editing.dry_runs import dry_run
 from modflow.editing.parts import build as parts
 from modflow.editing.reach import Reach
 from modflow.editing.sharing import BufferLinks
-from modflow.editing.sparing import sparing_stores
+from modflow.editing.sparing import OutsideState
 from modflow.editing.standalone import modes, tails
 from modflow.editing.standalone.assembly import Assembly
 from modflow.editing.standalone.checks import Expected, Reference
@@ -46,6 +47,10 @@ from modflow.undo import UndoLog
 from modflow.wording import some
 
 _MAX_CUTS_TRIED = 4  # on each side of a refused one
+_KEPT_WARNING = (
+    "extract has run the model with symbolic sizes, and its code has kept one where modflow cannot "
+    "put a plain number. Clear the caches that the model uses."
+)
 
 
 def extract_standalone(
@@ -59,31 +64,36 @@ def extract_standalone(
             "extract(standalone=True) runs the model, but its weights are on the meta device. "
             "Build the model with weights, random ones if need be, and trace it again."
         )
-    with plain_afterwards() as still_kept:
-        part = _build_or_explain(request)
-    # What a cache holds under a symbolic key is harmless, since no later lookup finds it.
-    if any((number := each()) is not None and not number.follower.has_keys for each in still_kept):
-        warnings.warn(
-            "extract has run the model with symbolic sizes, and its code has kept one where "
-            "modflow cannot put a plain number. Clear the caches that the model uses.",
-            stacklevel=2,
-        )
-    return part
+    try:
+        with plain_afterwards() as still_kept:
+            return _build_or_explain(request)
+    finally:
+        # No later lookup finds what a cache holds under a symbolic key, so that does no harm.
+        if any((x := each()) is not None and not x.follower.has_keys for each in still_kept):
+            warnings.warn(_KEPT_WARNING, stacklevel=2)
 
 
 def _build_or_explain(request: parts.Request) -> fx.GraphModule:
-    model = request.run.model
+    outside = OutsideState(request.run.model)
     try:
-        return sparing_stores(model, _Builder(request).build)
+        return outside.restoring(lambda: _Builder(request).build())
     except Unfollowable as error:
-        nearby = sparing_stores(model, lambda: list(_working_cuts_near(request)))
+        _clear_variables(error)
+        nearby = outside.restoring(lambda: list(_working_cuts_near(request)))
         advice = f"Cut at {' or '.join(map(repr, nearby))} instead, or" if nearby else "Instead,"
-        if not nearby and (start := sparing_stores(model, lambda: _later_start(request))):
+        if not nearby and (start := outside.restoring(lambda: _later_start(request))):
             advice = f"Start at inputs={start!r} instead, or"
         raise ModflowError(
             f"No plain graph gives {', '.join(repr(each.name) for each in request.ends)} for every "
             f"input: {error}. {advice} extract without standalone=True."
         ) from error.__cause__
+
+
+def _clear_variables(error: BaseException | None) -> None:
+    """Keep an error's tracebacks from holding on to the recordings, with their symbolic sizes."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
 
 
 class _Builder:
@@ -114,7 +124,7 @@ class _Builder:
             with suppress(ModflowError):  # The model may return nothing that a part can.
                 self._reference.to_the_end = self._new_reference("<output>")
         self._arguments = example.make(on_meta=False)
-        self._ways = list(other_sizes(self._arguments))
+        self._resized_inputs = list(other_sizes(self._arguments))
 
     def _new_reference(self, *more_outputs: str) -> Reference:
         request, subject = self._request, self._subject
@@ -128,6 +138,7 @@ class _Builder:
         )
 
     def build(self) -> fx.GraphModule:
+        """Return the part once it has matched the model, or raise `Unfollowable`."""
         own, other = self._takes()
         graph, reason = self._graph_of(own), None
         try:
@@ -159,6 +170,10 @@ class _Builder:
                 f"after the part's last output, the model may change its attribute {min(late)}, "
                 "which its next call reads"
             )
+        self._warn_of_differences(module)
+        return module
+
+    def _warn_of_differences(self, module: fx.GraphModule) -> None:
         if renamed := sorted(module.state_dict().keys() - nn.Module.state_dict(self._model).keys()):
             warnings.warn(
                 f"fx cannot use some of the model's names, so this part has {some(renamed)} in "
@@ -173,15 +188,14 @@ class _Builder:
                 "model has on them. To get the model's gradients, register those hooks again.",
                 stacklevel=2,
             )
-        return module
 
     def _takes(self) -> list[Take]:
-        """Record both modes: on a larger batch if need be, as a batch norm needs in training."""
+        """Record both modes, and retry on a larger batch if one fails, as a batch norm may."""
         subject, both = self._subject, [None, self._other_mode]
         takes = settled_takes(subject, both)
-        if takes[1].error and self._ways:
+        if takes[1].error and self._resized_inputs:
             example = subject.example
-            for name, given in self._ways[0][0].items():
+            for name, given in self._resized_inputs[0][0].items():
                 example = example.with_argument(name, given)
             larger = replace(subject, example=example, plan=self._new_plan())
             retaken = settled_takes(larger, both)
@@ -223,13 +237,13 @@ class _Builder:
         return dry_run(self._model, flags)
 
     def _expected_at_other_sizes(self) -> Iterator[Iterator[Expected]]:
-        for way in self._ways:
+        for way in self._resized_inputs:
             yield filter(None, (self._reference.run(None, arguments) for arguments in way))
 
     def _difference_in_other_mode(self, module: fx.GraphModule) -> str | None:
         """Return how the part differs from the model in the mode that was not traced, or None."""
         # A batch norm may be unable to train on one sample, so a larger batch is tried too.
-        candidates = [self._arguments, *(way[0] for way in self._ways[:1])]
+        candidates = [self._arguments, *(way[0] for way in self._resized_inputs[:1])]
         compare, read_early = self._reference.compare_two_calls, self._subject.plan.read_early
         try:
             if any(compare(module, each, self._other_mode, read_early) for each in candidates):
@@ -270,7 +284,7 @@ def _plan(request: parts.Request, copier: ModelCopier, in_another_mode: set[str]
 
 
 def _working_cuts_near(request: parts.Request) -> Iterator[str]:
-    """Yield the nearest call around the last output, and the nearest before it, that do work."""
+    """Yield the nearest calls around the last output and before it at which extraction works."""
     run, last = request.run, max(request.ends, key=lambda place: place.end)
     around = list(enclosing(last.call if last.op else last.call.parent))
     # Of the calls directly in each enclosing one: the last that ended before, and the first.

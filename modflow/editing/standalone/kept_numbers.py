@@ -25,7 +25,7 @@ from modflow.tracing import nested
 
 @contextmanager
 def plain_afterwards() -> Iterator[list[weakref.ref[Symbolic]]]:
-    """Replace the numbers that the enclosed code makes and keeps.
+    """On exit, replace each symbolic number that the enclosed code has kept with its value.
 
     Yields a list, which afterwards refers to the numbers that could not be replaced, such as those
     in a `partial` or a generator. An enclosing use of this function gets them too.
@@ -50,7 +50,7 @@ def _alive(numbers: list[weakref.ref[Symbolic]]) -> list[Any]:
 
 def _replace(level: list[Any]) -> None:
     """Replace some numbers. A tuple that holds one cannot change, so it is replaced in turn."""
-    stale: dict[int, Any] = {}
+    stale: dict[int, Any] = {}  # the numbers and those tuples, by id
     holders: dict[int, Any] = {}
     while level:
         stale.update((id(each), each) for each in level)
@@ -74,8 +74,8 @@ def _replace(level: list[Any]) -> None:
         return _tuple_like(value, list(map(rebuilt, tuple.__iter__(value))))
 
     # Python caches the attributes of a class, so they must be set through it and not in its dict.
-    tables = [each for each in holders.values() if type(each) is dict]
-    classes = [each for each in gc.get_referrers(*tables) if issubclass(type(each), type)]
+    dicts = [each for each in holders.values() if type(each) is dict]
+    classes = [each for each in gc.get_referrers(*dicts) if issubclass(type(each), type)]
     for holder in (*classes, *holders.values()):
         for item, put in _places_in(holder):
             if id(item) in stale:

@@ -42,9 +42,11 @@ class Follower(Protocol):
 
     has_keys: bool  # whether one of its numbers has served as the key of a dict or a cache
 
-    def compute(self, function: Callable[..., Any], *operands: Any) -> Any: ...
+    def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Return `function(*operands)`, of which at least one is symbolic."""
 
-    def fix(self, number: Symbolic, *, is_key: bool = False, what: str | None = None) -> None: ...
+    def fix(self, number: Symbolic, *, is_key: bool = False, what: str | None = None) -> None:
+        """Note that the code depends on a number's exact value. `what` words that for a message."""
 
 
 class Symbolic:
@@ -93,7 +95,7 @@ class Symbolic:
         return np.array(self.value, *args, **kwargs)
 
     def __hash__(self) -> int:
-        """Equal no other key, so that no cache ever hands this object to a later, ordinary run."""
+        """Hash by identity, so that a later lookup with a plain number misses this entry."""
         self.follower.has_keys = True
         self.follower.fix(self, is_key=True)
         return id(self)
@@ -116,6 +118,9 @@ class Symbolic:
     def __divmod__(self, other: Any) -> Any:
         return _apply(operator.floordiv, self, other), _apply(operator.mod, self, other)
 
+    def __rdivmod__(self, other: Any) -> Any:
+        return _apply(operator.floordiv, other, self), _apply(operator.mod, other, self)
+
 
 def _apply(function: Callable[..., Any], *operands: Any) -> Any:
     if not all(isinstance(each, Symbolic | Real) for each in operands):
@@ -132,7 +137,7 @@ for _name in "add sub mul truediv floordiv mod pow lshift rshift and or xor".spl
     _function = getattr(operator, f"__{_name}__")
     setattr(Symbolic, f"__{_name}__", _method(_function))
     setattr(Symbolic, f"__r{_name}__", _method(_function, is_reflected=True))
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs"):
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"):
     setattr(Symbolic, f"__{_name}__", _method(getattr(operator, _name)))
 for _function in (round, math.ceil, math.floor, math.trunc):
     setattr(Symbolic, f"__{_function.__name__}__", _method(_function))
@@ -156,7 +161,8 @@ def plain(value: Any) -> Any:
     if issubclass(kind, Symbolic):
         return value.value
     if kind is slice:
-        return slice(*plain((value.start, value.stop, value.step)))
+        bounds = value.start, value.stop, value.step
+        return slice(*plain(bounds)) if any(map(is_symbolic, bounds)) else value
     if kind not in (*SEQUENCES, *DICTS):
         return value
     before = list(value.values() if kind in DICTS else value)
@@ -187,7 +193,8 @@ def shadow_conversions(space: dict[str, Any], log: UndoLog) -> None:
     """Let the code of one file pass symbolic numbers through `int`, `min`, `math` and so on.
 
     Python insists that these return plain numbers, so the file's globals get stand-ins for them
-    until `log` is undone. For any other argument a stand-in acts as the original does.
+    until `log` is undone. For any other argument a stand-in returns what the original does.
+    It is another object, so code such as `dtype=int` fails, and the part is refused.
     """
     shadows = {name: each for name, each in _BUILTINS.items() if name not in space}
     for name, value in space.items():
@@ -208,7 +215,7 @@ def shadow(space: dict[str, Any], name: str, stand_in: Any, log: UndoLog) -> Non
     space[name] = stand_in
 
 
-def _following(function: Callable[..., Any]) -> Callable[..., Any]:
+def _accepting_symbolic(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         is_followed = not kwargs and any(map(is_symbolic, args))
         result = _apply(function, *args) if is_followed else NotImplemented
@@ -225,7 +232,7 @@ class _Conversion(type):
             args = (args[0].item(),)
         if len(args) == 1 and type(args[0]) is SymbolicInt and cls.__base__ is int:
             return args[0]
-        return _following(cls.__bases__[0])(*args, **kwargs)
+        return _accepting_symbolic(cls.__bases__[0])(*args, **kwargs)
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, cls.__bases__[0])
@@ -240,9 +247,12 @@ class _Conversion(type):
 _BUILTINS: dict[str, Any] = {
     "int": _Conversion("int", (int,), {}),
     "float": _Conversion("float", (float,), {}),
-    "min": _following(builtins.min),
-    "max": _following(builtins.max),
+    "min": _accepting_symbolic(builtins.min),
+    "max": _accepting_symbolic(builtins.max),
 }
 _MATH = types.SimpleNamespace(
-    **{name: _following(each) if callable(each) else each for name, each in vars(math).items()}
+    **{
+        name: _accepting_symbolic(each) if callable(each) else each
+        for name, each in vars(math).items()
+    }
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -17,6 +18,9 @@ from modflow.tracing.recording import call_site
 from modflow.tracing.runners import meta_kernels
 
 _MAX_REAL_ELEMENTS = 2**20  # of one tensor in a run on `meta`
+
+# The places where `if tensor:` is told True. A place is a stack of instructions.
+Path = frozenset[Any]
 
 
 class Stopped(BaseException):
@@ -78,21 +82,27 @@ class MetaRun(RealRun):
     also stops before a real tensor fills the memory, or a loop over a long input takes minutes.
 
     Args:
-        answer: What `if tensor:` gets, as in code that asks whether a mask pads anything.
+        path: Decides each `if tensor:`, as in code that asks whether a mask pads anything.
         device: What `tensor.device` gives, since `torch.autocast` and others refuse `meta`.
 
     Attributes:
         tables: The tensors that the run has made from constants, which a cache might keep.
     """
 
-    def __init__(self, answer: bool, device: torch.device, max_work: int) -> None:
+    def __init__(self, path: Path, device: torch.device, max_work: int) -> None:
         super().__init__()
-        self.has_answered, self._answer, self._max_work = False, answer, max_work
+        self.path, self._max_work = path, max_work
+        self._places: dict[Any, None] = {}  # of each `if tensor:` so far, in order
         self._device, self.tables = device, Tables(self.without_values)
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         with META:
             return super().__call__(function, *args)
+
+    def further_paths(self) -> list[Path]:
+        """Return the paths that part from this run's at an `if tensor:` after its last True."""
+        later = takewhile(lambda place: place not in self.path, reversed(self._places))
+        return [self.path | {place} for place in later]
 
     def _carry_out(self, op: ops.Op, call: partial[Any], tensors: list[Tensor]) -> Any:
         if self.work > self._max_work:
@@ -100,8 +110,10 @@ class MetaRun(RealRun):
         # torch lets a real scalar mix with tensors on any device.
         on_meta = [each.is_meta for each in tensors if each.dim() or op.is_value_read]
         if op.kind is ops.Kind.TRUTH and any(on_meta):
-            self.has_answered = True
-            return self._answer
+            stack = call_site.users_stack()
+            place = stack[:-1] or stack  # Without the graph's frame, repeated blocks count as one.
+            self._places[place] = None
+            return place in self.path
         if op.shapes.has_gates:  # An RNN's own `meta` kernel takes a step at a time.
             result = meta_kernels.from_rule(*ops.signature_of(op, call.args, call.keywords))
             if result is None:

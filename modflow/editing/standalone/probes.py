@@ -28,7 +28,7 @@ from torch import Tensor, fx, nn
 from modflow.editing.copying import ModelCopier
 from modflow.editing.dry_runs import dry_run
 from modflow.editing.models import slots
-from modflow.editing.sparing import Outside
+from modflow.editing.sparing import OutsideState
 from modflow.editing.standalone.assembly import Assembly
 from modflow.editing.standalone.checks import failure_of
 from modflow.editing.standalone.graph import (
@@ -38,7 +38,7 @@ from modflow.editing.standalone.graph import (
     prerequisites,
 )
 from modflow.editing.standalone.kept_numbers import plain_afterwards
-from modflow.editing.standalone.probe_modes import MetaRun, RealRun, Stopped
+from modflow.editing.standalone.probe_modes import MetaRun, Path, RealRun, Stopped
 from modflow.editing.standalone.recording import ON_VALUES
 from modflow.editing.standalone.samples import (
     Arguments,
@@ -56,7 +56,8 @@ _FAR = 2**20  # Audio may be cropped beyond `_HUGE`. A failure out there is not 
 _JOINT_SIZES = (1024, 8192)  # at which all dimensions that can grow are tried together
 _ROUND_SIZES = (1000, 1024, 4000, 4096)  # A long input may have to be a whole number of windows.
 _MAX_REAL_SIZE, _MAX_REAL_INPUT = 4097, 2**22  # of a dimension, and of the elements of an input
-_SPARE_WORK = 4_000  # that a run on `meta` may do beyond twice that for the traced size
+_EXTRA_WORK = 4_000  # A run on `meta` may do this much more than twice the traced run's `work`.
+_MAX_PATHS = 16  # through the branches on tensors' values, all of which are run at each size
 _MAX_FIXED = 6  # dimensions that cannot grow alone; all their combinations are tried
 _LEAK_WARNING = (
     "extract has run the model on the meta device at other sizes, and a cache has kept a tensor "
@@ -64,8 +65,8 @@ _LEAK_WARNING = (
 )
 
 Samples = dict[fx.Node, list[Any]]  # a node's value in each probe; a tensor has only its shape
-Argument = tuple[fx.Node, fx.Node]  # a node, and a node among its arguments
-Answers = dict[bool, list[Any]]  # of the scouts at one size, by what `if tensor:` has got
+Argument = tuple[fx.Node, fx.Node]  # an edge: a node, and a node among its arguments
+Answers = dict[Path, list[Any]]  # of the scouts at one size
 Run = TypeVar("Run", bound=MetaRun)
 
 
@@ -93,7 +94,7 @@ class Probes:
         self.samples: Samples = {node: [] for node in nodes}
         self.read, self.failed, self.reached_limits = set[Argument](), set[fx.Node](), False
         self._part, self._model, self._traced, self._watched = part, model, traced, watched
-        self._assembly, self._outside = Assembly(part, model), Outside(model)
+        self._assembly, self._outside = Assembly(part, model), OutsideState(model)
         self._traced_answers: Answers = {}
         self._device = [*nested.tensors_in(traced), torch.empty(0)][0].device
         self._real = self._runnable(self._assembly.root, self._assembly.twins)
@@ -101,9 +102,10 @@ class Probes:
             self._add_samples(self._real, traced, run := RealRun())
         except Exception as error:
             raise failure_of(self._real, error, "the traced input") from error
-        self._max_work = 2 * run.work + _SPARE_WORK
+        self._max_work = 2 * run.work + _EXTRA_WORK
 
     def try_other_dtypes(self, *, counts_failures: bool) -> None:
+        """Probe with other float dtypes. Assertions that fail go into `failed` only on request."""
         for arguments in other_dtypes(self._traced):
             self._probe(self._real, arguments, RealRun())
         if not counts_failures:
@@ -111,7 +113,7 @@ class Probes:
 
     def try_other_sizes(self) -> None:
         if can_all_be_resized(self._traced):
-            self.reached_limits = self._outside.spare(self._try_on_meta)
+            self.reached_limits = self._try_on_meta()
 
     def _try_on_meta(self) -> bool:
         """Try each dimension on `meta`, and tell whether none of those runs had to be stopped."""
@@ -134,10 +136,10 @@ class Probes:
         probe = partial(self._probe_on_meta, module)
         growing: dict[tuple[int, int], int] = {}
         self._traced_answers = {}  # The first scout expects nothing.
-        is_taken, self._traced_answers = self._scout(
+        is_accepted, self._traced_answers = self._scout(
             module, nested.replace(self._traced, lambda x: x.to("meta"))
         )
-        if not is_taken:
+        if not is_accepted:
             raise Stopped
 
         def largest_size(dimension: Dimension) -> int:
@@ -147,10 +149,10 @@ class Probes:
             return size
 
         def can_vary(dimension: Dimension, sizes: Iterable[int]) -> bool:
-            is_taken = any(probe(dimension, size) for size in sizes if size > 1)
-            if is_taken:
+            is_accepted = any(probe(dimension, size) for size in sizes if size > 1)
+            if is_accepted:
                 largest_size(dimension)
-            return is_taken
+            return is_accepted
 
         fixed: list[Dimension] = []
         for group in equal_dimensions(self._traced):
@@ -183,25 +185,25 @@ class Probes:
     def _probe_apart(self, module: fx.GraphModule, dimension: Dimension, largest: int) -> None:
         """Let one of several equal dimensions outgrow the others, as tokens may their mask.
 
-        That may take another branch, which hides no size if it begins with the very next one.
+        Unequal dimensions may take another branch, so the scout at the next size is the baseline.
         """
         traced, self._traced_answers = self._traced_answers, {}
         nearest = dimension.size + 1
-        is_taken, answers = self._scout(module, dimension.resized(self._traced, nearest, "meta"))
-        self._traced_answers = answers if is_taken else traced
+        is_accepted, answers = self._scout(module, dimension.resized(self._traced, nearest, "meta"))
+        self._traced_answers = answers if is_accepted else traced
         for size in sorted({nearest, 2 * dimension.size, largest}):
             self._probe_on_meta(module, dimension, size)
         self._traced_answers = traced
 
     def _find_limits(self, dimension: Dimension, probe: Callable[[int], bool]) -> int:
-        """Probe a dimension in both directions, and return the largest size that was taken."""
+        """Probe a dimension in both directions, and return the largest size that was accepted."""
 
-        def limit_between(taken: int, rejected: int) -> int:
-            while abs(taken - rejected) > 1:
-                size = (taken + rejected) // 2
-                taken, rejected = (size, rejected) if probe(size) else (taken, size)
+        def limit_between(accepted: int, rejected: int) -> int:
+            while abs(accepted - rejected) > 1:
+                size = (accepted + rejected) // 2
+                accepted, rejected = (size, rejected) if probe(size) else (accepted, size)
             self._confirm_rejection(dimension, rejected)
-            return taken
+            return accepted
 
         size = dimension.size
         if size > 1 and not probe(1):
@@ -229,7 +231,7 @@ class Probes:
             raise Stopped
 
     def _probe_on_meta(self, module: fx.GraphModule, dimension: Dimension, size: int) -> bool:
-        """Add the samples for a size, and tell whether the graph has taken it."""
+        """Add the samples for a size, and tell whether the graph has accepted it."""
         arguments = dimension.resized(self._traced, size, "meta")
         # Much code has a branch for the size 1, which hides no other size.
         has_scout = size > 1
@@ -237,17 +239,16 @@ class Probes:
         if has_scout and has_run and answers != self._traced_answers:
             raise Stopped
         new_run = partial(MetaRun, device=self._device, max_work=self._max_work)
-        is_taken, _ = self._run_on_meta(new_run, partial(self._probe, module, arguments))
-        if is_taken and not has_run:
+        is_accepted, _ = self._run_on_meta(new_run, partial(self._probe, module, arguments))
+        if is_accepted and not has_run:
             raise Stopped
-        return is_taken
+        return is_accepted
 
     def _scout(self, module: fx.GraphModule, arguments: Arguments) -> tuple[bool, Answers]:
-        """Return whether the graph takes these arguments in a scout, and the scout's answers."""
+        """Return whether the graph accepts these arguments in a scout, and the scout's answers."""
 
-        def new_scout(branch: bool) -> Scout:
-            expected = self._traced_answers.get(branch, ())
-            return Scout(branch, self._device, self._max_work, expected)
+        def new_scout(path: Path) -> Scout:
+            return Scout(path, self._device, self._max_work, self._traced_answers.get(path, ()))
 
         def attempt(scout: Scout) -> bool:
             with suppress(Exception):
@@ -256,32 +257,32 @@ class Probes:
             return False
 
         with plain_afterwards() as still_kept:
-            is_taken, scouts = self._outside.spare(partial(self._run_on_meta, new_scout, attempt))
+            is_accepted, scouts = self._run_on_meta(new_scout, attempt)
         if still_kept:  # A later run might fail on such a size, which would look like a limit.
             raise Stopped
-        return is_taken, {bool(at): scout.answers for at, scout in enumerate(scouts)}
+        return is_accepted, {scout.path: scout.answers for scout in scouts}
 
     def _run_on_meta(
-        self, new_run: Callable[[bool], Run], attempt: Callable[[Run], bool]
+        self, new_run: Callable[[Path], Run], attempt: Callable[[Run], bool]
     ) -> tuple[bool, list[Run]]:
-        """Make a run, and one on the other branch if the code branches on a tensor's values.
+        """Make a run for each path through the code's branches on tensors' values.
 
-        Returns whether the graph has taken the arguments, and those one or two runs.
+        Returns whether the graph has accepted the arguments on some path, and those runs.
         """
-        runs, is_taken = [new_run(False)], None
+        paths, runs, results = [Path()], list[Run](), list[bool]()
         try:
             with suppress(Stopped):  # Its traceback would keep the run's tables alive.
-                first = attempt(runs[0])
-                if runs[0].has_answered:
-                    runs.append(new_run(True))
-                is_taken = any([first, *map(attempt, runs[1:])])
+                while len(results) < len(paths) <= _MAX_PATHS:
+                    runs.append(run := new_run(paths[len(runs)]))
+                    results.append(self._outside.restoring(partial(attempt, run)))
+                    paths += run.further_paths()
         finally:
             leaked = [run.tables for run in runs if run.tables.has_leaked()]
             if leaked and not all(dry_run(self._model, lambda log: [x.repair() for x in leaked])):
                 warnings.warn(_LEAK_WARNING, stacklevel=2)
-        if is_taken is None or leaked:  # Further probes would fill that cache with huge tables.
+        if len(results) < len(paths) or leaked:  # More probes would fill a cache with huge tables.
             raise Stopped
-        return is_taken, runs
+        return any(results), runs
 
     def _runnable(self, root: nn.Module, nodes: Iterable[fx.Node]) -> fx.GraphModule:
         """Return a module that runs these nodes, and returns the values of the sampled ones.
@@ -313,7 +314,7 @@ class Probes:
         return fx.GraphModule(root, graph)
 
     def _probe(self, module: Any, arguments: Arguments, run: RealRun) -> bool:
-        """Add the samples for these arguments, and tell whether the graph has taken them."""
+        """Add the samples for these arguments, and tell whether the graph has accepted them."""
         try:
             self._add_samples(module, arguments, run)
         except Exception as error:

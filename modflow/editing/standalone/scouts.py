@@ -10,8 +10,8 @@ comes out. `26 <= n` is false in the trace and true at 96, so the search ends an
 `x`. It ends at the comparison itself, since `if n > self.max_len` may go on to change state.
 
 A scout's sizes are the symbolic numbers of `numbers.py`. A use that it cannot follow, such as
-`range(n)`, `0.5 * n` or `str(n)`, counts as a branch too. It gives no samples, because the model
-might act differently for such numbers.
+`range(n)`, `0.5 * n` or `str(n)`, counts as a branch too. A scout's results are not used as
+samples, because the model might act differently for such numbers.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from modflow.editing.standalone.numbers import Symbolic, SymbolicInt, plain
-from modflow.editing.standalone.probe_modes import MetaRun, Stopped
+from modflow.editing.standalone.probe_modes import MetaRun, Path, Stopped
 from modflow.tracing import nested, ops
 from modflow.tracing.recording import call_site
 
@@ -39,7 +39,6 @@ class Scout(MetaRun):
     """A run on `meta` that records what the code before the cut asks about sizes.
 
     Args:
-        branch: What `if tensor:` gets.
         expected: The `answers` of a scout at the traced size, if there has been one.
 
     Attributes:
@@ -48,12 +47,12 @@ class Scout(MetaRun):
         is_over: Whether the cut has been passed. A size then reports nothing.
     """
 
-    has_keys = False  # A `_Size` refuses to be one.
+    has_keys = False  # since a `_Size` is unhashable
 
     def __init__(
-        self, branch: bool, device: torch.device, max_work: int, expected: Sequence[Any]
+        self, path: Path, device: torch.device, max_work: int, expected: Sequence[Any]
     ) -> None:
-        super().__init__(branch, device, max_work)
+        super().__init__(path, device, max_work)
         self.answers, self.is_over, self._expected = list[Any](), False, expected
         self._varies = WeakIdKeyDictionary()  # for each tensor that an op has made
 
@@ -80,7 +79,7 @@ class Scout(MetaRun):
     def _may_vary(self, tensors: list[Tensor]) -> bool:
         """Tell whether a tensor may come from an input or a `_Size`, and not from plain numbers.
 
-        The others get plain sizes, since a cached function may have made them and keep their shape.
+        A tensor made only from constants reports plain sizes, because a cache may keep its shape.
         """
         return any(self._varies.get(each, each.is_meta) for each in tensors)
 
@@ -133,6 +132,7 @@ class Scout(MetaRun):
     def _note_equality(self, sizes: list[_Size], left: Any, right: Any) -> None:
         """Record on which side of a constant a size is, since it may equal it between two scouts.
 
+        `n == 45` is false at both 24 and 96, but the sides differ, so those scouts disagree.
         For two sizes, or a mixed one, only a constant difference rules that out.
         """
         is_steady = len(sizes) == 1 and not sizes[0].is_mixed
@@ -175,7 +175,11 @@ class _Size(SymbolicInt):
 
 @dataclass(eq=False)
 class _Sides:
-    """Two compared sizes. They cross at most once if one of them, or their gap, is fixed."""
+    """Two compared sizes, which agree with another scout's if they cannot have crossed twice.
+
+    That is so if one of them, or their gap, is the same in both scouts. `(6, 8)` agrees with
+    `(6, 32)` and with `(24, 26)`, but not with `(24, 32)`.
+    """
 
     left: int
     right: int

@@ -39,6 +39,8 @@ class Tables:
         self._without_values = without_values
         self._alive = weakref.WeakValueDictionary[int, Tensor]()  # by id
         self._storages = weakref.WeakSet[Any]()  # A `Parameter` made of a table keeps only this.
+        self._overwritten = weakref.WeakSet[Any]()  # those that now depend on inputs or weights
+        self._random_state = torch.get_rng_state()  # A draw on `meta` does not advance it.
         # The log must not keep a table alive, so another `meta` tensor stands in for each.
         self._stand_ins: dict[int, Tensor] = {}  # by the table's id
         self._log: list[tuple[Callable[..., Any], Any, list[Tensor], bool]] = []
@@ -49,10 +51,12 @@ class Tables:
             return
         signature, operands = ops.signature_of(op, call.args, call.keywords)
         used = (operands[at] for at in (*signature.read, *signature.written))
-        if any(x.is_meta and id(x) not in self._alive for x in used):
-            for at in signature.written:
-                self._alive.pop(id(operands[at]), None)  # It is no longer a table.
-                self._storages.discard(torch_compat.storage_of(operands[at]))
+        if any(x.is_meta and not self._is_table(x) for x in used):
+            self._overwritten.update(
+                torch_compat.storage_of(x)
+                for at in signature.written
+                if (x := operands[at]).is_meta
+            )
             return
         made = [x for x in nested.tensors_in(result, objects=False) if x.is_meta]
         if made or any(operands[at].is_meta for at in signature.written):
@@ -64,7 +68,20 @@ class Tables:
                 self._alive[id(table)], self._stand_ins[id(table)] = table, torch.empty_like(table)
                 self._storages.add(torch_compat.storage_of(table))
             stand_ins = [self._stand_ins[id(x)] for x in made]
-            self._log.append((call.func, arguments, stand_ins, bool(signature.written)))
+            function = _not_repeatable if self._is_seeded(op, call) else call.func
+            self._log.append((function, arguments, stand_ins, bool(signature.written)))
+
+    def _is_table(self, tensor: Tensor) -> bool:
+        return (
+            id(tensor) in self._alive and torch_compat.storage_of(tensor) not in self._overwritten
+        )
+
+    def _is_seeded(self, op: ops.Op, call: partial[Any]) -> bool:
+        """Tell whether an op draws numbers that the model's code has chosen with a seed."""
+        if not op.values.is_random:
+            return False
+        has_generator = torch.Generator in map(type, (*call.args, *call.keywords.values()))
+        return has_generator or not self._random_state.equal(torch.get_rng_state())
 
     def _to_log(self, tensor: Tensor) -> Tensor:
         if id(tensor) in self._alive:
@@ -78,7 +95,11 @@ class Tables:
         return bool(self._storages)
 
     def repair(self) -> bool:
-        """Compute the tables that have outlived the run, and tell whether that was possible."""
+        """Compute the tables that have outlived the run, and tell whether they are all right now.
+
+        An overwritten one, such as a workspace, only gets the values with which it was made.
+        """
+        is_exact = self._overwritten.isdisjoint(self._storages)
         real: dict[int, Tensor] = {}  # by the stand-in's id
         for function, arguments, stand_ins, writes in self._log:
             try:
@@ -87,7 +108,7 @@ class Tables:
                     raise MemoryError
                 made = nested.tensors_in(function(*args, **kwargs), objects=False)
                 real.update(zip(map(id, stand_ins), made, strict=False))
-            except Exception:  # An operand is missing, or the table is too large.
+            except Exception:  # An operand or a seed is missing, or the table is too large.
                 if writes:  # Any earlier table may be a view of the one that now lacks this write.
                     real.clear()
         tables = [(x, real.get(id(self._stand_ins[key]))) for key, x in self._alive.items()]
@@ -95,7 +116,11 @@ class Tables:
             if values is not None and (values.shape, values.dtype) == (table.shape, table.dtype):
                 needs_grad = table.requires_grad
                 torch_compat.swap_contents(table, values.detach().requires_grad_(needs_grad))
-        return not self.has_leaked()
+        return is_exact and not self.has_leaked()
+
+
+def _not_repeatable(*args: Any, **kwargs: Any) -> None:
+    raise RuntimeError("the state of the random generator is not known")
 
 
 def _copy_if_array(value: Any) -> Any:

@@ -109,6 +109,9 @@ class Snapshot:
             held = saved.values()
             self.on_restore(partial(reset_attributes, value, saved))
             self._contents.append((value, saved))
+        is_a_subclass = type(value) not in _MUTABLE and isinstance(value, dict | list | set | deque)
+        if is_a_subclass and is_plain_data(value):
+            self.keep(getattr(value, "__dict__", None), depth)
         for item in held:
             if type(item) not in _IGNORED:
                 self.keep(item, depth - 1)

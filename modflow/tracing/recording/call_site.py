@@ -141,6 +141,11 @@ def is_in_a_module() -> bool:
     return any(isinstance(value, torch.nn.Module) for value in reader.f_locals.values())
 
 
+def users_stack() -> tuple[tuple[CodeType, int], ...]:
+    """Return the running instruction of each frame of the model's code, the innermost first."""
+    return tuple((frame.f_code, frame.f_lasti) for frame in filter(is_users, _model_frames()))
+
+
 def _model_frames() -> Iterator[FrameType]:
     """Yield the stack's frames from the innermost out to where modflow called the model."""
     frame: FrameType | None = sys._getframe(1)
