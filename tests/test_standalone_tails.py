@@ -415,14 +415,29 @@ def trimmed_unless_empty(x):
     return x[:, :-1] if is_zero(x[:, -1]) else x + 1
 
 
-def test_a_tail_notices_a_crop_behind_two_branches_on_values():
-    model, x = scaled_by_length(trimmed_unless_empty), F.pad(torch.randn(2, 5, 4), (0, 0, 0, 1))
+def trimmed_if_one_end_is_zero(x):
+    first, last = (is_zero(x[:, at]) for at in (0, -1))
+    return x[:, :-1] if first != last else x + 1
+
+
+@pytest.mark.parametrize("trim", [trimmed_unless_empty, trimmed_if_one_end_is_zero])
+def test_a_tail_notices_a_crop_behind_two_branches_on_values(trim):
+    model, x = scaled_by_length(trim), F.pad(torch.randn(2, 5, 4), (0, 0, 0, 1))
     assert_close(standalone(model, "c", "b")(hooked(model, "b", (x,)), x), model(x))
 
 
 def test_branches_on_values_that_keep_the_size_do_not_hinder_a_tail():
     model = scaled_by_length(lambda x: x + is_zero(x) + is_zero(x[:, -1]))
     assert arguments_of(standalone(model, "c", "b")) == ["b"]
+
+
+def test_many_assertions_on_values_do_not_hinder_a_tail():
+    def checked(x):
+        for _ in range(20):
+            assert x.isfinite().all()
+        return x + 1
+
+    assert arguments_of(standalone(scaled_by_length(checked), "c", "b")) == ["b"]
 
 
 def test_no_probe_enters_a_branch_that_grows_some_state(hidden):

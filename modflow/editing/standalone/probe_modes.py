@@ -19,7 +19,8 @@ from modflow.tracing.runners import meta_kernels
 
 _MAX_REAL_ELEMENTS = 2**20  # of one tensor in a run on `meta`
 
-# The places where `if tensor:` is told True. A place is a stack of instructions.
+# The places at which `if tensor:` gets True. Each test that runs is a place, numbered in order.
+# A check such as an `assert` is one place however often it runs, and is known by its call stack.
 Path = frozenset[Any]
 
 
@@ -110,8 +111,8 @@ class MetaRun(RealRun):
         # torch lets a real scalar mix with tensors on any device.
         on_meta = [each.is_meta for each in tensors if each.dim() or op.is_value_read]
         if op.kind is ops.Kind.TRUTH and any(on_meta):
-            stack = call_site.users_stack()
-            place = stack[:-1] or stack  # Without the graph's frame, repeated blocks count as one.
+            stack = call_site.users_stack()[:-1]  # The graph's frame would tell blocks apart.
+            place = stack if call_site.is_only_a_check() else len(self._places)
             self._places[place] = None
             return place in self.path
         if op.shapes.has_gates:  # An RNN's own `meta` kernel takes a step at a time.
