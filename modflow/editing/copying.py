@@ -216,12 +216,19 @@ class ModelCopier:
 
     def _copy_scripted(self, module: nn.Module) -> nn.Module:
         """Return a copy of a scripted module, whose submodules and weights live in C++."""
-        copied = copy.deepcopy(module)
+        with torch.no_grad():  # Otherwise gradients would flow from its tensors to the original's.
+            copied = copy.deepcopy(module)
         for old, new in zip(walk(module), walk(copied), strict=True):
             self._copies[id(old)] = new
             pairs = zip(torch_compat.own_slots(old), torch_compat.own_slots(new), strict=True)
-            for (_, _, held), (table, name, _) in pairs if self._shares_weights else ():
-                table[name] = self._copies.get(id(held), held)
+            for (_, _, held), (table, name, clone) in pairs:
+                if id(held) not in self._copies:
+                    clone = clone.requires_grad_(held.requires_grad)
+                    is_a_parameter = isinstance(held, nn.Parameter)
+                    self._copies[id(held)] = (
+                        nn.Parameter(clone, held.requires_grad) if is_a_parameter else clone
+                    )
+                table[name] = self._copies[id(held)]
         return copied
 
     def _deep_copy(self, value: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,10 +14,10 @@ from torch.overrides import TorchFunctionMode
 
 from modflow.editing import models
 from modflow.tracing import ops, torch_compat
-from modflow.tracing.modules import random_state
+from modflow.tracing.modules import intercept, random_state
 from modflow.tracing.modules.layers import walk
-from modflow.tracing.modules.prepare import WriteGuard
 from modflow.tracing.modules.snapshot import Snapshot
+from modflow.tracing.modules.writes import WriteGuard
 from modflow.undo import UndoLog, undoing
 
 T = TypeVar("T")
@@ -26,8 +26,8 @@ T = TypeVar("T")
 def dry_run(model: nn.Module, work: Callable[[UndoLog], T], stores: Sequence[Any] = ()) -> T:
     """Call `work(log)`, undo its effects on `model`, and return its result.
 
-    Warnings and logging are silenced, and gradients are off unless `work` turns them on. An index
-    that is out of range raises before its op runs.
+    Warnings and logging are silenced, nothing is compiled, and gradients are off unless `work`
+    turns them on. An index that is out of range raises before its op runs.
 
     Args:
         work: Runs the model. It may add undo steps of its own to `log`.
@@ -38,11 +38,12 @@ def dry_run(model: nn.Module, work: Callable[[UndoLog], T], stores: Sequence[Any
         torch_compat.keep_thread_state(log)
         torch.set_grad_enabled(False)
         random_state.shared_random_state.hold(log)
+        intercept.run_uncompiled(log)
         log.add(partial(logging.disable, logging.root.manager.disable))
         logging.disable(logging.WARNING)
-        weights = (each for _, _, each in models.slots(model) if isinstance(each, nn.Parameter))
-        with _IndexGuard(), keeping_values(weights, keep_state(model, stores, log)):
-            return work(log)
+        weights = [each for _, _, each in models.slots(model) if isinstance(each, nn.Parameter)]
+        with _IndexGuard(), WriteGuard(keep_state(model, stores, log), weights):
+            return undoing(work)  # It may have saved torch's state with the guards in it.
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -59,17 +60,6 @@ def keep_state(model: nn.Module, stores: Sequence[Any], log: UndoLog) -> Snapsho
         if type(tensor) is Tensor and not torch_compat.is_transformed(tensor):
             snapshot.keep_tensor(tensor)
     return snapshot
-
-
-def keeping_values(tensors: Iterable[Tensor], snapshot: Snapshot) -> WriteGuard:
-    """Return a mode that saves these tensors before an op writes to them, even through a view."""
-    storages = set(map(torch_compat.storage_of, tensors))
-
-    def is_kept(tensor: Tensor) -> bool:
-        is_plain = type(tensor) in (Tensor, nn.Parameter)
-        return is_plain and torch_compat.storage_of(tensor) in storages
-
-    return WriteGuard(snapshot, is_kept)
 
 
 class _IndexGuard(TorchFunctionMode):

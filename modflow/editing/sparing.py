@@ -24,11 +24,11 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from modflow.editing import stores
-from modflow.editing.dry_runs import keeping_values
 from modflow.editing.reach import Reach
 from modflow.tracing import torch_compat
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.snapshot import MAX_DEPTH, Snapshot, is_plain_data
+from modflow.tracing.modules.writes import WriteGuard
 from modflow.tracing.nested import attributes
 from modflow.undo import UndoLog, undoing
 
@@ -68,7 +68,7 @@ class OutsideState:
                 log.add(partial(stores.reset_class, each, dict(vars(each))))
             else:
                 snapshot.keep(vars(each) if isinstance(each, threading.local) else each, depth=1)
-        with keeping_values(tensors, snapshot) if tensors else nullcontext():
+        with WriteGuard(snapshot, tensors) if tensors else nullcontext():
             return work()
 
 

@@ -14,6 +14,7 @@ import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cache, lru_cache, partial, wraps
 from typing import Any
 
@@ -125,6 +126,18 @@ def own_slots(module: nn.Module) -> list[tuple[Any, str, Tensor]]:
     """
     tables = module._parameters, module._buffers
     return [(table, name, tensor) for table in tables for name, tensor in _non_none_items(table)]
+
+
+def scripted_attributes(module: nn.Module) -> dict[str, Any]:
+    """Return what a scripted module stores in C++: its weights, its mode and other attributes."""
+    found = {"training": module.training} | {name: x for _, name, x in own_slots(module)}
+    with suppress(RuntimeError):  # It was loaded, and holds an object whose class is not defined.
+        found |= torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
+    return found
+
+
+def set_scripted_attribute(module: Any, name: str, value: Any) -> None:
+    module._c.setattr(name, value)
 
 
 def spectral_norms(module: nn.Module) -> list[tuple[Tensor, Tensor, Tensor, int]]:
@@ -244,7 +257,10 @@ def storage_of(tensor: Any) -> Any:
     if type(tensor) not in _PLAIN and not isinstance(tensor, Tensor):  # The first test is quicker.
         return None
     try:
-        return tensor.untyped_storage()
+        if type(tensor) not in _PLAIN:
+            return tensor.untyped_storage()
+        with no_function_modes():  # A mode would take this for the model's own access.
+            return tensor.untyped_storage()
     except (RuntimeError, ValueError):
         inner = unwrapped(tensor)
         return None if inner is tensor else storage_of(inner)
@@ -531,3 +547,15 @@ class KernelRelay(TorchDispatchMode):
             torch._C._pop_torch_dispatch_stack(None)
             return True
         return False
+
+
+class KernelWatch(KernelRelay):
+    """A relay that has `run(kernel, args, kwargs)` call each kernel, unseen by function modes."""
+
+    def __init__(self, run: Callable[..., Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._run = run
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with no_function_modes():
+            return self._run(func, args, kwargs or {})

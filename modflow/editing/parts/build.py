@@ -6,10 +6,11 @@ the copy's unneeded weights with absent tensors, and hook the calls to skip, rep
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from modflow.editing import bases, copying, models, sharing
 from modflow.editing.parts.absent import UNKNOWN_SHAPE, Absent, spec_of
 from modflow.editing.parts.absent_ops import answer_key
-from modflow.editing.parts.cuts import Cuts
+from modflow.editing.parts.cuts import Cuts, shared_draw
 from modflow.editing.parts.extraction import Extraction
 from modflow.editing.parts.hooks import CallHook, HookedForward, Point
 from modflow.editing.parts.module import Extracted
@@ -84,9 +85,32 @@ def resolve(traced: Outcome, record: Record, outputs: Names, inputs: Names | Non
     return Request(traced, run, record, ends, starts, needs, as_dict, takes_dict)
 
 
+def draw_shared_in(request: Request, mode: str, example: Example) -> str | None:
+    """Trace in another mode, and return a clause if a tail would repeat one of its head's draws."""
+    options = replace(request.traced.options, mode=mode)
+    graph = repeat(replace(request.traced, example=example, options=options)).graph
+    run = run_facts(graph)
+    try:  # The run may fail after the tail's last output, as when it needs targets for a loss.
+        places = Places(run, lower(graph))
+        ends, starts = (
+            [places.find(x.name) for x in each] for each in (request.ends, request.starts)
+        )
+    except ModflowError:
+        return "the model does not run the cut and the outputs"
+    scope = shared_draw(starts, Needs(run, ends, starts))
+    return scope and f"the code on both sides of the cut uses the random numbers of {scope}"
+
+
 def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | None) -> Extracted:
     """Return the part that computes `outputs`, from `inputs` or else from the model's arguments."""
     request = resolve(traced, record, outputs, inputs)
+    if scope := shared_draw(request.starts, request.needs):
+        warnings.warn(
+            "In train mode, the code on both sides of this cut uses the random numbers of "
+            f"{scope}, and the tail would draw others than the head. Use this tail only in eval "
+            "mode, or trace with mode='train' to be told of a cut that works in both.",
+            stacklevel=2,
+        )
     run, ends, starts, needs = request.run, request.ends, request.starts, request.needs
     example = traced.example
     copier = copying.ModelCopier(share_weights=True)

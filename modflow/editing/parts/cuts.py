@@ -93,6 +93,8 @@ class Cuts:
         has_weights = any(type(facts_of(node)) is WeightFacts for node in upstream([skip]))
         scope = facts_of(skip).call.scope
         needed = repr(source.name) if has_weights else f"random numbers of {scope}"
+        if has_weights and skip not in source.nodes:
+            needed = f"a tensor that {scope} computes after {needed}"
         advice = []
         if near := self._nearest_cuts(inputs):
             advice.append(f"Cut at {' or '.join(repr(place.name) for place in near)} instead.")
@@ -162,6 +164,17 @@ class Cuts:
             if cut := next((place for place in places if self._is_cut([place])), None):
                 found.append(cut)
         return found
+
+
+def shared_draw(inputs: Sequence[Place], needs: Needs) -> str | None:
+    """Return a module whose random numbers, in train mode, the code on both sides of a cut uses.
+
+    A tail would draw others than its head did. `Cuts` refuses that only if the trace drew them.
+    """
+    before = upstream(node for place in inputs for node in place.nodes)
+    shared = map(facts_of, needs.nodes & before)
+    scopes = (x.call.scope for x in shared if isinstance(x, OpFacts) and x.signature.may_draw)
+    return min(scopes, default=None)
 
 
 def _quoted(places: Sequence[Place]) -> str:

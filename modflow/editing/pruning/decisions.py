@@ -19,6 +19,7 @@ from torch import Tensor
 from modflow.tracing import nested, torch_compat
 from modflow.tracing.facts import ValueReadFacts, facts_of
 from modflow.tracing.observer import LiveRun, Observer, OpEvent
+from modflow.tracing.ops import Kind
 
 
 class RecordDecisions(Observer):
@@ -51,7 +52,8 @@ class RepeatDecisions(Observer):
         if name != event.op.name:
             self._pending = iter(())
         elif _is_value_read(event):
-            return copy.deepcopy(decision)
+            # A kernel would write to the original's address, where there may be no tensor any more.
+            return event.result if event.op.kind is Kind.POINTER else copy.deepcopy(decision)
         elif not event.op.memory.is_view:  # A view shows a tensor that was replaced already.
             for own, recorded in zip(_discrete_results(event), decision, strict=False):
                 if own.shape == recorded.shape and not _is_an_operand(own, event):

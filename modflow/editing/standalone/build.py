@@ -159,7 +159,10 @@ class _Builder:
             if self._asserts_dtypes:
                 raise
             return _Builder(self._request, asserts_dtypes=True).build()
-        if reason := reason or self._difference_in_other_mode(module):
+        reason = reason or self._difference_in_other_mode(module)
+        if self._request.starts and not reason:  # The comparisons give each draw the same seed.
+            reason = parts.draw_shared_in(self._request, self._other_mode, self._subject.example)
+        if reason:
             paths = sorted({"", *self._subject.plan.read_their_mode})
             modes.require_mode(
                 graph, reason, {x: self._model.get_submodule(x).training for x in paths}

@@ -8,7 +8,7 @@ A recording shows only the branches that ran. This finds writes on the others to
 
 Bytecode has names and no objects. So this may report a write that never happens, and may miss one
 to an object that a call has returned. Its findings only decide which values a part reads or asserts
-at run time, where it would otherwise hold a constant.
+at run time, where it would otherwise hold a constant, and which calls it does not keep whole.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise, takewhile
+from itertools import chain, dropwhile, islice, pairwise, repeat, takewhile
 from types import CodeType, FrameType
 
 SETTING_METHODS = frozenset({"__setattr__", "register_buffer", "register_parameter"})
@@ -171,6 +171,28 @@ class Bytecode:
         reads = (at for at in uses if self._steps[at].opname in _ATTRIBUTE_READS)
         return {name for at in reads for name in _names_in(self._operands(at, 1))}
 
+    def paths_from(self, variable: str) -> Iterator[list[str]]:
+        """Yield the names after each use of a variable, such as `["b", "c"]` for `a.b.c`.
+
+        The name in `getattr(a, "b")`, `hasattr(a, "b")` and `a.b = c` counts too.
+        """
+        steps = self._steps
+        for at, step in enumerate(steps):
+            if not _is_a_use_of(variable, step) or _builds_a_closure(steps[at:]):
+                continue
+            reads = takewhile(lambda each: each.opname in _ATTRIBUTE_READS, steps[at + 1 :])
+            path = _names_in(reads)
+            last = steps[at + 1 + len(path)]
+            before = _names_in(x for x in steps[max(at - 2, 0) : at] if x.opname == "LOAD_GLOBAL")
+            is_looked_up = before[-1:] in (["getattr"], ["hasattr"]) and type(last.argval) is str
+            if last.opname == "STORE_ATTR" or (
+                is_looked_up
+                and last.opname == "LOAD_CONST"
+                and any(kind in steps[at + 2 + len(path)].opname for kind in ("CALL", "LOAD_CONST"))
+            ):
+                path.append(last.argval)
+            yield path
+
     def _arguments_of(self, functions: Iterable[str]) -> set[str]:
         """Return the names in the `a.b, c` of each `function(a.b, c)`."""
         uses = (at for name in functions for at in self._uses.get(name, ()))
@@ -248,6 +270,17 @@ def _effect(step: dis.Instruction) -> int:
     if step.opname == "JUMP_FORWARD":  # Only one of the values in `a if b else c` stays.
         return -1
     return dis.stack_effect(step.opcode, step.arg, jump=False)
+
+
+def _is_a_use_of(variable: str, step: dis.Instruction) -> bool:
+    return step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and step.argval == variable
+
+
+def _builds_a_closure(steps: Iterable[dis.Instruction]) -> bool:
+    """Tell whether these instructions start by passing variables on to a nested function."""
+    rest = dropwhile(lambda step: step.opname.startswith("LOAD_FAST"), steps)
+    pack, code = islice(chain(rest, repeat(None)), 2)
+    return bool(pack and code and pack.opname == "BUILD_TUPLE" and type(code.argval) is CodeType)
 
 
 def _is_in_place(step: dis.Instruction) -> bool:

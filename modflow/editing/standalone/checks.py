@@ -30,6 +30,7 @@ from modflow.tracing import nested, ops
 from modflow.tracing.modules import prepare
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.snapshot import Snapshot, stored_items
+from modflow.tracing.modules.writes import WriteGuard
 from modflow.tracing.recording import call_site
 from modflow.undo import UndoLog
 from modflow.wording import shapes_text
@@ -120,7 +121,7 @@ class Reference:
         def run(log: UndoLog) -> None:
             torch.set_grad_enabled(self.gradients)
             if mode is not None:
-                with prepare.WriteGuard(Snapshot(log)):
+                with WriteGuard(Snapshot(log)):
                     module.train(mode == "train")
             for arguments, results in zip(expected.inputs, expected.results, strict=True):
                 given = {placeholder_name(name): value for name, value in arguments.items()}

@@ -39,6 +39,7 @@ from modflow.editing.standalone.rehearsals import Executor
 from modflow.editing.standalone.results import Results
 from modflow.editing.standalone.shared import SharedState
 from modflow.editing.standalone.tampering import Tampering
+from modflow.editing.standalone.weightless import items_within, reads_only_settings
 from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.inputs.example import entry
 from modflow.tracing.modules.layers import walk
@@ -254,6 +255,8 @@ class Recorder(TorchFunctionMode):
         function = helper.function
         node, result = self._call_whole("call_function", function, function, args, kwargs)
         lacks_an_argument = any(origin_of(each).problem for each in node.all_input_nodes)
+        if origin_of(node).problem:
+            self._plan.inlined.add(helper.code)
         # If this run has met a new class, the next one may have a node for that argument.
         if lacks_an_argument and len(self._plan.classes) == self._class_count:
             self._plan.inlined.add(helper.code)
@@ -296,7 +299,8 @@ class Recorder(TorchFunctionMode):
             with self._shared.own_changes():
                 passed = Passed(recording, self._results, args, kwargs)
             called = recording.held[target] if op == "call_module" else function or target
-            call = self._shared.before_call(called, passed.by_name(called))
+            by_name = passed.by_name(called)
+            call = self._shared.before_call(called, by_name)
             tensors = nested.tensors_in(passed.values)
             versions = list(map(torch_compat.version, tensors))
             if function is not None:
@@ -304,6 +308,7 @@ class Recorder(TorchFunctionMode):
                 made = self._run(target, run)
             node = self._add_call(op, target, fx_args, fx_kwargs, tensors)
             origin_of(node).is_helper = op == "call_function"
+            self._check_opened_arguments(node, called, by_name)
             origin_of(node).hands_back = [
                 recording.node_of(each)
                 for each in nested.tensors_in(made, objects=False)
@@ -326,6 +331,15 @@ class Recorder(TorchFunctionMode):
             is_custom = isinstance(getattr(target, "__self__", None), type)
             is_detached = self._executor.are_gradients_turned_off() and not is_custom
             return node, self._detached(made, is_detached=is_detached)
+
+    def _check_opened_arguments(self, node: fx.Node, called: Any, by_name: dict[str, Any]) -> None:
+        """Mark a call that is passed an opened module, and may need more than its settings."""
+        for name, value in by_name.items():
+            for each in items_within(value):
+                is_opened = id(each) in self._plan.opened
+                if is_opened and not (each is value and reads_only_settings(called, name, each)):
+                    path = self._known.paths[id(each)] or type(each).__name__
+                    origin_of(node).problem = f"passes {path} to code that may use its weights"
 
     def _detached(self, value: Any, *, is_detached: bool) -> Any:
         """Tie the tensors in a value to `detach` nodes. A graph cannot hold a `no_grad` block."""

@@ -33,10 +33,10 @@ from modflow.editing.standalone.numbers import (
     plain,
 )
 from modflow.editing.standalone.plan import Plan, Trouble, trouble_in, users_frames
+from modflow.editing.standalone.weightless import without_weights
 from modflow.editing.stores import is_library
 from modflow.tracing import nested, torch_compat
 from modflow.tracing.dependencies import upstream
-from modflow.tracing.modules.layers import walk
 from modflow.tracing.recording import call_site
 
 ON_A_SIZE, ON_VALUES = "depends on a size", "depends on a tensor's values"
@@ -210,7 +210,7 @@ class Recording(PartGraph):
         kind, parts = type(value), nested.fields(value)
         if isinstance(value, nn.Module):
             if id(value) in self.plan.opened:
-                return self._constant(value, _without_weights(value))
+                return self._constant(value, without_weights(value))
             return self._constant(value)
         is_importable = isinstance(value, FunctionType) and "<" not in value.__qualname__
         if id(value) in self.known.objects or is_importable or isinstance(value, UNCHANGING):
@@ -283,25 +283,3 @@ def items_of(value: Any) -> list[Any]:
     if isinstance(value, dict):
         return list(contents(value).values())
     return list(value) if isinstance(value, tuple | list) else []
-
-
-def _without_weights(module: nn.Module) -> nn.Module:
-    """Return a module with the same class and settings, for a helper that is passed an opened one.
-
-    It has no parameters, buffers, hooks or tensors. Its submodules are alike, and are plain
-    attributes, so that the part does not list them.
-    """
-    twins = {id(each): object.__new__(type(each)) for each in walk(module)}
-    for each in walk(module):
-        state = {
-            name: item
-            for name, item in vars(each).items()
-            if name not in ("forward", torch_compat.CALL) and not isinstance(item, Tensor)
-        }
-        twin = twins[id(each)]
-        vars(twin).update(plain(state) | vars(nn.Module()), training=each.training)
-        for name, child in torch_compat.children(each):
-            table = vars(twin) if each is module else getattr(twin, torch_compat.CHILDREN)
-            table[name] = twins[id(child)]
-    vars(twins[id(module)])["extra_repr"] = str  # The class's own may ask for a weight.
-    return twins[id(module)]

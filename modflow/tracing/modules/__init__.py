@@ -11,6 +11,6 @@ The model itself runs, not a copy. Before the run:
 During the run, `intercept.py` routes each module call to the tracer, and `calls.py` keeps the stack
 of calls. Afterwards, `inventory.py` makes the record's tables of modules and weights.
 
-Two files serve editing: `states.py` saves a layer's attributes as they were at its call, and
-`copies.py` copies modules without copying their weights.
+Three files serve editing: `states.py` saves a layer's attributes as they were at its call,
+`copies.py` copies modules without copying their weights, and `writes.py` guards those weights.
 """

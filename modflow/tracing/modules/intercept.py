@@ -177,11 +177,16 @@ def route_calls(router: Router, log: UndoLog) -> None:
         modules = [sites[0].module for sites in router.sites.of_module.values()]
         reroute_bound_forwards(modules, _Forward)
     _patched_module_calls.hold(log)
-    if "torch._dynamo" in sys.modules:  # Otherwise nothing has been compiled yet.
-        _eager.hold(log)
+    run_uncompiled(log)
     log.add(partial(setattr, _thread, "router", None))
     log.add(partial(setattr, _thread, "is_paused", False))
     _thread.router = router
+
+
+def run_uncompiled(log: UndoLog) -> None:
+    """Turn `torch.compile` off until `log` is undone, so that no run uses up its recompilations."""
+    if "torch._dynamo" in sys.modules:  # Otherwise nothing has been compiled yet.
+        _eager.hold(log)
 
 
 def _traced(router: Router, site: Site, forward: Any) -> Any:

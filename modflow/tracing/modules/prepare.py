@@ -19,8 +19,9 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from modflow.tracing import nested, ops, torch_compat
+from modflow.tracing import nested, torch_compat
 from modflow.tracing.modules.snapshot import Snapshot
+from modflow.tracing.modules.writes import WriteGuard
 from modflow.undo import UndoLog
 
 
@@ -48,9 +49,7 @@ def set_mode(modules: list[nn.Module], mode: str | None, snapshot: Snapshot) -> 
         return False
     overriding = []
     for module in modules:
-        # Its flag is stored in C++, where the snapshot does not see it.
-        if isinstance(module, torch.jit.ScriptModule):
-            snapshot.on_restore(partial(setattr, module, "training", module.training))
+        if isinstance(module, torch.jit.ScriptModule):  # Its flag is stored in C++.
             module.training = training
         else:
             vars(module)["training"] = training
@@ -169,21 +168,3 @@ def _is_setup_hook(hook: Any) -> bool:
     """Tell whether a hook only makes weights available, as a lazy module's and FSDP's do."""
     origin = getattr(hook, "__module__", None) or ""
     return origin.startswith(("torch.nn.modules.lazy", "torch.distributed.fsdp"))
-
-
-class WriteGuard(torch.overrides.TorchFunctionMode):
-    """A mode that saves each tensor to the snapshot just before an op writes to it.
-
-    `only` tells which tensors to save. By default all are.
-    """
-
-    def __init__(self, snapshot: Snapshot, only: Callable[[Any], bool] = lambda _: True) -> None:
-        self._snapshot, self._only = snapshot, only
-        self.saw_write = False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        signature, tensors = ops.signature_of(ops.lookup(func), args, kwargs or {})
-        for tensor in filter(self._only, (tensors[at] for at in signature.written)):
-            self._snapshot.keep_tensor(tensor)
-            self.saw_write = True
-        return func(*args, **(kwargs or {}))

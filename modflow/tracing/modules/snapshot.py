@@ -145,6 +145,11 @@ class Snapshot:
         elif not tensor.is_meta and self._is_first_visit(storage):
             self.on_restore(partial(_reset_storage, storage, storage.clone()))
 
+    def keep_version(self, tensor: Tensor) -> None:
+        """Save a tensor's version counter, which TorchScript raises even for a skipped write."""
+        if (version := torch_compat.version(tensor)) is not None:
+            self.on_restore(partial(torch_compat.set_version, tensor, version))
+
     def keep_earlier_values(self, tensor: Tensor, values: Tensor, version: int | None) -> None:
         """Save a tensor after a write that its op did not declare.
 
@@ -201,7 +206,13 @@ class Snapshot:
         """
         states = list(map(vars, modules))
         saved = list(map(dict.copy, states))
-        self.on_restore(partial(_reset_modules, modules, list(map(type, modules)), saved))
+        classes = list(map(type, modules))
+        self.on_restore(partial(_reset_modules, modules, classes, saved))
+        if any(issubclass(cls, torch.jit.ScriptModule) for cls in set(classes)):
+            for each in (x for x in modules if isinstance(x, torch.jit.ScriptModule)):
+                self.on_restore(
+                    partial(_reset_scripted, each, torch_compat.scripted_attributes(each))
+                )
         self._contents += zip(states, saved, strict=True)
         values = list(chain.from_iterable(map(dict.values, saved)))
         kinds = list(map(type, values))
@@ -341,6 +352,24 @@ def _reset_modules(
             del state[next(filterfalse(before.__contains__, reversed(state)))]
         if type(module) is not cls:  # A lazy module changes its class.
             module.__class__ = cls
+
+
+def _reset_scripted(module: nn.Module, saved: dict[str, Any]) -> None:
+    """Restore the attributes of a scripted module, which are not in its `__dict__`."""
+    now = torch_compat.scripted_attributes(module)
+    for name, value in saved.items():
+        if not _same_contents(now.get(name), value):
+            torch_compat.set_scripted_attribute(module, name, value)
+
+
+def _same_contents(first: Any, second: Any) -> bool:
+    """Compare the tensors and literals in two values. TorchScript makes all else anew."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return _same_contents(list(first.items()), list(second.items()))
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_same_contents, first, second))
+    is_comparable = isinstance(second, Tensor) or type(second) in LITERALS
+    return not is_comparable or _same_value(first, second)
 
 
 def reset_attributes(value: Any, saved: dict[str, Any]) -> None:

@@ -47,6 +47,7 @@ class Signature:
         sizes: The operands whose values torch uses as sizes, as in `x[:length]` or `zeros(n)`.
         has_index_list: Whether an index is a sequence, an array or a bool, so indexing copies.
         draws: Whether the call draws random numbers.
+        may_draw: Whether it does, or would with `training=True`.
     """
 
     def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -98,7 +99,9 @@ class Signature:
         self.sizes = [
             item.position for item in _flattened((numbers, bounds)) if type(item) is Operand
         ]
-        self.draws = op.values.is_random and not _has_randomness_off(self.arguments)
+        self.may_draw = op.values.is_random and not _has_a_rate_of_zero(self.arguments)
+        is_training = self.arguments.get("training", self.arguments.get("train", True))
+        self.draws = self.may_draw and bool(is_training)
 
     def with_arguments(self, change: Callable[[Any], Any]) -> Signature:
         """Return the signature of the same op with other non-tensor arguments.
@@ -207,11 +210,10 @@ def _is_literal(value: Any) -> bool:
     return type(value) in LITERALS or (type(value) is tuple and all(map(_is_literal, value)))
 
 
-def _has_randomness_off(arguments: dict[str, Any]) -> bool:
-    """Return whether an op such as dropout draws nothing: in eval mode, or at a rate of zero."""
-    is_training = arguments.get("training", arguments.get("train", True))
+def _has_a_rate_of_zero(arguments: dict[str, Any]) -> bool:
+    """Tell whether an op such as dropout draws nothing in either mode."""
     rates = (arguments.get(name) for name in ("dropout", "dropout_p", "p"))
-    return not is_training or any(type(rate) in (int, float) and not rate for rate in rates)
+    return any(type(rate) in (int, float) and not rate for rate in rates)
 
 
 def _with_tensors(value: Any, tensors: Sequence[Any]) -> Any:

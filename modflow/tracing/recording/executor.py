@@ -9,18 +9,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from modflow.tracing import torch_compat
 from modflow.tracing.facts import Failure
+from modflow.tracing.modules import writes
 from modflow.tracing.modules.calls import CallStack
-from modflow.tracing.modules.snapshot import Snapshot, same_bytes
-from modflow.tracing.ops import Kind
+from modflow.tracing.modules.snapshot import Snapshot
 from modflow.tracing.ops.index_checks import BadIndex
 from modflow.tracing.recording.limits import Stop
 from modflow.tracing.runners.real import OpCall, Runner, has_values
-
-_LARGE_WEIGHT_BYTES = 2**20
 
 
 class Executor:
@@ -42,6 +40,9 @@ class Executor:
         try:
             if call.op.values.check_indices:
                 self._check_indices(call)
+            for at in call.signature.written:
+                if call.values[at].memory.is_older and isinstance(call.tensors[at], Tensor):
+                    self._snapshot.keep_version(call.tensors[at])
             return self.runner.simulate(call)
         except BaseException as error:
             self._fail_in(call, error)
@@ -51,8 +52,8 @@ class Executor:
         """Run an op, and return its result and the positions of the operands that it wrote to."""
         try:
             if call.op.is_value_read:
-                if call.op.kind in (Kind.MEMORY, Kind.POINTER):
-                    self._keep_exposed(call)
+                if writes.exposes_memory(call.op, call.tensors[0]):
+                    self._keep_operands(call, (0,))
                 return self.runner.read_values(call), ()
             if call.op.values.check_indices:
                 self._check_indices(call)
@@ -101,36 +102,26 @@ class Executor:
                 self._snapshot.keep_gradient(tensor)
         if op.autograd.adds_hook:
             self._snapshot.keep_hooks(call.tensors[0])
-        if op.is_vetted or op.shapes.broadcasts or (op.memory.is_view and op.is_builtin):
+        if writes.declares_its_writes(op):
             return self.runner.compute(call), signature.written
         return self._compute_unvetted(call)
 
     def _compute_unvetted(self, call: OpCall) -> tuple[Any, Sequence[int]]:
-        """Run an op that may write without declaring it, and find such writes by comparison.
-
-        The operands at risk are copied first. A built-in op makes such writes only to state like
-        running statistics, so only its older non-parameter operands are copied. A custom kernel may
-        write to any operand.
-        """
-        before = {
-            at: tensor.detach().clone()
+        """Run an op that may write without declaring it, and find such writes by comparison."""
+        at_risk = {
+            at: tensor
             for at, (tensor, value) in enumerate(zip(call.tensors, call.values, strict=True))
-            if not call.op.is_builtin
-            or (value.memory.is_older and type(tensor) is not nn.Parameter)
-            if at not in call.signature.written
-            and has_values(tensor, value)
-            and not torch_compat.is_transformed(tensor)
+            if value.memory.is_older or not call.op.is_builtin
+            if at not in call.signature.written and has_values(tensor, value)
         }
-        versions = {at: torch_compat.version(call.tensors[at]) for at in before}
-        changed = []
+        operands, changed = writes.Operands(call.op, at_risk), []
         try:
             result = self.runner.compute(call)
         finally:
-            for at, saved in before.items():
-                if not same_bytes(call.tensors[at], saved):
-                    changed.append(at)
-                    if call.values[at].memory.is_older:
-                        self._snapshot.keep_earlier_values(call.tensors[at], saved, versions[at])
+            for at, values, version in operands.changed():
+                changed.append(at)
+                if call.values[at].memory.is_older:
+                    self._snapshot.keep_earlier_values(call.tensors[at], values, version)
         return result, (*call.signature.written, *changed)
 
     def _keep_operands(self, call: OpCall, positions: Sequence[int]) -> None:
@@ -138,16 +129,6 @@ class Executor:
         for at in positions:
             if call.values[at].memory.is_older and isinstance(call.tensors[at], Tensor):
                 self._snapshot.keep_tensor(call.tensors[at])
-
-    def _keep_exposed(self, call: OpCall) -> None:
-        """Save a tensor before `numpy()` or `data_ptr()` lets other code write to it unseen."""
-        # A quantized model passes a pointer to every weight to its kernels. Copying them all would
-        # double its memory.
-        is_large_weight = (
-            isinstance(call.tensors[0], nn.Parameter) and call.specs[0].nbytes > _LARGE_WEIGHT_BYTES
-        )
-        if call.op.kind is Kind.MEMORY or not is_large_weight:
-            self._keep_operands(call, (0,))
 
     def _check_indices(self, call: OpCall) -> None:
         """Raise `BadIndex` if an integer operand with known values is out of range."""

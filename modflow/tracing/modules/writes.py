@@ -1,0 +1,133 @@
+"""Saves tensors just before an op changes them, in a run that the tracer does not record.
+
+Such a run shares the user's weights, and copying all of them first would double the memory. The
+tracer's executor does the same job in a recorded run, by the same rules, which are in this file.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from modflow.tracing import ops, torch_compat
+from modflow.tracing.modules.snapshot import Snapshot, same_bytes
+from modflow.tracing.torch_compat import storage_of
+
+_LARGE_WEIGHT_BYTES = 2**20
+
+
+def exposes_memory(op: ops.Op, tensor: Tensor) -> bool:
+    """Tell whether to save a tensor before an op such as `numpy()` lets other code write to it."""
+    if op.kind is not ops.Kind.POINTER:
+        return op.kind is ops.Kind.MEMORY
+    # A quantized model passes a pointer to every weight to its kernels. Copying them all would
+    # double its memory.
+    return not isinstance(tensor, nn.Parameter) or tensor.nbytes <= _LARGE_WEIGHT_BYTES
+
+
+def declares_its_writes(op: ops.Op) -> bool:
+    """Tell whether an op writes only where its schema or its entry in the table says."""
+    return op.is_vetted or op.shapes.broadcasts or (op.memory.is_view and op.is_builtin)
+
+
+class Operands:
+    """Copies of an op's operands, by position, which reveal the writes that it does not declare.
+
+    A built-in op makes such writes only to state like running statistics, so its parameters are not
+    copied. A custom kernel may write to any operand.
+    """
+
+    def __init__(self, op: ops.Op, tensors: Mapping[int, Tensor]) -> None:
+        self._copies = {
+            at: (tensor, tensor.detach().clone(), torch_compat.version(tensor))
+            for at, tensor in tensors.items()
+            if not (op.is_builtin and type(tensor) is nn.Parameter)
+            and not torch_compat.is_transformed(tensor)
+        }
+
+    def changed(self) -> Iterator[tuple[int, Tensor, int | None]]:
+        """Yield the position of each changed operand, with its earlier values and version."""
+        for at, (tensor, values, version) in self._copies.items():
+            if not same_bytes(tensor, values):
+                yield at, values, version
+
+
+class WriteGuard(TorchFunctionMode):
+    """A mode that saves a tensor's values, gradient or hooks just before an op changes them.
+
+    Args:
+        tensors: Those to save, with their gradients and their views. By default it saves any.
+    """
+
+    def __init__(self, snapshot: Snapshot, tensors: Sequence[Tensor] | None = None) -> None:
+        self.saw_write = False
+        self._snapshot = snapshot
+        self._kernels = torch_compat.KernelWatch(self._run)
+        with torch_compat.no_function_modes():
+            self._leaves = [each for each in tensors or () if each.is_leaf]
+            gradients = (each.grad for each in self._leaves if each.grad is not None)
+            kept = (*(tensors or ()), *gradients)
+        self._storages = None if tensors is None else set(map(storage_of, kept))
+
+    def __enter__(self) -> Any:
+        self._kernels.start()
+        return super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+        self._kernels.stop()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        was_watching = self._kernels.stop()  # The op's own kernels are not further ops.
+        try:
+            return self._run(func, args, kwargs or {})
+        finally:
+            if was_watching:
+                self._kernels.start()
+
+    def _run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        op = ops.lookup(func)
+        if op.is_metadata:
+            return func(*args, **kwargs)
+        signature, tensors = ops.signature_of(op, args, kwargs)
+        with torch_compat.no_function_modes():
+            operands = self._save(op, signature, tensors)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            with torch_compat.no_function_modes():
+                for at, values, version in operands.changed() if operands else ():
+                    self._snapshot.keep_earlier_values(tensors[at], values, version)
+                    self.saw_write = True
+
+    def _save(self, op: ops.Op, signature: ops.Signature, tensors: list[Any]) -> Operands | None:
+        """Save what an op is known to change, and return copies of what else it might."""
+        for at in (*signature.written, *signature.updated):
+            if self._guards(tensors[at]):
+                self._snapshot.keep_tensor(tensors[at])
+                self.saw_write = True
+        if op.autograd.sets_gradients:
+            while self._leaves:
+                self._snapshot.keep_gradient(self._leaves.pop())
+        elif op.autograd.adds_hook:
+            if self._guards(tensors[0]):
+                self._snapshot.keep_hooks(tensors[0])
+        elif op.is_value_read:
+            if self._guards(tensors[0]) and exposes_memory(op, tensors[0]):
+                self._snapshot.keep_tensor(tensors[0])
+        elif not declares_its_writes(op):
+            at_risk = {
+                at: tensor
+                for at, tensor in enumerate(tensors)
+                if at not in signature.written and self._guards(tensor) and not tensor.is_meta
+            }
+            return Operands(op, at_risk)
+        return None
+
+    def _guards(self, tensor: Tensor) -> bool:
+        if self._storages is None:
+            return True
+        return type(tensor) in (Tensor, nn.Parameter) and storage_of(tensor) in self._storages

@@ -1,0 +1,348 @@
+"""A standalone part leaves the model's weights alone, and has each one that its code may use."""
+
+import copy
+import ctypes
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import modflow
+from modflow import ModflowError
+from tests.helpers import large, saved_and_loaded
+from tests.test_standalone import TOKENS, between, seeded, standalone
+
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
+
+
+@torch.library.custom_op("modflow_tests::shrink_unannounced", mutates_args=())
+def shrink_unannounced(weight: torch.Tensor) -> torch.Tensor:
+    weight.numpy(force=True)[...] *= 0.5
+    return torch.ones(1)
+
+
+def shrink(weight: torch.Tensor):
+    weight.detach().mul_(0.5)
+
+
+def backward_pass(weight):
+    with torch.enable_grad():
+        weight.sum().backward()
+
+
+WRITES = {
+    "max_norm": lambda w: F.embedding(torch.tensor([0]), w, max_norm=0.01),
+    "a bag's max_norm": lambda w: F.embedding_bag(torch.tensor([[0]]), w, max_norm=0.01),
+    "batch norm": lambda w: F.batch_norm(torch.ones(3, 4), w.data[0], w.data[1], training=True),
+    "instance norm": lambda w: F.instance_norm(torch.ones(3, 4, 5), w.data[0], w.data[1]),
+    "a custom op": lambda w: shrink_unannounced(w.data),
+    "TorchScript": lambda w: torch.jit.script(shrink)(w),
+    "numpy": lambda w: w.detach().numpy().fill(0),
+    "asarray": lambda w: np.asarray(w.data).fill(0),
+    "a pointer": lambda w: ctypes.memset(w.data_ptr(), 0, 4),
+    "its storage": lambda w: w.untyped_storage().fill_(0),
+    "another gradient": lambda w: setattr(w, "grad", None),
+    "its gradient": lambda w: w.grad is None or w.grad.zero_(),
+    "backward": backward_pass,
+    "a hook": lambda w: w.register_hook(lambda gradient: 2 * gradient),
+}
+
+
+class Writer(nn.Module):
+    def __init__(self, write, *, only_in_training=False):
+        super().__init__()
+        self.write, self.only_in_training = write, only_in_training
+        self.weight = nn.Parameter(torch.randn(4, 4))
+        self.weight.grad = torch.ones(4, 4)
+
+    def forward(self, x):
+        if self.training or not self.only_in_training:
+            self.write(self.weight)
+        return x @ self.weight
+
+
+def state_of(weight):
+    hooks = len(weight._backward_hooks or ())
+    return weight.tolist(), weight._version, weight.grad.tolist(), hooks
+
+
+@pytest.mark.parametrize("only_in_training", [False, True])
+@pytest.mark.parametrize("cut", [None, "a"])
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_a_write_to_a_weight_is_undone(write, cut, only_in_training):
+    writer = Writer(write, only_in_training=only_in_training)
+    before = state_of(writer.weight)
+    part = standalone(between(lambda m, y: m.writer(y), writer=writer), inputs=cut)
+    assert state_of(writer.weight) == before
+    assert torch.equal(part.writer.weight, writer.weight)
+
+
+def test_pruning_gives_no_kernel_the_originals_address():
+    writer = Writer(WRITES["a pointer"])
+    model = nn.Sequential(nn.Linear(4, 4), writer, nn.Linear(4, 4), nn.Linear(4, 2))
+    before = state_of(writer.weight)
+    modflow.trace(model, (2, 4)).prune(ratio=0.5)
+    assert state_of(writer.weight) == before
+
+
+COMPILERS = {
+    "script": torch.jit.script,
+    "trace": lambda block: torch.jit.trace(block, torch.randn(TOKENS)),
+}
+
+
+@pytest.mark.parametrize("compiled", COMPILERS.values(), ids=COMPILERS)
+def test_a_scripted_submodule_keeps_its_mode_and_gets_its_own_gradients(compiled):
+    block = compiled(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(6), nn.Dropout()).eval())
+    model, x = between(lambda m, y: m.block(y), block=block), torch.randn(3, 6, 4)
+    part = standalone(model)
+    assert not any(each.training for each in part.modules())
+    assert_close(part(x), model(x))
+    part.train()(x).sum().backward()
+    assert all(each.grad is not None for each in part.parameters())
+    assert all(each.grad is None for each in model.parameters())
+
+
+def test_a_pruned_models_scripted_submodule_gets_its_own_gradients():
+    layers = nn.Linear(4, 8), nn.Linear(8, 4), torch.jit.script(nn.Linear(4, 2))
+    model = nn.Sequential(*layers)
+    pruned = modflow.trace(model, (2, 4)).prune(ratio=0.5)
+    pruned(torch.randn(2, 4)).sum().backward()
+    assert all(each.grad is not None for each in pruned.parameters())
+    assert all(each.grad is None for each in model.parameters())
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.sizes = 0, [0]
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        self.sizes.append(x.size(0))
+        self.total = self.total + 1
+        return x * self.calls
+
+
+def test_a_scripted_modules_attributes_are_restored():
+    model = between(lambda m, y: m.counting(y), counting=torch.jit.script(Counting()))
+    part = standalone(model)
+    for each in (model.counting, part.counting):
+        assert (each.calls, list(each.sizes), each.total.item()) == (0, [0], 0)
+
+
+SAVES_A_SCRIPT_CLASS = """
+import sys, torch
+
+@torch.jit.script
+class Gain:
+    def __init__(self, value: float):
+        self.value = value
+
+class Scaled(torch.nn.Linear):
+    def forward(self, x):
+        return x @ self.weight * self.gain.value
+
+module = Scaled(4, 4)
+module.gain = Gain(2.0)
+torch.jit.script(module).save(sys.argv[1])
+"""
+
+
+def test_a_loaded_module_whose_script_class_is_not_defined(tmp_path):
+    (script := tmp_path / "save.py").write_text(SAVES_A_SCRIPT_CLASS)
+    subprocess.run([sys.executable, script, tmp_path / "module.pt"], check=True)
+    loaded = torch.jit.load(tmp_path / "module.pt")
+    model, x = between(lambda m, y: m.loaded(y), loaded=loaded).train(), torch.randn(3, 5, 4)
+    part = standalone(model)
+    assert loaded.training and not part.loaded.training
+    assert_close(part(x), model(x))
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_nothing_is_compiled(whole):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    plain = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.ReLU())).eval()
+    model, x = copy.deepcopy(plain), torch.randn(3, 5, 4)
+    if whole:
+        model = torch.compile(model, backend=backend)
+    else:
+        model[1] = torch.compile(model[1], backend=backend)
+    part = modflow.trace(model, TOKENS).extract("<output>", standalone=True)
+    assert graphs == []
+    with torch.no_grad():
+        assert_close(part(x), plain(x))
+
+
+class WithHelper(nn.Module):
+    """Its subclasses have a helper that does something only for a long input."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.c, self.ballast = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(600, 600)
+        self.down, self.drop = nn.Linear(4, 4), nn.Dropout()
+        self.extra = nn.ModuleList([nn.Linear(4, 4)])
+        self.bias, self.plain = nn.Parameter(torch.randn(4)), torch.randn(4)
+        self.register_buffer("table", torch.randn(4))
+        self.config, self.name = SimpleNamespace(gain=3), "bias"
+
+    @property
+    def offset(self):
+        return self.bias
+
+    @property
+    def gain(self):
+        return self.config.gain
+
+    def shifted(self, y):
+        return y + self.table
+
+    def scaled(self, y):
+        return y * self.gain
+
+    def forward(self, x):
+        return self.c(self.helper(self.a(x)))
+
+    def helper(self, y):
+        return self.if_long(y) if y.size(1) > 100 else y
+
+
+def shifted_by(module, y):
+    return y + module.bias
+
+
+def with_helper(if_long):
+    return type("Model", (WithHelper,), {"if_long": if_long})().eval()
+
+
+NEEDS_WEIGHTS = {
+    "a submodule": lambda m, y: m.down(y),
+    "one that the part holds": lambda m, y: m.c(y),
+    "a dropout": lambda m, y: m.drop(y),
+    "a submodule's mode": lambda m, y: y * m.drop.training,
+    "a submodule's weight": lambda m, y: y + m.down.bias,
+    "a submodule's forward": lambda m, y: m.down.forward(y),
+    "a list": lambda m, y: sum(each(y) for each in m.extra),
+    "getattr": lambda m, y: y + getattr(m, "bias", 0),
+    "a computed name": lambda m, y: y + getattr(m, m.name, 0),
+    "a name from a constant": lambda m, y: y + getattr(m, "BIAS".lower(), 0),
+    "hasattr": lambda m, y: y + hasattr(m, "table"),
+    "a plain tensor": lambda m, y: y + m.plain,
+    "parameters": lambda m, y: y + len(list(m.parameters())),
+    "vars": lambda m, y: y + vars(m).get("plain", 0),
+    "a property": lambda m, y: y + m.offset,
+    "a method": lambda m, y: m.shifted(y),
+    "a function": lambda m, y: shifted_by(m, y),
+    "a closure": lambda m, y: (lambda: y + m.bias)(),
+}
+
+
+@pytest.mark.parametrize("if_long", NEEDS_WEIGHTS.values(), ids=NEEDS_WEIGHTS)
+def test_a_helper_that_may_use_weights_asserts_its_branch(if_long):
+    model, x = with_helper(if_long), torch.randn(3, 9, 4)
+    part = standalone(model)
+    assert_close(part(x), model(x))
+    with pytest.raises(AssertionError, match="depends on a size"):
+        part(torch.randn(2, 200, 4))
+
+
+NEEDS_SETTINGS = {
+    "a config": lambda m, y: y * m.config.gain,
+    "a submodule's setting": lambda m, y: y * m.down.in_features,
+    "getattr": lambda m, y: y * getattr(m, "missing", 2),
+    "its mode": lambda m, y: y * (2 + m.training),
+    "a method and a property": lambda m, y: m.scaled(y),
+    "a closure": lambda m, y: sum(y * m.gain for _ in range(2)),
+}
+
+
+@pytest.mark.parametrize("if_long", NEEDS_SETTINGS.values(), ids=NEEDS_SETTINGS)
+def test_a_helper_that_reads_only_settings_follows_every_branch(if_long):
+    model, x = with_helper(if_long), torch.randn(2, 200, 4)
+    part = standalone(model)
+    for training in (False, True):
+        assert_close(part.train(training)(x), model.train(training)(x))
+
+
+class TakesItsParent(nn.Module):
+    def forward(self, y, parent):
+        return y + getattr(parent, "shift", 0) if y.size(1) > 100 else y
+
+
+class ReadsItsParent(nn.Module):
+    def forward(self, y, parent):
+        return y * parent.gain if y.size(1) > 100 else y
+
+
+def test_a_submodule_that_is_passed_its_parent():
+    members = {"shift": nn.Parameter(torch.ones(4)), "gain": 3}
+    model = between(lambda m, y: m.child(y, m), child=ReadsItsParent(), **members)
+    x = torch.randn(2, 200, 4)
+    assert_close(standalone(model)(x), model(x))
+    model.child = TakesItsParent()
+    with pytest.raises(ModflowError, match="passes Net to code that may use its weights"):
+        standalone(model)
+
+
+def on_both_sides(noisy):
+    def body(m, x):
+        x = noisy(m, x)
+        return m.c(m.b(m.a(x)) + x)
+
+    return large(body, drop=nn.Dropout(), noise=Noise())
+
+
+class Noise(nn.Module):
+    def forward(self, x):
+        return x + torch.randn_like(x) if self.training else x
+
+
+DROPOUTS = {
+    "a layer": lambda m, x: m.drop(x),
+    "a function": lambda m, x: F.dropout(x, 0.5, m.training),
+    "a mask": lambda m, x: x * m.drop(torch.ones(4)),
+}
+DRAWS = DROPOUTS | {"only in training": lambda m, x: m.noise(x)}
+
+
+@pytest.mark.parametrize("noisy", DRAWS.values(), ids=DRAWS)
+def test_a_tail_does_not_draw_its_heads_random_numbers_again(noisy):
+    model, x = on_both_sides(noisy), torch.randn(3, 5, 4)
+    head, tail = standalone(model, "b"), saved_and_loaded(standalone(model, "c", "b"))
+    assert_close(tail(head(x), x), model(x))
+    with pytest.raises(AssertionError, match="both sides of the cut uses the random numbers"):
+        tail.train()(head(x), x)
+
+
+@pytest.mark.parametrize("noisy", DROPOUTS.values(), ids=DROPOUTS)
+def test_a_default_tail_warns_of_a_dropout_that_bypasses_the_cut(noisy):
+    with pytest.warns(UserWarning, match="Use this tail only in eval mode"):
+        modflow.trace(on_both_sides(noisy), TOKENS).extract("c", inputs="b")
+
+
+def test_a_tail_trains_if_each_side_has_its_own_random_numbers():
+    model = large(lambda m, x: m.c(m.b(m.a(m.drop(x))) + m.drop(x)), drop=nn.Dropout())
+    head, tail, x = standalone(model, "b"), standalone(model, "c", "b"), torch.randn(3, 5, 4)
+    actual = seeded(lambda: tail.train()(head.train()(x), x))
+    assert_close(actual, seeded(model.train(), x))
+
+
+def test_a_skip_that_no_layer_returns_is_not_called_by_a_layers_name():
+    def body(m, x):
+        both = m.a(x) + m.b(x)
+        return m.d(m.c(both) + both)
+
+    with pytest.raises(ModflowError, match="also needs a tensor that Net computes after 'b'"):
+        modflow.trace(large(body, "abcd"), TOKENS).extract("d", inputs="c")
