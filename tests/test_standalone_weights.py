@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import functools
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -81,6 +82,23 @@ def test_a_write_to_a_weight_is_undone(write, cut, only_in_training):
     part = standalone(between(lambda m, y: m.writer(y), writer=writer), inputs=cut)
     assert state_of(writer.weight) == before
     assert torch.equal(part.writer.weight, writer.weight)
+
+
+class Tagged(nn.Parameter):
+    pass
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("kind", [Tagged, lambda x: nn.Buffer(x.as_subclass(Marked))])
+def test_a_write_to_a_tensor_subclass_is_undone(kind):
+    writer = Writer(shrink, only_in_training=True)
+    del writer.weight
+    writer.weight = kind(torch.ones(4, 4))
+    standalone(between(lambda m, y: m.writer(y), writer=writer))
+    assert writer.weight.tolist() == torch.ones(4, 4).tolist()
 
 
 def test_pruning_gives_no_kernel_the_originals_address():
@@ -186,6 +204,14 @@ def test_nothing_is_compiled(whole):
         assert_close(part(x), plain(x))
 
 
+def with_bias(method):
+    @functools.wraps(method)
+    def wrapper(self, y):
+        return method(self, y) + getattr(self, "bias", 0)
+
+    return wrapper
+
+
 class WithHelper(nn.Module):
     """Its subclasses have a helper that does something only for a long input."""
 
@@ -197,6 +223,16 @@ class WithHelper(nn.Module):
         self.bias, self.plain = nn.Parameter(torch.randn(4)), torch.randn(4)
         self.register_buffer("table", torch.randn(4))
         self.config, self.name = SimpleNamespace(gain=3), "bias"
+        self.layers, self.tensors, self.bound = [self.drop], {"table": self.table}, self.shifted
+        self.register_parameter("unset", None)
+
+    @with_bias
+    def decorated(self, y):
+        return y
+
+    @torch.enable_grad()
+    def with_gradients(self, y):
+        return y * self.gain
 
     @property
     def offset(self):
@@ -245,6 +281,10 @@ NEEDS_WEIGHTS = {
     "a property": lambda m, y: y + m.offset,
     "a method": lambda m, y: m.shifted(y),
     "a function": lambda m, y: shifted_by(m, y),
+    "a plain list of modules": lambda m, y: m.layers[0](y),
+    "a dict of buffers": lambda m, y: y + m.tensors["table"],
+    "a stored method": lambda m, y: m.bound(y),
+    "a decorator": lambda m, y: m.decorated(y),
     "a closure": lambda m, y: (lambda: y + m.bias)(),
 }
 
@@ -262,6 +302,8 @@ NEEDS_SETTINGS = {
     "a config": lambda m, y: y * m.config.gain,
     "a submodule's setting": lambda m, y: y * m.down.in_features,
     "getattr": lambda m, y: y * getattr(m, "missing", 2),
+    "a parameter that is None": lambda m, y: y * (2 + (m.unset is None)),
+    "one of torch's decorators": lambda m, y: m.with_gradients(y),
     "its mode": lambda m, y: y * (2 + m.training),
     "a method and a property": lambda m, y: m.scaled(y),
     "a closure": lambda m, y: sum(y * m.gain for _ in range(2)),
@@ -292,7 +334,7 @@ def test_a_submodule_that_is_passed_its_parent():
     x = torch.randn(2, 200, 4)
     assert_close(standalone(model)(x), model(x))
     model.child = TakesItsParent()
-    with pytest.raises(ModflowError, match="passes Net to code that may use its weights"):
+    with pytest.raises(ModflowError, match="passes the enclosing Net to child, which may use"):
         standalone(model)
 
 
@@ -322,7 +364,7 @@ def test_a_tail_does_not_draw_its_heads_random_numbers_again(noisy):
     model, x = on_both_sides(noisy), torch.randn(3, 5, 4)
     head, tail = standalone(model, "b"), saved_and_loaded(standalone(model, "c", "b"))
     assert_close(tail(head(x), x), model(x))
-    with pytest.raises(AssertionError, match="both sides of the cut uses the random numbers"):
+    with pytest.raises(AssertionError, match=r"random numbers from .* bypass the cut"):
         tail.train()(head(x), x)
 
 

@@ -16,7 +16,7 @@ from modflow.editing import models
 from modflow.tracing import ops, torch_compat
 from modflow.tracing.modules import intercept, random_state
 from modflow.tracing.modules.layers import walk
-from modflow.tracing.modules.snapshot import Snapshot
+from modflow.tracing.modules.snapshot import Snapshot, has_own_dispatch
 from modflow.tracing.modules.writes import WriteGuard
 from modflow.undo import UndoLog, undoing
 
@@ -41,9 +41,13 @@ def dry_run(model: nn.Module, work: Callable[[UndoLog], T], stores: Sequence[Any
         intercept.run_uncompiled(log)
         log.add(partial(logging.disable, logging.root.manager.disable))
         logging.disable(logging.WARNING)
-        weights = [each for _, _, each in models.slots(model) if isinstance(each, nn.Parameter)]
+        held = (each for _, _, each in models.slots(model))
+        # A default part's absent tensors have their own dispatch, and no values to save.
+        weights = [x for x in held if isinstance(x, nn.Parameter) or not has_own_dispatch(x)]
         with _IndexGuard(), WriteGuard(keep_state(model, stores, log), weights):
-            return undoing(work)  # It may have saved torch's state with the guards in it.
+            # Leaving inference mode resets torch's dispatch state to what it was on entering. So
+            # `work` gets a log of its own, which runs while the guards are still in force.
+            return undoing(work)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -86,7 +86,7 @@ def resolve(traced: Outcome, record: Record, outputs: Names, inputs: Names | Non
 
 
 def draw_shared_in(request: Request, mode: str, example: Example) -> str | None:
-    """Trace in another mode, and return a clause if a tail would repeat one of its head's draws."""
+    """Trace in another mode, and say why a tail might repeat its head's draws in it, or None."""
     options = replace(request.traced.options, mode=mode)
     graph = repeat(replace(request.traced, example=example, options=options)).graph
     run = run_facts(graph)
@@ -98,7 +98,7 @@ def draw_shared_in(request: Request, mode: str, example: Example) -> str | None:
     except ModflowError:
         return "the model does not run the cut and the outputs"
     scope = shared_draw(starts, Needs(run, ends, starts))
-    return scope and f"the code on both sides of the cut uses the random numbers of {scope}"
+    return scope and f"random numbers from {scope!r} bypass the cut, so that needs another cut"
 
 
 def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | None) -> Extracted:
@@ -106,9 +106,9 @@ def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | Non
     request = resolve(traced, record, outputs, inputs)
     if scope := shared_draw(request.starts, request.needs):
         warnings.warn(
-            "In train mode, the code on both sides of this cut uses the random numbers of "
-            f"{scope}, and the tail would draw others than the head. Use this tail only in eval "
-            "mode, or trace with mode='train' to be told of a cut that works in both.",
+            f"In train mode, the dropout in {scope!r} is used on both sides of this cut, and the "
+            "tail would draw a different mask than the head. Use this tail only in eval mode. To "
+            "find a cut that works in training, trace with mode='train' and extract again.",
             stacklevel=2,
         )
     run, ends, starts, needs = request.run, request.ends, request.starts, request.needs

@@ -29,7 +29,7 @@ number of dimensions. The files, in the order of use:
     tampering.py    notices what that code changes without an op, such as torch's seed
     results.py      ties what a call returns to its node
     arguments.py    does the same for the arguments that a call changes
-    weightless.py   stands in for an opened module among those arguments
+    shells.py       stands in for an opened module among those arguments
     numbers.py      the sizes that turn arithmetic into nodes, and branches into assertions
     attributes.py   follows the attributes that the opened code reads
     shared.py       knows which calls may write the state that the code shares

@@ -266,7 +266,7 @@ def _known(model: nn.Module, arguments: dict[str, object]) -> Known:
     others = (*reach.uncopied, *stored, *arguments.values())
     objects = reach.found | {id(each): each for each in others}
     generators = [*filter(rewinder, objects.values()), *generators_in_reach(walk(model))]
-    return Known(model, paths | models.tensor_paths(model), objects, generators)
+    return Known(model, paths | models.tensor_paths(model), objects, generators, reach)
 
 
 def _plan(request: parts.Request, copier: ModelCopier, in_another_mode: set[str]) -> Plan:

@@ -38,8 +38,8 @@ from modflow.editing.standalone.recording import ON_VALUES, Known, Recording
 from modflow.editing.standalone.rehearsals import Executor
 from modflow.editing.standalone.results import Results
 from modflow.editing.standalone.shared import SharedState
+from modflow.editing.standalone.shells import SettingsCheck, items_within
 from modflow.editing.standalone.tampering import Tampering
-from modflow.editing.standalone.weightless import items_within, reads_only_settings
 from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.inputs.example import entry
 from modflow.tracing.modules.layers import walk
@@ -333,13 +333,16 @@ class Recorder(TorchFunctionMode):
             return node, self._detached(made, is_detached=is_detached)
 
     def _check_opened_arguments(self, node: fx.Node, called: Any, by_name: dict[str, Any]) -> None:
-        """Mark a call that is passed an opened module, and may need more than its settings."""
+        """Mark a call that is passed an opened module, and may need more than its shell."""
         for name, value in by_name.items():
-            for each in items_within(value):
-                is_opened = id(each) in self._plan.opened
-                if is_opened and not (each is value and reads_only_settings(called, name, each)):
-                    path = self._known.paths[id(each)] or type(each).__name__
-                    origin_of(node).problem = f"passes {path} to code that may use its weights"
+            for each in (x for x in items_within(value) if id(x) in self._plan.opened):
+                check = SettingsCheck(each, self._known.leads_to_weights)
+                if each is not value or not check.allows(called, name):
+                    callee = getattr(node.target, "__name__", node.target)
+                    origin_of(node).problem = (
+                        f"passes the enclosing {type(each).__name__} to {callee}, which may use "
+                        "its weights or submodules"
+                    )
 
     def _detached(self, value: Any, *, is_detached: bool) -> Any:
         """Tie the tensors in a value to `detach` nodes. A graph cannot hold a `no_grad` block."""

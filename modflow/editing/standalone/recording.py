@@ -23,6 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from modflow.editing.reach import Reach
 from modflow.editing.standalone.graph import Origin, PartGraph, origin_of
 from modflow.editing.standalone.holders import SEQUENCES, contents
 from modflow.editing.standalone.numbers import (
@@ -33,7 +34,7 @@ from modflow.editing.standalone.numbers import (
     plain,
 )
 from modflow.editing.standalone.plan import Plan, Trouble, trouble_in, users_frames
-from modflow.editing.standalone.weightless import without_weights
+from modflow.editing.standalone.shells import shell_of
 from modflow.editing.stores import is_library
 from modflow.tracing import nested, torch_compat
 from modflow.tracing.dependencies import upstream
@@ -53,6 +54,12 @@ class Known:
     paths: dict[int, str]  # of the modules, parameters and buffers, by id
     objects: Mapping[int, Any]  # all else that the model or its arguments lead to, by id
     generators: list[Any]  # NumPy's and Python's among those
+    reach: Reach
+
+    def leads_to_weights(self, value: Any) -> bool:
+        """Tell whether an object refers to one of the model's modules, parameters or buffers."""
+        tensors = map(id, nested.tensors_in(value))
+        return self.reach.leads_to_model(value) or not self.paths.keys().isdisjoint(tensors)
 
 
 class Recording(PartGraph):
@@ -210,7 +217,7 @@ class Recording(PartGraph):
         kind, parts = type(value), nested.fields(value)
         if isinstance(value, nn.Module):
             if id(value) in self.plan.opened:
-                return self._constant(value, without_weights(value))
+                return self._constant(value, shell_of(value))
             return self._constant(value)
         is_importable = isinstance(value, FunctionType) and "<" not in value.__qualname__
         if id(value) in self.known.objects or is_importable or isinstance(value, UNCHANGING):

@@ -140,7 +140,7 @@ class Snapshot:
             )
         )
         storage = storage_of(tensor)
-        if storage is None or _has_own_dispatch(tensor):
+        if storage is None or has_own_dispatch(tensor):
             self.on_restore(partial(_reset_values, tensor, tensor.detach().clone()))
         elif not tensor.is_meta and self._is_first_visit(storage):
             self.on_restore(partial(_reset_storage, storage, storage.clone()))
@@ -290,7 +290,7 @@ def is_plain_data(value: Any) -> bool:
     return not is_live and not isinstance(value, type | Tensor)
 
 
-def _has_own_dispatch(tensor: Tensor) -> bool:
+def has_own_dispatch(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
@@ -386,7 +386,7 @@ def reset_attributes(value: Any, saved: dict[str, Any]) -> None:
 
 def _reset_tensor(tensor: Tensor, data: Tensor, requires_grad: bool, version: int | None) -> None:
     """Restore a tensor's shape, storage, `requires_grad` and version, but not its values."""
-    if not _has_own_dispatch(tensor) and tensor.layout is torch.strided:
+    if not has_own_dispatch(tensor) and tensor.layout is torch.strided:
         tensor.data = data
     if tensor.is_leaf and tensor.requires_grad != requires_grad:
         tensor.requires_grad = requires_grad

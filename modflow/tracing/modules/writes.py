@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from modflow.tracing import ops, torch_compat
-from modflow.tracing.modules.snapshot import Snapshot, same_bytes
+from modflow.tracing.modules.snapshot import Snapshot, has_own_dispatch, same_bytes
 from modflow.tracing.torch_compat import storage_of
 
 _LARGE_WEIGHT_BYTES = 2**20
 
 
-def exposes_memory(op: ops.Op, tensor: Tensor) -> bool:
+def is_saved_when_read(op: ops.Op, tensor: Tensor) -> bool:
     """Tell whether to save a tensor before an op such as `numpy()` lets other code write to it."""
     if op.kind is not ops.Kind.POINTER:
         return op.kind is ops.Kind.MEMORY
@@ -29,7 +29,10 @@ def exposes_memory(op: ops.Op, tensor: Tensor) -> bool:
 
 
 def declares_its_writes(op: ops.Op) -> bool:
-    """Tell whether an op writes only where its schema or its entry in the table says."""
+    """Tell whether an op writes only where its schema or its entry in `ops/table/` says.
+
+    That holds for the ops that their entry vouches for, and for pointwise ops and views.
+    """
     return op.is_vetted or op.shapes.broadcasts or (op.memory.is_view and op.is_builtin)
 
 
@@ -60,6 +63,9 @@ class WriteGuard(TorchFunctionMode):
 
     Args:
         tensors: Those to save, with their gradients and their views. By default it saves any.
+
+    Attributes:
+        saw_write: Whether an op has written to the values of such a tensor.
     """
 
     def __init__(self, snapshot: Snapshot, tensors: Sequence[Tensor] | None = None) -> None:
@@ -70,7 +76,10 @@ class WriteGuard(TorchFunctionMode):
             self._leaves = [each for each in tensors or () if each.is_leaf]
             gradients = (each.grad for each in self._leaves if each.grad is not None)
             kept = (*(tensors or ()), *gradients)
-        self._storages = None if tensors is None else set(map(storage_of, kept))
+            # By id, the tensors that wrap others, and so have no storage of their own.
+            self._wrappers = {id(each): each for each in kept if has_own_dispatch(each)}
+            others = (each for each in kept if id(each) not in self._wrappers)
+            self._storages = None if tensors is None else set(map(storage_of, others))
 
     def __enter__(self) -> Any:
         self._kernels.start()
@@ -116,7 +125,7 @@ class WriteGuard(TorchFunctionMode):
             if self._guards(tensors[0]):
                 self._snapshot.keep_hooks(tensors[0])
         elif op.is_value_read:
-            if self._guards(tensors[0]) and exposes_memory(op, tensors[0]):
+            if self._guards(tensors[0]) and is_saved_when_read(op, tensors[0]):
                 self._snapshot.keep_tensor(tensors[0])
         elif not declares_its_writes(op):
             at_risk = {
@@ -128,6 +137,7 @@ class WriteGuard(TorchFunctionMode):
         return None
 
     def _guards(self, tensor: Tensor) -> bool:
-        if self._storages is None:
+        if self._storages is None or id(tensor) in self._wrappers:
             return True
-        return type(tensor) in (Tensor, nn.Parameter) and storage_of(tensor) in self._storages
+        has_storage = isinstance(tensor, Tensor) and not has_own_dispatch(tensor)
+        return has_storage and storage_of(tensor) in self._storages

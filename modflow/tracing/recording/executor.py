@@ -52,7 +52,7 @@ class Executor:
         """Run an op, and return its result and the positions of the operands that it wrote to."""
         try:
             if call.op.is_value_read:
-                if writes.exposes_memory(call.op, call.tensors[0]):
+                if writes.is_saved_when_read(call.op, call.tensors[0]):
                     self._keep_operands(call, (0,))
                 return self.runner.read_values(call), ()
             if call.op.values.check_indices:
