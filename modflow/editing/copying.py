@@ -129,7 +129,8 @@ class ModelCopier:
         if kind is types.MethodType:
             return kind(of(value.__func__), of(value.__self__))
         if kind is types.BuiltinMethodType:  # such as `self.remember = self.history.append`
-            return getattr(of(value.__self__), value.__name__)
+            owner = of(value.__self__)  # For a function from C++ it is a capsule, and is shared.
+            return value if owner is value.__self__ else getattr(owner, value.__name__)
         if kind is property:
             return property(of(value.fget), of(value.fset), of(value.fdel))
         if kind is CACHED_FUNCTION:
