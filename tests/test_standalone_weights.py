@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import dataclasses
 import functools
 import subprocess
 import sys
@@ -336,6 +337,25 @@ def test_a_submodule_that_is_passed_its_parent():
     model.child = TakesItsParent()
     with pytest.raises(ModflowError, match="passes the enclosing Net to child, which may use"):
         standalone(model)
+
+
+@dataclasses.dataclass
+class Context:
+    owner: nn.Module
+
+
+def shifted_if_long(y, context):
+    return y + getattr(context.owner, "shift", 0) if y.size(1) > 100 else y
+
+
+@pytest.mark.parametrize("kind", [Context, SimpleNamespace])
+def test_a_helper_that_gets_the_module_inside_an_object_asserts_its_branch(kind):
+    shift = nn.Parameter(torch.ones(4))
+    model = between(lambda m, y: shifted_if_long(y, kind(owner=m)), shift=shift)
+    part, x = standalone(model), torch.randn(3, 9, 4)
+    assert_close(part(x), model(x))
+    with pytest.raises(AssertionError, match="depends on a size"):
+        part(torch.randn(2, 200, 4))
 
 
 def on_both_sides(noisy):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 from argparse import Namespace
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -69,12 +69,16 @@ def changed_keys(value: Any, before: dict[Any, Any]) -> set[Any]:
 
 def holders_in(value: Any) -> Iterator[Any]:
     """Yield the holders that code with this value can get at without an interceptable read."""
+    kinds = (*CONTAINERS, tuple, SimpleNamespace)
+    return filter(is_a_holder, items_within(value, lambda each: isinstance(each, kinds)))
+
+
+def items_within(value: Any, is_searched: Callable[[Any], bool]) -> Iterator[Any]:
+    """Yield a value, and what lies in those of its tuples and holders that are searched."""
     pending, met = [value], set()
     while pending:
-        value = pending.pop()
-        if id(value) not in met and (isinstance(value, tuple) or is_a_holder(value)):
+        if id(value := pending.pop()) not in met:
             met.add(id(value))
-            if not isinstance(value, tuple):
-                yield value
-            if isinstance(value, (*CONTAINERS, tuple, SimpleNamespace)):
+            yield value
+            if (isinstance(value, tuple) or is_a_holder(value)) and is_searched(value):
                 pending += contents(value).values()

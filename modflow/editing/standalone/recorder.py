@@ -31,14 +31,14 @@ from modflow.editing.standalone.arguments import Passed
 from modflow.editing.standalone.attributes import Attributes
 from modflow.editing.standalone.bytecode import bytecode_of
 from modflow.editing.standalone.graph import origin_of, passed_on, placeholder_name
-from modflow.editing.standalone.holders import DICTS
+from modflow.editing.standalone.holders import CONTAINERS, DICTS, items_within
 from modflow.editing.standalone.numbers import is_symbolic, plain
 from modflow.editing.standalone.plan import Helper, Plan, has_a_module, users_frames
 from modflow.editing.standalone.recording import ON_VALUES, Known, Recording
 from modflow.editing.standalone.rehearsals import Executor
 from modflow.editing.standalone.results import Results
 from modflow.editing.standalone.shared import SharedState
-from modflow.editing.standalone.shells import SettingsCheck, items_within
+from modflow.editing.standalone.shells import SettingsCheck
 from modflow.editing.standalone.tampering import Tampering
 from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.inputs.example import entry
@@ -255,10 +255,9 @@ class Recorder(TorchFunctionMode):
         function = helper.function
         node, result = self._call_whole("call_function", function, function, args, kwargs)
         lacks_an_argument = any(origin_of(each).problem for each in node.all_input_nodes)
-        if origin_of(node).problem:
-            self._plan.inlined.add(helper.code)
         # If this run has met a new class, the next one may have a node for that argument.
-        if lacks_an_argument and len(self._plan.classes) == self._class_count:
+        will_lack_it = lacks_an_argument and len(self._plan.classes) == self._class_count
+        if will_lack_it or origin_of(node).problem:
             self._plan.inlined.add(helper.code)
         is_optional = result is None or isinstance(result, Tensor)
         return self._answer(node, result) if is_optional else result
@@ -334,8 +333,12 @@ class Recorder(TorchFunctionMode):
 
     def _check_opened_arguments(self, node: fx.Node, called: Any, by_name: dict[str, Any]) -> None:
         """Mark a call that is passed an opened module, and may need more than its shell."""
+
+        def is_searched(each: Any) -> bool:  # The part holds any other older object as it is.
+            return isinstance(each, (*CONTAINERS, tuple)) or id(each) not in self._known.objects
+
         for name, value in by_name.items():
-            for each in (x for x in items_within(value) if id(x) in self._plan.opened):
+            for each in (x for x in items_within(value, is_searched) if id(x) in self._plan.opened):
                 check = SettingsCheck(each, self._known.leads_to_weights)
                 if each is not value or not check.allows(called, name):
                     callee = getattr(node.target, "__name__", node.target)

@@ -14,7 +14,7 @@ branch:
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -50,14 +50,6 @@ def shell_of(module: nn.Module) -> nn.Module:
             table[name] = shells[id(child)]
     vars(shells[id(module)])["extra_repr"] = str  # The class's own may ask for a weight.
     return shells[id(module)]
-
-
-def items_within(value: Any) -> Iterator[Any]:
-    """Yield a value, and the items of its tuples, lists and dicts."""
-    yield value
-    if isinstance(value, tuple | list | dict):
-        for item in dict.values(value) if isinstance(value, dict) else value:
-            yield from items_within(item)
 
 
 class SettingsCheck:
