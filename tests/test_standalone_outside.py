@@ -1,7 +1,9 @@
 """The runs that make a standalone part leave nothing behind in the objects outside the model."""
 
+import contextlib
 import math
 import random
+import threading
 import weakref
 from argparse import Namespace
 from collections import deque, namedtuple
@@ -16,7 +18,7 @@ from torch.testing import assert_close
 
 import modflow
 from tests.helpers import large
-from tests.test_standalone import TOKENS, standalone
+from tests.test_standalone import TOKENS, between, standalone
 from tests.test_standalone_tails import arguments_of
 
 
@@ -175,7 +177,10 @@ def test_a_dead_proxy_in_an_attribute_is_no_obstacle():
 def test_the_original_model_is_put_back_if_a_class_refers_to_it():
     model = calling(lambda x: setattr(model, "calls", model.calls + 1))
     model.calls = 0
-    assert_is_spared(model, lambda: model.calls)
+    traced = modflow.trace(model, TOKENS)
+    with pytest.raises(modflow.ModflowError, match="gets at the original model"):
+        traced.extract("c", standalone=True)
+    assert model.calls == 0
 
 
 @pytest.fixture
@@ -239,3 +244,27 @@ def test_a_size_that_cannot_be_replaced_causes_a_warning_after_a_refusal_too(hid
 def test_a_part_follows_divmod_and_the_complement_of_a_size():
     model = large(lambda m, x: m.c(m.b(x) * divmod(100, x.size(1))[0] * ~x.size(1)))
     assert_close(standalone(model)(x := torch.randn(3, 9, 4)), model(x))
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_undoing_another_threads_writes_gives_a_warning(is_shared):
+    seen, is_running, is_done = [], threading.Event(), threading.Event()
+    model = between(lambda m, y: y)
+    traced = modflow.trace(model, TOKENS)
+    model.a.register_forward_hook(lambda *_: seen.append(1))
+
+    def work(items):
+        is_running.set()
+        is_done.wait()
+
+    thread = threading.Thread(target=work, args=(seen if is_shared else [],), name="logger")
+    thread.start()
+    try:
+        is_running.wait()
+        expected = pytest.warns(UserWarning, match="The thread 'logger' uses a list")
+        with expected if is_shared else contextlib.nullcontext():
+            traced.extract("c", standalone=True)
+    finally:
+        is_done.set()
+        thread.join()
+    assert seen == []

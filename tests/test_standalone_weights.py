@@ -4,6 +4,7 @@ import copy
 import ctypes
 import dataclasses
 import functools
+import gc
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -17,8 +18,9 @@ from torch.testing import assert_close
 
 import modflow
 from modflow import ModflowError
-from tests.helpers import large, saved_and_loaded
-from tests.test_standalone import TOKENS, between, seeded, standalone
+from modflow.tracing.modules import snapshot
+from tests.helpers import Net, large
+from tests.test_standalone import TOKENS, between, standalone
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
 
@@ -85,6 +87,38 @@ def test_a_write_to_a_weight_is_undone(write, cut, only_in_training):
     assert torch.equal(part.writer.weight, writer.weight)
 
 
+@pytest.mark.parametrize("late", [False, True])
+def test_a_write_through_the_pointer_of_a_large_weight_is_undone(late, monkeypatch):
+    monkeypatch.setattr(snapshot, "_RECENT_BYTES", 0)
+    weights = nn.ParameterList(torch.ones(600, 600) for _ in range(12))
+
+    def write(m, y):
+        for at, weight in enumerate(m.weights):
+            address = weight.data_ptr()
+            if at == (11 if late else 0):
+                ctypes.memset(address, 0, 4)
+        return y
+
+    model = between(lambda m, y: m.writer(y), writer=Net(write, "", weights=weights))
+    modflow.trace(model, TOKENS, run="real").extract("c", standalone=True)
+    assert all(each.min() == 1 for each in weights)
+
+
+def test_the_copies_of_large_weights_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(snapshot, "_RECENT_BYTES", 0)
+    weights, counts = nn.ParameterList(torch.ones(601, 601) for _ in range(20)), []
+
+    def point(m, x):
+        assert all(each.data_ptr() for each in m.weights)
+        with torch._C.DisableTorchFunction():
+            plain = (each for each in gc.get_objects() if type(each) is torch.Tensor)
+            counts.append(sum(each.shape == (601, 601) for each in plain))
+        return m.a(x)
+
+    modflow.trace(Net(point, weights=weights), TOKENS, run="real")
+    assert max(counts) == 8
+
+
 class Tagged(nn.Parameter):
     pass
 
@@ -98,7 +132,9 @@ def test_a_write_to_a_tensor_subclass_is_undone(kind):
     writer = Writer(shrink, only_in_training=True)
     del writer.weight
     writer.weight = kind(torch.ones(4, 4))
-    standalone(between(lambda m, y: m.writer(y), writer=writer))
+    part = standalone(between(lambda m, y: m.writer(y), writer=writer))
+    part.train()(torch.randn(TOKENS))
+    assert type(part.writer.weight) is type(writer.weight)
     assert writer.weight.tolist() == torch.ones(4, 4).tolist()
 
 
@@ -358,49 +394,6 @@ def test_a_helper_that_gets_the_module_inside_an_object_asserts_its_branch(kind)
         part(torch.randn(2, 200, 4))
 
 
-def on_both_sides(noisy):
-    def body(m, x):
-        x = noisy(m, x)
-        return m.c(m.b(m.a(x)) + x)
-
-    return large(body, drop=nn.Dropout(), noise=Noise())
-
-
-class Noise(nn.Module):
-    def forward(self, x):
-        return x + torch.randn_like(x) if self.training else x
-
-
-DROPOUTS = {
-    "a layer": lambda m, x: m.drop(x),
-    "a function": lambda m, x: F.dropout(x, 0.5, m.training),
-    "a mask": lambda m, x: x * m.drop(torch.ones(4)),
-}
-DRAWS = DROPOUTS | {"only in training": lambda m, x: m.noise(x)}
-
-
-@pytest.mark.parametrize("noisy", DRAWS.values(), ids=DRAWS)
-def test_a_tail_does_not_draw_its_heads_random_numbers_again(noisy):
-    model, x = on_both_sides(noisy), torch.randn(3, 5, 4)
-    head, tail = standalone(model, "b"), saved_and_loaded(standalone(model, "c", "b"))
-    assert_close(tail(head(x), x), model(x))
-    with pytest.raises(AssertionError, match=r"random numbers from .* bypass the cut"):
-        tail.train()(head(x), x)
-
-
-@pytest.mark.parametrize("noisy", DROPOUTS.values(), ids=DROPOUTS)
-def test_a_default_tail_warns_of_a_dropout_that_bypasses_the_cut(noisy):
-    with pytest.warns(UserWarning, match="Use this tail only in eval mode"):
-        modflow.trace(on_both_sides(noisy), TOKENS).extract("c", inputs="b")
-
-
-def test_a_tail_trains_if_each_side_has_its_own_random_numbers():
-    model = large(lambda m, x: m.c(m.b(m.a(m.drop(x))) + m.drop(x)), drop=nn.Dropout())
-    head, tail, x = standalone(model, "b"), standalone(model, "c", "b"), torch.randn(3, 5, 4)
-    actual = seeded(lambda: tail.train()(head.train()(x), x))
-    assert_close(actual, seeded(model.train(), x))
-
-
 def test_a_skip_that_no_layer_returns_is_not_called_by_a_layers_name():
     def body(m, x):
         both = m.a(x) + m.b(x)
@@ -408,3 +401,15 @@ def test_a_skip_that_no_layer_returns_is_not_called_by_a_layers_name():
 
     with pytest.raises(ModflowError, match="also needs a tensor that Net computes after 'b'"):
         modflow.trace(large(body, "abcd"), TOKENS).extract("d", inputs="c")
+
+
+def test_a_skipped_kernel_gets_an_address_that_stays_valid():
+    def kernel(m, x):
+        addresses = [each.data_ptr() for each in m.weights]
+        assert len(set(addresses)) == len(addresses)  # Freed memory would be handed out again.
+        return x + sum(m.weights)[:4]
+
+    weights = nn.ParameterList(torch.ones(2**16) for _ in range(50))
+    model = large(lambda m, x: m.c(m.first(x)), first=Net(kernel, weights=weights))
+    y = torch.randn(TOKENS)
+    assert_close(modflow.trace(model, TOKENS).extract("c", inputs="first")(y), model.c(y))

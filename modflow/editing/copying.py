@@ -237,6 +237,10 @@ class ModelCopier:
         try:
             return copy.deepcopy(value, self._copies)
         except Exception as error:
+            if isinstance(value, Tensor):  # `deepcopy` refuses many subclasses.
+                clone = value.detach().clone().requires_grad_(value.requires_grad)
+                vars(clone).update(vars(value))
+                return clone
             if not self.reach.leads_to_model(value):
                 return value
             raise UncopyableError(

@@ -23,7 +23,12 @@ from modflow.undo import UndoLog, undoing
 T = TypeVar("T")
 
 
-def dry_run(model: nn.Module, work: Callable[[UndoLog], T], stores: Sequence[Any] = ()) -> T:
+def dry_run(
+    model: nn.Module,
+    work: Callable[[UndoLog], T],
+    stores: Sequence[Any] = (),
+    more_weights: Sequence[Tensor] = (),
+) -> T:
     """Call `work(log)`, undo its effects on `model`, and return its result.
 
     Warnings and logging are silenced, nothing is compiled, and gradients are off unless `work`
@@ -32,6 +37,7 @@ def dry_run(model: nn.Module, work: Callable[[UndoLog], T], stores: Sequence[Any
     Args:
         work: Runs the model. It may add undo steps of its own to `log`.
         stores: Objects outside the model that are to be put back too.
+        more_weights: Likewise, weights that the model does not hold yet and may fetch.
     """
 
     def attempt(log: UndoLog) -> T:
@@ -41,7 +47,7 @@ def dry_run(model: nn.Module, work: Callable[[UndoLog], T], stores: Sequence[Any
         intercept.run_uncompiled(log)
         log.add(partial(logging.disable, logging.root.manager.disable))
         logging.disable(logging.WARNING)
-        held = (each for _, _, each in models.slots(model))
+        held = (*(each for _, _, each in models.slots(model)), *more_weights)
         # A default part's absent tensors have their own dispatch, and no values to save.
         weights = [x for x in held if isinstance(x, nn.Parameter) or not has_own_dispatch(x)]
         with _IndexGuard(), WriteGuard(keep_state(model, stores, log), weights):

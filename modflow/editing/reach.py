@@ -84,7 +84,7 @@ class Reach:
         self._is_owned: set[int] = set()
         self._changing: list[int] = []  # the weights, and the owned objects that can change
         self._search(root)
-        leading_in = self._with_holders(self._changing)
+        leading_in = self.with_holders(self._changing)
         self.to_copy = {key: self.found[key] for key in leading_in}
         shared = [value for key, value in self.found.items() if key not in leading_in]
         self.outside = [
@@ -104,7 +104,16 @@ class Reach:
     def leads_to_model(self, value: Any) -> bool:
         """Tell whether an object refers to a module or a weight, directly or not."""
         weights = (key for key, each in self.found.items() if _is_trainable(each))
-        return id(value) in self._with_holders([*map(id, self.modules), *weights])
+        return id(value) in self.with_holders([*map(id, self.modules), *weights])
+
+    def with_holders(self, keys: Iterable[int]) -> set[int]:
+        """Return these ids, and those of all objects that lead to one of them."""
+        found = set(pending := list(keys))
+        while pending:
+            holders = [key for key in self._holders.get(pending.pop(), ()) if key not in found]
+            found.update(holders)
+            pending += holders
+        return found
 
     def _search(self, root: nn.Module) -> None:
         pending: list[tuple[Any, bool]] = [(root, True)]
@@ -166,15 +175,6 @@ class Reach:
             yield value.__wrapped__, True
         else:
             yield from ((held, True) for held in gc.get_referents(value))
-
-    def _with_holders(self, keys: Iterable[int]) -> set[int]:
-        """Return these ids, and those of all objects that lead to one of them."""
-        found = set(pending := list(keys))
-        while pending:
-            holders = [key for key in self._holders.get(pending.pop(), ()) if key not in found]
-            found.update(holders)
-            pending += holders
-        return found
 
 
 def target_of(reference: Any) -> Any:

@@ -12,24 +12,28 @@ only the model that it runs, which is often a copy of the user's.
 
 from __future__ import annotations
 
+import sys
 import threading
+import traceback
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from itertools import chain
+from types import FrameType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from modflow.editing import stores
-from modflow.editing.reach import Reach
+from modflow.editing.reach import Reach, names_used
 from modflow.tracing import torch_compat
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.snapshot import MAX_DEPTH, Snapshot, is_plain_data
 from modflow.tracing.modules.writes import WriteGuard
 from modflow.tracing.nested import attributes
+from modflow.tracing.recording.call_site import warn
 from modflow.undo import UndoLog, undoing
 
 T = TypeVar("T")
@@ -69,7 +73,38 @@ class OutsideState:
             else:
                 snapshot.keep(vars(each) if isinstance(each, threading.local) else each, depth=1)
         with WriteGuard(snapshot, tensors) if tensors else nullcontext():
-            return work()
+            result = work()
+        if threading.active_count() > 1 and snapshot.has_changed():
+            self._warn_of_other_threads()
+        return result
+
+    def _warn_of_other_threads(self) -> None:
+        """Warn if another thread is working with the state. No change tells who has made it."""
+        shared = {id(each): each for each in self._found if _can_be_restored(each)}
+        frames = sys._current_frames()
+        for thread in threading.enumerate():
+            if thread is not threading.current_thread() and thread.ident in frames:
+                for value in _values_in_use(frames[thread.ident]):
+                    if id(value) in shared:
+                        warn(
+                            f"The thread {thread.name!r} uses a {type(value).__name__} that the "
+                            "model's code can change too. modflow has put it back as it was before "
+                            "its own runs of the model, which undoes that thread's changes as "
+                            "well. Pause the thread during this call."
+                        )
+                        return
+
+
+def _can_be_restored(value: Any) -> bool:
+    return isinstance(value, dict | list | set | deque) or is_plain_data(value)
+
+
+def _values_in_use(innermost: FrameType) -> Iterator[Any]:
+    """Yield the variables of the user's functions on a stack, and the globals that they name."""
+    for frame, _ in traceback.walk_stack(innermost):
+        if stores.package_of(frame.f_globals.get("__name__")) not in sys.stdlib_module_names:
+            yield from list(frame.f_locals.values())
+            yield from map(frame.f_globals.get, names_used(frame.f_code, "LOAD_GLOBAL"))
 
 
 def _state_outside(model: nn.Module) -> list[Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -17,6 +16,7 @@ from modflow.analysis.matching.transfers import Obstacle, Transfer, transfers
 from modflow.analysis.matching.unused import used_tensors
 from modflow.analysis.matching.weights import Held
 from modflow.errors import ModflowError
+from modflow.tracing.recording.call_site import warn
 from modflow.wording import plural, shapes_text, some
 
 _MOST_REASONS = 6
@@ -58,7 +58,7 @@ def convert(
     if lacking and (strict or (not result and converter.missing_keys)):
         raise ModflowError(_lacking_text(lacking, converter.missing_keys, state_dict))
     for note in notes:
-        warnings.warn(f"The converted weights may give other results. {note}.", stacklevel=3)
+        warn(f"The converted weights may give other results. {note}.")
     return result
 
 

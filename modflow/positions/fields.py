@@ -8,7 +8,6 @@ unbounded input. If three elements see [0, 2], [2, 4] and [4, 6], the padding be
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,6 +25,7 @@ from modflow.record import Shape
 from modflow.tracing import nested
 from modflow.tracing.facts import InputFacts
 from modflow.tracing.observer import LiveRun, ModuleEvent
+from modflow.tracing.recording.call_site import warn
 
 # A tag's numbers: the last position that is seen, the first negated, and the element's *spot*
 # negated. The spot is where it lies on the input's grid, and gives the stride.
@@ -85,12 +85,9 @@ def find_fields(subject: inputs.Subject, name: Any) -> dict[str, ReceptiveField]
     ):
         axes = [0]  # The input is sequence first.
     if question.unknown:
-        warnings.warn(f"The calls downstream of {question.unknown} are left out.", stacklevel=2)
+        warn(f"The calls downstream of {question.unknown} are left out.")
     if question.unfollowed:
-        warnings.warn(
-            f"Values leave torch at {question.unfollowed}, so later fields may be larger.",
-            stacklevel=2,
-        )
+        warn(f"Values leave torch at {question.unfollowed}, so later fields may be larger.")
     found = {}
     for call in subject.record.calls:
         fields, has_pooled_dims = follower.found.get(call.id, ({}, False))

@@ -40,7 +40,8 @@ Making a part:
 - `build.py` is the entry point, and puts the part together.
 - `places.py` finds the call or op that a user's name stands for.
 - `needs.py` finds the nodes and calls that the outputs need.
-- `cuts.py` checks that no skip connection bypasses a tail's inputs.
+- `cuts.py` checks that no skip connection bypasses a tail's inputs, and `draws.py` that no
+  random numbers do in another mode.
 - `weights.py` decides which weights the part lists, keeps or leaves out.
 - `extraction.py` holds the outcome: the copy of the model, and the plan for running it.
 

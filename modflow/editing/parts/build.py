@@ -6,11 +6,10 @@ the copy's unneeded weights with absent tensors, and hook the calls to skip, rep
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,7 +17,8 @@ from torch import Tensor, nn
 from modflow.editing import bases, copying, models, sharing
 from modflow.editing.parts.absent import UNKNOWN_SHAPE, Absent, spec_of
 from modflow.editing.parts.absent_ops import answer_key
-from modflow.editing.parts.cuts import Cuts, shared_draw
+from modflow.editing.parts.cuts import Cuts
+from modflow.editing.parts.draws import redraws_by_mode
 from modflow.editing.parts.extraction import Extraction
 from modflow.editing.parts.hooks import CallHook, HookedForward, Point
 from modflow.editing.parts.module import Extracted
@@ -85,32 +85,9 @@ def resolve(traced: Outcome, record: Record, outputs: Names, inputs: Names | Non
     return Request(traced, run, record, ends, starts, needs, as_dict, takes_dict)
 
 
-def draw_shared_in(request: Request, mode: str, example: Example) -> str | None:
-    """Trace in another mode, and say why a tail might repeat its head's draws in it, or None."""
-    options = replace(request.traced.options, mode=mode)
-    graph = repeat(replace(request.traced, example=example, options=options)).graph
-    run = run_facts(graph)
-    try:  # The run may fail after the tail's last output, as when it needs targets for a loss.
-        places = Places(run, lower(graph))
-        ends, starts = (
-            [places.find(x.name) for x in each] for each in (request.ends, request.starts)
-        )
-    except ModflowError:
-        return "the model does not run the cut and the outputs"
-    scope = shared_draw(starts, Needs(run, ends, starts))
-    return scope and f"random numbers from {scope!r} bypass the cut, so that needs another cut"
-
-
 def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | None) -> Extracted:
     """Return the part that computes `outputs`, from `inputs` or else from the model's arguments."""
     request = resolve(traced, record, outputs, inputs)
-    if scope := shared_draw(request.starts, request.needs):
-        warnings.warn(
-            f"In train mode, the dropout in {scope!r} is used on both sides of this cut, and the "
-            "tail would draw a different mask than the head. Use this tail only in eval mode. To "
-            "find a cut that works in training, trace with mode='train' and extract again.",
-            stacklevel=2,
-        )
     run, ends, starts, needs = request.run, request.ends, request.starts, request.needs
     example = traced.example
     copier = copying.ModelCopier(share_weights=True)
@@ -142,6 +119,7 @@ def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | Non
         listings=[],
         originals=originals,
         has_state=run.unrecorded.has_state,
+        redraws=redraws_by_mode(request.traced, ends, starts) if starts else {},
         outside=outside_stores(copier.reach),
         buffers=sharing.BufferLinks(run.model, [model]),
     )

@@ -166,16 +166,5 @@ class Cuts:
         return found
 
 
-def shared_draw(inputs: Sequence[Place], needs: Needs) -> str | None:
-    """Return a module whose random numbers, in train mode, the code on both sides of a cut uses.
-
-    A tail would draw others than its head did. `Cuts` refuses that only if the trace drew them.
-    """
-    before = upstream(node for place in inputs for node in place.nodes)
-    shared = map(facts_of, needs.nodes & before)
-    scopes = (x.call.scope for x in shared if isinstance(x, OpFacts) and x.signature.may_draw)
-    return min(scopes, default=None)
-
-
 def _quoted(places: Sequence[Place]) -> str:
     return some([repr(place.name) for place in places])

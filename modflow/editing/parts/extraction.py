@@ -55,6 +55,8 @@ class Extraction(Saved):
     # that was left out. A part that was copied or loaded has none.
     originals: dict[int, weakref.ref[Tensor]]
     has_state: bool = False  # The traced run changed Python objects.
+    # For each mode in which a tail may repeat its head's random draws, a clause that says why.
+    redraws: dict[str, str] = field(default_factory=dict)
     # These two tie the part to the model as well. See `cleanup.py` and `sharing.py`.
     outside: list[Any] = field(default_factory=list)
     buffers: BufferLinks = field(default_factory=BufferLinks)

@@ -12,7 +12,6 @@ guess do, as behind a stride, it warns.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import takewhile
@@ -26,6 +25,8 @@ from modflow.editing.parts.run import Call
 from modflow.errors import ModflowError
 from modflow.record import Shape
 from modflow.tracing import nested
+from modflow.tracing.modules.layers import walk
+from modflow.tracing.recording.call_site import warn
 from modflow.wording import plural, shapes_text, shorten
 
 
@@ -58,6 +59,7 @@ class TailCall:
 
     def results(self) -> dict[str, Any]:
         """Return the outputs by name, from the first placeholders with which the model runs."""
+        self._warn_of_redraws()
         cause: Exception | None = None
         for guess, placeholders in self._candidates():
             run, call = self._extraction.new_run(), self._call(placeholders)
@@ -92,6 +94,17 @@ class TailCall:
             heads.remember(run.results, note)
             return run.results
         raise ModflowError(self._explain_no_size_fits(cause)) from cause
+
+    def _warn_of_redraws(self) -> None:
+        """Warn if the tail may draw its head's random numbers again in its present mode."""
+        if redraws := self._extraction.redraws:
+            mode = "train" if any(x.training for x in walk(self._extraction.model)) else "eval"
+            if mode in redraws:
+                warn(
+                    f"In {mode} mode, {redraws[mode]}. This tail may draw other random numbers "
+                    f"than its head did, and so differ from the model. Trace with mode={mode!r} "
+                    "and extract again to find a cut that works in that mode."
+                )
 
     @property
     def _guess_key(self) -> tuple[Any, ...]:
@@ -161,7 +174,7 @@ class TailCall:
             raise ModflowError(f"{problem} {self._advice()}")
         if any(map(gives_another_result, sizes.next_to(placeholders))):
             assumed = shapes_text(_shapes(placeholders))
-            warnings.warn(f"{problem} It is taken to be {assumed}. {self._advice()}", stacklevel=2)
+            warn(f"{problem} It is taken to be {assumed}. {self._advice()}")
         if is_conclusive:
             extraction.verdicts[key] = True
 

@@ -13,7 +13,6 @@ to `b` lists the weights of `b`, keeps those of `aux`, and leaves out those of `
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -37,6 +36,7 @@ from modflow.tracing.facts import (
     facts_of,
 )
 from modflow.tracing.modules.sites import Site
+from modflow.tracing.recording.call_site import warn
 from modflow.wording import some
 
 
@@ -129,10 +129,9 @@ def warn_of_missed_updates(run: RunFacts, needs: Needs, end: int) -> None:
     read = _attribute_ids(needs.nodes)
     missed = (each.holder for each in _written_by(run.nodes[end:]) if id(each.value) in read)
     if paths := list(dict.fromkeys(str(site.join(name)) for site, name in filter(None, missed))):
-        warnings.warn(
+        warn(
             f"The model updates {some(paths)} after this part's last output, so calls of the part "
-            "will not make that update. To have it made, add '<output>' to the outputs.",
-            stacklevel=2,
+            "will not make that update. To have it made, add '<output>' to the outputs."
         )
 
 

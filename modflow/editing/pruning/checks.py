@@ -7,7 +7,6 @@ and `comparison.py` compares that run with the original's.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +22,7 @@ from modflow.tracing.dependencies import enclosing
 from modflow.tracing.facts import AttributeFacts, OpFacts, RunFacts, facts_of, run_facts
 from modflow.tracing.modules.sites import Site
 from modflow.tracing.ops.channels.system import Axis
+from modflow.tracing.recording.call_site import warn
 from modflow.wording import some
 
 _ADVICE = "Keep another number of units in the groups that this code uses, or skip those groups."
@@ -124,11 +124,10 @@ def warn_of_unused_tensors(analysis: ChannelAnalysis, plan: Plan, verb: str = "p
             path, site = site.path, site.parent
         paths[str(path)] = None
     if paths:
-        warnings.warn(
+        warn(
             f"{some(list(paths))} did not run in the trace, and may depend on the channels that "
             f"changed. They were left as they are. To {verb} them too, trace with an input and a "
-            "mode in which they run, such as mode='train'. Clear any that is a cache.",
-            stacklevel=4,  # the caller of `Trace.prune`
+            "mode in which they run, such as mode='train'. Clear any that is a cache."
         )
 
 

@@ -16,7 +16,6 @@ load without an error and give other outputs.
 from __future__ import annotations
 
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -43,6 +42,7 @@ from modflow.editing.pruning.tracked_int import Attribute, leaves_of
 from modflow.editing.sparing import sparing_stores
 from modflow.errors import ModflowError
 from modflow.tracing import torch_compat
+from modflow.tracing.recording.call_site import warn
 
 _MODULE_FIELDS = frozenset(vars(nn.Module()))  # torch's own tables of weights, children and hooks
 _MOST_KINDS = 6  # how many kinds of groups are tried for the advice in the warning
@@ -73,13 +73,12 @@ def update_configs(pruned: nn.Module, analysis: ChannelAnalysis, plan: Plan) -> 
                 "and may need round_to=. Leave out the groups that it cannot size with only= or "
                 "skip=."
             )
-            warnings.warn(
+            warn(
                 f"No config describes the pruned {type(model).__name__}: {reason}. It keeps the "
                 "old config, so from_pretrained cannot load what save_pretrained writes. To "
                 "reload it, save its state_dict() and the plan (keep=, or pruning_plan() with the "
                 "same options), call prune(keep=plan) on a trace of the original, and load the "
-                f"state dict into the result. {options}",
-                stacklevel=4,  # the caller of `Trace.prune`
+                f"state dict into the result. {options}"
             )
 
 

@@ -7,7 +7,6 @@ initialize.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -26,6 +25,7 @@ from modflow.errors import ModflowError
 from modflow.tracing import torch_compat
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.sites import Site
+from modflow.tracing.recording.call_site import warn
 from modflow.undo import UndoLog, undoing
 
 # With these, a layer with fewer outputs draws from the same distribution.
@@ -204,7 +204,7 @@ def _warn_of_missing_consumers(group: Group) -> None:
         problem = f"{path} is frozen, so the slices that become zero will not be trained again"
     else:
         return
-    warnings.warn(f"The units of {group.name!r} are reset, but {problem}.", stacklevel=2)
+    warn(f"The units of {group.name!r} are reset, but {problem}.")
 
 
 def _check_optimizer_has_one(optimizer: Any, writes: list[_Write]) -> None:

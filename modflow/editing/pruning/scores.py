@@ -12,7 +12,6 @@ therefore like setting those weights to zero, and both scores on data are built 
 from __future__ import annotations
 
 import numbers
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -35,6 +34,7 @@ from modflow.tracing.inputs.example import from_data
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.random_state import shared_random_state
 from modflow.tracing.observer import LiveRun, Observer, OpEvent
+from modflow.tracing.recording.call_site import warn
 from modflow.tracing.start import watch
 from modflow.undo import UndoLog, undoing
 from modflow.wording import some
@@ -169,10 +169,9 @@ def _loss_changes(
     for count, batch in enumerate(batches, 1):  # noqa: B007
         dry_run(model, partial(add, batch))
     if count and (others := [repr(group.name) for group in groups if group not in reached]):
-        warnings.warn(
+        warn(
             f"The loss gives no gradient to the weights of {some(others)}, so their scores are "
-            "zero. Use a loss and batches that reach them, or leave them out with skip=.",
-            stacklevel=2,
+            "zero. Use a loss and batches that reach them, or leave them out with skip=."
         )
     return {group: (total / max(count, 1)).sqrt() for group, total in scores.items()}, count
 
@@ -227,11 +226,10 @@ def _contributions(
                 measured |= {group} if members else set()
     if count and (others := [group for group in groups if group not in measured]):
         scores |= {group: weight_norms(group) for group in others}
-        warnings.warn(
+        warn(
             f"No weight reads the units of {some([repr(group.name) for group in others])} where "
             "they can be measured, so their scores are their weight norms. Pass loss= to measure "
-            "them on the data.",
-            stacklevel=2,
+            "them on the data."
         )
     return {group: total.sqrt() for group, total in scores.items()}, count
 

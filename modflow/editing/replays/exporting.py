@@ -6,7 +6,6 @@ guard. But an interpreter first hands its inputs to the graph's code generator, 
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 from torch import fx
 
 from modflow.tracing import torch_compat
+from modflow.tracing.recording.call_site import warn
 
 
 class ExportWatch(fx.graph.CodeGen):
@@ -30,11 +30,10 @@ class ExportWatch(fx.graph.CodeGen):
     def process_inputs(self, *args: Any) -> Any:
         ask = self._objection() if torch_compat.is_exporting() else None
         if ask and (objection := ask(args)):
-            warnings.warn(
+            warn(
                 "torch.export takes this graph module's graph as it was traced, which may not give "
                 f"the model's result: {objection}. Trace the model with this input and in this "
-                "mode, or export the model itself.",
-                stacklevel=2,
+                "mode, or export the model itself."
             )
         return args
 

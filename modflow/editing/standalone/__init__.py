@@ -3,7 +3,8 @@
 Only the modules that enclose one of the part's outputs, or a tail's *cut*, are *opened*: the code
 of their `forward` is recorded in the graph. Every other submodule is one `call_module` node, and
 runs its own Python at any size and on any branch. A *whole call* is the call of such a submodule,
-or of a helper function that is likewise one node.
+or of a helper function that is likewise one node. A submodule that refers to modules or weights
+which the part does not hold is opened as well; `links.py` says why.
 
     >>> import modflow, torch
     >>> from torch import nn
@@ -43,9 +44,10 @@ number of dimensions. The files, in the order of use:
     scouts.py       finds out whether the code before the cut branches on a size
     tables.py       repairs what a cache has kept from those runs
     kept_numbers.py replaces the symbolic numbers that the model's code has kept from any run
+    links.py        finds the submodules that refer to the rest of the model
     modes.py        merges the graphs of train and eval mode
     assembly.py     makes the module, such that it can be saved and loaded
-    checks.py       runs it beside the model, on the inputs from `samples.py`
+    checks.py       runs it beside the model, on the inputs from `editing/samples.py`
 
 Nothing in the result refers to modflow, so torch saves it like any `GraphModule`.
 """

@@ -169,7 +169,7 @@ class Attributes:
         if writers or is_new or key in self._plan.followed or any(map(shared.writers_of, inside)):
             shared.note_changed_holders()
             if not self._refuse_if_lost(owner, writers, *filter(shared.writers_of, inside)):
-                node = self._recording.call_helper(getattr, owner, name)
+                node = self._recording.call_on_attribute(getattr, owner, name)
                 for found in (shared.writers_of(owner, name), *map(shared.writers_of, inside)):
                     self._recording.read_attributes(node, found)
         if not writers:
@@ -207,7 +207,7 @@ class Attributes:
         if name[:2] != "__" and not hasattr(owner, name):
             node = None
             if may_appear and not self._refuse_if_lost(owner, writers):
-                node = recording.call_helper(hasattr, owner, name)
+                node = recording.call_on_attribute(hasattr, owner, name)
                 recording.read_attributes(node, writers)
                 recording.decide(
                     node, False, f"depends on there being no {shared.path(owner, name)}"
@@ -232,7 +232,7 @@ class Attributes:
             plan.read_their_mode.add(path)
             return is_training
         if plan.opened.isdisjoint(map(id, walk(module))):
-            node = recording.call_helper(getattr, module, "training")
+            node = recording.call_on_attribute(getattr, module, "training")
         else:  # The part has a plain container in its place.
             node = recording.flag(recording.here(), path, is_training=is_training)
         recording.modes[node] = is_training

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import traceback
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,14 @@ from modflow.editing import models
 from modflow.editing.copying import ModelCopier
 from modflow.editing.dry_runs import dry_run
 from modflow.editing.parts import build as parts
+from modflow.editing.parts.draws import Redraw, redraw_in
 from modflow.editing.reach import Reach
+from modflow.editing.samples import (
+    other_dtypes,
+    other_sizes,
+    with_larger_batch,
+    with_longer_lists,
+)
 from modflow.editing.sharing import BufferLinks
 from modflow.editing.sparing import OutsideState
 from modflow.editing.standalone import modes, tails
@@ -25,13 +32,9 @@ from modflow.editing.standalone.checks import Expected, Reference
 from modflow.editing.standalone.following import Subject, Take, follow_circumstances, settled_takes
 from modflow.editing.standalone.graph import PartGraph, Unfollowable, placeholder_name
 from modflow.editing.standalone.kept_numbers import plain_afterwards
+from modflow.editing.standalone.links import linked_modules
 from modflow.editing.standalone.plan import Plan
 from modflow.editing.standalone.recording import ON_VALUES, Known
-from modflow.editing.standalone.samples import (
-    other_dtypes,
-    other_sizes,
-    with_longer_lists,
-)
 from modflow.editing.stores import outside_stores
 from modflow.errors import ModflowError
 from modflow.record import Record
@@ -43,6 +46,7 @@ from modflow.tracing.modules import prepare
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.random_state import generators_in_reach, rewinder
 from modflow.tracing.modules.snapshot import Snapshot
+from modflow.tracing.recording.call_site import warn
 from modflow.undo import UndoLog
 from modflow.wording import some
 
@@ -70,15 +74,15 @@ def extract_standalone(
     finally:
         # No later lookup finds what a cache holds under a symbolic key, so that does no harm.
         if any((x := each()) is not None and not x.follower.has_keys for each in still_kept):
-            warnings.warn(_KEPT_WARNING, stacklevel=2)
+            warn(_KEPT_WARNING)
 
 
 def _build_or_explain(request: parts.Request) -> fx.GraphModule:
-    outside = OutsideState(request.run.model)
+    outside, callers = OutsideState(request.run.model), sys.exc_info()[1]
     try:
         return outside.restoring(lambda: _Builder(request).build())
     except Unfollowable as error:
-        _clear_variables(error)
+        _clear_variables(error, callers)
         nearby = outside.restoring(lambda: list(_working_cuts_near(request)))
         advice = f"Cut at {' or '.join(map(repr, nearby))} instead, or" if nearby else "Instead,"
         if not nearby and (start := outside.restoring(lambda: _later_start(request))):
@@ -89,18 +93,33 @@ def _build_or_explain(request: parts.Request) -> fx.GraphModule:
         ) from error.__cause__
 
 
-def _clear_variables(error: BaseException | None) -> None:
-    """Keep an error's tracebacks from holding on to the recordings, with their symbolic sizes."""
-    while error is not None:
+def _clear_variables(error: BaseException | None, callers: BaseException | None) -> None:
+    """Keep an error's tracebacks from holding on to the recordings, with their symbolic sizes.
+
+    Args:
+        callers: The exception that the user's code is handling, at which the chain is theirs.
+    """
+    while error is not None and error is not callers:
         traceback.clear_frames(error.__traceback__)
         error = error.__cause__ or error.__context__
 
 
 class _Builder:
-    """Makes one standalone part, on a copy of the model that shares its weights."""
+    """Makes one standalone part, on a copy of the model that shares its weights.
 
-    def __init__(self, request: parts.Request, *, asserts_dtypes: bool = False) -> None:
-        self._asserts_dtypes = asserts_dtypes  # See `tails.start_at_cut`.
+    Args:
+        linked: The paths of further modules to open; see `links.py`.
+        asserts_dtypes: See `tails.start_at_cut`.
+    """
+
+    def __init__(
+        self,
+        request: parts.Request,
+        linked: Set[str] = frozenset(),
+        *,
+        asserts_dtypes: bool = False,
+    ) -> None:
+        self._linked, self._asserts_dtypes = linked, asserts_dtypes
         self._request, run, example = request, request.run, request.traced.example
         copier = ModelCopier(share_weights=True)
         model = self._model = copier.copy(run.model)
@@ -110,9 +129,9 @@ class _Builder:
         self._other_mode = "eval" if model.training else "train"
         usual = self._flags_in("train" if model.training else "eval")
         unusual = {path for path, x in nn.Module.named_modules(model) if x.training != usual[path]}
-        self._new_plan = partial(_plan, request, copier, unusual)
+        self._new_plan = partial(_plan, request, copier, linked, unusual)
         self._subject = Subject(
-            known=_known(model, example.named),
+            known=_known(model, run.model, example.named),
             plan=self._new_plan(),
             example=example,
             outputs=[place.name for place in request.ends],
@@ -133,14 +152,18 @@ class _Builder:
         head = parts.extract(request.traced, request.record, names, None)
         head._extraction.buffers = BufferLinks()  # A buffer that it assigns must not be passed on.
         opened = sorted(subject.known.paths[key] for key in subject.plan.opened)
+        gradients, weights = subject.needs_gradients, models.tensor_paths(request.run.model)
         return Reference(
-            head, head._extraction, opened, inputs, subject.outputs, subject.needs_gradients
+            head, head._extraction, opened, inputs, subject.outputs, gradients, weights
         )
 
     def build(self) -> fx.GraphModule:
         """Return the part once it has matched the model, or raise `Unfollowable`."""
         own, other = self._takes()
         graph, reason = self._graph_of(own), None
+        if linked := linked_modules(graph, self._subject.known.paths):
+            linked |= self._linked
+            return _Builder(self._request, linked, asserts_dtypes=self._asserts_dtypes).build()
         try:
             modes.merge_modes(graph, self._graph_of(other), is_training=self._is_training)
         except Unfollowable as error:
@@ -158,10 +181,14 @@ class _Builder:
         except Unfollowable:
             if self._asserts_dtypes:
                 raise
-            return _Builder(self._request, asserts_dtypes=True).build()
+            return _Builder(self._request, self._linked, asserts_dtypes=True).build()
         reason = reason or self._difference_in_other_mode(module)
-        if self._request.starts and not reason:  # The comparisons give each draw the same seed.
-            reason = parts.draw_shared_in(self._request, self._other_mode, self._subject.example)
+        if redraw := self._redraw():
+            reason = reason or redraw.reason
+            drawing = {path: self._model.get_submodule(path) for path in sorted(redraw.paths)}
+            opened = self._subject.plan.opened
+            whole = {path: each for path, each in drawing.items() if id(each) not in opened}
+            modes.require_own_modes(graph, redraw.reason, whole)
         if reason:
             paths = sorted({"", *self._subject.plan.read_their_mode})
             modes.require_mode(
@@ -176,30 +203,30 @@ class _Builder:
         self._warn_of_differences(module)
         return module
 
+    def _redraw(self) -> Redraw | None:
+        """Look for draws that a tail repeats, which the comparisons miss by seeding them alike."""
+        traced, ends, starts = self._request.traced, self._request.ends, self._request.starts
+        return redraw_in(self._other_mode, traced, ends, starts) if starts else None
+
     def _warn_of_differences(self, module: fx.GraphModule) -> None:
         if renamed := sorted(module.state_dict().keys() - nn.Module.state_dict(self._model).keys()):
-            warnings.warn(
+            warn(
                 f"fx cannot use some of the model's names, so this part has {some(renamed)} in "
-                "their place. Rename those keys before you load a checkpoint of the model.",
-                stacklevel=2,
+                "their place. Rename those keys before you load a checkpoint of the model."
             )
         weights = nn.Module.named_parameters(self._model)
         hooked = {path for path, x in weights if any(torch_compat.gradient_hooks(x).values())}
         if hooked := hooked & module.state_dict().keys():
-            warnings.warn(
+            warn(
                 f"The part's copies of {some(sorted(hooked))} lack the gradient hooks that the "
-                "model has on them. To get the model's gradients, register those hooks again.",
-                stacklevel=2,
+                "model has on them. To get the model's gradients, register those hooks again."
             )
 
     def _takes(self) -> list[Take]:
         """Record both modes, and retry on a larger batch if one fails, as a batch norm may."""
         subject, both = self._subject, [None, self._other_mode]
         takes = settled_takes(subject, both)
-        if takes[1].error and self._resized_inputs:
-            example = subject.example
-            for name, given in self._resized_inputs[0][0].items():
-                example = example.with_argument(name, given)
+        if takes[1].error and (example := with_larger_batch(subject.example)):
             larger = replace(subject, example=example, plan=self._new_plan())
             retaken = settled_takes(larger, both)
             if not any(take.error for take in retaken):
@@ -256,8 +283,9 @@ class _Builder:
         return "the model fails on the traced arguments"
 
 
-def _known(model: nn.Module, arguments: dict[str, object]) -> Known:
+def _known(model: nn.Module, original: nn.Module, arguments: dict[str, object]) -> Known:
     paths = {id(module): path for path, module in nn.Module.named_modules(model)}
+    paths |= models.tensor_paths(model)
     reach = Reach(model)
     stores: list[Any] = [x for x in outside_stores(reach) if isinstance(x, type | dict)]
     stored = (
@@ -266,15 +294,19 @@ def _known(model: nn.Module, arguments: dict[str, object]) -> Known:
     others = (*reach.uncopied, *stored, *arguments.values())
     objects = reach.found | {id(each): each for each in others}
     generators = [*filter(rewinder, objects.values()), *generators_in_reach(walk(model))]
-    return Known(model, paths | models.tensor_paths(model), objects, generators, reach)
+    originals = set(map(id, walk(original)))
+    return Known(model, paths, objects, generators, reach.with_holders(paths), originals)
 
 
-def _plan(request: parts.Request, copier: ModelCopier, in_another_mode: set[str]) -> Plan:
+def _plan(
+    request: parts.Request, copier: ModelCopier, linked: Set[str], in_another_mode: set[str]
+) -> Plan:
     """Return the first plan: which modules of the copy to open, and where the cuts lie."""
     run = request.run
     key_of = {call: id(copier.copy_of(call.site.module)) for call in run.calls}
     numbers = parts.call_numbers(run, key_of.__getitem__)
     plan = Plan(opened={key_of[run.calls[0]]}, points={}, needed_calls=set())
+    plan.opened.update(id(copier.copy_of(run.model).get_submodule(path)) for path in linked)
     plan.in_another_mode = in_another_mode
     plan.needed_calls = {(key_of[call], numbers[call.index]) for call in request.needs.calls}
     for is_input, places in ((True, request.starts), (False, request.ends)):

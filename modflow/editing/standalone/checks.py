@@ -23,9 +23,9 @@ from torch.overrides import TorchFunctionMode
 from modflow.editing import models
 from modflow.editing.dry_runs import dry_run
 from modflow.editing.parts.extraction import Extraction
+from modflow.editing.samples import Arguments, with_other_values
 from modflow.editing.standalone.graph import ASSERTION_ADVICE, Unfollowable, placeholder_name
 from modflow.editing.standalone.recording import ON_VALUES
-from modflow.editing.standalone.samples import Arguments, with_other_values
 from modflow.tracing import nested, ops
 from modflow.tracing.modules import prepare
 from modflow.tracing.modules.layers import walk
@@ -64,6 +64,7 @@ class Reference:
 
     Attributes:
         opened: The paths of the modules whose code is in the standalone part's graph.
+        weights: The paths of the original model's parameters and buffers, by id.
         to_the_end: A reference that also runs the code after the last output.
     """
 
@@ -73,6 +74,7 @@ class Reference:
     inputs: list[str]
     outputs: list[str]
     gradients: bool  # whether the trace had them on
+    weights: Mapping[int, str]
     to_the_end: Reference | None = None
 
     def run(self, mode: str | None, *calls: Arguments) -> Expected | None:
@@ -95,8 +97,9 @@ class Reference:
                 numbers.append(self._numbers())
             return Expected(inputs, results, _buffers(self.part), numbers)
 
+        originals = [x for each in self.extraction.originals.values() if (x := each()) is not None]
         try:
-            return dry_run(model, run, self.extraction.outside)
+            return dry_run(model, run, self.extraction.outside, originals)
         except Exception:
             return None
 
@@ -127,8 +130,10 @@ class Reference:
                 given = {placeholder_name(name): value for name, value in arguments.items()}
                 args = [results[name] for name in self.inputs]
                 args += [given[name] for name in names[len(args) :]]
-                with _SameRandomNumbers():
+                with _SameRandomNumbers(), _WeightWatch(self.weights) as watch:
                     actual = _call(module, _cloned(args), sizes)
+                if watch.use:
+                    raise Unfollowable(watch.use)
                 if not _are_close(actual, [results[name] for name in self.outputs]):
                     raise Unfollowable(
                         f"the recorded graph gives another result than the model on an input of "
@@ -236,6 +241,23 @@ class _SameRandomNumbers(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if ops.lookup(func).values.is_random:
             torch.manual_seed(0)
+        return func(*args, **(kwargs or {}))
+
+
+class _WeightWatch(TorchFunctionMode):
+    """Notes in `use` where an op gets one of the original model's weights, given by id."""
+
+    def __init__(self, weights: Mapping[int, str]) -> None:
+        self.use: str | None = None
+        self._weights = weights
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in nested.tensors_in((args, kwargs), objects=False):
+            if path := self._weights.get(id(tensor)):
+                self.use = (
+                    f"the code at {call_site.users_line()} gets the original model's {path} from "
+                    "outside the model, and so would not use the part's copy"
+                )
         return func(*args, **(kwargs or {}))
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 from argparse import Namespace
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -69,16 +69,11 @@ def changed_keys(value: Any, before: dict[Any, Any]) -> set[Any]:
 
 def holders_in(value: Any) -> Iterator[Any]:
     """Yield the holders that code with this value can get at without an interceptable read."""
-    kinds = (*CONTAINERS, tuple, SimpleNamespace)
-    return filter(is_a_holder, items_within(value, lambda each: isinstance(each, kinds)))
-
-
-def items_within(value: Any, is_searched: Callable[[Any], bool]) -> Iterator[Any]:
-    """Yield a value, and what lies in those of its tuples and holders that are searched."""
     pending, met = [value], set()
     while pending:
         if id(value := pending.pop()) not in met:
             met.add(id(value))
-            yield value
-            if (isinstance(value, tuple) or is_a_holder(value)) and is_searched(value):
+            if is_a_holder(value):
+                yield value
+            if isinstance(value, (*CONTAINERS, tuple, SimpleNamespace)):
                 pending += contents(value).values()

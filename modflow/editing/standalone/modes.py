@@ -8,6 +8,7 @@ becomes a node that reads the mode. If they differ in more, the part asserts the
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from functools import partial
 
 from torch import fx, nn
@@ -63,11 +64,35 @@ def require_mode(graph: PartGraph, reason: str, traced: ModesByPath) -> None:
     Args:
         reason: A clause that says why.
     """
-    with graph.graph.inserting_before(next(x for x in graph.graph.nodes if x.op != "placeholder")):
+    with graph.graph.inserting_before(_first_step(graph)):
         for path, is_training in traced.items():
-            origin = Origin("", f"With mode={'eval' if is_training else 'train'!r},")
+            origin = _in_other_mode(is_training)
             flag = graph.flag(origin, path, is_training=is_training)
             graph.require_equal(origin, flag, is_training, reason)
+
+
+def require_own_modes(graph: PartGraph, reason: str, modules: dict[str, nn.Module]) -> None:
+    """Assert the traced mode of some whole submodules, given by path, if the part calls them.
+
+    A user may switch such a module alone, as for Monte Carlo dropout.
+    """
+    called = [f"{node.target}." for node in graph.needed() if node.op == "call_module"]
+    with graph.graph.inserting_before(_first_step(graph)):
+        for path, module in modules.items():
+            if f"{path}.".startswith(tuple(called)):
+                origin, graph.held[path] = _in_other_mode(module.training), module
+                flag = graph.call(origin, getattr, graph.add(origin, "get_attr", path), "training")
+                origin_of(flag).is_helper = True
+                graph.require_equal(origin, flag, module.training, reason)
+
+
+def _first_step(graph: PartGraph) -> fx.Node:
+    nodes: Iterable[fx.Node] = graph.graph.nodes
+    return next(node for node in nodes if node.op != "placeholder")
+
+
+def _in_other_mode(is_training: bool) -> Origin:
+    return Origin("", f"With mode={'eval' if is_training else 'train'!r},")
 
 
 def _place(node: fx.Node) -> tuple[str, str]:

@@ -34,7 +34,8 @@ class Plan:
     """What a recording is to do. Modules go by the id of their copy.
 
     Attributes:
-        opened: The modules whose code is recorded, because a cut lies inside them.
+        opened: The modules whose code is recorded, because a cut lies inside them, or because
+            `links.py` has found them linked to the rest of the model.
         points: The inputs and outputs of the part, by their module.
         needed_calls: The calls whose values the outputs need, as a module and a call's number.
         helpers: The functions to keep whole, each with the dicts that refer to it.

@@ -15,7 +15,6 @@ before the cut does not branch on a size, which `scouts.py` finds out.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -28,6 +27,13 @@ from torch import Tensor, fx, nn
 from modflow.editing.copying import ModelCopier
 from modflow.editing.dry_runs import dry_run
 from modflow.editing.models import slots
+from modflow.editing.samples import (
+    Arguments,
+    Dimension,
+    can_all_be_resized,
+    equal_dimensions,
+    other_dtypes,
+)
 from modflow.editing.sparing import OutsideState
 from modflow.editing.standalone.assembly import Assembly
 from modflow.editing.standalone.checks import failure_of
@@ -40,16 +46,10 @@ from modflow.editing.standalone.graph import (
 from modflow.editing.standalone.kept_numbers import plain_afterwards
 from modflow.editing.standalone.probe_modes import MetaRun, Path, RealRun, Stopped
 from modflow.editing.standalone.recording import ON_VALUES
-from modflow.editing.standalone.samples import (
-    Arguments,
-    Dimension,
-    can_all_be_resized,
-    equal_dimensions,
-    other_dtypes,
-)
 from modflow.editing.standalone.scouts import Scout
 from modflow.tracing import nested
 from modflow.tracing.dependencies import upstream
+from modflow.tracing.recording.call_site import warn
 
 _HUGE = 2**16  # Below this size, a failure must be confirmed as the model's limit.
 _FAR = 2**20  # Audio may be cropped beyond `_HUGE`. A failure out there is not looked into.
@@ -279,7 +279,7 @@ class Probes:
         finally:
             leaked = [run.tables for run in runs if run.tables.has_leaked()]
             if leaked and not all(dry_run(self._model, lambda log: [x.repair() for x in leaked])):
-                warnings.warn(_LEAK_WARNING, stacklevel=2)
+                warn(_LEAK_WARNING)
         if len(results) < len(paths) or leaked:  # More probes would fill a cache with huge tables.
             raise Stopped
         return any(results), runs

@@ -31,7 +31,7 @@ from modflow.editing.standalone.arguments import Passed
 from modflow.editing.standalone.attributes import Attributes
 from modflow.editing.standalone.bytecode import bytecode_of
 from modflow.editing.standalone.graph import origin_of, passed_on, placeholder_name
-from modflow.editing.standalone.holders import CONTAINERS, DICTS, items_within
+from modflow.editing.standalone.holders import DICTS
 from modflow.editing.standalone.numbers import is_symbolic, plain
 from modflow.editing.standalone.plan import Helper, Plan, has_a_module, users_frames
 from modflow.editing.standalone.recording import ON_VALUES, Known, Recording
@@ -293,7 +293,8 @@ class Recorder(TorchFunctionMode):
         recording = self.recording
         with recording.paused():
             self._tampering.check_random_state()
-            fx_args, fx_kwargs = recording.argument(tuple(args)), recording.argument(dict(kwargs))
+            fx_args = tuple(map(recording.shell_or_argument, args))
+            fx_kwargs = {name: recording.shell_or_argument(each) for name, each in kwargs.items()}
             self._attributes.note_arguments([*args, *kwargs.values()])
             with self._shared.own_changes():
                 passed = Passed(recording, self._results, args, kwargs)
@@ -307,7 +308,7 @@ class Recorder(TorchFunctionMode):
                 made = self._run(target, run)
             node = self._add_call(op, target, fx_args, fx_kwargs, tensors)
             origin_of(node).is_helper = op == "call_function"
-            self._check_opened_arguments(node, called, by_name)
+            self._check_shells(node, called, passed.values, by_name)
             origin_of(node).hands_back = [
                 recording.node_of(each)
                 for each in nested.tensors_in(made, objects=False)
@@ -331,21 +332,20 @@ class Recorder(TorchFunctionMode):
             is_detached = self._executor.are_gradients_turned_off() and not is_custom
             return node, self._detached(made, is_detached=is_detached)
 
-    def _check_opened_arguments(self, node: fx.Node, called: Any, by_name: dict[str, Any]) -> None:
+    def _check_shells(
+        self, node: fx.Node, called: Any, values: list[Any], by_name: dict[str, Any]
+    ) -> None:
         """Mark a call that is passed an opened module, and may need more than its shell."""
-
-        def is_searched(each: Any) -> bool:  # The part holds any other older object as it is.
-            return isinstance(each, (*CONTAINERS, tuple)) or id(each) not in self._known.objects
-
-        for name, value in by_name.items():
-            for each in (x for x in items_within(value, is_searched) if id(x) in self._plan.opened):
-                check = SettingsCheck(each, self._known.leads_to_weights)
-                if each is not value or not check.allows(called, name):
-                    callee = getattr(node.target, "__name__", node.target)
-                    origin_of(node).problem = (
-                        f"passes the enclosing {type(each).__name__} to {callee}, which may use "
-                        "its weights or submodules"
-                    )
+        for module in (each for each in values if id(each) in self._plan.opened):
+            check = SettingsCheck(module, self._known.linked)
+            names = (name for name, each in by_name.items() if each is module)
+            # An item of `*args` has no name, and so is never allowed.
+            if sum(check.allows(called, name) for name in names) < sum(x is module for x in values):
+                callee = getattr(node.target, "__name__", node.target)
+                origin_of(node).problem = (
+                    f"passes the enclosing {type(module).__name__} to {callee}, which may use its "
+                    "weights or submodules"
+                )
 
     def _detached(self, value: Any, *, is_detached: bool) -> Any:
         """Tie the tensors in a value to `detach` nodes. A graph cannot hold a `no_grad` block."""

@@ -23,7 +23,6 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from modflow.editing.reach import Reach
 from modflow.editing.standalone.graph import Origin, PartGraph, origin_of
 from modflow.editing.standalone.holders import SEQUENCES, contents
 from modflow.editing.standalone.numbers import (
@@ -54,12 +53,8 @@ class Known:
     paths: dict[int, str]  # of the modules, parameters and buffers, by id
     objects: Mapping[int, Any]  # all else that the model or its arguments lead to, by id
     generators: list[Any]  # NumPy's and Python's among those
-    reach: Reach
-
-    def leads_to_weights(self, value: Any) -> bool:
-        """Tell whether an object refers to one of the model's modules, parameters or buffers."""
-        tensors = map(id, nested.tensors_in(value))
-        return self.reach.leads_to_model(value) or not self.paths.keys().isdisjoint(tensors)
+    linked: set[int]  # the ids in `paths`, and those of the objects that lead to one of them
+    originals: set[int]  # the ids of the user's own modules, of which `model` is a copy
 
 
 class Recording(PartGraph):
@@ -86,6 +81,7 @@ class Recording(PartGraph):
         self.plan, self.known = plan, known
         # By id: the value, which keeps the id in use, its node, and a container's items back then.
         self._nodes: dict[int, tuple[Any, fx.Node, list[Any]]] = {}
+        self._shells: dict[int, fx.Node] = {}  # by the id of their module
         self._computed: dict[Any, Any] = {}
         self._value_reads: set[fx.Node] = set()
 
@@ -111,9 +107,12 @@ class Recording(PartGraph):
         origin = dataclasses.replace(self.here(), problem=clause, is_kept=is_kept)
         return self.add(origin, "call_function", print)
 
-    def call_helper(self, function: Callable[..., Any], *args: Any) -> fx.Node:
-        """Add a call of a Python function, such as `getattr`, on some of the model's values."""
-        node = self.call(self.here(), function, *self.argument(args))
+    def call_on_attribute(
+        self, function: Callable[..., Any], owner: Any, name: str, *value: Any
+    ) -> fx.Node:
+        """Add a call of `getattr`, `hasattr` or `setattr`."""
+        args = self.shell_or_argument(owner), name, *self.argument(value)
+        node = self.call(self.here(), function, *args)
         origin_of(node).is_helper = True
         return node
 
@@ -192,6 +191,17 @@ class Recording(PartGraph):
             return self._older_tensor(value)
         return self._object(self.originals.get(id(value), value))
 
+    def shell_or_argument(self, value: Any) -> Any:
+        """Return `argument(value)`, or for an opened module the node of its shell.
+
+        The caller must make sure that the shell will do. `argument` refuses an opened module.
+        """
+        if id(value) not in self.plan.opened:
+            return self.argument(value)
+        if id(value) not in self._shells:
+            self._shells[id(value)] = self.get_attr(value, shell_of(value, self.known.linked))
+        return self._shells[id(value)]
+
     def reference(self, holder: Any) -> fx.Node:
         """Return a node that gives this very list or dict, where `argument` would describe one."""
         if id(holder) in self.known.objects:
@@ -215,9 +225,9 @@ class Recording(PartGraph):
     def _object(self, value: Any) -> fx.Node:
         """Return the node for an object that is neither a tensor nor a plain container."""
         kind, parts = type(value), nested.fields(value)
+        if id(value) in self.plan.opened:
+            return self.problem(f"passes on the enclosing {kind.__name__} inside another object")
         if isinstance(value, nn.Module):
-            if id(value) in self.plan.opened:
-                return self._constant(value, shell_of(value))
             return self._constant(value)
         is_importable = isinstance(value, FunctionType) and "<" not in value.__qualname__
         if id(value) in self.known.objects or is_importable or isinstance(value, UNCHANGING):
@@ -227,6 +237,8 @@ class Recording(PartGraph):
         if parts is not None:
             items = {key: self.argument(item) for (_, key), item in parts}
             origin = dataclasses.replace(self.here(), is_helper=True)
+            nodes = (each for each in items.values() if isinstance(each, fx.Node))
+            origin.problem = next(filter(None, (origin_of(each).problem for each in nodes)), None)
             if (
                 hasattr(value, "_make")
                 or dataclasses.is_dataclass(value)
@@ -246,9 +258,9 @@ class Recording(PartGraph):
             return self._constant(value)
         return self.problem(f"passes on a {kind.__name__} that it has made, which no graph can")
 
-    def _constant(self, value: Any, held: Any = None) -> fx.Node:
+    def _constant(self, value: Any) -> fx.Node:
         """Return the `get_attr` node for something that is the same in every call."""
-        self.bind(value, node := self.get_attr(value, held))
+        self.bind(value, node := self.get_attr(value))
         return node
 
     def get_attr(self, value: Any, held: Any = None) -> fx.Node:
@@ -259,7 +271,12 @@ class Recording(PartGraph):
             target = f"_{name}_{len(self.held)}".lower()
             target = f"{self.scope}.{target}" if self.scope else target
         self.held[target] = value if held is None else held
-        return self.add(self.here(), "get_attr", target)
+        origin = self.here()
+        if id(value) in self.known.linked and id(value) not in self.known.paths:
+            # The part's copy of this object would bring weights that the part does not list.
+            origin.problem = f"passes on a {type(value).__name__} that refers back to the model"
+            self.note_trouble()
+        return self.add(origin, "get_attr", target)
 
     # From nodes to values
 

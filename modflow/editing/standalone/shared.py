@@ -185,6 +185,8 @@ class SharedState:
             else:  # A tail may skip these, as it skips the layers that fill a key-value cache.
                 origin_of(node).after += writers
         self._note_variables(call.access, node)
+        if way := self._way_to_the_original(call.access):
+            origin_of(node).problem = f"makes a call that {way}"
         writes = self._possible_writes(call, node)
         for key, write in writes.items():
             owner, before = call.before[key]
@@ -199,6 +201,8 @@ class SharedState:
 
     def finish(self) -> None:
         """Tie each whole call to the later writes, which it sees when the part is called again."""
+        if way := self._way_to_the_original(self.opened):
+            self.recording.problem(f"has code that {way}", is_kept=True)
         for node, call in self._calls:
             for variable in call.access.variables:
                 others = (x for x in self._variable_writers[variable] if x.target != node.target)
@@ -208,6 +212,11 @@ class SharedState:
                 is_reset = any(each.target is setattr for each in call.writers.get(key, ()))
                 if self.exists_before_the_run(key[0]) and not is_reset:
                     self.recording.read_attributes(node, writers)
+
+    def _way_to_the_original(self, access: Access) -> str | None:
+        """Say how some code gets at the user's model, which a copy of that code would do too."""
+        found = next((x for x in access.owners if id(x.value) in self._known.originals), None)
+        return found and f"gets at the original model through the variable {found.name}"
 
     def _possible_writes(self, call: WholeCall, node: fx.Node) -> dict[int, Write]:
         """Return what a call has written, or might on another branch, by the owner's id."""
@@ -316,7 +325,7 @@ class SharedState:
             if value is MISSING:
                 node = recording.problem(f"deletes or replaces {self.path(module, name)}")
             else:
-                node = recording.call_helper(setattr, module, name, value)
+                node = recording.call_on_attribute(setattr, module, name, value)
             if name in vars(module):
                 vars(module)[name] = plain(value)
             self.assigned.discard((id(module), name))

@@ -14,7 +14,7 @@ branch:
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Container, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -30,19 +30,23 @@ from modflow.tracing.recording import call_site
 _TABLES = (torch_compat.PARAMETERS, torch_compat.BUFFERS, torch_compat.CHILDREN)
 
 
-def shell_of(module: nn.Module) -> nn.Module:
+def shell_of(module: nn.Module, linked: Container[int]) -> nn.Module:
     """Return a module with the same class and settings, and no weights, hooks or other tensors.
 
     Its submodules are shells too, and are plain attributes, so that the part does not list them.
+
+    Args:
+        linked: The ids of the objects that lead to a module or a weight.
     """
     shells = {id(each): object.__new__(type(each)) for each in walk(module)}
     for each in walk(module):
         state = {
             name: item
             for name, item in vars(each).items()
-            if name not in ("forward", torch_compat.CALL) and not isinstance(item, Tensor)
+            if name not in ("forward", torch_compat.CALL) and _is_a_plain_value(item, linked)
         }
-        state |= {name: None for x in _TABLES for name, item in state[x].items() if item is None}
+        slots = (slot for table in _TABLES for slot in getattr(each, table).items())
+        state |= {name: None for name, item in slots if item is None}
         shell = shells[id(each)]
         vars(shell).update(plain(state) | vars(nn.Module()), training=each.training)
         for name, child in torch_compat.children(each):
@@ -52,6 +56,10 @@ def shell_of(module: nn.Module) -> nn.Module:
     return shells[id(module)]
 
 
+def _is_a_plain_value(value: Any, linked: Container[int]) -> bool:
+    return not isinstance(value, Tensor) and id(value) not in linked
+
+
 class SettingsCheck:
     """Tells whether some code can do with a module's shell.
 
@@ -59,11 +67,11 @@ class SettingsCheck:
     answer is no if the code does anything else with the module than to read named attributes.
 
     Args:
-        leads_to_weights: Tells whether an attribute's value refers to a module or a weight.
+        linked: As for `shell_of`.
     """
 
-    def __init__(self, module: nn.Module, leads_to_weights: Callable[[Any], bool]) -> None:
-        self._root, self._leads_to_weights = module, leads_to_weights
+    def __init__(self, module: nn.Module, linked: Container[int]) -> None:
+        self._root, self._linked = module, linked
         self._met = set[tuple[Any, int]]()
 
     def allows(self, called: Any, parameter: str) -> bool:
@@ -100,7 +108,7 @@ class SettingsCheck:
             return False
         member = inspect.getattr_static(module, name, None)
         if name in vars(module):
-            return not (isinstance(member, Tensor) or self._leads_to_weights(member))
+            return _is_a_plain_value(member, self._linked)
         # Of the class's members, only a method, a property or the like is given the module.
         if isinstance(member, staticmethod | classmethod) or not hasattr(type(member), "__get__"):
             return True

@@ -45,6 +45,8 @@ from modflow.undo import UndoLog
 
 MAX_DEPTH = 6  # Containers and objects that are nested more deeply are not saved.
 _LARGEST_ARRAY = 2**24  # In bytes. Larger NumPy arrays are not saved.
+# `keep_for_a_while` holds the latest copies up to this many bytes, but at least this many of them.
+_RECENT_BYTES, _RECENT_COUNT = 2**28, 8
 _MUTABLE = frozenset({dict, OrderedDict, list, set})
 _IGNORED = LITERALS | {Tensor, nn.Parameter, types.FunctionType, types.MethodType, bytes}
 
@@ -66,6 +68,9 @@ class Snapshot:
         # Each object or container, with its saved contents.
         self._contents: list[tuple[Any, Any]] = []
         self._kept: dict[int, Any] = {}
+        # By id and oldest first, each tensor of `keep_for_a_while` in a list with its copy.
+        self._recent: dict[int, list[Tensor]] = {}
+        self.on_restore(self._recent.clear)
         self.on_restore(self._kept.clear)
         self.on_restore(self._contents.clear)
         self.on_restore(self._clear_those_that_were_empty)
@@ -144,6 +149,27 @@ class Snapshot:
             self.on_restore(partial(_reset_values, tensor, tensor.detach().clone()))
         elif not tensor.is_meta and self._is_first_visit(storage):
             self.on_restore(partial(_reset_storage, storage, storage.clone()))
+
+    def keep_for_a_while(self, tensor: Tensor) -> None:
+        """Save a tensor's values, and let the copy go if they are the same after many more calls.
+
+        That finds a write which follows soon, without holding a copy of every tensor to the end.
+        """
+        if tensor.is_meta or id(tensor) in self._recent or id(tensor) in self._kept:
+            return
+        with torch_compat.no_transforms():
+            self._keep_for_a_while(tensor)
+
+    def _keep_for_a_while(self, tensor: Tensor) -> None:
+        recent, pair = self._recent, [tensor, tensor.detach().clone()]
+        self.on_restore(partial(_reset_if_changed, pair))
+        recent[id(tensor)] = pair
+        held = sum(copy.nbytes for _, copy in recent.values())
+        while held > _RECENT_BYTES and len(recent) > _RECENT_COUNT:
+            oldest = recent.pop(next(iter(recent)))
+            held -= oldest[1].nbytes
+            if same_bytes(*oldest):
+                oldest.clear()
 
     def keep_version(self, tensor: Tensor) -> None:
         """Save a tensor's version counter, which TorchScript raises even for a skipped write."""
@@ -397,6 +423,12 @@ def _reset_tensor(tensor: Tensor, data: Tensor, requires_grad: bool, version: in
 def _reset_values(tensor: Tensor, saved: Tensor) -> None:
     with torch.no_grad():
         tensor.copy_(saved)
+
+
+def _reset_if_changed(pair: list[Tensor]) -> None:
+    """Give the first of two tensors the values of the second. The list may have been emptied."""
+    if pair and not same_bytes(*pair):
+        _reset_values(pair[0].data, pair[1])
 
 
 def _remove_hooks(tensor: Tensor, table: str) -> None:

@@ -19,13 +19,15 @@ from modflow.tracing.torch_compat import storage_of
 _LARGE_WEIGHT_BYTES = 2**20
 
 
-def is_saved_when_read(op: ops.Op, tensor: Tensor) -> bool:
-    """Tell whether to save a tensor before an op such as `numpy()` lets other code write to it."""
-    if op.kind is not ops.Kind.POINTER:
-        return op.kind is ops.Kind.MEMORY
-    # A quantized model passes a pointer to every weight to its kernels. Copying them all would
-    # double its memory.
-    return not isinstance(tensor, nn.Parameter) or tensor.nbytes <= _LARGE_WEIGHT_BYTES
+def save_before_read(op: ops.Op, tensor: Tensor, snapshot: Snapshot) -> None:
+    """Save a tensor if an op such as `numpy()` is about to let other code write to it."""
+    points_to_a_weight = op.kind is ops.Kind.POINTER and isinstance(tensor, nn.Parameter)
+    if points_to_a_weight and tensor.nbytes > _LARGE_WEIGHT_BYTES:
+        # A quantized model passes a pointer to every weight to its kernels. Keeping copies of them
+        # all would double its memory.
+        snapshot.keep_for_a_while(tensor)
+    elif op.kind in (ops.Kind.POINTER, ops.Kind.MEMORY):
+        snapshot.keep_tensor(tensor)
 
 
 def declares_its_writes(op: ops.Op) -> bool:
@@ -125,8 +127,8 @@ class WriteGuard(TorchFunctionMode):
             if self._guards(tensors[0]):
                 self._snapshot.keep_hooks(tensors[0])
         elif op.is_value_read:
-            if self._guards(tensors[0]) and is_saved_when_read(op, tensors[0]):
-                self._snapshot.keep_tensor(tensors[0])
+            if self._guards(tensors[0]):
+                save_before_read(op, tensors[0], self._snapshot)
         elif not declares_its_writes(op):
             at_risk = {
                 at: tensor

@@ -47,7 +47,6 @@ class Signature:
         sizes: The operands whose values torch uses as sizes, as in `x[:length]` or `zeros(n)`.
         has_index_list: Whether an index is a sequence, an array or a bool, so indexing copies.
         draws: Whether the call draws random numbers.
-        may_draw: Whether it does, or would with `training=True`.
     """
 
     def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -99,9 +98,9 @@ class Signature:
         self.sizes = [
             item.position for item in _flattened((numbers, bounds)) if type(item) is Operand
         ]
-        self.may_draw = op.values.is_random and not _has_a_rate_of_zero(self.arguments)
+        is_random = op.values.is_random and not _has_a_rate_of_zero(self.arguments)
         is_training = self.arguments.get("training", self.arguments.get("train", True))
-        self.draws = self.may_draw and bool(is_training)
+        self.draws = is_random and bool(is_training)
 
     def with_arguments(self, change: Callable[[Any], Any]) -> Signature:
         """Return the signature of the same op with other non-tensor arguments.

@@ -2,17 +2,19 @@
 
 The stack gives the file and line for notes and errors. The source at that line tells a mere check,
 such as `assert x.min() >= 0`, from a value read that may make the model take another branch. Code
-counts as the user's if it lies outside both torch and modflow.
+counts as the user's if it lies outside torch, modflow and `contextlib`.
 """
 
 from __future__ import annotations
 
 import ast
+import contextlib
 import dis
 import linecache
 import logging
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -51,7 +53,7 @@ def is_users(frame: FrameType) -> bool:
 
 
 def is_users_file(filename: str) -> bool:
-    return not filename.startswith((_TORCH, _MODFLOW))
+    return not filename.startswith((_TORCH, _MODFLOW, contextlib.__file__))
 
 
 def is_plumbing(frame: FrameType) -> bool:
@@ -67,6 +69,13 @@ def users_line() -> str:
     frame = next(filter(is_users, _model_frames()), None)
     frame = frame or next(filterfalse(is_plumbing, _model_frames()), sys._getframe())
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def warn(message: str) -> None:
+    """Issue a warning at the user's line that has called modflow, however deep the call is."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    level = next((level for level, frame in enumerate(frames, 1) if is_users(frame)), 1)
+    warnings.warn(message, stacklevel=level)
 
 
 def innermost(places: Iterable[tuple[FrameType, int]]) -> str:

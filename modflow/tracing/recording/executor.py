@@ -52,8 +52,8 @@ class Executor:
         """Run an op, and return its result and the positions of the operands that it wrote to."""
         try:
             if call.op.is_value_read:
-                if writes.is_saved_when_read(call.op, call.tensors[0]):
-                    self._keep_operands(call, (0,))
+                if call.values[0].memory.is_older and isinstance(call.tensors[0], Tensor):
+                    writes.save_before_read(call.op, call.tensors[0], self._snapshot)
                 return self.runner.read_values(call), ()
             if call.op.values.check_indices:
                 self._check_indices(call)

@@ -1,0 +1,150 @@
+"""A tail does not silently draw again the random numbers that its head has drawn."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import modflow
+from benchmarks.zoo import fingerprint
+from tests.helpers import large, saved_and_loaded
+from tests.test_standalone import TOKENS, seeded, standalone
+
+
+def on_both_sides(noisy, **members):
+    def body(m, x):
+        x = noisy(m, x)
+        return m.c(m.b(m.a(x)) + x)
+
+    return large(body, drop=nn.Dropout(), noise=Noise(), **members)
+
+
+class Noise(nn.Module):
+    def forward(self, x):
+        return x + torch.randn_like(x) if self.training else x
+
+
+DRAWS = {
+    "a layer": lambda m, x: m.drop(x),
+    "a function": lambda m, x: F.dropout(x, 0.5, m.training),
+    "a mask": lambda m, x: x * m.drop(torch.ones(4)),
+    "only in training": lambda m, x: m.noise(x),
+}
+BYPASS = r"random numbers from .* bypass the cut"
+
+
+def halves(model, size=TOKENS, **options):
+    before, traced = fingerprint(model), modflow.trace(model, size, **options)
+    parts = traced.extract("b"), traced.extract("c", inputs="b")
+    assert fingerprint(model) == before
+    return parts
+
+
+@pytest.mark.parametrize("noisy", DRAWS.values(), ids=DRAWS)
+def test_a_standalone_tail_asserts_eval_mode(noisy):
+    model, x = on_both_sides(noisy), torch.randn(3, 5, 4)
+    head, tail = standalone(model, "b"), saved_and_loaded(standalone(model, "c", "b"))
+    assert_close(tail(head(x), x), model(x))
+    with pytest.raises(AssertionError, match=BYPASS):
+        tail.train()(head(x), x)
+
+
+def test_a_standalone_tail_asserts_the_mode_of_the_dropout_itself():
+    model = on_both_sides(lambda m, x: m.stem(x), stem=nn.Sequential(nn.Tanh(), nn.Dropout()))
+    tail, x = saved_and_loaded(standalone(model, "c", "b")), torch.randn(3, 5, 4)
+    assert_close(tail(model.b(model.a(x.tanh())), x), model(x))
+    tail.stem[1].train()
+    with pytest.raises(AssertionError, match=BYPASS):
+        tail(x, x)
+
+
+@pytest.mark.parametrize("mode", ["eval", None])
+@pytest.mark.parametrize("noisy", DRAWS.values(), ids=DRAWS)
+def test_a_default_tail_warns_when_it_is_called_in_train_mode(noisy, mode):
+    model, x = on_both_sides(noisy), torch.randn(3, 5, 4)
+    head, tail = halves(model, mode=mode)
+    assert_close(tail(head(x), x=x), model(x))
+    with pytest.warns(UserWarning, match=BYPASS) as caught:
+        tail.train()(head(x), x=x)
+    assert caught[0].filename == __file__
+
+
+def add_noise_in_training(m, x):
+    if m.training:
+        x = x + torch.randn_like(x)
+    return m.c(m.b(m.a(x)) + x)
+
+
+def test_a_saved_default_tail_still_warns():
+    tail = saved_and_loaded(halves(large(add_noise_in_training))[1])
+    with pytest.warns(UserWarning, match=BYPASS):
+        tail.train()(torch.randn(TOKENS), x=torch.randn(TOKENS))
+
+
+def test_a_default_tail_warns_of_monte_carlo_dropout():
+    tail = halves(on_both_sides(DRAWS["a layer"]))[1]
+    tail.drop.train()
+    with pytest.warns(UserWarning, match=BYPASS):
+        tail(torch.randn(TOKENS), x=torch.randn(TOKENS))
+
+
+def test_noise_that_runs_only_in_eval_mode():
+    model = on_both_sides(lambda m, x: x if m.training else x + torch.rand_like(x))
+    tail = halves(model, mode="train")[1]
+    with pytest.warns(UserWarning, match=f"In eval mode, {BYPASS}"):
+        tail.eval()(torch.randn(TOKENS), x=torch.randn(TOKENS))
+
+
+class FrozenDropout(nn.Dropout):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+def test_a_dropout_that_stays_frozen_is_no_reason_to_warn():
+    model = on_both_sides(lambda m, x: m.frozen(x), frozen=FrozenDropout())
+    (head, tail), x = halves(model), torch.randn(3, 5, 4)
+    assert_close(tail.train()(head.train()(x), x=x), model.train()(x))
+
+
+def test_a_batch_norm_that_cannot_train_on_the_traced_sample():
+    members = {"norm": nn.BatchNorm1d(4), "drop": nn.Dropout()}
+    model, x = large(lambda m, x: m.c(m.b(m.drop(m.norm(x)))), **members), torch.randn(3, 4)
+    head, tail = halves(model, (1, 4))
+    assert_close(seeded(lambda: tail.train()(head.train()(x))), seeded(model.train(), x))
+    model = on_both_sides(lambda m, x: m.drop(m.norm(x)), norm=nn.BatchNorm1d(4, affine=False))
+    with pytest.warns(UserWarning, match=BYPASS):
+        halves(model, (1, 4))[1].train()(x, x=x)
+
+
+class NeedsTargets(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.b, self.c = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x, targets=None):
+        assert targets is not None or not self.training
+        return self.c(self.b(x))
+
+
+def test_a_tail_warns_if_train_mode_could_not_be_checked():
+    tail = halves(NeedsTargets().eval())[1]
+    with pytest.warns(UserWarning, match="the traced input does not get through"):
+        tail.train()(torch.randn(TOKENS), targets=1)
+
+
+def test_the_second_trace_leaves_nothing_in_a_hooks_list():
+    model, seen = large(lambda m, x: m.c(m.b(m.a(x)))), []
+    traced = modflow.trace(model, TOKENS)
+    model.a.register_forward_hook(lambda *_: seen.append(1))
+    traced.extract("c", inputs="b")
+    assert seen == []
+
+
+def test_a_tail_trains_if_each_side_has_its_own_random_numbers():
+    model = large(lambda m, x: m.c(m.b(m.a(m.drop(x))) + m.drop(x)), drop=nn.Dropout())
+    head, tail, x = standalone(model, "b"), standalone(model, "c", "b"), torch.randn(3, 5, 4)
+    actual = seeded(lambda: tail.train()(head.train()(x), x))
+    assert_close(actual, seeded(model.train(), x))
+    head, tail = halves(model)  # A warning would fail the test.
+    assert not torch.equal(tail(head(x), x=x), tail.train()(head(x), x=x))
