@@ -1,5 +1,8 @@
 """A tail does not silently draw again the random numbers that its head has drawn."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -17,12 +20,27 @@ def on_both_sides(noisy, **members):
         x = noisy(m, x)
         return m.c(m.b(m.a(x)) + x)
 
-    return large(body, drop=nn.Dropout(), noise=Noise(), **members)
+    return large(
+        body, drop=nn.Dropout(), noise=Noise(), sometimes=Sometimes(), own=OwnNoise(), **members
+    )
 
 
 class Noise(nn.Module):
     def forward(self, x):
         return x + torch.randn_like(x) if self.training else x
+
+
+class Sometimes(nn.Module):
+    def forward(self, x):
+        return x.flip(-1) if self.training and random.random() < 0.3 else x
+
+
+GENERATOR = np.random.default_rng(0)
+
+
+class OwnNoise(nn.Module):
+    def forward(self, x):
+        return x + GENERATOR.normal() if self.training else x
 
 
 DRAWS = {
@@ -31,6 +49,9 @@ DRAWS = {
     "a mask": lambda m, x: x * m.drop(torch.ones(4)),
     "only in training": lambda m, x: m.noise(x),
 }
+DRAWS["in some calls"] = lambda m, x: m.sometimes(x)
+DRAWS["another generator"] = lambda m, x: m.own(x)
+WARNING = "depends on random numbers that the model draws before the cut at b"
 BYPASS = r"random numbers from .* bypass the cut"
 
 
@@ -65,7 +86,7 @@ def test_a_default_tail_warns_when_it_is_called_in_train_mode(noisy, mode):
     model, x = on_both_sides(noisy), torch.randn(3, 5, 4)
     head, tail = halves(model, mode=mode)
     assert_close(tail(head(x), x=x), model(x))
-    with pytest.warns(UserWarning, match=BYPASS) as caught:
+    with pytest.warns(UserWarning, match=WARNING) as caught:
         tail.train()(head(x), x=x)
     assert caught[0].filename == __file__
 
@@ -78,21 +99,21 @@ def add_noise_in_training(m, x):
 
 def test_a_saved_default_tail_still_warns():
     tail = saved_and_loaded(halves(large(add_noise_in_training))[1])
-    with pytest.warns(UserWarning, match=BYPASS):
+    with pytest.warns(UserWarning, match=WARNING):
         tail.train()(torch.randn(TOKENS), x=torch.randn(TOKENS))
 
 
 def test_a_default_tail_warns_of_monte_carlo_dropout():
     tail = halves(on_both_sides(DRAWS["a layer"]))[1]
     tail.drop.train()
-    with pytest.warns(UserWarning, match=BYPASS):
+    with pytest.warns(UserWarning, match=WARNING):
         tail(torch.randn(TOKENS), x=torch.randn(TOKENS))
 
 
 def test_noise_that_runs_only_in_eval_mode():
     model = on_both_sides(lambda m, x: x if m.training else x + torch.rand_like(x))
     tail = halves(model, mode="train")[1]
-    with pytest.warns(UserWarning, match=f"In eval mode, {BYPASS}"):
+    with pytest.warns(UserWarning, match=WARNING):
         tail.eval()(torch.randn(TOKENS), x=torch.randn(TOKENS))
 
 
@@ -113,32 +134,51 @@ def test_a_batch_norm_that_cannot_train_on_the_traced_sample():
     head, tail = halves(model, (1, 4))
     assert_close(seeded(lambda: tail.train()(head.train()(x))), seeded(model.train(), x))
     model = on_both_sides(lambda m, x: m.drop(m.norm(x)), norm=nn.BatchNorm1d(4, affine=False))
-    with pytest.warns(UserWarning, match=BYPASS):
+    with pytest.warns(UserWarning, match=WARNING):
         halves(model, (1, 4))[1].train()(x, x=x)
 
 
-class NeedsTargets(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.b, self.c = nn.Linear(4, 4), nn.Linear(4, 4)
-
-    def forward(self, x, targets=None):
-        assert targets is not None or not self.training
-        return self.c(self.b(x))
+NUMBERS = {
+    "NumPy": lambda: np.random.beta(1, 1),
+    "Python": random.random,
+    "item": lambda: torch.rand(()).item(),
+}
 
 
-def test_a_tail_warns_if_train_mode_could_not_be_checked():
-    tail = halves(NeedsTargets().eval())[1]
-    with pytest.warns(UserWarning, match="the traced input does not get through"):
-        tail.train()(torch.randn(TOKENS), targets=1)
+@pytest.mark.parametrize("mode", ["train", "eval"])
+@pytest.mark.parametrize("draw", NUMBERS.values(), ids=NUMBERS)
+def test_a_default_tail_warns_of_a_number_as_in_mixup(draw, mode):
+    def body(m, x):
+        share = draw() if m.training else 1.0
+        return m.c(m.b(x * share) / share)
+
+    head, tail = halves(large(body), mode=mode)
+    with pytest.warns(UserWarning, match=WARNING):
+        tail.train()(head.train()(torch.randn(TOKENS)))
 
 
-def test_the_second_trace_leaves_nothing_in_a_hooks_list():
-    model, seen = large(lambda m, x: m.c(m.b(m.a(x)))), []
-    traced = modflow.trace(model, TOKENS)
-    model.a.register_forward_hook(lambda *_: seen.append(1))
-    traced.extract("c", inputs="b")
-    assert seen == []
+def test_a_standalone_tail_is_refused_if_it_draws_again_in_the_traced_mode():
+    with pytest.raises(modflow.ModflowError, match="random numbers from 'own' bypass the cut"):
+        standalone(on_both_sides(DRAWS["another generator"]), "c", "b", mode="train")
+
+
+def test_the_search_leaves_the_generators_and_a_hooks_list_as_one_call_does():
+    model, seen, x = on_both_sides(DRAWS["a layer"]), [], torch.randn(TOKENS)
+    model.c.register_forward_hook(lambda *_: seen.append(1))
+    tail, results = halves(model)[1].train(), []
+    seen.clear()
+    for _ in range(2):  # Only the first call searches.
+        with pytest.warns(UserWarning, match=WARNING):
+            results.append((seeded(lambda: tail(x, x=x)), torch.rand(())))
+    assert_close(*results)
+    assert seen == [1, 1]
+
+
+def test_training_only_the_last_layer_is_no_reason_to_warn():
+    model, x = on_both_sides(DRAWS["a layer"]), torch.randn(TOKENS)
+    head, tail = halves(model)
+    tail.c.train()
+    assert_close(tail(head(x), x=x), model(x))
 
 
 def test_a_tail_trains_if_each_side_has_its_own_random_numbers():

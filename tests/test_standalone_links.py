@@ -13,7 +13,8 @@ from modflow import ModflowError
 from tests.helpers import Net, saved_and_loaded
 from tests.test_standalone import between, standalone
 
-MODEL = WEIGHT = None  # Tests set these, as a notebook has its model in a global.
+pytestmark = pytest.mark.filterwarnings("ignore:The model is referred to by")
+MODEL = WEIGHT = VIEWS = None  # Tests set these, as a notebook has its model in a global.
 
 
 def shifted_if_long(y, owner):
@@ -132,6 +133,30 @@ def test_a_hook_that_uses_the_parents_weight():
     assert_trains_like(standalone(model), model, torch.randn(3, 9, 4))
 
 
+def test_the_warning_names_the_link_and_a_checkpoint_reaches_the_borrowed_weight():
+    model, x = linked(call_child, CHILDREN["a sibling"]), torch.randn(3, 9, 4)
+    with pytest.warns(UserWarning, match="referred to by child.parent, so .* ops of child"):
+        part = standalone(model)
+    nn.init.normal_(model.other.weight)
+    part.load_state_dict(model.state_dict(), strict=False)
+    assert_close(part(x), model(x))
+
+
+def test_a_refusal_names_the_link():
+    model = linked(lambda m, y: m.other(y))
+    model.other.register_full_backward_hook(lambda *_: model.gain and None)
+    with pytest.raises(ModflowError, match="because a hook on other refers to the rest"):
+        standalone(model)
+
+
+@pytest.mark.parametrize("op", [lambda m, y: m.free(y), lambda m, y: y @ m.free.view])
+def test_a_stored_view_of_a_weight_that_the_part_lacks(op):
+    model = linked(op, lambda s, y: y @ s.view)
+    model.free.view = model.other.weight.detach().T
+    with pytest.raises(ModflowError, match=r"keeps a view of other\.weight"):
+        standalone(model)
+
+
 def in_a_new_namespace(m, y):
     context = SimpleNamespace()
     context.owner = m
@@ -191,19 +216,26 @@ class UsesTheGlobalModel(nn.Module):
 
 class UsesTheGlobalWeight(nn.Module):
     def forward(self, y):
-        return y @ WEIGHT
+        return y @ WEIGHT if y.size(1) > 100 else y
+
+
+class UsesAGlobalList(nn.Module):
+    def forward(self, y):
+        return y @ VIEWS[0]
 
 
 @pytest.mark.parametrize(
     ("child", "message"),
     [
         (UsesTheGlobalModel, "gets at the original model through the variable MODEL"),
-        (UsesTheGlobalWeight, r"links.py:\d+ gets the original model's a.weight from outside"),
+        (UsesTheGlobalWeight, "gets at the original model through the variable WEIGHT"),
+        (UsesAGlobalList, r"links.py:\d+ gets the original model's a.weight from outside"),
     ],
 )
 def test_a_submodule_that_uses_the_model_through_a_global(child, message, monkeypatch):
     model = between(call_child, child=child())
     monkeypatch.setitem(globals(), "MODEL", model)
     monkeypatch.setitem(globals(), "WEIGHT", model.a.weight)
+    monkeypatch.setitem(globals(), "VIEWS", [model.a.weight.detach().T])
     with pytest.raises(ModflowError, match=message):
         standalone(model)

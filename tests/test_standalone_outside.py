@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import queue
 import random
 import threading
 import weakref
@@ -174,7 +175,7 @@ def test_a_dead_proxy_in_an_attribute_is_no_obstacle():
     assert_close(standalone(model)(x), model(x))
 
 
-def test_the_original_model_is_put_back_if_a_class_refers_to_it():
+def test_a_class_that_refers_to_the_original_model_is_refused_and_changes_nothing():
     model = calling(lambda x: setattr(model, "calls", model.calls + 1))
     model.calls = 0
     traced = modflow.trace(model, TOKENS)
@@ -246,25 +247,37 @@ def test_a_part_follows_divmod_and_the_complement_of_a_size():
     assert_close(standalone(model)(x := torch.randn(3, 9, 4)), model(x))
 
 
+class Logger(threading.Thread):
+    """Appends to a list when it is asked to."""
+
+    def __init__(self, items):
+        super().__init__(name="logger")
+        self.items, self.requests = items, queue.Queue()
+
+    def run(self):
+        while self.requests.get():
+            self.items.append("logged")
+            self.requests.task_done()
+
+
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_undoing_another_threads_writes_gives_a_warning(is_shared):
-    seen, is_running, is_done = [], threading.Event(), threading.Event()
-    model = between(lambda m, y: y)
-    traced = modflow.trace(model, TOKENS)
-    model.a.register_forward_hook(lambda *_: seen.append(1))
+    model, seen = between(lambda m, y: y), []
+    traced, thread = modflow.trace(model, TOKENS), Logger(seen if is_shared else [])
+    requests = thread.requests
 
-    def work(items):
-        is_running.set()
-        is_done.wait()
+    def hook(*_):
+        seen.append(1)
+        requests.put(True)
+        requests.join()
 
-    thread = threading.Thread(target=work, args=(seen if is_shared else [],), name="logger")
+    model.a.register_forward_hook(hook)
     thread.start()
     try:
-        is_running.wait()
         expected = pytest.warns(UserWarning, match="The thread 'logger' uses a list")
         with expected if is_shared else contextlib.nullcontext():
             traced.extract("c", standalone=True)
     finally:
-        is_done.set()
+        requests.put(False)
         thread.join()
-    assert seen == []
+    assert seen == [] and bool(thread.items) != is_shared

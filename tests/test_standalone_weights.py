@@ -87,15 +87,15 @@ def test_a_write_to_a_weight_is_undone(write, cut, only_in_training):
     assert torch.equal(part.writer.weight, writer.weight)
 
 
-@pytest.mark.parametrize("late", [False, True])
-def test_a_write_through_the_pointer_of_a_large_weight_is_undone(late, monkeypatch):
+@pytest.mark.parametrize("written", [0, 11])
+def test_a_write_through_the_pointer_of_a_large_weight_is_undone(written, monkeypatch):
     monkeypatch.setattr(snapshot, "_RECENT_BYTES", 0)
     weights = nn.ParameterList(torch.ones(600, 600) for _ in range(12))
 
     def write(m, y):
         for at, weight in enumerate(m.weights):
             address = weight.data_ptr()
-            if at == (11 if late else 0):
+            if at == written:
                 ctypes.memset(address, 0, 4)
         return y
 
@@ -123,11 +123,21 @@ class Tagged(nn.Parameter):
     pass
 
 
+class NeedsATag(nn.Parameter):
+    """`deepcopy` cannot make one."""
+
+    def __new__(cls, data, *, tag):
+        return super().__new__(cls, data)
+
+
 class Marked(torch.Tensor):
     pass
 
 
-@pytest.mark.parametrize("kind", [Tagged, lambda x: nn.Buffer(x.as_subclass(Marked))])
+@pytest.mark.parametrize(
+    "kind",
+    [Tagged, functools.partial(NeedsATag, tag=1), lambda x: nn.Buffer(x.as_subclass(Marked))],
+)
 def test_a_write_to_a_tensor_subclass_is_undone(kind):
     writer = Writer(shrink, only_in_training=True)
     del writer.weight

@@ -238,9 +238,10 @@ class ModelCopier:
             return copy.deepcopy(value, self._copies)
         except Exception as error:
             if isinstance(value, Tensor):  # `deepcopy` refuses many subclasses.
-                clone = value.detach().clone().requires_grad_(value.requires_grad)
+                clone = value.detach().clone()
+                clone = clone if type(clone) is type(value) else clone.as_subclass(type(value))
                 vars(clone).update(vars(value))
-                return clone
+                return clone.requires_grad_(value.requires_grad)
             if not self.reach.leads_to_model(value):
                 return value
             raise UncopyableError(

@@ -37,7 +37,7 @@ def dry_run(
     Args:
         work: Runs the model. It may add undo steps of its own to `log`.
         stores: Objects outside the model that are to be put back too.
-        more_weights: Likewise, weights that the model does not hold yet and may fetch.
+        more_weights: Further weights to protect, which a default part may fetch during the run.
     """
 
     def attempt(log: UndoLog) -> T:

@@ -79,7 +79,7 @@ class OutsideState:
         return result
 
     def _warn_of_other_threads(self) -> None:
-        """Warn if another thread is working with the state. No change tells who has made it."""
+        """Warn if another thread uses the state, since its writes look like the model's."""
         shared = {id(each): each for each in self._found if _can_be_restored(each)}
         frames = sys._current_frames()
         for thread in threading.enumerate():
@@ -88,9 +88,9 @@ class OutsideState:
                     if id(value) in shared:
                         warn(
                             f"The thread {thread.name!r} uses a {type(value).__name__} that the "
-                            "model's code can change too. modflow has put it back as it was before "
-                            "its own runs of the model, which undoes that thread's changes as "
-                            "well. Pause the thread during this call."
+                            "model's code can change too. modflow has restored that object after "
+                            "running the model, so anything that the thread wrote to it meanwhile "
+                            "is lost. Pause the thread during this call."
                         )
                         return
 
@@ -100,11 +100,13 @@ def _can_be_restored(value: Any) -> bool:
 
 
 def _values_in_use(innermost: FrameType) -> Iterator[Any]:
-    """Yield the variables of the user's functions on a stack, and the globals that they name."""
+    """Yield the variables that the user's functions on a stack use, and their attributes."""
     for frame, _ in traceback.walk_stack(innermost):
         if stores.package_of(frame.f_globals.get("__name__")) not in sys.stdlib_module_names:
-            yield from list(frame.f_locals.values())
-            yield from map(frame.f_globals.get, names_used(frame.f_code, "LOAD_GLOBAL"))
+            named = map(frame.f_globals.get, names_used(frame.f_code, "LOAD_GLOBAL"))
+            for value in (*frame.f_locals.values(), *named):
+                yield value
+                yield from list(attributes(value).values()) if is_plain_data(value) else ()
 
 
 def _state_outside(model: nn.Module) -> list[Any]:

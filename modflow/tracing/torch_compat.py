@@ -102,6 +102,14 @@ def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks or on_all)
 
 
+def has_own_loading(module: nn.Module) -> bool:
+    """Tell whether `load_state_dict` runs a hook or a method of the user's for this module."""
+    methods = ("_load_from_state_dict", "set_extra_state")
+    overrides = any(getattr(type(module), x) is not getattr(nn.Module, x) for x in methods)
+    hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    return overrides or bool(hooks)
+
+
 def is_exporting() -> bool:
     """Tell whether `torch.export` is running. torch 2.6 cannot tell, and the answer is False."""
     return getattr(torch.compiler, "is_exporting", bool)()

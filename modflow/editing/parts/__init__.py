@@ -40,8 +40,7 @@ Making a part:
 - `build.py` is the entry point, and puts the part together.
 - `places.py` finds the call or op that a user's name stands for.
 - `needs.py` finds the nodes and calls that the outputs need.
-- `cuts.py` checks that no skip connection bypasses a tail's inputs, and `draws.py` that no
-  random numbers do in another mode.
+- `cuts.py` checks that no skip connection bypasses a tail's inputs.
 - `weights.py` decides which weights the part lists, keeps or leaves out.
 - `extraction.py` holds the outcome: the copy of the model, and the plan for running it.
 
@@ -51,6 +50,8 @@ Calling a part:
 - `listing.py` makes that module show only the needed submodules and weights.
 - `tail.py` calls a tail, with placeholders whose sizes come from `heads.py` or `sizes.py`.
 - `trials.py` tests what a run has assumed, by running the part again.
+- `draws.py` warns if a tail draws its head's random numbers again.
+- `flags.py` keeps a flag such as `merged` in step with the shared weights that it describes.
 - `hooks.py` intercepts the module calls, and `run.py` decides what happens at each.
 - `absent.py` has the absent tensor, and `absent_ops.py` carries out the ops on it.
 - `arguments.py` and `cleanup.py` keep absent tensors from the caller.

@@ -81,11 +81,13 @@ class AbsentExecutor:
         self.side_effects = 0  # A skipped call is cached only if it had none, such as a write.
         self._answers, self._cache, self._verdicts = answers, cache, verdicts
         self._stale = _StaleTensors()
-        self._pointed_at: list[Tensor] = []  # the zeros whose addresses skipped code was given
+        # By id, the absent tensors whose addresses the running skipped calls have asked for, each
+        # with the zeros that were given in its place.
+        self.pointed_at: dict[int, tuple[Tensor, Tensor]] = {}
 
     def close(self) -> None:
         """Stop watching for stale tensors. Call this when the run ends."""
-        self._pointed_at.clear()
+        self.pointed_at.clear()
         if self._stale.storages:
             torch_compat.remove_function_mode(self._stale)
 
@@ -163,8 +165,9 @@ class AbsentExecutor:
         if key in self._answers and op.kind is ops.Kind.TRUTH:
             return self._answers[key]
         if op.kind is ops.Kind.POINTER:  # A kernel is about to use the memory, so it must stay.
-            self._pointed_at.append(_zeros_if_absent(args[0]).detach().clone())
-            return func(self._pointed_at[-1])
+            if id(absent := args[0]) not in self.pointed_at:
+                self.pointed_at[id(absent)] = absent, _zeros_if_absent(absent).detach().clone()
+            return func(self.pointed_at[id(absent)][1])
         return _run_on_zeros(func, args, kwargs)
 
     def _absent_result(

@@ -18,13 +18,13 @@ from modflow.editing import bases, copying, models, sharing
 from modflow.editing.parts.absent import UNKNOWN_SHAPE, Absent, spec_of
 from modflow.editing.parts.absent_ops import answer_key
 from modflow.editing.parts.cuts import Cuts
-from modflow.editing.parts.draws import redraws_by_mode
 from modflow.editing.parts.extraction import Extraction
+from modflow.editing.parts.flags import link_flags
 from modflow.editing.parts.hooks import CallHook, HookedForward, Point
 from modflow.editing.parts.module import Extracted
 from modflow.editing.parts.needs import Needs
 from modflow.editing.parts.places import Place, Places
-from modflow.editing.parts.weights import WeightChoice, warn_of_missed_updates
+from modflow.editing.parts.weights import WeightChoice, missed_updates, warn_of_missed_updates
 from modflow.editing.stores import outside_stores
 from modflow.errors import ModflowError
 from modflow.record import Record, Shape
@@ -88,15 +88,24 @@ def resolve(traced: Outcome, record: Record, outputs: Names, inputs: Names | Non
 def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | None) -> Extracted:
     """Return the part that computes `outputs`, from `inputs` or else from the model's arguments."""
     request = resolve(traced, record, outputs, inputs)
+    part = unlinked_part(request)
+    extraction, run = part._extraction, request.run
+    warn_of_missed_updates(missed_updates(run, request.needs, request.ends))
+    extraction.buffers = sharing.BufferLinks(run.model, [extraction.model])
+    extraction.flags = link_flags(request.traced, extraction.model)
+    return part
+
+
+def unlinked_part(request: Request) -> Extracted:
+    """Return a part that shares the model's weights, and passes no new buffer or flag on to it."""
     run, ends, starts, needs = request.run, request.ends, request.starts, request.needs
-    example = traced.example
+    example = request.traced.example
     copier = copying.ModelCopier(share_weights=True)
     model = copier.copy(run.model)
     sharing.protect(map(copier.copy_of, copier.reach.modules), copier.weight_holders)
     if run.mode is not None:
         models.set_training(model, run.mode == "train")
     weights = WeightChoice(run, needs, starts, copier)
-    warn_of_missed_updates(run, needs, end=max(place.end for place in ends))
     source_names: dict[int, str] = {}
     originals = _make_weights_absent(run.model, model, weights.left_out, source_names)
     bits = {name: _add_source(source_names, name) for name in example.named}
@@ -119,9 +128,7 @@ def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | Non
         listings=[],
         originals=originals,
         has_state=run.unrecorded.has_state,
-        redraws=redraws_by_mode(request.traced, ends, starts) if starts else {},
         outside=outside_stores(copier.reach),
-        buffers=sharing.BufferLinks(run.model, [model]),
     )
     return Extracted(extraction, weights.listed)
 

@@ -1,84 +1,76 @@
-"""Finds random numbers that bypass a cut in a mode other than the traced one.
+"""Finds out whether a tail's result depends on random numbers from before its cut.
 
     x = self.dropout(x)
     return self.b(self.a(x)) + x
 
 A tail from `a` computes the skip connection itself, and so draws another mask than its head did.
-`cuts.py` refuses that if the trace has drawn the mask. A trace in eval mode has not, and may not
-even have run the code that does. So the model is traced again in train mode.
+`cuts.py` refuses that if the trace shows it. But a trace in eval mode draws no mask, and no trace
+follows a number such as `np.random.beta(1, 1)`. So a tail that draws anything before its cut is run
+again, with other seeds up to the cut and the same seed from there on.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-from torch import fx
+from torch import nn
 
-from modflow.editing.parts.needs import Needs
-from modflow.editing.parts.places import Place, Places
-from modflow.editing.samples import with_larger_batch
-from modflow.editing.sparing import sparing_stores
-from modflow.errors import ModflowError
-from modflow.tracing.attempts import Outcome
-from modflow.tracing.dependencies import enclosing, upstream
-from modflow.tracing.facts import OpFacts, facts_of, run_facts
-from modflow.tracing.lowering import lower
-from modflow.tracing.start import repeat
+from modflow.editing.parts import trials
+from modflow.editing.parts.extraction import Extraction
+from modflow.editing.parts.run import Call, Run
+from modflow.editing.reach import Reach
+from modflow.tracing.modules import random_state
+from modflow.tracing.modules.layers import walk
+from modflow.tracing.recording.call_site import warn
 
-
-class Redraw(NamedTuple):
-    """Why a tail may repeat its head's random draws in some mode."""
-
-    reason: str  # a clause for a message
-    paths: set[str]  # of the modules that are running during those draws
+_SEEDS = range(1, 17)  # Noise may be applied only in some calls.
 
 
-def redraws_by_mode(
-    traced: Outcome, outputs: Sequence[Place], inputs: Sequence[Place]
-) -> dict[str, str]:
-    """Return the reason for each mode, other than the traced one, in which a tail may redraw."""
-    run = run_facts(traced.graph)
-
-    def search() -> dict[str, str]:
-        modes = (mode for mode in ("train", "eval") if mode != run.mode)
-        return {mode: x.reason for mode in modes if (x := redraw_in(mode, traced, outputs, inputs))}
-
-    return sparing_stores(run.model, search)
+def varies_with_seed(run: Callable[[int], trials.Outcome]) -> bool:
+    """Tell whether any two seeds give different outputs. Runs that fail do not count."""
+    finished = (each for each in map(run, _SEEDS) if not isinstance(each, BaseException))
+    first = next(finished, [])
+    return not all(trials.are_same(first, each) for each in finished)
 
 
-def redraw_in(
-    mode: str, traced: Outcome, outputs: Sequence[Place], inputs: Sequence[Place]
-) -> Redraw | None:
-    """Trace in a mode, and return None if no random numbers are used on both sides of the cut."""
-    for outcome in _traces_in(mode, traced):
-        run = run_facts(outcome.graph)
-        try:  # The run may fail after the last output, as when it needs targets for a loss.
-            places = Places(run, lower(outcome.graph))
-            starts = [places.find(place.name) for place in inputs]
-            draws = set(filter(_draws, upstream(x for place in starts for x in place.nodes)))
-            if draws:
-                draws &= Needs(run, [places.find(place.name) for place in outputs], starts).nodes
-        except ModflowError:
-            continue
-        if not (calls := [facts_of(node).call for node in draws]):
-            return None
-        return Redraw(
-            f"random numbers from {min(call.scope for call in calls)!r} bypass the cut",
-            {each.site.path for call in calls for each in enclosing(call) if each.site.path},
-        )
-    return Redraw("the traced input does not get through to the cut and the outputs", set())
+def generators_of(model: nn.Module) -> list[Any]:
+    """Return the random generators that a model holds or names, apart from the global ones."""
+    held = filter(random_state.rewinder, Reach(model).found.values())
+    return [*held, *random_state.generators_in_reach(walk(model))]
 
 
-def _traces_in(mode: str, traced: Outcome) -> Iterator[Outcome]:
-    """Yield a trace in a mode, and if that fails one on a larger batch, as a batch norm needs."""
-    traced = replace(traced, options=replace(traced.options, mode=mode))
-    yield (first := repeat(traced))
-    if first.error and (example := with_larger_batch(traced.example)):
-        yield repeat(replace(traced, example=example))
+class DrawWatch:
+    """Watches one run of a default tail, if it is the first with these `training` flags."""
 
+    def __init__(self, extraction: Extraction, run: Run) -> None:
+        self._extraction, self._has_drawn = extraction, False
+        self._key = "draws again", tuple(each.training for each in walk(extraction.model))
+        self._is_first = self._key not in extraction.verdicts and trials.are_possible()
+        if self._is_first:
+            self._generators = generators_of(extraction.model)
+            run.at_cut = partial(self._compare_with, random_state.all_positions(self._generators))
 
-def _draws(node: fx.Node) -> bool:
-    facts = facts_of(node)
-    return isinstance(facts, OpFacts) and facts.signature.draws
+    def warn_if_repeated(self, call: Call) -> None:
+        """Call this when the run has finished."""
+        verdicts = self._extraction.verdicts
+        if self._is_first:
+            verdicts[self._key] = self._has_drawn and varies_with_seed(partial(self._trial, call))
+        if verdicts.get(self._key):
+            warn(
+                "This tail's result depends on random numbers that the model draws before the cut "
+                f"at {', '.join(call.given)}. If the head uses them too, the two halves draw "
+                "different ones, and do not add up to the model. Cut before the draw or after its "
+                "last use, or run the tail in a mode in which nothing is drawn."
+            )
+
+    def _compare_with(self, at_start: list[Any]) -> None:
+        self._has_drawn = random_state.all_positions(self._generators) != at_start
+
+    def _trial(self, call: Call, seed: int) -> trials.Outcome:
+        def prepare(run: Run) -> None:
+            random_state.seed_all(seed, self._generators)
+            run.at_cut = partial(random_state.seed_all, 0, self._generators)
+
+        return trials.trial(self._extraction, call, prepare=prepare, stores=self._generators)

@@ -21,6 +21,7 @@ from modflow.editing.copying import ModelCopier
 from modflow.editing.parts import heads
 from modflow.editing.parts.absent import Absent
 from modflow.editing.parts.absent_ops import AbsentExecutor, ResultCache
+from modflow.editing.parts.flags import FlagLinks
 from modflow.editing.parts.hooks import CallHook
 from modflow.editing.parts.listing import Listings
 from modflow.editing.parts.run import Run
@@ -30,7 +31,7 @@ from modflow.saved import Fields, Saved
 from modflow.tracing.inputs.example import signature, unwrap
 from modflow.tracing.nested import tensors_in
 
-_UNSAVED = ("originals", "outside", "buffers", "cache", "verdicts", "model_name")
+_UNSAVED = ("originals", "outside", "buffers", "flags", "cache", "verdicts", "model_name")
 
 
 @dataclass(eq=False, repr=False)
@@ -55,11 +56,10 @@ class Extraction(Saved):
     # that was left out. A part that was copied or loaded has none.
     originals: dict[int, weakref.ref[Tensor]]
     has_state: bool = False  # The traced run changed Python objects.
-    # For each mode in which a tail may repeat its head's random draws, a clause that says why.
-    redraws: dict[str, str] = field(default_factory=dict)
-    # These two tie the part to the model as well. See `cleanup.py` and `sharing.py`.
+    # These tie the part to the model as well. See `cleanup.py`, `sharing.py` and `flags.py`.
     outside: list[Any] = field(default_factory=list)
     buffers: BufferLinks = field(default_factory=BufferLinks)
+    flags: FlagLinks = field(default_factory=FlagLinks)
     cache: ResultCache = field(default_factory=ResultCache)
     verdicts: dict[Hashable, bool] = field(default_factory=dict)  # See `trials.py`.
 
@@ -116,5 +116,6 @@ class Extraction(Saved):
             listings=[],
             originals={},
             buffers=BufferLinks(),
+            flags=FlagLinks(),
             cache=ResultCache(),
         )

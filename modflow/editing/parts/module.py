@@ -63,6 +63,7 @@ class Extracted(bases.RunsAnother):
         try:
             with (
                 extraction.buffers.following(),
+                extraction.flags.following(),
                 cleanup.removing_absent_tensors(extraction.outside),
             ):
                 results = self._run_with_retries(args, kwargs)

@@ -24,6 +24,7 @@ from modflow.options import Limits, ViewOptions
 from modflow.record import Record
 from modflow.tracing.facts import ModuleCall, OpFacts, RunFacts, facts_of
 from modflow.tracing.lowering.steps import StepLowering
+from modflow.tracing.recording.call_site import warn
 from modflow.views.view import build
 from modflow.wording import some
 
@@ -107,6 +108,15 @@ class Places:
         `F.linear(x, self.fc.weight)`.
         """
         node = self._last_node_of_step.get(step)
+        calls = self._record.calls[: len(self._run.calls)]  # The others are such uses.
+        if call := next((x for x in calls if self._record.modules[x.module].path == name), None):
+            problem = (
+                f"{name!r} stands for a use of that module's weights before it is called. For the "
+                f"result of its first call, name {call.id!r}."
+            )
+            if node is None:
+                raise ModflowError(problem)
+            warn(problem)
         if node is None:
             raise ModflowError(
                 f"{name!r} is never called: only its weights are read. Name a layer after it."

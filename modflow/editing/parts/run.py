@@ -69,6 +69,7 @@ class Run:
         self.hooks, self.executor = own_hooks, executor
         self.results: dict[str, Any] = {}  # the outputs collected so far, by name
         self.supplied: set[str] = set()  # the names of the inputs that were put in so far
+        self.at_cut: Callable[[], None] | None = None  # is called once all inputs are put in
         self._entry, self._output_count, self._cache = entry, output_count, cache
         self._points: dict[tuple[CallHook, int], list[Point]] = {}  # by which call they lie in
         for hook in own_hooks:
@@ -168,6 +169,8 @@ class Run:
             if type(old) is Absent and old.value is None:
                 old.value = new  # The model may have stored `old` somewhere, as in a list.
         self.supplied.add(point.name)
+        if self.at_cut and len(self.supplied) == len(self._given):
+            self.at_cut()
         return given
 
     def _collect(self, point: Point, result: Any) -> None:
@@ -258,6 +261,7 @@ class _SkippedCall:
         self._side_effects_before = executor.side_effects
         self._size_reads_before = executor.skipped_size_reads
         self._assumed_before = executor.assumed_sources
+        self._pointers_before = len(executor.pointed_at)
 
     def __enter__(self) -> _SkippedCall:
         self._executor.skip_depth += 1
@@ -267,6 +271,8 @@ class _SkippedCall:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         executor, before = self._executor, self._attributes_before
         executor.skip_depth -= 1
+        while len(executor.pointed_at) > self._pointers_before:
+            executor.pointed_at.popitem()
         if error_type is not None:
             return
         self._assumed_sources = executor.assumed_sources

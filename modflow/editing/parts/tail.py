@@ -20,12 +20,12 @@ from typing import Any
 from modflow.editing.parts import heads, sizes, trials
 from modflow.editing.parts.absent import WrongPlaceholderSize, spec_of, with_sources
 from modflow.editing.parts.arguments import CallersArguments
+from modflow.editing.parts.draws import DrawWatch
 from modflow.editing.parts.extraction import Extraction
 from modflow.editing.parts.run import Call
 from modflow.errors import ModflowError
 from modflow.record import Shape
 from modflow.tracing import nested
-from modflow.tracing.modules.layers import walk
 from modflow.tracing.recording.call_site import warn
 from modflow.wording import plural, shapes_text, shorten
 
@@ -59,10 +59,10 @@ class TailCall:
 
     def results(self) -> dict[str, Any]:
         """Return the outputs by name, from the first placeholders with which the model runs."""
-        self._warn_of_redraws()
         cause: Exception | None = None
         for guess, placeholders in self._candidates():
             run, call = self._extraction.new_run(), self._call(placeholders)
+            draws = DrawWatch(self._extraction, run)
             heads_own = self._head.others.values() if self._head else ()
             callers = CallersArguments(self._model_kwargs, heads_own)
             try:
@@ -82,6 +82,7 @@ class TailCall:
                     f"{unused[0]!r} did not run for this input, so the result that was passed for "
                     "it cannot be used: the model took another branch than in the trace."
                 )
+            draws.warn_if_repeated(call)
             if guess is not None:
                 self._extraction.cache[self._guess_key] = guess
                 if run.executor.size_was_read and trials.are_possible():
@@ -94,17 +95,6 @@ class TailCall:
             heads.remember(run.results, note)
             return run.results
         raise ModflowError(self._explain_no_size_fits(cause)) from cause
-
-    def _warn_of_redraws(self) -> None:
-        """Warn if the tail may draw its head's random numbers again in its present mode."""
-        if redraws := self._extraction.redraws:
-            mode = "train" if any(x.training for x in walk(self._extraction.model)) else "eval"
-            if mode in redraws:
-                warn(
-                    f"In {mode} mode, {redraws[mode]}. This tail may draw other random numbers "
-                    f"than its head did, and so differ from the model. Trace with mode={mode!r} "
-                    "and extract again to find a cut that works in that mode."
-                )
 
     @property
     def _guess_key(self) -> tuple[Any, ...]:

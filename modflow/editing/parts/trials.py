@@ -13,7 +13,7 @@ not, the read counts as a branch from then on, and needs true values.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -79,11 +79,20 @@ def undone_if_repeated(extraction: Extraction) -> Iterator[None]:
     extraction.verdicts[_HAS_RUN] = True
 
 
-def trial(extraction: Extraction, call: Call, answers: dict[str, Any] | None = None) -> Outcome:
+def trial(
+    extraction: Extraction,
+    call: Call,
+    answers: dict[str, Any] | None = None,
+    *,
+    prepare: Callable[[Run], None] = lambda run: None,
+    stores: Sequence[Any] = (),
+) -> Outcome:
     """Run a part on copies of its arguments, and undo all that the run does.
 
     Args:
         answers: What to answer value reads on absent tensors with, in place of the traced answers.
+        prepare: Is called with the run before that starts.
+        stores: Further objects to put back afterwards.
     """
 
     def attempt(log: UndoLog) -> Outcome:
@@ -92,7 +101,7 @@ def trial(extraction: Extraction, call: Call, answers: dict[str, Any] | None = N
             if answers is None
             else replace(extraction, answers=answers, cache=ResultCache())
         )
-        run = other.new_run()
+        prepare(run := other.new_run())
         try:
             args, kwargs = models.map_tensors((call.args, call.kwargs), _fresh)
             run.start(Call(call.given, args, kwargs))
@@ -100,7 +109,7 @@ def trial(extraction: Extraction, call: Call, answers: dict[str, Any] | None = N
             return error
         return nested.tensors_in(models.map_tensors(run.results, Tensor.clone))
 
-    return dry_run(extraction.model, attempt, extraction.outside)
+    return dry_run(extraction.model, attempt, (*extraction.outside, *stores))
 
 
 def are_same(first: Outcome, second: Outcome) -> bool:

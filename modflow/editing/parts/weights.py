@@ -65,7 +65,7 @@ class WeightChoice:
             call.site for node, call in needs.python_reads if _depends_on_data_or_weights(node)
         }
         # A weight that needed code overwrites is needed too, although its old values are not.
-        needed = (*map(facts_of, needs.nodes), *_written_by(needs.nodes))
+        needed = (*map(facts_of, needs.nodes), *written_by(needs.nodes))
         self._needed_slots = {facts.holder for facts in needed if isinstance(facts, StateFacts)}
         self._used = _attribute_ids(run.nodes)
         self._used_before_inputs = _attribute_ids(
@@ -124,18 +124,22 @@ class WeightChoice:
         return around.nearest_called in self._needed_sites and id(tensor) not in self._used
 
 
-def warn_of_missed_updates(run: RunFacts, needs: Needs, end: int) -> None:
-    """Warn of tensors that a part reads, and that the model updates after its last output."""
-    read = _attribute_ids(needs.nodes)
-    missed = (each.holder for each in _written_by(run.nodes[end:]) if id(each.value) in read)
-    if paths := list(dict.fromkeys(str(site.join(name)) for site, name in filter(None, missed))):
+def missed_updates(run: RunFacts, needs: Needs, outputs: Sequence[Place]) -> list[str]:
+    """Return the tensors that a part reads, and that the model updates after its last output."""
+    read, end = _attribute_ids(needs.nodes), max(place.end for place in outputs)
+    missed = (each.holder for each in written_by(run.nodes[end:]) if id(each.value) in read)
+    return list(dict.fromkeys(str(site.join(name)) for site, name in filter(None, missed)))
+
+
+def warn_of_missed_updates(paths: list[str]) -> None:
+    if paths:
         warn(
             f"The model updates {some(paths)} after this part's last output, so calls of the part "
             "will not make that update. To have it made, add '<output>' to the outputs."
         )
 
 
-def _written_by(nodes: Iterable[fx.Node]) -> Iterator[StateFacts]:
+def written_by(nodes: Iterable[fx.Node]) -> Iterator[StateFacts]:
     """Yield the parameters and buffers that these nodes write to, directly or through a view."""
     for writer in map(facts_of, nodes):
         for at in writer.signature.written if isinstance(writer, OpFacts) else ():

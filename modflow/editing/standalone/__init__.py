@@ -47,7 +47,10 @@ number of dimensions. The files, in the order of use:
     links.py        finds the submodules that refer to the rest of the model
     modes.py        merges the graphs of train and eval mode
     assembly.py     makes the module, such that it can be saved and loaded
-    checks.py       runs it beside the model, on the inputs from `editing/samples.py`
+    checks.py       runs it beside the model, on the inputs from `samples.py`
+    gradients.py    finds the parameters that a backward pass would reach in each of the two
+    draws.py        finds the random numbers that a tail would draw again
+    cautions.py     warns of what the finished part lacks
 
 Nothing in the result refers to modflow, so torch saves it like any `GraphModule`.
 """

@@ -48,6 +48,7 @@ class Assembly:
     def module(self) -> fx.GraphModule:
         """Return the graph module, with copies of its own of all that it holds."""
         root = ModelCopier().copy(self.root)
+        _tie_like(self.root, root)
         module = fx.GraphModule(root, self.graph)
         for name, child in torch_compat.children(root):  # fx has made containers of its own.
             setattr(module, name, child)
@@ -112,6 +113,18 @@ class Assembly:
 
 
 _RESERVED = frozenset({*dir(fx.GraphModule), *vars(nn.Module()), "meta"})
+
+
+def _tie_like(original: nn.Module, copied: nn.Module) -> None:
+    """Let the copies share memory where parameters do, as after `nn.Parameter(weight.T)`."""
+    first: dict[Any, Tensor] = {}
+    for old, new in zip(*map(nn.Module.parameters, (original, copied)), strict=True):
+        storage = torch_compat.storage_of(old)
+        # The strides of a copy differ if the original leaves gaps in its memory.
+        if storage is not None and type(old) is nn.Parameter and old.stride() == new.stride():
+            base = first.setdefault((storage, old.storage_offset(), old.numel(), old.dtype), new)
+            if base is not new:
+                new.data = base.data.as_strided(old.shape, old.stride())
 
 
 def _unsaved_buffers(module: nn.Module) -> set[str]:

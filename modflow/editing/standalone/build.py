@@ -4,30 +4,23 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 from torch import fx, nn
 
 from modflow.editing import models
 from modflow.editing.copying import ModelCopier
-from modflow.editing.dry_runs import dry_run
 from modflow.editing.parts import build as parts
-from modflow.editing.parts.draws import Redraw, redraw_in
 from modflow.editing.reach import Reach
-from modflow.editing.samples import (
-    other_dtypes,
-    other_sizes,
-    with_larger_batch,
-    with_longer_lists,
-)
-from modflow.editing.sharing import BufferLinks
 from modflow.editing.sparing import OutsideState
-from modflow.editing.standalone import modes, tails
+from modflow.editing.standalone import draws, modes, tails
 from modflow.editing.standalone.assembly import Assembly
+from modflow.editing.standalone.cautions import Built, warn_of_differences
 from modflow.editing.standalone.checks import Expected, Reference
 from modflow.editing.standalone.following import Subject, Take, follow_circumstances, settled_takes
 from modflow.editing.standalone.graph import PartGraph, Unfollowable, placeholder_name
@@ -35,22 +28,26 @@ from modflow.editing.standalone.kept_numbers import plain_afterwards
 from modflow.editing.standalone.links import linked_modules
 from modflow.editing.standalone.plan import Plan
 from modflow.editing.standalone.recording import ON_VALUES, Known
+from modflow.editing.standalone.samples import (
+    Arguments,
+    other_dtypes,
+    other_sizes,
+    with_longer_lists,
+)
 from modflow.editing.stores import outside_stores
 from modflow.errors import ModflowError
 from modflow.record import Record
-from modflow.tracing import torch_compat
 from modflow.tracing.attempts import Outcome
 from modflow.tracing.dependencies import enclosing
 from modflow.tracing.facts import InputFacts, facts_of
-from modflow.tracing.modules import prepare
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.random_state import generators_in_reach, rewinder
-from modflow.tracing.modules.snapshot import Snapshot
 from modflow.tracing.recording.call_site import warn
-from modflow.undo import UndoLog
+from modflow.tracing.torch_compat import storage_of
 from modflow.wording import some
 
 _MAX_CUTS_TRIED = 4  # on each side of a refused one
+_REFERS = "refers to the rest of the model"
 _KEPT_WARNING = (
     "extract has run the model with symbolic sizes, and its code has kept one where modflow cannot "
     "put a plain number. Clear the caches that the model uses."
@@ -78,11 +75,11 @@ def extract_standalone(
 
 
 def _build_or_explain(request: parts.Request) -> fx.GraphModule:
-    outside, callers = OutsideState(request.run.model), sys.exc_info()[1]
+    outside, handled = OutsideState(request.run.model), sys.exc_info()[1]
     try:
-        return outside.restoring(lambda: _Builder(request).build())
+        built = outside.restoring(lambda: _Builder(request).build())
     except Unfollowable as error:
-        _clear_variables(error, callers)
+        _clear_variables(error, handled)
         nearby = outside.restoring(lambda: list(_working_cuts_near(request)))
         advice = f"Cut at {' or '.join(map(repr, nearby))} instead, or" if nearby else "Instead,"
         if not nearby and (start := outside.restoring(lambda: _later_start(request))):
@@ -91,15 +88,17 @@ def _build_or_explain(request: parts.Request) -> fx.GraphModule:
             f"No plain graph gives {', '.join(repr(each.name) for each in request.ends)} for every "
             f"input: {error}. {advice} extract without standalone=True."
         ) from error.__cause__
+    warn_of_differences(request, built, outside)
+    return built.module
 
 
-def _clear_variables(error: BaseException | None, callers: BaseException | None) -> None:
+def _clear_variables(error: BaseException | None, handled: BaseException | None) -> None:
     """Keep an error's tracebacks from holding on to the recordings, with their symbolic sizes.
 
     Args:
-        callers: The exception that the user's code is handling, at which the chain is theirs.
+        handled: The exception that the caller is handling. It and its causes are left alone.
     """
-    while error is not None and error is not callers:
+    while error is not None and error is not handled:
         traceback.clear_frames(error.__traceback__)
         error = error.__cause__ or error.__context__
 
@@ -108,18 +107,18 @@ class _Builder:
     """Makes one standalone part, on a copy of the model that shares its weights.
 
     Args:
-        linked: The paths of further modules to open; see `links.py`.
+        links: The paths of further modules to open, as `links.py` has found them.
         asserts_dtypes: See `tails.start_at_cut`.
     """
 
     def __init__(
         self,
         request: parts.Request,
-        linked: Set[str] = frozenset(),
+        links: Mapping[str, str] = MappingProxyType({}),
         *,
         asserts_dtypes: bool = False,
     ) -> None:
-        self._linked, self._asserts_dtypes = linked, asserts_dtypes
+        self._links, self._asserts_dtypes = links, asserts_dtypes
         self._request, run, example = request, request.run, request.traced.example
         copier = ModelCopier(share_weights=True)
         model = self._model = copier.copy(run.model)
@@ -127,9 +126,11 @@ class _Builder:
             models.set_training(model, run.mode == "train")
         self._is_training = model.training
         self._other_mode = "eval" if model.training else "train"
-        usual = self._flags_in("train" if model.training else "eval")
+        usual = modes.read_in_mode(
+            model, "train" if model.training else "eval", modes.training_flags
+        )
         unusual = {path for path, x in nn.Module.named_modules(model) if x.training != usual[path]}
-        self._new_plan = partial(_plan, request, copier, linked, unusual)
+        self._new_plan = partial(_plan, request, copier, links, unusual)
         self._subject = Subject(
             known=_known(model, run.model, example.named),
             plan=self._new_plan(),
@@ -149,21 +150,19 @@ class _Builder:
         request, subject = self._request, self._subject
         inputs = [place.name for place in request.starts]
         names = list(dict.fromkeys([*inputs, *subject.outputs, *more_outputs]))
-        head = parts.extract(request.traced, request.record, names, None)
-        head._extraction.buffers = BufferLinks()  # A buffer that it assigns must not be passed on.
+        head = parts.unlinked_part(parts.resolve(request.traced, request.record, names, None))
         opened = sorted(subject.known.paths[key] for key in subject.plan.opened)
-        gradients, weights = subject.needs_gradients, models.tensor_paths(request.run.model)
+        gradients, weights = subject.needs_gradients, subject.known.storages
         return Reference(
             head, head._extraction, opened, inputs, subject.outputs, gradients, weights
         )
 
-    def build(self) -> fx.GraphModule:
+    def build(self) -> Built:
         """Return the part once it has matched the model, or raise `Unfollowable`."""
         own, other = self._takes()
         graph, reason = self._graph_of(own), None
-        if linked := linked_modules(graph, self._subject.known.paths):
-            linked |= self._linked
-            return _Builder(self._request, linked, asserts_dtypes=self._asserts_dtypes).build()
+        if links := linked_modules(graph, self._subject.known):
+            return self._build_with({**self._links, **links})
         try:
             modes.merge_modes(graph, self._graph_of(other), is_training=self._is_training)
         except Unfollowable as error:
@@ -181,14 +180,19 @@ class _Builder:
         except Unfollowable:
             if self._asserts_dtypes:
                 raise
-            return _Builder(self._request, self._linked, asserts_dtypes=True).build()
+            return _Builder(self._request, self._links, asserts_dtypes=True).build()
         reason = reason or self._difference_in_other_mode(module)
-        if redraw := self._redraw():
-            reason = reason or redraw.reason
-            drawing = {path: self._model.get_submodule(path) for path in sorted(redraw.paths)}
-            opened = self._subject.plan.opened
-            whole = {path: each for path, each in drawing.items() if id(each) not in opened}
-            modes.require_own_modes(graph, redraw.reason, whole)
+        reason = reason or self._lost_setting(module)
+        if not reason:
+            self._compare_gradients(module, "train")
+        elif self._is_training:
+            self._compare_gradients(module, None)
+        if drawing := self._repeated_draws(graph, module, None):
+            raise Unfollowable(draws.describe(drawing))
+        if drawing := self._repeated_draws(graph, module, not self._is_training):
+            reason = draws.describe(drawing)
+            paths = sorted(str(node.target) for node in drawing if node.op == "call_module")
+            modes.require_submodule_modes(graph, reason, paths)
         if reason:
             paths = sorted({"", *self._subject.plan.read_their_mode})
             modes.require_mode(
@@ -200,33 +204,61 @@ class _Builder:
                 f"after the part's last output, the model may change its attribute {min(late)}, "
                 "which its next call reads"
             )
-        self._warn_of_differences(module)
-        return module
+        return Built(module, reference.opened, self._links, None if reason else self._other_mode)
 
-    def _redraw(self) -> Redraw | None:
-        """Look for draws that a tail repeats, which the comparisons miss by seeding them alike."""
-        traced, ends, starts = self._request.traced, self._request.ends, self._request.starts
-        return redraw_in(self._other_mode, traced, ends, starts) if starts else None
+    def _build_with(self, links: Mapping[str, str]) -> Built:
+        """Start again with these modules opened too, and name their links if that fails."""
+        try:
+            return _Builder(self._request, links, asserts_dtypes=self._asserts_dtypes).build()
+        except Unfollowable as error:
+            if not self._links:
+                causes = some(sorted(set(links.values())))
+                error.args = (f"{error}. That code is in the graph because {causes} {_REFERS}",)
+            raise
 
-    def _warn_of_differences(self, module: fx.GraphModule) -> None:
-        if renamed := sorted(module.state_dict().keys() - nn.Module.state_dict(self._model).keys()):
-            warn(
-                f"fx cannot use some of the model's names, so this part has {some(renamed)} in "
-                "their place. Rename those keys before you load a checkpoint of the model."
-            )
-        weights = nn.Module.named_parameters(self._model)
-        hooked = {path for path, x in weights if any(torch_compat.gradient_hooks(x).values())}
-        if hooked := hooked & module.state_dict().keys():
-            warn(
-                f"The part's copies of {some(sorted(hooked))} lack the gradient hooks that the "
-                "model has on them. To get the model's gradients, register those hooks again."
-            )
+    @property
+    def _trainable_inputs(self) -> list[Arguments]:
+        """The traced arguments, and a larger batch, since a batch norm may need two samples."""
+        return [self._arguments, *(way[0] for way in self._resized_inputs[:1])]
+
+    def _compare_gradients(self, module: fx.GraphModule, mode: str | None) -> None:
+        for arguments in self._trainable_inputs:
+            if self._reference.compare_gradients(module, arguments, mode):
+                return
+
+    def _lost_setting(self, module: fx.GraphModule) -> str | None:
+        """Name an attribute that switching the mode sets in the model, and not in the part."""
+        own, wanted = (
+            modes.read_in_mode(x, self._other_mode, modes.settings_of)
+            for x in (module, self._model)
+        )
+        before = modes.settings_of(self._model)
+        changed = (x for x in own.keys() & wanted.keys() if wanted[x] != before.get(x))
+        lost = min((path for path in changed if own[path] != wanted[path]), default=None)
+        return lost and f"the model's own train() sets {lost}"
+
+    def _repeated_draws(
+        self, graph: PartGraph, module: fx.GraphModule, training: bool | None
+    ) -> list[fx.Node]:
+        """Return the nodes at which a tail draws again what its head has drawn."""
+        shared = {self._twins[x]: x for x in draws.before_the_cut(graph) if x in self._twins}
+        has_steps = any(node.op.startswith("call") for node in shared)
+        for arguments in self._trainable_inputs if has_steps else ():
+            if expected := self._reference.run(None, arguments):
+                args = self._reference.arguments_for(module, expected)
+                found = draws.repeated_draws(module, shared, args, training=training)
+                if found is not None:
+                    return [shared[node] for node in found]
+        return []
 
     def _takes(self) -> list[Take]:
         """Record both modes, and retry on a larger batch if one fails, as a batch norm may."""
         subject, both = self._subject, [None, self._other_mode]
         takes = settled_takes(subject, both)
-        if takes[1].error and (example := with_larger_batch(subject.example)):
+        if takes[1].error and self._resized_inputs:
+            example = subject.example
+            for name, given in self._resized_inputs[0][0].items():
+                example = example.with_argument(name, given)
             larger = replace(subject, example=example, plan=self._new_plan())
             retaken = settled_takes(larger, both)
             if not any(take.error for take in retaken):
@@ -253,18 +285,18 @@ class _Builder:
         return graph
 
     def _assemble(self, graph: PartGraph) -> fx.GraphModule:
-        module = Assembly(graph, self._model).module()
-        modes.keep_frozen(module, *(self._flags_in(mode) for mode in ("train", "eval")))
+        assembly = Assembly(graph, self._model)
+        module, self._twins = assembly.module(), assembly.twins
+        modes.keep_frozen(
+            module,
+            *(modes.read_in_mode(self._model, x, modes.training_flags) for x in ("train", "eval")),
+        )
+        trainable = modes.read_in_mode(
+            self._model, "train", modes.trainable_flags
+        )  # Its `train` may freeze a stem.
+        for path, parameter in module.named_parameters():
+            parameter.requires_grad_(trainable.get(path, parameter.requires_grad))
         return module
-
-    def _flags_in(self, mode: str) -> dict[str, bool]:
-        """Return each module's `training` flag by path, after the model's own `train` or `eval`."""
-
-        def flags(log: UndoLog) -> dict[str, bool]:
-            prepare.set_mode(list(walk(self._model)), mode, Snapshot(log))
-            return {path: each.training for path, each in nn.Module.named_modules(self._model)}
-
-        return dry_run(self._model, flags)
 
     def _expected_at_other_sizes(self) -> Iterator[Iterator[Expected]]:
         for way in self._resized_inputs:
@@ -272,8 +304,7 @@ class _Builder:
 
     def _difference_in_other_mode(self, module: fx.GraphModule) -> str | None:
         """Return how the part differs from the model in the mode that was not traced, or None."""
-        # A batch norm may be unable to train on one sample, so a larger batch is tried too.
-        candidates = [self._arguments, *(way[0] for way in self._resized_inputs[:1])]
+        candidates = self._trainable_inputs
         compare, read_early = self._reference.compare_two_calls, self._subject.plan.read_early
         try:
             if any(compare(module, each, self._other_mode, read_early) for each in candidates):
@@ -294,12 +325,14 @@ def _known(model: nn.Module, original: nn.Module, arguments: dict[str, object]) 
     others = (*reach.uncopied, *stored, *arguments.values())
     objects = reach.found | {id(each): each for each in others}
     generators = [*filter(rewinder, objects.values()), *generators_in_reach(walk(model))]
-    originals = set(map(id, walk(original)))
-    return Known(model, paths, objects, generators, reach.with_holders(paths), originals)
+    weights = (each for _, _, each in models.slots(model))
+    storages = {key: paths[id(x)] for x in weights if (key := storage_of(x)) is not None}
+    leading_to_model, users_modules = reach.with_holders(paths), set(map(id, walk(original)))
+    return Known(model, paths, objects, generators, leading_to_model, users_modules, storages)
 
 
 def _plan(
-    request: parts.Request, copier: ModelCopier, linked: Set[str], in_another_mode: set[str]
+    request: parts.Request, copier: ModelCopier, linked: Iterable[str], in_another_mode: set[str]
 ) -> Plan:
     """Return the first plan: which modules of the copy to open, and where the cuts lie."""
     run = request.run

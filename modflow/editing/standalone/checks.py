@@ -8,14 +8,13 @@ model that runs to its end, since the code after the part's last output may chan
 
 from __future__ import annotations
 
-import random
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
@@ -23,17 +22,21 @@ from torch.overrides import TorchFunctionMode
 from modflow.editing import models
 from modflow.editing.dry_runs import dry_run
 from modflow.editing.parts.extraction import Extraction
-from modflow.editing.samples import Arguments, with_other_values
+from modflow.editing.standalone.gradients import reached_parameters, with_bare_autograd
 from modflow.editing.standalone.graph import ASSERTION_ADVICE, Unfollowable, placeholder_name
 from modflow.editing.standalone.recording import ON_VALUES
+from modflow.editing.standalone.samples import Arguments, with_other_values
 from modflow.tracing import nested, ops
-from modflow.tracing.modules import prepare
+from modflow.tracing.modules import prepare, random_state
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.snapshot import Snapshot, stored_items
 from modflow.tracing.modules.writes import WriteGuard
 from modflow.tracing.recording import call_site
+from modflow.tracing.torch_compat import storage_of
 from modflow.undo import UndoLog
 from modflow.wording import shapes_text
+
+T = TypeVar("T")
 
 
 class AssertionFailed(Unfollowable):
@@ -64,7 +67,7 @@ class Reference:
 
     Attributes:
         opened: The paths of the modules whose code is in the standalone part's graph.
-        weights: The paths of the original model's parameters and buffers, by id.
+        weights: The paths of the original model's parameters and buffers, by storage.
         to_the_end: A reference that also runs the code after the last output.
     """
 
@@ -74,34 +77,43 @@ class Reference:
     inputs: list[str]
     outputs: list[str]
     gradients: bool  # whether the trace had them on
-    weights: Mapping[int, str]
+    weights: Mapping[Any, str]
     to_the_end: Reference | None = None
 
     def run(self, mode: str | None, *calls: Arguments) -> Expected | None:
         """Return what the model does in these calls, or None if it does not take them."""
-        model, positional, inputs = self.extraction.model, self.extraction.positional, list(calls)
+        inputs = list(calls)
 
         def run(log: UndoLog) -> Expected:
-            Snapshot(log).keep_modules(walk(self.part))
-            torch.set_grad_enabled(self.gradients)
-            if mode is not None:
-                prepare.set_mode(list(walk(model)), mode, Snapshot(log))
-                for module, listing in self.extraction.listings:
-                    listing.training = module.training
+            self._prepare(mode, log)
             results, numbers = [], []
             for each in inputs:
-                kwargs = _cloned(each)
-                args = [kwargs.pop(name) for name in list(kwargs)[:positional]]
-                with _SameRandomNumbers():  # A global hook is not to see this wrapper.
-                    results.append(_cloned(self.part.forward(*args, **kwargs)))
+                results.append(self._call_model(each))
                 numbers.append(self._numbers())
             return Expected(inputs, results, _buffers(self.part), numbers)
 
-        originals = [x for each in self.extraction.originals.values() if (x := each()) is not None]
         try:
-            return dry_run(model, run, self.extraction.outside, originals)
+            return self._dry_run(run)
         except Exception:
             return None
+
+    def _dry_run(self, work: Callable[[UndoLog], T]) -> T:
+        weights = [x for each in self.extraction.originals.values() if (x := each()) is not None]
+        return dry_run(self.extraction.model, work, self.extraction.outside, weights)
+
+    def _prepare(self, mode: str | None, log: UndoLog) -> None:
+        Snapshot(log).keep_modules(walk(self.part))
+        torch.set_grad_enabled(self.gradients)
+        if mode is not None:
+            prepare.set_mode(list(walk(self.extraction.model)), mode, Snapshot(log))
+            for module, listing in self.extraction.listings:
+                listing.training = module.training
+
+    def _call_model(self, arguments: Arguments) -> Any:
+        kwargs = _cloned(arguments)
+        args = [kwargs.pop(name) for name in list(kwargs)[: self.extraction.positional]]
+        with _SameRandomNumbers():  # A global hook is not to see the default part's own call.
+            return _cloned(self.part.forward(*args, **kwargs))
 
     def _numbers(self) -> dict[str, Any]:
         """Return the numbers in the opened modules' attributes, and in the objects among those."""
@@ -116,9 +128,54 @@ class Reference:
                 found[f"{path}.{name}".lstrip(".")] = numbers
         return found
 
+    def arguments_for(self, module: fx.GraphModule, expected: Expected, call: int = 0) -> list[Any]:
+        """Return what to pass a standalone part in order to repeat one of the model's calls."""
+        names = [str(node.target) for node in module.graph.nodes if node.op == "placeholder"]
+        given = {placeholder_name(name): value for name, value in expected.inputs[call].items()}
+        args = [expected.results[call][name] for name in self.inputs]
+        return args + [given[name] for name in names[len(args) :]]
+
+    def compare_gradients(
+        self, module: fx.GraphModule, arguments: Arguments, mode: str | None
+    ) -> bool:
+        """Raise unless gradients reach the model's parameters. Returns whether both could run."""
+        if (expected := self.run(mode, arguments)) is None:
+            return False
+        model = self.extraction.model
+
+        def in_model(log: UndoLog) -> tuple[set[str], set[str]]:
+            self._prepare(mode, log)
+            results = with_bare_autograd(partial(self._call_model, arguments))
+            outputs, inputs = ([results[x] for x in names] for names in (self.outputs, self.inputs))
+            return reached_parameters(model, outputs), reached_parameters(model, inputs)
+
+        def in_part(log: UndoLog) -> set[str]:
+            if mode is not None:
+                module.train(mode == "train")
+            args = _cloned(self.arguments_for(module, expected))
+            with _SameRandomNumbers():
+                result = with_bare_autograd(partial(type(module).forward, module, *args))
+            return reached_parameters(module, result)
+
+        try:
+            (reached, before_cut), own = self._dry_run(in_model), dry_run(module, in_part)
+        except Exception:  # Some models cannot run with gradients, or take them in `forward`.
+            return False
+        held = {path for path, _ in nn.Module.named_parameters(module, remove_duplicate=False)}
+        names = {path for path, _ in nn.Module.named_parameters(model, remove_duplicate=False)}
+        for paths, where, other in (
+            ((own - reached) & names, "part", "model"),
+            ((reached - before_cut - own) & held, "model", "part"),
+        ):
+            if paths:
+                raise Unfollowable(
+                    f"gradients would reach {min(paths)} in the {where} and not in the {other}, as "
+                    "when a call under no_grad keeps a tensor or returns its argument"
+                )
+        return True
+
     def compare(self, module: fx.GraphModule, expected: Expected, mode: str | None) -> None:
         """Raise `Unfollowable` unless a standalone part does as the model did."""
-        names = [str(node.target) for node in module.graph.nodes if node.op == "placeholder"]
         sizes = shapes_text(x.shape for x in nested.tensors_in(expected.inputs[0], objects=False))
 
         def run(log: UndoLog) -> None:
@@ -126,22 +183,22 @@ class Reference:
             if mode is not None:
                 with WriteGuard(Snapshot(log)):
                     module.train(mode == "train")
-            for arguments, results in zip(expected.inputs, expected.results, strict=True):
-                given = {placeholder_name(name): value for name, value in arguments.items()}
-                args = [results[name] for name in self.inputs]
-                args += [given[name] for name in names[len(args) :]]
+            differs = False
+            for call, results in enumerate(expected.results):
+                args = _cloned(self.arguments_for(module, expected, call))
                 with _SameRandomNumbers(), _WeightWatch(self.weights) as watch:
-                    actual = _call(module, _cloned(args), sizes)
-                if watch.use:
-                    raise Unfollowable(watch.use)
-                if not _are_close(actual, [results[name] for name in self.outputs]):
-                    raise Unfollowable(
-                        f"the recorded graph gives another result than the model on an input of "
-                        f"{sizes}, so the code in {self._scopes()} depends on something unseen"
-                    )
+                    actual = _call(module, args, sizes)
+                if watch.complaint:
+                    raise Unfollowable(watch.complaint)
+                differs |= not _are_close(actual, [results[name] for name in self.outputs])
             for path, buffer in _buffers(module).items():
                 if not self.inputs and not _are_close(buffer, expected.buffers.get(path, buffer)):
                     raise Unfollowable(f"the code in {self._scopes()} replaces the buffer {path}")
+            if differs:
+                raise Unfollowable(
+                    f"the recorded graph gives another result than the model on an input of "
+                    f"{sizes}, so the code in {self._scopes()} depends on something unseen"
+                )
 
         dry_run(module, run)
 
@@ -234,27 +291,26 @@ class _SameRandomNumbers(TorchFunctionMode):
     """Seeds torch before each random op, so that a draw which one run skips changes no other."""
 
     def __enter__(self) -> Any:
-        random.seed(0)
-        np.random.seed(0)
+        random_state.seed_all(0)
         return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if ops.lookup(func).values.is_random:
-            torch.manual_seed(0)
+            random_state.seed_torch(0)
         return func(*args, **(kwargs or {}))
 
 
 class _WeightWatch(TorchFunctionMode):
-    """Notes in `use` where an op gets one of the original model's weights, given by id."""
+    """Sets `complaint` if an op gets one of the original model's weights, or a view of one."""
 
-    def __init__(self, weights: Mapping[int, str]) -> None:
-        self.use: str | None = None
+    def __init__(self, weights: Mapping[Any, str]) -> None:
+        self.complaint: str | None = None
         self._weights = weights
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in nested.tensors_in((args, kwargs), objects=False):
-            if path := self._weights.get(id(tensor)):
-                self.use = (
+            if path := self._weights.get(storage_of(tensor)):
+                self.complaint = (
                     f"the code at {call_site.users_line()} gets the original model's {path} from "
                     "outside the model, and so would not use the part's copy"
                 )

@@ -8,12 +8,14 @@ becomes a node that reads the mode. If they differ in more, the part asserts the
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any, TypeVar
 
 from torch import fx, nn
 from torch.nn import functional as F
 
+from modflow.editing.dry_runs import dry_run
 from modflow.editing.standalone.following import differences
 from modflow.editing.standalone.graph import (
     Origin,
@@ -23,8 +25,12 @@ from modflow.editing.standalone.graph import (
     origin_of,
     set_leaves,
 )
+from modflow.tracing.modules import prepare
 from modflow.tracing.modules.layers import walk
+from modflow.tracing.modules.snapshot import Snapshot
+from modflow.undo import UndoLog
 
+T = TypeVar("T")
 ModesByPath = dict[str, bool]
 
 
@@ -71,19 +77,18 @@ def require_mode(graph: PartGraph, reason: str, traced: ModesByPath) -> None:
             graph.require_equal(origin, flag, is_training, reason)
 
 
-def require_own_modes(graph: PartGraph, reason: str, modules: dict[str, nn.Module]) -> None:
-    """Assert the traced mode of some whole submodules, given by path, if the part calls them.
+def require_submodule_modes(graph: PartGraph, reason: str, paths: Iterable[str]) -> None:
+    """Assert the traced mode of some whole submodules, and of all modules inside them.
 
     A user may switch such a module alone, as for Monte Carlo dropout.
     """
-    called = [f"{node.target}." for node in graph.needed() if node.op == "call_module"]
+    inside = [x for path in paths for x in nn.Module.named_modules(graph.held[path], prefix=path)]
     with graph.graph.inserting_before(_first_step(graph)):
-        for path, module in modules.items():
-            if f"{path}.".startswith(tuple(called)):
-                origin, graph.held[path] = _in_other_mode(module.training), module
-                flag = graph.call(origin, getattr, graph.add(origin, "get_attr", path), "training")
-                origin_of(flag).is_helper = True
-                graph.require_equal(origin, flag, module.training, reason)
+        for path, module in dict(inside).items():
+            origin, graph.held[path] = _in_other_mode(module.training), module
+            flag = graph.call(origin, getattr, graph.add(origin, "get_attr", path), "training")
+            origin_of(flag).is_helper = True
+            graph.require_equal(origin, flag, module.training, reason)
 
 
 def _first_step(graph: PartGraph) -> fx.Node:
@@ -124,3 +129,32 @@ def keep_frozen(part: nn.Module, in_train: ModesByPath, in_eval: ModesByPath) ->
                 each.training = in_eval[path]
             # This returns the module whatever the mode, and can be saved without modflow.
             vars(module)["train"] = partial(dict.get, {0: module}, 0)
+
+
+def settings_of(model: nn.Module) -> dict[str, Any]:
+    """Return the numbers, flags and strings in the attributes of all modules, by path."""
+    return {
+        f"{path}.{name}": value
+        for path, module in nn.Module.named_modules(model)
+        for name, value in vars(module).items()
+        if type(value) in (bool, int, float, str) and name != "training"
+    }
+
+
+def read_in_mode(model: nn.Module, mode: str, read: Callable[[nn.Module], T]) -> T:
+    """Return `read(model)` as it would be after the model's own `train` or `eval`."""
+
+    def switch_and_read(log: UndoLog) -> T:
+        prepare.set_mode(list(walk(model)), mode, Snapshot(log))
+        return read(model)
+
+    return dry_run(model, switch_and_read)
+
+
+def training_flags(model: nn.Module) -> dict[str, bool]:
+    return {path: each.training for path, each in nn.Module.named_modules(model)}
+
+
+def trainable_flags(model: nn.Module) -> dict[str, bool]:
+    named = nn.Module.named_parameters(model, remove_duplicate=False)
+    return {path: each.requires_grad for path, each in named}

@@ -27,13 +27,6 @@ from torch import Tensor, fx, nn
 from modflow.editing.copying import ModelCopier
 from modflow.editing.dry_runs import dry_run
 from modflow.editing.models import slots
-from modflow.editing.samples import (
-    Arguments,
-    Dimension,
-    can_all_be_resized,
-    equal_dimensions,
-    other_dtypes,
-)
 from modflow.editing.sparing import OutsideState
 from modflow.editing.standalone.assembly import Assembly
 from modflow.editing.standalone.checks import failure_of
@@ -46,6 +39,13 @@ from modflow.editing.standalone.graph import (
 from modflow.editing.standalone.kept_numbers import plain_afterwards
 from modflow.editing.standalone.probe_modes import MetaRun, Path, RealRun, Stopped
 from modflow.editing.standalone.recording import ON_VALUES
+from modflow.editing.standalone.samples import (
+    Arguments,
+    Dimension,
+    can_all_be_resized,
+    equal_dimensions,
+    other_dtypes,
+)
 from modflow.editing.standalone.scouts import Scout
 from modflow.tracing import nested
 from modflow.tracing.dependencies import upstream

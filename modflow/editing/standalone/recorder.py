@@ -115,6 +115,9 @@ class Recorder(TorchFunctionMode):
                     torch_compat.replace_attribute(cls, name, wrapper, log)
         for space in plan.shadowed.values():
             numbers.shadow_conversions(space, log)
+        # It only rearranges memory, as `to` does too. Its tests of the dtype need no assertions.
+        flatten = self._wrapper(nn.RNNBase.flatten_parameters, lambda args, kwargs: None)
+        torch_compat.replace_attribute(nn.RNNBase, "flatten_parameters", flatten, log)
         torch_compat.wrap_custom_functions(self._call_custom_function, log)
         for function in self._shared.opened.functions:
             if "len" in bytecode_of(function.__code__).names and "len" not in function.__globals__:
@@ -174,6 +177,7 @@ class Recorder(TorchFunctionMode):
         if id(module) in plan.opened:
             return self._run_opened(module, number, partial(function, *args, **kwargs))
         recording.held[path] = module
+        self._tampering.check_storages(module)
         is_swapped, self._in_a_module = self._tampering.has_other_parameters(module), True
         try:
             node, result = self._call_whole("call_module", path, function, args, kwargs)
@@ -235,6 +239,7 @@ class Recorder(TorchFunctionMode):
         if len(self.outputs) == wanted:
             with recording.paused():
                 self._tampering.check_random_state()
+                self._tampering.check_storages(self._known.model)
                 self._shared.finish()
                 self._attributes.finish()
             raise EarlyExit
@@ -337,10 +342,10 @@ class Recorder(TorchFunctionMode):
     ) -> None:
         """Mark a call that is passed an opened module, and may need more than its shell."""
         for module in (each for each in values if id(each) in self._plan.opened):
-            check = SettingsCheck(module, self._known.linked)
-            names = (name for name, each in by_name.items() if each is module)
-            # An item of `*args` has no name, and so is never allowed.
-            if sum(check.allows(called, name) for name in names) < sum(x is module for x in values):
+            check = SettingsCheck(module, self._known.leading_to_model)
+            names = [name for name, each in by_name.items() if each is module]
+            is_in_varargs = len(names) < sum(each is module for each in values)
+            if is_in_varargs or not all(check.allows(called, name) for name in names):
                 callee = getattr(node.target, "__name__", node.target)
                 origin_of(node).problem = (
                     f"passes the enclosing {type(module).__name__} to {callee}, which may use its "
@@ -407,6 +412,7 @@ class Recorder(TorchFunctionMode):
         recording = self.recording
         fx_args, fx_kwargs = recording.argument(tuple(args)), recording.argument(kwargs)
         signature, tensors = ops.signature_of(op, plain(tuple(args)), plain(kwargs))
+        views = [_view_of(tensors[at]) for at in signature.written]
         result = self._run(op.name, run)
         if op.kind is ops.Kind.SIZE and isinstance(result, torch.Size):
             return self._track_shape(fx_args[0], result)
@@ -417,7 +423,11 @@ class Recorder(TorchFunctionMode):
             recording.problem("works with gradients itself", is_kept=True)
             return result
         if is_detached := self._executor.are_gradients_turned_off() and not op.is_metadata:
-            sources = set(map(recording.argument, tensors))
+            # A change of `data`, of a shape or of `requires_grad` would reach only the alias.
+            pairs = zip(signature.written, views, strict=True)
+            altered = {at for at, view in pairs if _view_of(tensors[at]) != view}
+            altered.update(signature.written if op.spelling.attribute else ())
+            sources = {recording.argument(x) for at, x in enumerate(tensors) if at not in altered}
             detach = partial(recording.add, recording.here(), "call_method", "detach")
             fx_args, fx_kwargs = fx.node.map_arg(
                 (fx_args, fx_kwargs), lambda x: detach((x,)) if x in sources else x
@@ -433,7 +443,7 @@ class Recorder(TorchFunctionMode):
             origin.reads = [recording.argument(tensors[at]) for at in signature.read]
         for at in (*signature.written, *signature.updated):
             recording.writers[torch_compat.storage_of(tensors[at])].append(node)
-            origin.is_kept |= id(tensors[at]) in self._known.paths
+            origin.is_kept |= self._tampering.accept_write(tensors[at])
         if op.is_value_read:
             recording.note_value_read(node)
         if op.name == "bool" and op.is_value_read:  # `x.bool()` has that name too.
@@ -467,6 +477,11 @@ class Recorder(TorchFunctionMode):
 
 _GIVE_PLAIN_NUMBERS = ("len", "int", "float", "index")  # Python accepts nothing else from these.
 _CONVERSIONS = {"__len__": len, "__bool__": bool, "__int__": int, "__float__": float}
+
+
+def _view_of(tensor: Tensor) -> Any:
+    """Return all that a tensor does not share with a detached alias."""
+    return torch_compat.storage_of(tensor), tensor.shape, tensor.requires_grad
 
 
 def _spelling(op: ops.Op, args: tuple[Any, ...]) -> tuple[str, Any, tuple[Any, ...]]:

@@ -53,8 +53,9 @@ class Known:
     paths: dict[int, str]  # of the modules, parameters and buffers, by id
     objects: Mapping[int, Any]  # all else that the model or its arguments lead to, by id
     generators: list[Any]  # NumPy's and Python's among those
-    linked: set[int]  # the ids in `paths`, and those of the objects that lead to one of them
-    originals: set[int]  # the ids of the user's own modules, of which `model` is a copy
+    leading_to_model: set[int]  # the ids in `paths`, and of the objects that lead to those
+    users_modules: set[int]  # the ids of the modules of which those in `model` are copies
+    storages: dict[Any, str]  # the paths of the parameters and buffers, by storage
 
 
 class Recording(PartGraph):
@@ -121,7 +122,7 @@ class Recording(PartGraph):
         self.note_trouble(uses_a_number=True)
         sources = upstream([condition], lambda node: node.all_input_nodes)
         what = what or (ON_A_SIZE if sources.isdisjoint(self._value_reads) else ON_VALUES)
-        if what == ON_A_SIZE and type(answer) is bool and condition.target not in _COMPARISONS:
+        if what == ON_A_SIZE and type(answer) is bool and condition.target not in _OPPOSITES:
             name = getattr(condition.target, "__name__", condition.target)
             name = condition.args[1] if condition.target is getattr else name
             what = f"depends on the answer of {name}"
@@ -129,9 +130,11 @@ class Recording(PartGraph):
             self.problem("branches on random numbers", is_kept=True)
             return
         origin = self.here()
-        if type(answer) is bool and (answer or condition.target in _OPPOSITES):
+        # Export fails on `(n > 16) == False`. But a tensor's value may be NaN, and so neither.
+        opposites = _OPPOSITES if sources.isdisjoint(self._value_reads) else _EQUALITIES
+        if type(answer) is bool and (answer or condition.target in opposites):
             if not answer:
-                condition = self.call(origin, _OPPOSITES[condition.target], *condition.args)
+                condition = self.call(origin, opposites[condition.target], *condition.args)
             assertion = self.require(origin, condition, what)
         else:
             assertion = self.require_equal(origin, condition, answer, what)
@@ -199,7 +202,9 @@ class Recording(PartGraph):
         if id(value) not in self.plan.opened:
             return self.argument(value)
         if id(value) not in self._shells:
-            self._shells[id(value)] = self.get_attr(value, shell_of(value, self.known.linked))
+            self._shells[id(value)] = self.get_attr(
+                value, shell_of(value, self.known.leading_to_model)
+            )
         return self._shells[id(value)]
 
     def reference(self, holder: Any) -> fx.Node:
@@ -272,7 +277,7 @@ class Recording(PartGraph):
             target = f"{self.scope}.{target}" if self.scope else target
         self.held[target] = value if held is None else held
         origin = self.here()
-        if id(value) in self.known.linked and id(value) not in self.known.paths:
+        if id(value) in self.known.leading_to_model and id(value) not in self.known.paths:
             # The part's copy of this object would bring weights that the part does not list.
             origin.problem = f"passes on a {type(value).__name__} that refers back to the model"
             self.note_trouble()
@@ -298,8 +303,13 @@ class Recording(PartGraph):
         return value
 
 
-_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
-_OPPOSITES: dict[Any, Any] = {operator.eq: operator.ne, operator.ne: operator.eq}
+_EQUALITIES: dict[Any, Any] = {operator.eq: operator.ne, operator.ne: operator.eq}
+_OPPOSITES = _EQUALITIES | {
+    operator.lt: operator.ge,
+    operator.le: operator.gt,
+    operator.gt: operator.le,
+    operator.ge: operator.lt,
+}
 
 
 def items_of(value: Any) -> list[Any]:

@@ -21,10 +21,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
+from modflow.editing.reach import globals_of
 from modflow.editing.standalone.access import ANYTHING, Access, Found, Names, Variable
 from modflow.editing.standalone.graph import origin_of
 from modflow.editing.standalone.holders import (
@@ -42,6 +44,7 @@ from modflow.editing.standalone.rehearsals import Executor
 from modflow.editing.standalone.results import Results
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.nested import LITERALS
+from modflow.tracing.torch_compat import storage_of
 
 Writers = dict[fx.Node, str]  # nodes, each with the path of something that it may write
 
@@ -73,6 +76,9 @@ class WholeCall:
     passed: set[int]  # the ids of its arguments, and of the containers in them
     writers: dict[tuple[int, str | None], Writers]  # by an owner's id and an attribute's name
     before: dict[int, tuple[Any, dict[Any, Any]]]  # the owners with their contents, by id
+
+
+_GETS_THE_ORIGINAL = "gets at the original model through the variable"
 
 
 class SharedState:
@@ -185,8 +191,8 @@ class SharedState:
             else:  # A tail may skip these, as it skips the layers that fill a key-value cache.
                 origin_of(node).after += writers
         self._note_variables(call.access, node)
-        if way := self._way_to_the_original(call.access):
-            origin_of(node).problem = f"makes a call that {way}"
+        if name := self._name_of_the_original(call.access):
+            origin_of(node).problem = f"makes a call that {_GETS_THE_ORIGINAL} {name}"
         writes = self._possible_writes(call, node)
         for key, write in writes.items():
             owner, before = call.before[key]
@@ -201,8 +207,8 @@ class SharedState:
 
     def finish(self) -> None:
         """Tie each whole call to the later writes, which it sees when the part is called again."""
-        if way := self._way_to_the_original(self.opened):
-            self.recording.problem(f"has code that {way}", is_kept=True)
+        if name := self._name_of_the_original(self.opened):
+            self.recording.problem(f"has code that {_GETS_THE_ORIGINAL} {name}", is_kept=True)
         for node, call in self._calls:
             for variable in call.access.variables:
                 others = (x for x in self._variable_writers[variable] if x.target != node.target)
@@ -213,10 +219,19 @@ class SharedState:
                 if self.exists_before_the_run(key[0]) and not is_reset:
                     self.recording.read_attributes(node, writers)
 
-    def _way_to_the_original(self, access: Access) -> str | None:
-        """Say how some code gets at the user's model, which a copy of that code would do too."""
-        found = next((x for x in access.owners if id(x.value) in self._known.originals), None)
-        return found and f"gets at the original model through the variable {found.name}"
+    def _name_of_the_original(self, access: Access) -> str | None:
+        """Return the variable through which some code, and so its copy, gets the user's model."""
+        known = self._known
+        modules = (x.name for x in access.owners if id(x.value) in known.users_modules)
+        weights = (
+            name
+            for function in access.functions
+            # The opened code's ops get the part's weights, and so does a function that is copied.
+            if access is not self.opened and id(function) not in known.leading_to_model
+            for name, value in globals_of(function).items()
+            if isinstance(value, Tensor) and storage_of(value) in known.storages
+        )
+        return next(chain(modules, weights), None)
 
     def _possible_writes(self, call: WholeCall, node: fx.Node) -> dict[int, Write]:
         """Return what a call has written, or might on another branch, by the owner's id."""

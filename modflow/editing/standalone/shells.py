@@ -30,20 +30,21 @@ from modflow.tracing.recording import call_site
 _TABLES = (torch_compat.PARAMETERS, torch_compat.BUFFERS, torch_compat.CHILDREN)
 
 
-def shell_of(module: nn.Module, linked: Container[int]) -> nn.Module:
+def shell_of(module: nn.Module, leading_to_model: Container[int]) -> nn.Module:
     """Return a module with the same class and settings, and no weights, hooks or other tensors.
 
     Its submodules are shells too, and are plain attributes, so that the part does not list them.
 
     Args:
-        linked: The ids of the objects that lead to a module or a weight.
+        leading_to_model: The ids of the objects that lead to a module or a weight.
     """
     shells = {id(each): object.__new__(type(each)) for each in walk(module)}
     for each in walk(module):
         state = {
             name: item
             for name, item in vars(each).items()
-            if name not in ("forward", torch_compat.CALL) and _is_a_plain_value(item, linked)
+            if name not in ("forward", torch_compat.CALL)
+            and _is_a_plain_value(item, leading_to_model)
         }
         slots = (slot for table in _TABLES for slot in getattr(each, table).items())
         state |= {name: None for name, item in slots if item is None}
@@ -56,8 +57,8 @@ def shell_of(module: nn.Module, linked: Container[int]) -> nn.Module:
     return shells[id(module)]
 
 
-def _is_a_plain_value(value: Any, linked: Container[int]) -> bool:
-    return not isinstance(value, Tensor) and id(value) not in linked
+def _is_a_plain_value(value: Any, leading_to_model: Container[int]) -> bool:
+    return not isinstance(value, Tensor) and id(value) not in leading_to_model
 
 
 class SettingsCheck:
@@ -67,11 +68,11 @@ class SettingsCheck:
     answer is no if the code does anything else with the module than to read named attributes.
 
     Args:
-        linked: As for `shell_of`.
+        leading_to_model: As for `shell_of`.
     """
 
-    def __init__(self, module: nn.Module, linked: Container[int]) -> None:
-        self._root, self._linked = module, linked
+    def __init__(self, module: nn.Module, leading_to_model: Container[int]) -> None:
+        self._root, self._leading_to_model = module, leading_to_model
         self._met = set[tuple[Any, int]]()
 
     def allows(self, called: Any, parameter: str) -> bool:
@@ -108,7 +109,7 @@ class SettingsCheck:
             return False
         member = inspect.getattr_static(module, name, None)
         if name in vars(module):
-            return _is_a_plain_value(member, self._linked)
+            return _is_a_plain_value(member, self._leading_to_model)
         # Of the class's members, only a method, a property or the like is given the module.
         if isinstance(member, staticmethod | classmethod) or not hasattr(type(member), "__get__"):
             return True

@@ -21,7 +21,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from modflow.editing.samples import Arguments
 from modflow.editing.standalone.graph import (
     Origin,
     PartGraph,
@@ -30,6 +29,7 @@ from modflow.editing.standalone.graph import (
     placeholder_name,
 )
 from modflow.editing.standalone.probes import Probes, Samples
+from modflow.editing.standalone.samples import Arguments
 from modflow.tracing import nested
 from modflow.tracing.dependencies import upstream
 

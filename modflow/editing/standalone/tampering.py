@@ -10,6 +10,7 @@ until the model is trained.
 from __future__ import annotations
 
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +30,7 @@ class Tampering:
         self._recording, self._generators = recording, recording.known.generators
         torch.default_generator.manual_seed(_UNUSUAL_SEED)
         self._parameters: dict[int, list[Tensor]] = {}  # by the module's id
+        self._storages: dict[int, Any] = {}  # by the parameter's id
         self.accept_call(recording.known.model)
 
     def accept_op(self) -> None:
@@ -40,7 +42,26 @@ class Tampering:
         self.accept_op()
         self._drawn = random_state.positions(self._generators)
         for module in walk(called) if isinstance(called, nn.Module) else ():
-            self._parameters[id(module)] = _own_parameters(module)
+            own = self._parameters[id(module)] = _own_parameters(module)
+            self._storages |= {id(each): torch_compat.storage_of(each) for each in own}
+
+    def accept_write(self, tensor: Tensor) -> bool:
+        """Take an op's write to a tensor as seen, and tell whether that changes a weight."""
+        storage, known = torch_compat.storage_of(tensor), self._recording.known
+        if id(tensor) in self._storages:
+            self._storages[id(tensor)] = storage  # `weight.data = ...` gives it another.
+        is_an_alias = storage in known.storages or storage in self._storages.values()
+        return id(tensor) in known.paths or (storage is not None and is_an_alias)
+
+    def check_storages(self, module: nn.Module) -> None:
+        """Notice `weight.set_(...)` on a module's parameter, which torch reports as no op."""
+        for each in nn.Module.parameters(module):
+            storage = torch_compat.storage_of(each)
+            if self._storages.get(id(each), storage) != storage:
+                path = self._recording.known.paths.get(id(each), "a weight")
+                self._recording.problem(
+                    f"follows code that gives {path} other memory", is_kept=True
+                )
 
     def check_seed(self) -> None:
         if _torch_state() != self._torch_state:

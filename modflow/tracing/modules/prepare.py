@@ -37,16 +37,16 @@ def _sharded(modules: list[nn.Module]) -> list[Any]:
     return [module for module in modules if isinstance(module, fsdp.FSDPModule)] if fsdp else []
 
 
-def set_mode(modules: list[nn.Module], mode: str | None, snapshot: Snapshot) -> bool:
+def set_mode(modules: list[nn.Module], mode: str | None, snapshot: Snapshot) -> set[Any]:
     """Put the modules into "train" or "eval" mode. None leaves them as they are.
 
-    Returns whether an overridden `train` method wrote to a tensor, as one that merges LoRA weights
-    does. The snapshot saves such tensors first.
+    Returns the storages to which an overridden `train` method wrote, as one that merges LoRA
+    weights does. The snapshot saves such tensors first.
     """
     training = mode == "train"
     # A model is built with all flags set to train, before its own `train` has frozen anything.
     if mode is None or not (training or any(module.training for module in modules)):
-        return False
+        return set()
     overriding = []
     for module in modules:
         if isinstance(module, torch.jit.ScriptModule):  # Its flag is stored in C++.
@@ -63,7 +63,7 @@ def set_mode(modules: list[nn.Module], mode: str | None, snapshot: Snapshot) -> 
             # set, so a failure can be ignored.
             with suppress(Exception):
                 type(module).train(module, training)
-    return guard.saw_write
+    return guard.written
 
 
 def _overrides_train(cls: type[nn.Module]) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 import pickle
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -72,3 +72,29 @@ def positions(generators: Iterable[Any]) -> list[Any]:
     fields = [np.asarray(each).tobytes() for each in numpy["state"].values()]
     states = [random.getstate(), numpy | {"state": fields}]
     return states + [pickle.dumps(each) for each in generators if type(each) in _OUTSIDE_TORCH]
+
+
+def all_positions(generators: Sequence[Any]) -> list[Any]:
+    """Return `positions`, and the states of torch's generators too."""
+    states = [torch.get_rng_state()]
+    states += (each.get_state() for each in generators if isinstance(each, torch.Generator))
+    for backend in torch_compat.accelerators_in_use():
+        states += map(backend.get_rng_state, range(backend.device_count()))
+    return [*positions(generators), *(each.numpy().tobytes() for each in states)]
+
+
+def seed_torch(number: int) -> None:
+    """Seed torch on the devices in use. On any other device a seed could not be undone."""
+    torch.default_generator.manual_seed(number)
+    for backend in torch_compat.accelerators_in_use():
+        getattr(backend, "manual_seed_all", backend.manual_seed)(number)
+
+
+def seed_all(number: int, generators: Iterable[Any] = ()) -> None:
+    """Seed the global generators of torch, NumPy and Python, and the given ones."""
+    seed_torch(number)
+    for each in (random, np.random, *generators):
+        if isinstance(each, np.random.Generator):
+            each.bit_generator.state = type(each.bit_generator)(number).state
+        else:
+            (each.manual_seed if isinstance(each, torch.Generator) else each.seed)(number)

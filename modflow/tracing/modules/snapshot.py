@@ -151,7 +151,7 @@ class Snapshot:
             self.on_restore(partial(_reset_storage, storage, storage.clone()))
 
     def keep_for_a_while(self, tensor: Tensor) -> None:
-        """Save a tensor's values, and let the copy go if they are the same after many more calls.
+        """Save a tensor's values until newer ones push them out, unless they have changed by then.
 
         That finds a write which follows soon, without holding a copy of every tensor to the end.
         """
@@ -169,7 +169,7 @@ class Snapshot:
             oldest = recent.pop(next(iter(recent)))
             held -= oldest[1].nbytes
             if same_bytes(*oldest):
-                oldest.clear()
+                oldest.clear()  # This frees the copy, and cancels its undo.
 
     def keep_version(self, tensor: Tensor) -> None:
         """Save a tensor's version counter, which TorchScript raises even for a skipped write."""

@@ -67,11 +67,11 @@ class WriteGuard(TorchFunctionMode):
         tensors: Those to save, with their gradients and their views. By default it saves any.
 
     Attributes:
-        saw_write: Whether an op has written to the values of such a tensor.
+        written: The storages of those tensors to whose values an op has written.
     """
 
     def __init__(self, snapshot: Snapshot, tensors: Sequence[Tensor] | None = None) -> None:
-        self.saw_write = False
+        self.written: set[Any] = set()
         self._snapshot = snapshot
         self._kernels = torch_compat.KernelWatch(self._run)
         with torch_compat.no_function_modes():
@@ -112,14 +112,14 @@ class WriteGuard(TorchFunctionMode):
             with torch_compat.no_function_modes():
                 for at, values, version in operands.changed() if operands else ():
                     self._snapshot.keep_earlier_values(tensors[at], values, version)
-                    self.saw_write = True
+                    self.written.add(storage_of(tensors[at]))
 
     def _save(self, op: ops.Op, signature: ops.Signature, tensors: list[Any]) -> Operands | None:
         """Save what an op is known to change, and return copies of what else it might."""
         for at in (*signature.written, *signature.updated):
             if self._guards(tensors[at]):
                 self._snapshot.keep_tensor(tensors[at])
-                self.saw_write = True
+                self.written.add(storage_of(tensors[at]))
         if op.autograd.sets_gradients:
             while self._leaves:
                 self._snapshot.keep_gradient(self._leaves.pop())

@@ -52,8 +52,8 @@ class Executor:
         """Run an op, and return its result and the positions of the operands that it wrote to."""
         try:
             if call.op.is_value_read:
-                if call.values[0].memory.is_older and isinstance(call.tensors[0], Tensor):
-                    writes.save_before_read(call.op, call.tensors[0], self._snapshot)
+                for tensor in _older_operands(call, (0,)):
+                    writes.save_before_read(call.op, tensor, self._snapshot)
                 return self.runner.read_values(call), ()
             if call.op.values.check_indices:
                 self._check_indices(call)
@@ -126,9 +126,8 @@ class Executor:
 
     def _keep_operands(self, call: OpCall, positions: Sequence[int]) -> None:
         """Save the operands at these positions, if they existed before the run."""
-        for at in positions:
-            if call.values[at].memory.is_older and isinstance(call.tensors[at], Tensor):
-                self._snapshot.keep_tensor(call.tensors[at])
+        for tensor in _older_operands(call, positions):
+            self._snapshot.keep_tensor(tensor)
 
     def _check_indices(self, call: OpCall) -> None:
         """Raise `BadIndex` if an integer operand with known values is out of range."""
@@ -145,3 +144,9 @@ class Executor:
             call.op.values.check_indices(
                 lambda item: known.get(id(item)), **call.signature.named(call.tensors)
             )
+
+
+def _older_operands(call: OpCall, positions: Sequence[int]) -> list[Tensor]:
+    """Return those of the operands at these positions that existed before the run."""
+    older = (call.tensors[at] for at in positions if call.values[at].memory.is_older)
+    return [each for each in older if isinstance(each, Tensor)]

@@ -1,4 +1,4 @@
-"""Make inputs of other sizes from the traced one, on which a part is tested.
+"""Make inputs of other sizes from the traced one, on which a standalone part is tested.
 
 Nothing says which dimensions a model lets vary, so several changes are proposed for each, and the
 model decides. The values are the traced ones, repeated or cut off, so ids and masks stay valid.
@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from modflow.tracing import nested
-from modflow.tracing.inputs.example import Example
 
 Arguments = dict[str, Any]
 Resize = dict[tuple[int, int], int]  # from a dimension and its traced size to a new size
@@ -39,15 +38,6 @@ def other_sizes(arguments: Mapping[str, Any]) -> Iterator[list[Arguments]]:
             ways.append([{(dim, n): new} for new in dict.fromkeys((_other(n), 2 * n))])
     for way in ways:
         yield [nested.replace(dict(arguments), partial(_resized, resize)) for resize in way]
-
-
-def with_larger_batch(example: Example) -> Example | None:
-    """Return the example with one more sample, or None if it has no tensor to resize."""
-    for larger, *_ in other_sizes(example.make(on_meta=False)):
-        for name, given in larger.items():
-            example = example.with_argument(name, given)
-        return example
-    return None
 
 
 def with_longer_lists(arguments: Mapping[str, Any]) -> Arguments | None:

@@ -1,0 +1,70 @@
+"""Warn of the ways in which a finished standalone part is not like its share of the model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from torch import fx, nn
+
+from modflow.editing.parts import build as parts
+from modflow.editing.parts.weights import missed_updates, warn_of_missed_updates
+from modflow.editing.sparing import OutsideState
+from modflow.errors import ModflowError
+from modflow.tracing import torch_compat
+from modflow.tracing.lowering import lower
+from modflow.tracing.recording.call_site import warn
+from modflow.tracing.start import repeat
+from modflow.wording import some
+
+
+class Built(NamedTuple):
+    """A part that has passed its checks."""
+
+    module: fx.GraphModule
+    opened: list[str]  # the paths of the modules whose code is in its graph
+    links: Mapping[str, str]  # those that were opened for a link; see `links.py`
+    other_mode: str | None  # the mode that was not traced, if the part runs in it
+
+
+def warn_of_differences(request: parts.Request, built: Built, outside: OutsideState) -> None:
+    model, keys = request.run.model, built.module.state_dict().keys()
+    if renamed := sorted(keys - nn.Module.state_dict(model).keys()):
+        warn(
+            f"fx cannot use some of the model's names, so this part has {some(renamed)} in "
+            "their place. Rename those keys before you load a checkpoint of the model."
+        )
+    weights = nn.Module.named_parameters(model)
+    if hooked := {k for k, x in weights if any(torch_compat.gradient_hooks(x).values())} & keys:
+        warn(
+            f"The part's copies of {some(sorted(hooked))} lack the gradient hooks that the "
+            "model has on them. To get the model's gradients, register those hooks again."
+        )
+    if built.links:
+        warn(
+            f"The model is referred to by {some(sorted(set(built.links.values())))}, so the part "
+            f"has the ops of {some(sorted(built.links))} in its graph, without their classes and "
+            "hooks. To keep those modules whole, remove that reference and extract again."
+        )
+    loading = (x for x in built.opened if torch_compat.has_own_loading(model.get_submodule(x)))
+    if names := [path or type(model).__name__ for path in loading]:
+        warn(
+            f"The part lacks the code that {some(names)} runs when a checkpoint is loaded. Load "
+            "checkpoints into the model, and extract afterwards."
+        )
+    missed = missed_updates(request.run, request.needs, request.ends)
+    warn_of_missed_updates(
+        missed or outside.restoring(lambda: _missed_in(built.other_mode, request))
+    )
+
+
+def _missed_in(mode: str | None, request: parts.Request) -> list[str]:
+    """Return the weights that the model updates after the part's last output, in another mode."""
+    if mode is not None:
+        traced = repeat(request.traced, mode=mode)
+        outputs, inputs = ([x.name for x in each] for each in (request.ends, request.starts))
+        with suppress(ModflowError):  # The outputs may not run in that mode.
+            other = parts.resolve(traced, lower(traced.graph), outputs, inputs or None)
+            return missed_updates(other.run, other.needs, other.ends)
+    return []

@@ -1,0 +1,97 @@
+"""A default part and its model agree on a flag that describes the weights which they share."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import modflow
+from modflow import ModflowError
+from tests.helpers import Net, large, saved_and_loaded
+
+SIZE = (2, 4)
+
+
+class Rescaling(Net):
+    """Halves its weights for eval mode, as RWKV does."""
+
+    def __init__(self):
+        super().__init__(None, ballast=nn.Linear(600, 600))
+        self.is_rescaled = False
+
+    def forward(self, x):
+        if self.training == self.is_rescaled:
+            self.rescale()
+        return self.c(self.b(self.a(x)))
+
+    @torch.no_grad()
+    def rescale(self):
+        for layer in (self.a, self.b):
+            layer.weight.mul_(2 if self.training else 0.5)
+        self.is_rescaled = not self.training
+
+
+def test_a_part_hands_a_flag_to_the_model_and_takes_it_back():
+    model, x = Rescaling().eval(), torch.randn(SIZE)
+    twin, part = copy.deepcopy(model), modflow.trace(model, SIZE).extract("c")
+    for first, second in ((part, model), (model, part)):
+        for training in (False, True, False):
+            for each in (first, second):
+                assert_close(each.train(training)(x), twin.train(training)(x))
+    assert_close(saved_and_loaded(part)(x), twin(x))
+
+
+def test_a_part_with_only_some_of_the_weights_leaves_the_model_alone():
+    model, x = Rescaling().eval(), torch.randn(SIZE)
+    twin, tail = copy.deepcopy(model), modflow.trace(model, SIZE).extract("c", inputs="a")
+    with pytest.raises(ModflowError, match=r"notes that in is_rescaled.*Call the model once"):
+        tail(x)
+    assert_close(model.state_dict(), twin.state_dict())
+    assert_close(model(x), twin(x))
+    assert_close(tail(model.a(x)), twin(x))
+
+
+class Adapted(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.extra, self.merged = nn.Parameter(torch.randn(4, 4)), False
+
+    def train(self, mode=True):
+        if self.merged == mode:
+            self.weight.data += -self.extra.data if mode else self.extra.data
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.merged else x @ self.extra.T)
+
+
+def test_a_part_follows_the_merging_of_an_adapter():
+    model, x = large(lambda m, x: m.c(m.k(m.a(x))), k=Adapted()), torch.randn(SIZE)
+    tail, expected = modflow.trace(model, SIZE).extract("c", inputs="a"), model(x)
+    with pytest.warns(UserWarning, match=r"Call train\(\) on the model too"):
+        assert_close(tail.train()(model.a(x)), expected)
+    model.train()
+    assert_close(result := tail(model.a(x)), expected)
+    result.sum().backward()
+    assert model.k.extra.grad is not None
+
+
+class Caching(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.is_ready = False
+
+    def forward(self, x):
+        if not self.is_ready:
+            self.table, self.is_ready = torch.ones(4), True
+        return super().forward(x) + self.table
+
+
+def test_a_flag_that_describes_no_weight_stays_the_parts_own():
+    model, x = large(lambda m, x: m.c(m.k(x)), k=Caching()), torch.randn(SIZE)
+    result = modflow.trace(model, SIZE).extract("c")(x)
+    assert not model.k.is_ready
+    assert_close(result, model(x))

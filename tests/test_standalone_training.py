@@ -1,0 +1,198 @@
+"""A standalone part trains as its model does, or says why it does not."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import modflow
+from modflow import ModflowError
+from tests.helpers import Net, large, saved_and_loaded
+from tests.test_standalone import TOKENS, between, standalone
+
+
+def assert_trains_like(part, model):
+    x = torch.randn(3, 5, 4)
+    for each in (part.train(), model.train()):
+        optimizer = torch.optim.SGD(each.parameters(), 0.1)
+        for _ in range(5):
+            optimizer.zero_grad()
+            (each(x) - 5).square().mean().backward()
+            optimizer.step()
+    state = part.state_dict()
+    assert_close(state, {key: model.state_dict()[key] for key in state})
+
+
+def with_teacher(body):
+    """A model whose `teacher` starts as a copy of `a`, so that an update changes nothing yet."""
+    model = large(body)
+    model.teacher = copy.deepcopy(model.a).requires_grad_(False)
+    return model
+
+
+UPDATES = {
+    "data.clamp_": lambda own, other: other.data.clamp_(-0.5, 0.5),
+    "data.mul_": lambda own, other: own.data.mul_(0.9).add_(other.data, alpha=0.1),
+    "data.copy_": lambda own, other: own.data.copy_(other.data),
+    "an item of data": lambda own, other: own.data.__setitem__(0, other.data[0]),
+    "detach": lambda own, other: own.detach().lerp_(other.detach(), 0.1),
+    "data =": lambda own, other: setattr(own, "data", 0.9 * own.data + 0.1 * other.data),
+    "both": lambda own, other: (
+        setattr(own, "data", own.data + 0) or own.data.lerp_(other.data, 0.1)
+    ),
+}
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize("update", UPDATES.values(), ids=UPDATES)
+def test_an_update_of_a_weight_through_an_alias(update, gradients):
+    def body(m, x):
+        if gradients:
+            update(m.teacher.weight, m.a.weight)
+        else:
+            with torch.no_grad():
+                update(m.teacher.weight, m.a.weight)
+        return m.c(m.a(x) + m.teacher(x))
+
+    model = with_teacher(body)
+    assert_trains_like(saved_and_loaded(standalone(model, mode="train")), model)
+
+
+def test_set_on_a_weight_is_refused():
+    def body(m, x):
+        m.teacher.weight.set_(m.a.weight.detach().clone())
+        return m.c(m.a(x) + m.teacher(x))
+
+    with pytest.raises(ModflowError, match=r"gives teacher\.weight other memory"):
+        standalone(with_teacher(body))
+
+
+class KeepsFeatures(nn.Linear):
+    def forward(self, x):
+        self.features = super().forward(x)
+        return self.features.relu()
+
+
+def reads_the_teachers_features(m, y):
+    with torch.no_grad():
+        m.teacher(y)
+    return y + m.teacher.features
+
+
+def passes_through_no_grad(m, y):
+    with torch.no_grad():
+        return m.same(y)
+
+
+@pytest.mark.parametrize(
+    ("op", "message"),
+    [
+        (reads_the_teachers_features, r"reach teacher\.bias in the part and not in the model"),
+        (passes_through_no_grad, r"reach a\.bias in the model and not in the part"),
+    ],
+)
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_gradients_that_detaching_cannot_mimic(op, message, mode):
+    model = between(op, teacher=KeepsFeatures(4, 4), same=nn.Identity())
+    with pytest.raises(ModflowError, match=message):
+        standalone(model, mode=mode)
+
+
+class FreezesItsStem(Net):
+    def train(self, mode=True):
+        super().train(mode)
+        if mode:
+            self.a.requires_grad_(False)
+        return self
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_a_stem_that_train_freezes_stays_frozen(mode):
+    model = FreezesItsStem(lambda m, x: m.c(m.a(x)))
+    part = standalone(model, mode=mode)
+    assert model.a.weight.requires_grad
+    assert_trains_like(part, model)
+
+
+class SetsARate(Net):
+    def train(self, mode=True):
+        self.noise.p = 0.5 if mode else 0.0
+        return super().train(mode)
+
+
+def test_a_setting_that_train_changes_is_found_behind_a_closed_gate():
+    members = {"noise": nn.Dropout(), "gate": nn.Parameter(torch.zeros(()))}
+    part = standalone(SetsARate(lambda m, x: m.c(x + m.gate * m.noise(x)), **members))
+    with pytest.raises(AssertionError, match=r"own train\(\) sets noise\.p"):
+        part.train()(torch.randn(TOKENS))
+
+
+def test_an_update_after_the_last_output_in_train_mode_gives_a_warning():
+    def body(m, x):
+        y = m.c(m.a(x) + m.teacher(x))
+        if m.training:
+            m.teacher.weight.lerp_(m.a.weight.detach(), 0.1)
+        return y
+
+    with pytest.warns(UserWarning, match=r"updates teacher\.weight after this part's last output"):
+        standalone(with_teacher(body))
+
+
+def test_parameters_that_share_their_memory_stay_tied():
+    model = between(lambda m, y: y)
+    model.b.weight = nn.Parameter(model.a.weight.detach().T)
+    assert_trains_like(saved_and_loaded(standalone(model)), model)
+
+
+class HasExtraState(Net):
+    def get_extra_state(self):
+        return 1
+
+    def set_extra_state(self, state):
+        pass
+
+
+def test_code_that_runs_on_loading_a_checkpoint_gives_a_warning():
+    hooked = between(lambda m, y: y)
+    hooked.register_load_state_dict_post_hook(lambda module, keys: None)
+    for model in (hooked, HasExtraState(lambda m, x: m.c(x))):
+        with pytest.warns(UserWarning, match="runs when a checkpoint is loaded"):
+            modflow.trace(model, TOKENS).extract("c", standalone=True)
+
+
+def test_a_buffer_that_is_assigned_anew_is_named():
+    def centred(m, y):
+        m.centre = 0.9 * m.centre + 0.1 * y.detach().mean()
+        return y - m.centre
+
+    with pytest.raises(ModflowError, match="replaces the buffer centre"):
+        standalone(between(centred, centre=nn.Buffer(torch.zeros(()))))
+
+
+def test_flatten_parameters_asserts_no_dtype():
+    def recurrent(m, y):
+        m.lstm.flatten_parameters()
+        return m.lstm(y)[0]
+
+    model, x = between(recurrent, lstm=nn.LSTM(4, 4)), torch.randn(3, 5, 4).double()
+    assert_close(standalone(model).double()(x), model.double()(x))
+
+
+def test_a_branch_that_was_not_taken_can_be_exported():
+    model, x = between(lambda m, y: y[:, :16] if y.size(1) > 16 else y), torch.randn(3, 9, 4)
+    sizes = [dict.fromkeys((0, 1), torch.export.Dim.AUTO)]
+    exported = torch.export.export(standalone(model), (torch.randn(2, 5, 4),), dynamic_shapes=sizes)
+    assert_close(exported.module()(x), model(x))
+
+
+def test_the_name_of_a_module_whose_weight_is_used_before_its_call():
+    model, x = large(lambda m, x: m.c(m.b(F.linear(x, m.b.weight.T)))), torch.randn(TOKENS)
+    traced = modflow.trace(model, TOKENS)
+    with pytest.warns(UserWarning, match="its first call, name 'b:2'"):
+        assert_close(traced.extract("b")(x), x @ model.b.weight)
+    assert_close(traced.extract("b:2", standalone=True)(x), model.b(x @ model.b.weight))
+    with pytest.raises(ModflowError, match="its first call, name 'b:2'"):
+        modflow.trace(large(lambda m, x: m.c(m.b(m.a(x - m.b.bias)))), TOKENS).extract("b")
