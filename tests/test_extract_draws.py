@@ -1,5 +1,6 @@
 """A tail does not silently draw again the random numbers that its head has drawn."""
 
+import queue
 import random
 
 import numpy as np
@@ -188,3 +189,29 @@ def test_a_tail_trains_if_each_side_has_its_own_random_numbers():
     assert_close(actual, seeded(model.train(), x))
     head, tail = halves(model)  # A warning would fail the test.
     assert not torch.equal(tail(head(x), x=x), tail.train()(head(x), x=x))
+
+
+def test_zeros_do_not_hide_a_draw():
+    model, x = on_both_sides(DRAWS["a layer"]), torch.randn(TOKENS)
+    nn.init.zeros_(model.c.weight)
+    with pytest.raises(AssertionError, match=BYPASS):
+        standalone(model, "c", "b").train()(x, x)
+    tail = halves(model)[1].train()
+    with pytest.warns(UserWarning, match=WARNING):
+        tail(x, x=torch.zeros(TOKENS))
+    assert tail.c.weight is model.c.weight and not model.c.weight.any()
+
+
+def test_the_search_is_not_repeated_in_each_epoch():
+    model, calls = large(lambda m, x: random.random() + 1 and m.c(m.b(x))), queue.Queue()
+    model.c.register_forward_hook(lambda *_: calls.put(1))
+    tail, x = halves(model)[1], torch.randn(TOKENS)
+    for _ in range(2):
+        before = calls.qsize()
+        tail.train()(x), tail.eval()(x)
+    assert calls.qsize() == before + 2
+
+
+def test_the_first_call_of_a_tail_may_be_under_a_transform():
+    model = large(lambda m, x: m.c(m.b(x)))
+    assert_close(torch.func.jacrev(halves(model, (4,))[1])(torch.randn(4)), model.c.weight)

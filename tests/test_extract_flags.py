@@ -82,11 +82,12 @@ def test_a_part_follows_the_merging_of_an_adapter():
 class Caching(nn.Linear):
     def __init__(self):
         super().__init__(4, 4)
-        self.is_ready = False
+        self.is_ready, self.table = False, 0
 
     def forward(self, x):
         if not self.is_ready:
             self.table, self.is_ready = torch.ones(4), True
+        self.weight.data.clamp_(-1, 1)
         return super().forward(x) + self.table
 
 
@@ -95,3 +96,25 @@ def test_a_flag_that_describes_no_weight_stays_the_parts_own():
     result = modflow.trace(model, SIZE).extract("c")(x)
     assert not model.k.is_ready
     assert_close(result, model(x))
+
+
+class InitialisedFromData(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.is_ready, self.mean = False, 0
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, x):
+        if not self.is_ready and not torch.is_grad_enabled():
+            self.scale.mul_(2)
+            self.mean, self.is_ready = x.mean(0), True
+        return super().forward(x - self.mean) * self.scale
+
+
+def test_a_later_change_is_handed_back_with_the_attributes_that_go_with_it():
+    model, x = large(lambda m, x: m.c(m.k(x)), k=InitialisedFromData()), torch.randn(SIZE)
+    twin, part = copy.deepcopy(model), modflow.trace(model, SIZE).extract("c")
+    assert_close(part(x), twin(x))
+    with torch.no_grad():
+        for each in (part, part, model):
+            assert_close(each(x), twin(x))

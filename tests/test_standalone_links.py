@@ -13,7 +13,7 @@ from modflow import ModflowError
 from tests.helpers import Net, saved_and_loaded
 from tests.test_standalone import between, standalone
 
-pytestmark = pytest.mark.filterwarnings("ignore:The model is referred to by")
+pytestmark = pytest.mark.filterwarnings("ignore:Modules or weights that this part does not hold")
 MODEL = WEIGHT = VIEWS = None  # Tests set these, as a notebook has its model in a global.
 
 
@@ -55,7 +55,7 @@ def call_child(m, y):
     return m.child(y)
 
 
-def assert_trains_like(part, model, x):
+def assert_same_gradients(part, model, x):
     for training in (False, True):
         results = [each.train(training)(x) for each in (part, model)]
         assert_close(*results)
@@ -85,7 +85,7 @@ def test_a_submodule_that_refers_to_its_parent(body):
     model, count = linked(call_child, body), live_models()
     part = saved_and_loaded(standalone(model))
     assert live_models() == count
-    assert_trains_like(part, model, torch.randn(3, 9, 4))
+    assert_same_gradients(part, model, torch.randn(3, 9, 4))
 
 
 LINKS = {
@@ -103,20 +103,20 @@ def test_each_kind_of_link_from_deep_in_a_submodule(make, use):
     model = linked(lambda m, y: m.block(y))
     model.block = nn.Sequential(nn.Linear(4, 4), Child(lambda s, y: use(s.link[0], y))).eval()
     model.block[1].link = [make(model)]
-    assert_trains_like(standalone(model), model, torch.randn(3, 9, 4))
+    assert_same_gradients(standalone(model), model, torch.randn(3, 9, 4))
 
 
 def test_a_link_to_an_unused_block_of_the_same_list():
     blocks = nn.ModuleList([Child(lambda s, y: s.twin[0](y)), nn.Linear(4, 4)])
     blocks[0].twin = [blocks[1]]
     model = between(lambda m, y: m.blocks[0](y), blocks=blocks)
-    assert_trains_like(standalone(model), model, torch.randn(3, 9, 4))
+    assert_same_gradients(standalone(model), model, torch.randn(3, 9, 4))
 
 
 def test_a_link_to_a_layer_that_the_part_holds_follows_every_branch():
     model = linked(lambda m, y: m.free(y), lambda s, y: s.first[0](y) if y.size(1) > 100 else y)
     model.free.first = [model.a]
-    assert_trains_like(standalone(model), model, torch.randn(2, 200, 4))
+    assert_same_gradients(standalone(model), model, torch.randn(2, 200, 4))
 
 
 def test_a_tail_holds_the_weight_that_it_borrows_from_before_the_cut():
@@ -130,12 +130,12 @@ def test_a_tail_holds_the_weight_that_it_borrows_from_before_the_cut():
 def test_a_hook_that_uses_the_parents_weight():
     model = linked(lambda m, y: m.other(y))
     model.other.register_forward_hook(lambda module, args, y: y * model.shift)
-    assert_trains_like(standalone(model), model, torch.randn(3, 9, 4))
+    assert_same_gradients(standalone(model), model, torch.randn(3, 9, 4))
 
 
 def test_the_warning_names_the_link_and_a_checkpoint_reaches_the_borrowed_weight():
     model, x = linked(call_child, CHILDREN["a sibling"]), torch.randn(3, 9, 4)
-    with pytest.warns(UserWarning, match="referred to by child.parent, so .* ops of child"):
+    with pytest.warns(UserWarning, match="referred to by child.parent.* ops of child"):
         part = standalone(model)
     nn.init.normal_(model.other.weight)
     part.load_state_dict(model.state_dict(), strict=False)
@@ -145,7 +145,7 @@ def test_the_warning_names_the_link_and_a_checkpoint_reaches_the_borrowed_weight
 def test_a_refusal_names_the_link():
     model = linked(lambda m, y: m.other(y))
     model.other.register_full_backward_hook(lambda *_: model.gain and None)
-    with pytest.raises(ModflowError, match="because a hook on other refers to the rest"):
+    with pytest.raises(ModflowError, match="because a hook on other refers to modules"):
         standalone(model)
 
 
@@ -176,7 +176,7 @@ ON_ANOTHER_BRANCH = {
 def test_a_branch_that_may_use_the_parent_is_asserted(op):
     model = linked(op, lambda s, y: shifted_if_long(y, s.parent[0]))
     part = standalone(model)
-    assert_trains_like(part, model, torch.randn(3, 9, 4))
+    assert_same_gradients(part, model, torch.randn(3, 9, 4))
     with pytest.raises(AssertionError, match="depends on a size"):
         part(torch.randn(2, 200, 4))
 

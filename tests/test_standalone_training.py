@@ -117,16 +117,16 @@ def test_a_stem_that_train_freezes_stays_frozen(mode):
     assert_trains_like(part, model)
 
 
-class SetsARate(Net):
+class ChangesASetting(Net):
     def train(self, mode=True):
-        self.noise.p = 0.5 if mode else 0.0
+        self.noise.inplace = None if mode else False
         return super().train(mode)
 
 
 def test_a_setting_that_train_changes_is_found_behind_a_closed_gate():
     members = {"noise": nn.Dropout(), "gate": nn.Parameter(torch.zeros(()))}
-    part = standalone(SetsARate(lambda m, x: m.c(x + m.gate * m.noise(x)), **members))
-    with pytest.raises(AssertionError, match=r"own train\(\) sets noise\.p"):
+    part = standalone(ChangesASetting(lambda m, x: m.c(x + m.gate * m.noise(x)), **members))
+    with pytest.raises(AssertionError, match=r"own train\(\) sets noise\.inplace"):
         part.train()(torch.randn(TOKENS))
 
 
@@ -144,6 +144,7 @@ def test_an_update_after_the_last_output_in_train_mode_gives_a_warning():
 def test_parameters_that_share_their_memory_stay_tied():
     model = between(lambda m, y: y)
     model.b.weight = nn.Parameter(model.a.weight.detach().T)
+    model.c.bias = nn.Parameter(model.a.weight.detach()[:, 1])
     assert_trains_like(saved_and_loaded(standalone(model)), model)
 
 

@@ -15,12 +15,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from modflow.editing import models
 from modflow.editing.parts import trials
 from modflow.editing.parts.extraction import Extraction
 from modflow.editing.parts.run import Call, Run
 from modflow.editing.reach import Reach
+from modflow.tracing import torch_compat
 from modflow.tracing.modules import random_state
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.recording.call_site import warn
@@ -35,6 +38,26 @@ def varies_with_seed(run: Callable[[int], trials.Outcome]) -> bool:
     return not all(trials.are_same(first, each) for each in finished)
 
 
+def not_zero(tensor: Tensor) -> Tensor:
+    """Return a ramp for a float tensor of zeros, and any other tensor as it is.
+
+    Zeros hide a draw for the time being, as in a warm-up call or a classifier that is not trained.
+    """
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    has_values = is_plain and not (tensor.is_meta or tensor.is_nested)
+    if not has_values or not tensor.is_floating_point() or tensor.itemsize < 2 or tensor.any():
+        return tensor
+    ramp = torch.linspace(0.01, 0.1, tensor.numel()).to(tensor).view(tensor.shape)
+    return nn.Parameter(ramp) if type(tensor) is nn.Parameter else ramp
+
+
+def replace_zero_parameters(model: nn.Module) -> None:
+    """Apply `not_zero` to a model's parameters. Call this in a dry run, which puts them back."""
+    for table, name, each in list(models.slots(model)):
+        if type(each) is nn.Parameter:
+            table[name] = not_zero(each)
+
+
 def generators_of(model: nn.Module) -> list[Any]:
     """Return the random generators that a model holds or names, apart from the global ones."""
     held = filter(random_state.rewinder, Reach(model).found.values())
@@ -46,31 +69,34 @@ class DrawWatch:
 
     def __init__(self, extraction: Extraction, run: Run) -> None:
         self._extraction, self._has_drawn = extraction, False
-        self._key = "draws again", tuple(each.training for each in walk(extraction.model))
-        self._is_first = self._key not in extraction.verdicts and trials.are_possible()
+        self._key = tuple(each.training for each in walk(extraction.model))
+        can_search = trials.are_possible() and not torch_compat.is_any_transform_active()
+        self._is_first = self._key not in extraction.redraws and can_search
         if self._is_first:
             self._generators = generators_of(extraction.model)
-            run.at_cut = partial(self._compare_with, random_state.all_positions(self._generators))
+            run.at_cut = partial(self._compare_with, random_state.all_states(self._generators))
 
     def warn_if_repeated(self, call: Call) -> None:
-        """Call this when the run has finished."""
-        verdicts = self._extraction.verdicts
+        """After the run, repeat it with other seeds if it has drawn before the cut."""
+        verdicts = self._extraction.redraws
         if self._is_first:
             verdicts[self._key] = self._has_drawn and varies_with_seed(partial(self._trial, call))
         if verdicts.get(self._key):
             warn(
                 "This tail's result depends on random numbers that the model draws before the cut "
                 f"at {', '.join(call.given)}. If the head uses them too, the two halves draw "
-                "different ones, and do not add up to the model. Cut before the draw or after its "
-                "last use, or run the tail in a mode in which nothing is drawn."
+                "different ones, and their result is not the model's. Cut before the draw or after "
+                "its last use, or run the tail in a mode in which nothing is drawn."
             )
 
     def _compare_with(self, at_start: list[Any]) -> None:
-        self._has_drawn = random_state.all_positions(self._generators) != at_start
+        self._has_drawn = random_state.all_states(self._generators) != at_start
 
     def _trial(self, call: Call, seed: int) -> trials.Outcome:
         def prepare(run: Run) -> None:
+            replace_zero_parameters(self._extraction.model)
             random_state.seed_all(seed, self._generators)
             run.at_cut = partial(random_state.seed_all, 0, self._generators)
 
+        call = Call(*models.map_tensors(tuple(call), not_zero))
         return trials.trial(self._extraction, call, prepare=prepare, stores=self._generators)

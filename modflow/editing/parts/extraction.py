@@ -31,7 +31,16 @@ from modflow.saved import Fields, Saved
 from modflow.tracing.inputs.example import signature, unwrap
 from modflow.tracing.nested import tensors_in
 
-_UNSAVED = ("originals", "outside", "buffers", "flags", "cache", "verdicts", "model_name")
+_UNSAVED = (
+    "originals",
+    "outside",
+    "buffers",
+    "flags",
+    "cache",
+    "verdicts",
+    "redraws",
+    "model_name",
+)
 
 
 @dataclass(eq=False, repr=False)
@@ -62,6 +71,7 @@ class Extraction(Saved):
     flags: FlagLinks = field(default_factory=FlagLinks)
     cache: ResultCache = field(default_factory=ResultCache)
     verdicts: dict[Hashable, bool] = field(default_factory=dict)  # See `trials.py`.
+    redraws: dict[tuple[bool, ...], bool] = field(default_factory=dict)  # See `draws.py`.
 
     @cached_property
     def model_name(self) -> str:

@@ -6,13 +6,16 @@
 
 A part shares `weight` with the model, but has its own `merged`. Left alone, each of the two would
 merge once. So the part takes the model's flag before each call, and hands back one that it changes.
+That is done only for a flag that decides whether weights are written: `link_flags` runs the model
+with each value of the flag to find out.
 """
 
 from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -37,54 +40,58 @@ from modflow.tracing.modules.snapshot import Snapshot
 from modflow.tracing.recording.call_site import warn
 from modflow.tracing.start import repeat
 from modflow.tracing.torch_compat import storage_of
-from modflow.undo import UndoLog
+from modflow.undo import UndoLog, undoing
 
 
 @dataclass(eq=False)
-class _Link:
-    """The flags of one module, and the parameters inside it to which the model's code writes."""
+class _Flag:
+    """One bool of one module, and the parameters and buffers in that module which it describes."""
 
-    path: str
+    path: str  # of the module
+    name: str
     original: weakref.ref[nn.Module]
     copied: nn.Module
-    names: list[str]  # of the flags
     weights: list[str]  # their paths within the module
-    is_set_by_train: bool  # The module's `train` sets the flags, and not only its `forward`.
-    stable: set[Any] = field(default_factory=set)  # the results of `state` that a call has kept
-
-    def flags(self, module: nn.Module) -> dict[str, Any]:
-        return {name: getattr(module, name, None) for name in self.names}
-
-    def state(self) -> Any:
-        return self.copied.training, *self.flags(self.copied).values()
+    companions: set[str]  # the attributes that the same code may assign, which go with the flag
+    is_set_by_train: bool  # and not by `forward`
+    quiet: set[Any] = field(default_factory=set)  # the conditions in which a call has not set it
 
     def tensors(self, module: nn.Module) -> list[Tensor]:
-        held = dict(nn.Module.named_parameters(module, remove_duplicate=False))
+        held = _weights_of(module)
         return [held[path] for path in self.weights if path in held]
+
+    def differs(self, original: nn.Module) -> bool:
+        return bool(getattr(original, self.name, None) != getattr(self.copied, self.name, None))
+
+    def pass_on(self, source: nn.Module, target: nn.Module) -> None:
+        vars(target).update({k: x for k, x in vars(source).items() if k in self.companions})
 
 
 @dataclass(eq=False)
 class FlagLinks:
-    """The links of one part. A copied or saved part shares no weights, and has none."""
+    """The flags that one part shares. A copied or saved part shares no weights, and has none."""
 
-    links: list[_Link] = field(default_factory=list)
+    flags: list[_Flag] = field(default_factory=list)
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        """Take the model's flags before a call, and keep the call from spoiling the model."""
+        """Take the model's flags before a call, and give it those that the call changes."""
         finishers = []
-        for link in self.links:
-            if (original := link.original()) is None:
+        for flag in self.flags:
+            if (original := flag.original()) is None:
                 continue
-            own, theirs = link.tensors(link.copied), link.tensors(original)
+            own, theirs = flag.tensors(flag.copied), flag.tensors(original)
             if set(map(id, own)).isdisjoint(map(id, theirs)):
                 continue  # The part has converted these weights, or needs none of them.
-            vars(link.copied).update(link.flags(original))
-            _warn_if_modes_differ(link, original)
-            if link.state() not in link.stable and not intercept.is_tracing():
-                is_partial = Absent in map(type, own)
-                saved = [(x, x.detach().clone()) for x in theirs] if is_partial else []
-                finishers.append(partial(_finish, link, original, link.state(), saved))
+            if flag.differs(original):
+                flag.pass_on(original, flag.copied)
+            _warn_if_modes_differ(flag, original)
+            if intercept.is_tracing():  # A trace changes nothing.
+                continue
+            if Absent in map(type, own):
+                finishers.append(_prepare_undo(flag, original, theirs))
+            else:
+                finishers.append(partial(_hand_back, flag, original))
         try:
             yield
         finally:
@@ -93,59 +100,78 @@ class FlagLinks:
             raise ModflowError(refusal)
 
 
-def _warn_if_modes_differ(link: _Link, original: nn.Module) -> None:
-    is_training = link.copied.training and torch.is_grad_enabled()
-    if link.is_set_by_train and is_training and not original.training:
+def _warn_if_modes_differ(flag: _Flag, original: nn.Module) -> None:
+    is_training = flag.copied.training and torch.is_grad_enabled()
+    if flag.is_set_by_train and is_training and not original.training:
         warn(
-            f"The train() method of {link.path or 'the model'} changes weights in place, as when "
+            f"The train() method of {flag.path or 'the model'} changes weights in place, as when "
             "an adapter is unmerged. A part does not do that to the weights that it shares, so "
             "some may get no gradient. Call train() on the model too."
         )
 
 
-def _finish(
-    link: _Link, original: nn.Module, before: Any, saved: list[tuple[Tensor, Tensor]]
-) -> str | None:
-    """Hand changed flags to the model. If only some weights have changed, undo that and say so."""
-    if link.state() == before:
-        link.stable.add(before)
-    elif not saved:
-        vars(original).update(link.flags(link.copied))
-    else:
+def _hand_back(flag: _Flag, original: nn.Module) -> None:
+    if flag.differs(original):
+        flag.pass_on(flag.copied, original)
+
+
+def _prepare_undo(
+    flag: _Flag, original: nn.Module, weights: list[Tensor]
+) -> Callable[[], str | None]:
+    """Save the weights of a flag, of which the part holds only some, and return what to run later.
+
+    If the call has changed the flag, that function restores them and returns an error message.
+    Saving takes time, so it is left out in conditions in which an earlier call changed nothing.
+    """
+    conditions = flag.copied.training, torch.is_grad_enabled(), getattr(original, flag.name, None)
+    saved = [] if conditions in flag.quiet else [(x, x.detach().clone()) for x in weights]
+
+    def finish() -> str | None:
+        if not flag.differs(original):
+            flag.quiet.add(conditions)
+            return None
         for weight, values in saved:
             weight.data.copy_(values)
-        vars(link.copied).update(link.flags(original))
+        outcome = "The change was undone" if saved else "Reload the model's weights"
         return (
-            f"In this mode, {link.path or 'the model'} changes its weights in place, and notes "
-            f"that in {' and '.join(link.names)}. This part holds only some of those weights, so "
-            "the change was undone. Call the model once in this mode, and then the part."
+            f"In this call, {flag.path or 'the model'} changes its weights in place and notes that "
+            f"in {flag.name}, but this part holds only some of those weights. {outcome}. Call the "
+            "model once in this mode, and then the part."
         )
-    return None
+
+    return finish
 
 
 def link_flags(traced: Outcome, copied: nn.Module) -> FlagLinks:
-    """Link each bool that a module's `train` or `forward` assigns, if it also writes to weights."""
-    model, links = run_facts(traced.graph).model, []
+    """Find the bools that a module's `train` or `forward` assigns, and that decide its writes."""
+    model, found = run_facts(traced.graph).model, []
     copies = dict(nn.Module.named_modules(copied))
     for method, find_writes in (("train", _written_by_train), ("forward", _written_by_forward)):
-        flagged = {
-            path: (module, names)
-            for path, module in nn.Module.named_modules(model)
-            if (names := _flags_set_by(module, method))
-        }
-        written = sparing_stores(model, partial(find_writes, traced)) if flagged else set()
-        for path, (module, names) in flagged.items():
-            named = nn.Module.named_parameters(module)
-            if weights := [name for name, each in named if storage_of(each) in written]:
-                original = weakref.ref(module)
-                links.append(_Link(path, original, copies[path], names, weights, method == "train"))
-    return FlagLinks(links)
+        holders = defaultdict(list)  # by the name of a bool
+        for path, module in nn.Module.named_modules(model):
+            assigned = _assigned_by(module, method)
+            for name in (x for x in assigned if type(vars(module).get(x)) is bool):
+                holders[name].append((path, module, assigned))
+        for name, places in holders.items():
+            search = partial(find_writes, traced, name, [module for _, module, _ in places])
+            decided = sparing_stores(model, search)
+            for path, module, assigned in places:
+                if weights := [
+                    k for k, x in _weights_of(module).items() if storage_of(x) in decided
+                ]:
+                    modules = weakref.ref(module), copies[path]
+                    found.append(_Flag(path, name, *modules, weights, assigned, method == "train"))
+    return FlagLinks(found)
 
 
-def _flags_set_by(module: nn.Module, method: str) -> list[str]:
-    """Return the bools of a module that a method may assign, itself or through other methods."""
-    flags = {name for name, each in vars(module).items() if type(each) is bool} - {"training"}
-    classes = [vars(cls) for cls in type(module).__mro__ if not is_library(cls)] if flags else []
+def _weights_of(module: nn.Module) -> dict[str, Tensor]:
+    tables = (nn.Module.named_parameters, nn.Module.named_buffers)
+    return {path: x for named in tables for path, x in named(module, remove_duplicate=False)}
+
+
+def _assigned_by(module: nn.Module, method: str) -> set[str]:
+    """Return the attributes that a module's method may assign, itself or through other methods."""
+    classes = [vars(cls) for cls in type(module).__mro__ if not is_library(cls)]
     pending, met, assigned = [method], {method, "__init__"}, set[str]()
     while pending:
         name = pending.pop()
@@ -154,21 +180,38 @@ def _flags_set_by(module: nn.Module, method: str) -> list[str]:
                 assigned |= names_used(code, "STORE_ATTR")
                 pending += set(code.co_names) - met
                 met.update(code.co_names)
-    return sorted(flags & assigned)
+    return assigned - {"training"}
 
 
-def _written_by_train(traced: Outcome) -> set[Any]:
-    """Return the storages to which switching the mode back and forth writes."""
+def _written_by_train(traced: Outcome, name: str, modules: list[nn.Module]) -> set[Any]:
+    """Return the storages to which `train()` writes for only one value of these modules' flag."""
     model = run_facts(traced.graph).model
 
-    def switch(log: UndoLog) -> set[Any]:
-        set_mode = partial(prepare.set_mode, list(walk(model)), snapshot=Snapshot(log))
-        return set_mode("train") | set_mode("eval")
+    def written(value: bool, log: UndoLog) -> set[Any]:
+        _set_flags(name, modules, value, log)
+        return prepare.set_mode(list(walk(model)), "train", Snapshot(log))
 
-    return dry_run(model, switch)
+    return dry_run(model, partial(written, False)) ^ dry_run(model, partial(written, True))
 
 
-def _written_by_forward(traced: Outcome) -> set[Any]:
-    """Return the storages to which the model's next call writes, in either mode."""
-    runs = (run_facts(repeat(traced, mode=mode).graph) for mode in ("train", "eval"))
-    return {storage_of(each.value) for run in runs for each in written_by(run.nodes)}
+def _written_by_forward(traced: Outcome, name: str, modules: list[nn.Module]) -> set[Any]:
+    """Return the same for a call of the model, in either mode."""
+
+    def trace(mode: str, value: bool, log: UndoLog) -> Outcome:
+        _set_flags(name, modules, value, log)
+        return repeat(traced, mode=mode)
+
+    decided = set[Any]()
+    for mode in ("train", "eval"):
+        outcomes = [undoing(partial(trace, mode, value)) for value in (False, True)]
+        # A run that fails for only one value would lack all later writes.
+        if len({bool(each.error) for each in outcomes}) == 1:
+            first, second = (written_by(run_facts(each.graph).nodes) for each in outcomes)
+            decided |= {storage_of(x.value) for x in first} ^ {storage_of(x.value) for x in second}
+    return decided
+
+
+def _set_flags(name: str, modules: list[nn.Module], value: bool, log: UndoLog) -> None:
+    for state in map(vars, modules):
+        log.add(partial(state.__setitem__, name, state[name]))
+        state[name] = value

@@ -108,8 +108,9 @@ class Places:
         `F.linear(x, self.fc.weight)`.
         """
         node = self._last_node_of_step.get(step)
-        calls = self._record.calls[: len(self._run.calls)]  # The others are such uses.
-        if call := next((x for x in calls if self._record.modules[x.module].path == name), None):
+        calls = self._record.calls[: len(self._run.calls)]  # Any later ones only use weights.
+        path = name.removesuffix(":1")
+        if call := next((x for x in calls if self._record.modules[x.module].path == path), None):
             problem = (
                 f"{name!r} stands for a use of that module's weights before it is called. For the "
                 f"result of its first call, name {call.id!r}."

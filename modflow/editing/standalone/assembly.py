@@ -10,6 +10,7 @@ each buffer is read through an `nn.Identity`.
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -117,14 +118,23 @@ _RESERVED = frozenset({*dir(fx.GraphModule), *vars(nn.Module()), "meta"})
 
 def _tie_like(original: nn.Module, copied: nn.Module) -> None:
     """Let the copies share memory where parameters do, as after `nn.Parameter(weight.T)`."""
-    first: dict[Any, Tensor] = {}
-    for old, new in zip(*map(nn.Module.parameters, (original, copied)), strict=True):
-        storage = torch_compat.storage_of(old)
-        # The strides of a copy differ if the original leaves gaps in its memory.
-        if storage is not None and type(old) is nn.Parameter and old.stride() == new.stride():
-            base = first.setdefault((storage, old.storage_offset(), old.numel(), old.dtype), new)
-            if base is not new:
-                new.data = base.data.as_strided(old.shape, old.stride())
+    pairs = zip(*map(nn.Module.parameters, (original, copied)), strict=True)
+    bases = defaultdict[Any, list[tuple[Tensor, Tensor]]](list)
+    for old, new in sorted(pairs, key=lambda pair: -pair[0].numel()):
+        if type(old) is not nn.Parameter or (storage := torch_compat.storage_of(old)) is None:
+            continue
+        extent = 1 + sum((n - 1) * step for n, step in zip(old.shape, old.stride(), strict=True))
+        for base, own in bases[storage, old.dtype]:
+            if (
+                0
+                <= (start := old.storage_offset() - base.storage_offset())
+                <= base.numel() - extent
+            ):
+                new.data = own.data.as_strided(old.shape, old.stride(), start)
+                break
+        else:
+            if extent == old.numel() and old.stride() == new.stride():  # It leaves no gaps.
+                bases[storage, old.dtype].append((old, new))
 
 
 def _unsaved_buffers(module: nn.Module) -> set[str]:

@@ -47,7 +47,7 @@ from modflow.tracing.torch_compat import storage_of
 from modflow.wording import some
 
 _MAX_CUTS_TRIED = 4  # on each side of a refused one
-_REFERS = "refers to the rest of the model"
+_REFERS = "refers to modules or weights that the part does not hold"
 _KEPT_WARNING = (
     "extract has run the model with symbolic sizes, and its code has kept one where modflow cannot "
     "put a plain number. Clear the caches that the model uses."
@@ -119,6 +119,7 @@ class _Builder:
         asserts_dtypes: bool = False,
     ) -> None:
         self._links, self._asserts_dtypes = links, asserts_dtypes
+        self._twins: dict[fx.Node, fx.Node] = {}  # `Assembly.twins` of the latest module
         self._request, run, example = request, request.run, request.traced.example
         copier = ModelCopier(share_weights=True)
         model = self._model = copier.copy(run.model)
@@ -183,7 +184,7 @@ class _Builder:
             return _Builder(self._request, self._links, asserts_dtypes=True).build()
         reason = reason or self._difference_in_other_mode(module)
         reason = reason or self._lost_setting(module)
-        if not reason:
+        if not reason:  # A mode of None is the traced one.
             self._compare_gradients(module, "train")
         elif self._is_training:
             self._compare_gradients(module, None)
@@ -217,12 +218,12 @@ class _Builder:
             raise
 
     @property
-    def _trainable_inputs(self) -> list[Arguments]:
+    def _inputs_for_training(self) -> list[Arguments]:
         """The traced arguments, and a larger batch, since a batch norm may need two samples."""
         return [self._arguments, *(way[0] for way in self._resized_inputs[:1])]
 
     def _compare_gradients(self, module: fx.GraphModule, mode: str | None) -> None:
-        for arguments in self._trainable_inputs:
+        for arguments in self._inputs_for_training:
             if self._reference.compare_gradients(module, arguments, mode):
                 return
 
@@ -243,7 +244,7 @@ class _Builder:
         """Return the nodes at which a tail draws again what its head has drawn."""
         shared = {self._twins[x]: x for x in draws.before_the_cut(graph) if x in self._twins}
         has_steps = any(node.op.startswith("call") for node in shared)
-        for arguments in self._trainable_inputs if has_steps else ():
+        for arguments in self._inputs_for_training if has_steps else ():
             if expected := self._reference.run(None, arguments):
                 args = self._reference.arguments_for(module, expected)
                 found = draws.repeated_draws(module, shared, args, training=training)
@@ -291,9 +292,8 @@ class _Builder:
             module,
             *(modes.read_in_mode(self._model, x, modes.training_flags) for x in ("train", "eval")),
         )
-        trainable = modes.read_in_mode(
-            self._model, "train", modes.trainable_flags
-        )  # Its `train` may freeze a stem.
+        # The model's own `train` may freeze a stem.
+        trainable = modes.read_in_mode(self._model, "train", modes.trainable_flags)
         for path, parameter in module.named_parameters():
             parameter.requires_grad_(trainable.get(path, parameter.requires_grad))
         return module
@@ -304,7 +304,7 @@ class _Builder:
 
     def _difference_in_other_mode(self, module: fx.GraphModule) -> str | None:
         """Return how the part differs from the model in the mode that was not traced, or None."""
-        candidates = self._trainable_inputs
+        candidates = self._inputs_for_training
         compare, read_early = self._reference.compare_two_calls, self._subject.plan.read_early
         try:
             if any(compare(module, each, self._other_mode, read_early) for each in candidates):

@@ -43,9 +43,10 @@ def warn_of_differences(request: parts.Request, built: Built, outside: OutsideSt
         )
     if built.links:
         warn(
-            f"The model is referred to by {some(sorted(set(built.links.values())))}, so the part "
-            f"has the ops of {some(sorted(built.links))} in its graph, without their classes and "
-            "hooks. To keep those modules whole, remove that reference and extract again."
+            f"Modules or weights that this part does not hold are referred to by "
+            f"{some(sorted(set(built.links.values())))}. So as not to hide copies of those, the "
+            f"part has the ops of {some(sorted(built.links))} in its graph, without their classes "
+            "and hooks. To keep these modules whole, remove that reference and extract again."
         )
     loading = (x for x in built.opened if torch_compat.has_own_loading(model.get_submodule(x)))
     if names := [path or type(model).__name__ for path in loading]:

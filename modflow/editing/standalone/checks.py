@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from modflow.editing import models
 from modflow.editing.dry_runs import dry_run
 from modflow.editing.parts.extraction import Extraction
-from modflow.editing.standalone.gradients import reached_parameters, with_bare_autograd
+from modflow.editing.standalone.gradients import reached_parameters, run_for_autograd_graph
 from modflow.editing.standalone.graph import ASSERTION_ADVICE, Unfollowable, placeholder_name
 from modflow.editing.standalone.recording import ON_VALUES
 from modflow.editing.standalone.samples import Arguments, with_other_values
@@ -138,14 +138,14 @@ class Reference:
     def compare_gradients(
         self, module: fx.GraphModule, arguments: Arguments, mode: str | None
     ) -> bool:
-        """Raise unless gradients reach the model's parameters. Returns whether both could run."""
+        """Raise if other parameters get gradients than in the model. Returns whether both ran."""
         if (expected := self.run(mode, arguments)) is None:
             return False
         model = self.extraction.model
 
         def in_model(log: UndoLog) -> tuple[set[str], set[str]]:
             self._prepare(mode, log)
-            results = with_bare_autograd(partial(self._call_model, arguments))
+            results = run_for_autograd_graph(partial(self._call_model, arguments))
             outputs, inputs = ([results[x] for x in names] for names in (self.outputs, self.inputs))
             return reached_parameters(model, outputs), reached_parameters(model, inputs)
 
@@ -154,7 +154,7 @@ class Reference:
                 module.train(mode == "train")
             args = _cloned(self.arguments_for(module, expected))
             with _SameRandomNumbers():
-                result = with_bare_autograd(partial(type(module).forward, module, *args))
+                result = run_for_autograd_graph(partial(type(module).forward, module, *args))
             return reached_parameters(module, result)
 
         try:

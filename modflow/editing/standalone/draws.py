@@ -14,7 +14,12 @@ from torch import Tensor, fx
 
 from modflow.editing import models
 from modflow.editing.dry_runs import dry_run
-from modflow.editing.parts.draws import generators_of, varies_with_seed
+from modflow.editing.parts.draws import (
+    generators_of,
+    not_zero,
+    replace_zero_parameters,
+    varies_with_seed,
+)
 from modflow.editing.parts.trials import Outcome
 from modflow.editing.standalone.graph import PartGraph, origin_of, passed_on, prerequisites
 from modflow.tracing import nested
@@ -38,12 +43,13 @@ def repeated_draws(
     Args:
         training: The mode in which to run the tail. None leaves it as it is.
     """
-    interpreter = _Seeding(tail, shared)
+    interpreter, args = _Seeding(tail, shared), models.map_tensors(args, not_zero)
 
     def run(seed: int) -> Outcome:
         def attempt(log: UndoLog) -> Outcome:
             if training is not None:
                 tail.train(training)
+            replace_zero_parameters(tail)
             interpreter.seed = seed
             try:
                 return nested.tensors_in(interpreter.run(*models.map_tensors(args, Tensor.clone)))
@@ -69,8 +75,8 @@ class _Seeding(fx.Interpreter):
         random_state.seed_all(self.seed if n in self._shared else 0, self.generators)
         if n not in self._shared:
             return super().run_node(n)
-        before, result = random_state.all_positions(self.generators), super().run_node(n)
-        if random_state.all_positions(self.generators) != before:
+        before, result = random_state.all_states(self.generators), super().run_node(n)
+        if random_state.all_states(self.generators) != before:
             self.drawing.add(n)
         return result
 

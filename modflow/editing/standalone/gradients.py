@@ -18,7 +18,7 @@ from modflow.tracing.dependencies import upstream
 T = TypeVar("T")
 
 
-def with_bare_autograd(run: Callable[[], T]) -> T:
+def run_for_autograd_graph(run: Callable[[], T]) -> T:
     """Return `run()` with gradients on. The activations are not saved, to spare their memory."""
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_drop, _drop):
         return run()

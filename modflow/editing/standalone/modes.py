@@ -28,6 +28,7 @@ from modflow.editing.standalone.graph import (
 from modflow.tracing.modules import prepare
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.snapshot import Snapshot
+from modflow.tracing.nested import LITERALS
 from modflow.undo import UndoLog
 
 T = TypeVar("T")
@@ -132,12 +133,13 @@ def keep_frozen(part: nn.Module, in_train: ModesByPath, in_eval: ModesByPath) ->
 
 
 def settings_of(model: nn.Module) -> dict[str, Any]:
-    """Return the numbers, flags and strings in the attributes of all modules, by path."""
+    """Return the attributes of all modules that are literals or tuples of those, by path."""
     return {
         f"{path}.{name}": value
         for path, module in nn.Module.named_modules(model)
         for name, value in vars(module).items()
-        if type(value) in (bool, int, float, str) and name != "training"
+        if name != "training"
+        and LITERALS.issuperset(map(type, value if type(value) is tuple else (value,)))
     }
 
 

@@ -52,7 +52,7 @@ class Known:
     model: nn.Module
     paths: dict[int, str]  # of the modules, parameters and buffers, by id
     objects: Mapping[int, Any]  # all else that the model or its arguments lead to, by id
-    generators: list[Any]  # NumPy's and Python's among those
+    generators: list[Any]  # the random generators among those
     leading_to_model: set[int]  # the ids in `paths`, and of the objects that lead to those
     users_modules: set[int]  # the ids of the modules of which those in `model` are copies
     storages: dict[Any, str]  # the paths of the parameters and buffers, by storage

@@ -60,7 +60,7 @@ class Tampering:
             if self._storages.get(id(each), storage) != storage:
                 path = self._recording.known.paths.get(id(each), "a weight")
                 self._recording.problem(
-                    f"follows code that gives {path} other memory", is_kept=True
+                    f"follows code that gives {path} other memory, as set_ does", is_kept=True
                 )
 
     def check_seed(self) -> None:

@@ -74,7 +74,7 @@ def positions(generators: Iterable[Any]) -> list[Any]:
     return states + [pickle.dumps(each) for each in generators if type(each) in _OUTSIDE_TORCH]
 
 
-def all_positions(generators: Sequence[Any]) -> list[Any]:
+def all_states(generators: Sequence[Any]) -> list[Any]:
     """Return `positions`, and the states of torch's generators too."""
     states = [torch.get_rng_state()]
     states += (each.get_state() for each in generators if isinstance(each, torch.Generator))
