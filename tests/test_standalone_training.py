@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import modflow
 from modflow import ModflowError
@@ -197,3 +198,105 @@ def test_the_name_of_a_module_whose_weight_is_used_before_its_call():
     assert_close(traced.extract("b:2", standalone=True)(x), model.b(x @ model.b.weight))
     with pytest.raises(ModflowError, match="its first call, name 'b:2'"):
         modflow.trace(large(lambda m, x: m.c(m.b(m.a(x - m.b.bias)))), TOKENS).extract("b")
+
+
+class Quantizer(nn.Module):
+    """Updates its codebook from two moving averages, after the lookup."""
+
+    def __init__(self):
+        super().__init__()
+        self.codes = nn.Embedding(6, 4).requires_grad_(False)
+        self.counts, self.sums = nn.Buffer(torch.ones(6)), nn.Buffer(self.codes.weight.clone())
+
+    def forward(self, z):
+        indices = torch.cdist(z, self.codes.weight).argmin(-1)
+        nearest, chosen = self.codes(indices), F.one_hot(indices, 6).flatten(0, 1).float()
+        if self.training:
+            self.counts.data.lerp_(chosen.sum(0), 0.1)
+            self.sums.data.lerp_(chosen.T @ z.detach().flatten(0, 1), 0.1)
+            self.codes.weight.data.copy_(self.sums / self.counts[:, None])
+        return z + (nearest - z).detach()
+
+
+class Averaging(nn.Module):
+    """Keeps a mean that only eval mode reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc, self.mean = nn.Linear(4, 4), nn.Buffer(torch.zeros(4))
+
+    def forward(self, x):
+        y = self.fc(x)
+        if self.training:
+            self.mean.lerp_(y.detach().mean((0, 1)), 0.1)
+        return y if self.training else y - self.mean
+
+
+@pytest.mark.parametrize("is_standalone", [False, True])
+@pytest.mark.parametrize("cut", [None, "b"])
+@pytest.mark.parametrize("kind", [Quantizer, Averaging])
+def test_state_that_the_outputs_do_not_read_is_updated(kind, cut, is_standalone):
+    model = between(lambda m, y: m.k(y), k=kind())
+    twin = copy.deepcopy(model)
+    part = modflow.trace(model, TOKENS, mode="train").extract("c", cut, standalone=is_standalone)
+    for training in (True, True, True, False):
+        x = torch.randn(TOKENS)
+        actual = part.train(training)(twin.b(twin.a(x)) if cut else x)
+        assert_close(actual, twin.train(training)(x))
+
+
+def test_an_update_that_needs_a_skipped_layer_gives_a_warning():
+    def body(m, x):
+        y = m.a(x) - m.mean
+        m.mean.copy_(m.b(x).detach().mean())
+        return m.c(y)
+
+    traced = modflow.trace(large(body, mean=nn.Buffer(torch.zeros(()))), TOKENS)
+    with pytest.warns(UserWarning, match="updates mean after .* or in code that it skips"):
+        assert "b.weight" not in traced.extract("c").state_dict()
+
+
+def test_a_default_part_lists_the_layers_that_were_dropped_in_the_trace():
+    def body(m, x):
+        for layer in m.layers:
+            x = x if m.training and torch.rand(()) < 0.5 else layer(x)
+        return m.c(x)
+
+    model = large(body, layers=nn.ModuleList(nn.Linear(4, 4) for _ in range(20)))
+    assert len(modflow.trace(model, TOKENS, mode="train").extract("c").layers.state_dict()) == 40
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_a_batch_norm_that_the_model_calls_for_a_second_view(mode):
+    def body(m, x):
+        first, second = m.norm(x), m.norm(x.flip(0) + 1)
+        return m.c(first), second
+
+    model, x = large(body, norm=nn.BatchNorm1d(4)), torch.randn(5, 4)
+    with pytest.warns(UserWarning, match=r"updates .*norm\.running_mean"):
+        part = standalone(model, size=(3, 4), mode=mode)
+    assert_close(part.train()(x), model.train()(x)[0])
+
+
+def test_an_input_whose_values_cannot_be_reordered():
+    def body(m, x):
+        assert (x[..., 0] < x[..., -1]).all()
+        return m.c(x)
+
+    model, x = large(body), torch.randn(TOKENS).sort().values
+    assert_close(modflow.trace(model, input_data=x).extract("c", standalone=True)(x), model(x))
+
+
+def test_a_part_for_train_mode_takes_the_branch_with_gradients():
+    model = between(lambda m, y: y.relu() if torch.is_grad_enabled() else y)
+    assert_trains_like(standalone(model, mode="train"), model)
+
+
+def test_a_cut_that_train_mode_runs_in_a_reentrant_checkpoint():
+    def body(m, x):
+        return m.c(checkpoint(m.b, m.a(x), use_reentrant=True) if m.training else m.b(m.a(x)))
+
+    model, y = large(body), torch.randn(TOKENS)
+    assert_close((tail := standalone(model, "c", "b"))(y), model.c(y))
+    with pytest.raises(AssertionError, match="inside a reentrant checkpoint"):
+        tail.train()(y)

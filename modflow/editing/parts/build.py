@@ -90,7 +90,7 @@ def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | Non
     request = resolve(traced, record, outputs, inputs)
     part = unlinked_part(request)
     extraction, run = part._extraction, request.run
-    warn_of_missed_updates(missed_updates(run, request.needs, request.ends))
+    warn_of_missed_updates(missed_updates(run, request.needs, request.ends, request.starts))
     extraction.buffers = sharing.BufferLinks(run.model, [extraction.model])
     extraction.flags = link_flags(request.traced, extraction.model)
     return part

@@ -27,7 +27,7 @@ from torch import Tensor, nn
 
 from modflow.editing.dry_runs import dry_run
 from modflow.editing.parts.absent import Absent
-from modflow.editing.parts.weights import written_by
+from modflow.editing.parts.needs import written_by
 from modflow.editing.reach import names_used
 from modflow.editing.sparing import sparing_stores
 from modflow.editing.stores import is_library

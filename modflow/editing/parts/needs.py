@@ -8,19 +8,30 @@ the model's Python code, so it also needs every tensor on which that code branch
         y = self.b(y)
 
 no value flows from `gate` to `b`, but a part that ends at `b` needs `gate` to get there.
+
+The calls that it runs must also go on updating their state, such as a running mean that only the
+next call reads.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import fx
 
 from modflow.editing.parts.places import Place
-from modflow.tracing.dependencies import controls_a_branch, enclosing, sources
-from modflow.tracing.facts import Facts, InputFacts, ModuleCall, RunFacts, facts_of
+from modflow.tracing.dependencies import controls_a_branch, enclosing, sources, upstream
+from modflow.tracing.facts import (
+    Facts,
+    InputFacts,
+    ModuleCall,
+    OpFacts,
+    RunFacts,
+    StateFacts,
+    facts_of,
+)
 from modflow.tracing.inputs.guesses import is_named_as_mask
 
 
@@ -54,6 +65,29 @@ class Needs:
             for read in due:
                 self.python_reads.append((read.node, read.call))
                 self._add_with_sources((read.node,), read_at=read.position)
+        start = max((place.end for place in inputs), default=0)
+        self._add_updates(run.nodes[start : max(place.end for place in outputs)])
+
+    def _add_updates(self, nodes: Sequence[fx.Node]) -> None:
+        """Add the writes to weights and buffers that the needed calls can make on their own.
+
+        `nodes` are those between the inputs and the last output. A write is left out if it would
+        need a further call or input, and `weights.py` warns if the part reads its target.
+        """
+        between = set(nodes)
+
+        def is_run(node: fx.Node) -> bool:
+            return (
+                node in between and node.op != "placeholder" and facts_of(node).call in self.calls
+            )
+
+        def is_at_hand(node: fx.Node) -> bool:
+            return node in self.nodes or node in self._given or node.op == "get_attr"
+
+        for node in (x for x in filter(_writes, nodes) if is_run(x) and any(written_by([x]))):
+            more = upstream([node], lambda each: () if is_at_hand(each) else sources(each))
+            if all(is_run(each) or is_at_hand(each) for each in more):
+                self._add_with_sources((node,), read_at=self._positions[node])
 
     def _add_with_sources(self, nodes: Iterable[fx.Node], read_at: int) -> None:
         """Mark these nodes as needed, and all from which they are computed.
@@ -102,3 +136,31 @@ def is_data_input(facts: Facts) -> bool:
     if not isinstance(facts, InputFacts):
         return False
     return facts.results[0].dtype is not torch.bool and not is_named_as_mask(facts.name)
+
+
+def _writes(node: fx.Node) -> bool:
+    return isinstance(facts := facts_of(node), OpFacts) and bool(facts.signature.written)
+
+
+def written_by(nodes: Iterable[fx.Node], *, with_statistics: bool = False) -> Iterator[StateFacts]:
+    """Yield the parameters and buffers that these nodes write to, directly or through a view.
+
+    Args:
+        with_statistics: Whether side effects count, such as those on a batch norm's running mean.
+    """
+    for writer in (each for each in map(facts_of, nodes) if isinstance(each, OpFacts)):
+        signature = writer.signature
+        for at in (*signature.written, *(signature.updated if with_statistics else ())):
+            facts = facts_of(writer.operands[at])
+            while base := _viewed_by(facts):
+                facts = facts_of(base)
+            if isinstance(facts, StateFacts):
+                yield facts
+
+
+def _viewed_by(facts: Facts) -> fx.Node | None:
+    """Return the node whose memory a node's result shares, or None if it has its own."""
+    if isinstance(facts, OpFacts) and facts.operands:
+        memory = facts.signature.op.memory
+        return facts.operands[0] if memory.is_view or memory.in_place else None
+    return facts.origin[0] if facts.origin else None

@@ -15,20 +15,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 from torch import Tensor, fx
 
 from modflow.editing import copying
 from modflow.editing.parts.listing import Listed
-from modflow.editing.parts.needs import Needs, is_data_input
+from modflow.editing.parts.needs import Needs, is_data_input, written_by
 from modflow.editing.parts.places import Place
 from modflow.tracing import torch_compat
 from modflow.tracing.dependencies import upstream
 from modflow.tracing.facts import (
     AttributeFacts,
-    Facts,
     OpFacts,
     RunFacts,
     StateFacts,
@@ -63,6 +61,9 @@ class WeightChoice:
         self._called_sites = {call.site for call in run.calls}
         self._branching_sites = {
             call.site for node, call in needs.python_reads if _depends_on_data_or_weights(node)
+        }
+        self._random_sites = {  # as with LayerDrop
+            call.site for node, call in needs.python_reads if any(map(_draws, upstream([node])))
         }
         # A weight that needed code overwrites is needed too, although its old values are not.
         needed = (*map(facts_of, needs.nodes), *written_by(needs.nodes))
@@ -110,8 +111,11 @@ class WeightChoice:
         """Tell whether the part shows the tensor that a module holds under this name."""
         if self._is_listed_whole(site) or (site, name) in self._needed_slots:
             return True
-        # An expert that the router did not choose in the trace must still be trained.
-        return self._is_spare(around, tensor) and around.nearest_called in self._branching_sites
+        # An expert that the router did not choose in the trace must still be trained, and so must
+        # a layer that was dropped.
+        parent = around.nearest_called
+        is_optional = parent in self._branching_sites or parent in self._random_sites
+        return self._is_spare(around, tensor) and is_optional
 
     def _is_kept(self, around: _Surroundings, tensor: Tensor) -> bool:
         """Tell whether another branch may need a tensor that is not listed."""
@@ -124,38 +128,37 @@ class WeightChoice:
         return around.nearest_called in self._needed_sites and id(tensor) not in self._used
 
 
-def missed_updates(run: RunFacts, needs: Needs, outputs: Sequence[Place]) -> list[str]:
-    """Return the tensors that a part reads, and that the model updates after its last output."""
-    read, end = _attribute_ids(needs.nodes), max(place.end for place in outputs)
-    missed = (each.holder for each in written_by(run.nodes[end:]) if id(each.value) in read)
+def missed_updates(
+    run: RunFacts,
+    needs: Needs,
+    outputs: Sequence[Place],
+    inputs: Sequence[Place],
+    *,
+    is_standalone: bool = False,
+) -> list[str]:
+    """Return the tensors that a part reads, and that the model updates where the part does not.
+
+    A default part makes every call of a batch norm that it needs, up to its last output. A
+    standalone part makes only the needed calls.
+    """
+    start, end = (max((place.end for place in each), default=0) for each in (inputs, outputs))
+    skipped = (node for node in run.nodes[start:end] if node not in needs.nodes)
+    written = (
+        *written_by(skipped, with_statistics=is_standalone),
+        *written_by(run.nodes[end:], with_statistics=True),
+    )
+    read = _attribute_ids(needs.nodes)
+    missed = (each.holder for each in written if id(each.value) in read)
     return list(dict.fromkeys(str(site.join(name)) for site, name in filter(None, missed)))
 
 
 def warn_of_missed_updates(paths: list[str]) -> None:
     if paths:
         warn(
-            f"The model updates {some(paths)} after this part's last output, so calls of the part "
-            "will not make that update. To have it made, add '<output>' to the outputs."
+            f"The model updates {some(paths)} after this part's last output or in code that it "
+            "skips, so calls of the part will not make that update. To have it made, add "
+            "'<output>' to the outputs."
         )
-
-
-def written_by(nodes: Iterable[fx.Node]) -> Iterator[StateFacts]:
-    """Yield the parameters and buffers that these nodes write to, directly or through a view."""
-    for writer in map(facts_of, nodes):
-        for at in writer.signature.written if isinstance(writer, OpFacts) else ():
-            facts = facts_of(cast(OpFacts, writer).operands[at])
-            while base := _viewed_by(facts):
-                facts = facts_of(base)
-            if isinstance(facts, StateFacts):
-                yield facts
-
-
-def _viewed_by(facts: Facts) -> fx.Node | None:
-    """Return the node whose memory a node's result shares, or None if it has its own."""
-    if isinstance(facts, OpFacts) and facts.operands:
-        memory = facts.signature.op.memory
-        return facts.operands[0] if memory.is_view or memory.in_place else None
-    return facts.origin[0] if facts.origin else None
 
 
 def _attribute_ids(nodes: Iterable[fx.Node]) -> set[int]:
@@ -169,3 +172,7 @@ def _depends_on_data_or_weights(node: fx.Node) -> bool:
         is_data_input(facts) or type(facts) is WeightFacts
         for facts in map(facts_of, upstream([node]))
     )
+
+
+def _draws(node: fx.Node) -> bool:
+    return isinstance(facts := facts_of(node), OpFacts) and facts.signature.draws

@@ -11,6 +11,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from modflow.editing import models
@@ -22,7 +23,13 @@ from modflow.editing.standalone import draws, modes, tails
 from modflow.editing.standalone.assembly import Assembly
 from modflow.editing.standalone.cautions import Built, warn_of_differences
 from modflow.editing.standalone.checks import Expected, Reference
-from modflow.editing.standalone.following import Subject, Take, follow_circumstances, settled_takes
+from modflow.editing.standalone.following import (
+    DOES_NOT_RUN,
+    Subject,
+    Take,
+    follow_circumstances,
+    settled_takes,
+)
 from modflow.editing.standalone.graph import PartGraph, Unfollowable, placeholder_name
 from modflow.editing.standalone.kept_numbers import plain_afterwards
 from modflow.editing.standalone.links import linked_modules
@@ -154,8 +161,13 @@ class _Builder:
         head = parts.unlinked_part(parts.resolve(request.traced, request.record, names, None))
         opened = sorted(subject.known.paths[key] for key in subject.plan.opened)
         gradients, weights = subject.needs_gradients, subject.known.storages
+        needs = request.needs
+        sites = {x.site for x in needs.calls} & {
+            x.site for x in request.run.calls if x not in needs.calls
+        }
+        skipped = tuple(f"{site.path}." for site in sites)
         return Reference(
-            head, head._extraction, opened, inputs, subject.outputs, gradients, weights
+            head, head._extraction, opened, inputs, subject.outputs, gradients, weights, skipped
         )
 
     def build(self) -> Built:
@@ -164,6 +176,12 @@ class _Builder:
         graph, reason = self._graph_of(own), None
         if links := linked_modules(graph, self._subject.known):
             return self._build_with({**self._links, **links})
+        asks_for_no_grad = not self._subject.needs_gradients and any(
+            node.target is torch.is_grad_enabled for node in graph.needed()
+        )
+        if asks_for_no_grad and self._is_training:  # Such a part could not be trained.
+            with suppress(Unfollowable):
+                return self._build_with_gradients()
         try:
             modes.merge_modes(graph, self._graph_of(other), is_training=self._is_training)
         except Unfollowable as error:
@@ -216,6 +234,12 @@ class _Builder:
                 causes = some(sorted(set(links.values())))
                 error.args = (f"{error}. That code is in the graph because {causes} {_REFERS}",)
             raise
+
+    def _build_with_gradients(self) -> Built:
+        traced = self._request.traced
+        traced = replace(traced, options=replace(traced.options, gradients=True))
+        request = replace(self._request, traced=traced)
+        return _Builder(request, self._links, asserts_dtypes=self._asserts_dtypes).build()
 
     @property
     def _inputs_for_training(self) -> list[Arguments]:
@@ -277,6 +301,8 @@ class _Builder:
                 if any(f"{each}.".startswith(f"{name}.") for each in names)
             }
             traced = {placeholder_name(name): x for name, x in self._arguments.items()}
+            if lost := [x.name for x in self._request.starts if x.name not in graph.cuts]:
+                raise Unfollowable(f"{lost[0]!r} {DOES_NOT_RUN}")
             graph.cuts = {place.name: graph.cuts[place.name] for place in self._request.starts}
             tails.start_at_cut(
                 graph, self._model, traced, used, asserts_dtypes=self._asserts_dtypes

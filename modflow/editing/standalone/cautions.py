@@ -54,9 +54,15 @@ def warn_of_differences(request: parts.Request, built: Built, outside: OutsideSt
             f"The part lacks the code that {some(names)} runs when a checkpoint is loaded. Load "
             "checkpoints into the model, and extract afterwards."
         )
-    missed = missed_updates(request.run, request.needs, request.ends)
+    missed = _missed_by(request)
     warn_of_missed_updates(
         missed or outside.restoring(lambda: _missed_in(built.other_mode, request))
+    )
+
+
+def _missed_by(request: parts.Request) -> list[str]:
+    return missed_updates(
+        request.run, request.needs, request.ends, request.starts, is_standalone=True
     )
 
 
@@ -67,5 +73,5 @@ def _missed_in(mode: str | None, request: parts.Request) -> list[str]:
         outputs, inputs = ([x.name for x in each] for each in (request.ends, request.starts))
         with suppress(ModflowError):  # The outputs may not run in that mode.
             other = parts.resolve(traced, lower(traced.graph), outputs, inputs or None)
-            return missed_updates(other.run, other.needs, other.ends)
+            return _missed_by(other)
     return []

@@ -68,6 +68,8 @@ class Reference:
     Attributes:
         opened: The paths of the modules whose code is in the standalone part's graph.
         weights: The paths of the original model's parameters and buffers, by storage.
+        also_skipped: The paths, each with a final dot, of the modules with a call that the
+            standalone part leaves out. Their buffers may differ, of which `cautions.py` warns.
         to_the_end: A reference that also runs the code after the last output.
     """
 
@@ -78,6 +80,7 @@ class Reference:
     outputs: list[str]
     gradients: bool  # whether the trace had them on
     weights: Mapping[Any, str]
+    also_skipped: tuple[str, ...]
     to_the_end: Reference | None = None
 
     def run(self, mode: str | None, *calls: Arguments) -> Expected | None:
@@ -192,7 +195,9 @@ class Reference:
                     raise Unfollowable(watch.complaint)
                 differs |= not _are_close(actual, [results[name] for name in self.outputs])
             for path, buffer in _buffers(module).items():
-                if not self.inputs and not _are_close(buffer, expected.buffers.get(path, buffer)):
+                if self.inputs or path.startswith(self.also_skipped):
+                    continue
+                if not _are_close(buffer, expected.buffers.get(path, buffer)):
                     raise Unfollowable(f"the code in {self._scopes()} replaces the buffer {path}")
             if differs:
                 raise Unfollowable(
@@ -223,7 +228,9 @@ class Reference:
         """
         calls = [arguments, with_other_values(arguments)]
         if (expected := self.run(mode, *calls)) is None:
-            return False
+            calls = [arguments, arguments]  # Other values may be invalid, as a box's corners are.
+            if (expected := self.run(mode, *calls)) is None:
+                return False
         for path in _changed_numbers(*expected.numbers):
             if read_early.get(path) is False:
                 raise Unfollowable(f"the model changes its attribute {path} in every call")

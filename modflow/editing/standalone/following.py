@@ -50,6 +50,7 @@ from modflow.tracing.modules.snapshot import Snapshot
 from modflow.tracing.recording import call_site
 from modflow.undo import UndoLog
 
+DOES_NOT_RUN = "does not run, or only inside a reentrant checkpoint or an autograd.Function"
 _MAX_RECORDINGS = 12  # for one plan to settle
 _DTYPES = (
     torch.half,
@@ -114,7 +115,7 @@ def record(
         try:
             recorder.record(arguments, len(example.args), example.method, log)
             if missing := [name for name in subject.outputs if name not in recorder.outputs]:
-                raise Unfollowable(f"{missing[0]!r} does not run")
+                raise Unfollowable(f"{missing[0]!r} {DOES_NOT_RUN}")
         except Exception as error:
             return replace(take, error=error)
         outputs = {name: recorder.outputs[name] for name in subject.outputs}

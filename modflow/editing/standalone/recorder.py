@@ -177,7 +177,8 @@ class Recorder(TorchFunctionMode):
         if id(module) in plan.opened:
             return self._run_opened(module, number, partial(function, *args, **kwargs))
         recording.held[path] = module
-        self._tampering.check_storages(module)
+        with recording.paused():
+            self._tampering.check_storages(module)
         is_swapped, self._in_a_module = self._tampering.has_other_parameters(module), True
         try:
             node, result = self._call_whole("call_module", path, function, args, kwargs)
