@@ -24,6 +24,7 @@ which the part does not hold is opened as well; `links.py` says why.
 number of dimensions. The files, in the order of use:
 
     build.py        the entry point, and the error that names cuts nearby
+    builder.py      takes one part through the steps below
     plan.py         which modules to open, and which helper functions to keep whole
     recorder.py     runs the model, and intercepts what the opened code calls
     recording.py    finds the node of each value in that run
