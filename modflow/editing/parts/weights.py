@@ -13,7 +13,7 @@ to `b` lists the weights of `b`, keeps those of `aux`, and leaves out those of `
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -24,7 +24,7 @@ from modflow.editing.parts.listing import Listed
 from modflow.editing.parts.needs import Needs, is_data_input, written_by
 from modflow.editing.parts.places import Place
 from modflow.tracing import torch_compat
-from modflow.tracing.dependencies import upstream
+from modflow.tracing.dependencies import enclosing, upstream
 from modflow.tracing.facts import (
     AttributeFacts,
     OpFacts,
@@ -133,20 +133,25 @@ def missed_updates(
     needs: Needs,
     outputs: Sequence[Place],
     inputs: Sequence[Place],
-    *,
-    is_standalone: bool = False,
+    opened: Container[str | None] | None = None,
 ) -> list[str]:
     """Return the tensors that a part reads, and that the model updates where the part does not.
 
-    A default part makes every call of a batch norm that it needs, up to its last output. A
-    standalone part makes only the needed calls.
+    Args:
+        opened: For a standalone part, the paths of the modules whose code is in its graph. It makes
+            every update in that code and in the calls that it keeps, and none in the other calls.
     """
     start, end = (max((place.end for place in each), default=0) for each in (inputs, outputs))
-    skipped = (node for node in run.nodes[start:end] if node not in needs.nodes)
-    written = (
-        *written_by(skipped, with_statistics=is_standalone),
-        *written_by(run.nodes[end:], with_statistics=True),
-    )
+
+    def is_skipped(node: fx.Node) -> bool:
+        if opened is None or not isinstance(facts_of(node), OpFacts):
+            return node not in needs.nodes
+        whole = [x for x in enclosing(facts_of(node).call) if x.site.path not in opened]
+        return bool(whole) and whole[-1] not in needs.calls
+
+    # A default part makes every call of a batch norm that it needs, and so updates its statistics.
+    skipped = written_by(filter(is_skipped, run.nodes[start:end]), with_statistics=bool(opened))
+    written = (*skipped, *written_by(run.nodes[end:], with_statistics=True))
     read = _attribute_ids(needs.nodes)
     missed = (each.holder for each in written if id(each.value) in read)
     return list(dict.fromkeys(str(site.join(name)) for site, name in filter(None, missed)))

@@ -54,24 +54,21 @@ def warn_of_differences(request: parts.Request, built: Built, outside: OutsideSt
             f"The part lacks the code that {some(names)} runs when a checkpoint is loaded. Load "
             "checkpoints into the model, and extract afterwards."
         )
-    missed = _missed_by(request)
+    missed = _missed_by(request, built)
     warn_of_missed_updates(
-        missed or outside.restoring(lambda: _missed_in(built.other_mode, request))
+        missed or outside.restoring(lambda: _missed_in_other_mode(request, built))
     )
 
 
-def _missed_by(request: parts.Request) -> list[str]:
-    return missed_updates(
-        request.run, request.needs, request.ends, request.starts, is_standalone=True
-    )
+def _missed_by(request: parts.Request, built: Built) -> list[str]:
+    return missed_updates(request.run, request.needs, request.ends, request.starts, built.opened)
 
 
-def _missed_in(mode: str | None, request: parts.Request) -> list[str]:
-    """Return the weights that the model updates after the part's last output, in another mode."""
-    if mode is not None:
-        traced = repeat(request.traced, mode=mode)
+def _missed_in_other_mode(request: parts.Request, built: Built) -> list[str]:
+    if built.other_mode is not None:
+        traced = repeat(request.traced, mode=built.other_mode)
         outputs, inputs = ([x.name for x in each] for each in (request.ends, request.starts))
         with suppress(ModflowError):  # The outputs may not run in that mode.
             other = parts.resolve(traced, lower(traced.graph), outputs, inputs or None)
-            return _missed_by(other)
+            return _missed_by(other, built)
     return []
