@@ -29,7 +29,8 @@ BROKEN = "the check itself failed"
 
 
 def digest(tensor):
-    return hashlib.sha256(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()).digest()
+    flat = tensor.detach().cpu().contiguous().view(-1)
+    return hashlib.sha256(flat.view(torch.uint8).numpy()).digest()
 
 
 def fingerprint(model):

@@ -22,7 +22,7 @@ QUICK = {
 def pytest_addoption(parser):
     parser.addoption(
         "--device",
-        help="make models and tensors on this device, such as cuda, and fake no GPU that exists",
+        help="make models and tensors on this device, such as cuda, and fake no GPU",
     )
 
 
@@ -39,6 +39,18 @@ def pytest_configure(config):
         except (AssertionError, RuntimeError) as error:
             raise pytest.UsageError(f"torch cannot compute on --device {device}: {error}") from None
         torch.set_default_device(device)
+        torch.backends.cudnn.allow_tf32 = False  # The tests compare at the precision of float32.
+
+
+@pytest.fixture(autouse=True)
+def _cpu_if_marked(request):
+    device = request.config.getoption("--device")
+    is_switched = device and request.node.get_closest_marker("on_cpu")
+    if is_switched:
+        torch.set_default_device(None)
+    yield
+    if is_switched:
+        torch.set_default_device(device)
 
 
 @pytest.fixture
@@ -52,7 +64,9 @@ def gpus(request):
 
     def devices(count):
         kind = "cuda"
-        if not wants_real or torch.cuda.device_count() < count:
+        if 0 < torch.cuda.device_count() < count:
+            pytest.skip("with a GPU present, torch cannot fake another")
+        if not wants_real:
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
             try:
                 nn.Linear(1, 1, device="cuda:0")

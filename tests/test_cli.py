@@ -459,6 +459,7 @@ main(["show", "hf:some/repo/part@v2"]), main(["show", "hf:some/repo/part@v3"])
     assert "h.0.mlp.c_fc" in done.stdout and "no such revision" in done.stderr, done.stderr
 
 
+@pytest.mark.on_cpu
 def test_a_library_model_is_traced_without_initialising_its_weights(run, monkeypatch):
     torchvision = pytest.importorskip("torchvision")
     generator_moved, builder = [], torchvision.models.convnext_tiny  # It uses `trunc_normal_`.
@@ -526,6 +527,7 @@ def _written_to_a_buffer(layer):
         _failing,
     ],
 )
+@pytest.mark.on_cpu
 def test_values_that_skipped_fills_would_change_are_those_of_a_normal_build(read):
     torch.manual_seed(0)
     expected = read(nn.Linear(4, 4))

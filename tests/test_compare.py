@@ -48,7 +48,8 @@ def test_a_right_port_has_no_divergence(style):
         *(("separate", fault, "attn.out") for fault in ("scale", "mask", "reshape", "softmax")),
         ("fused", "scrambled", "attn.out"),
         ("fused", "scale", "attn.out"),
-        ("separate", "epsilon", "norm2"),
+        # On CUDA this fault lies within the tolerance.
+        pytest.param("separate", "epsilon", "norm2", marks=pytest.mark.on_cpu),
         ("separate", "skip", "norm2"),
         ("by head", "activation", "down"),
     ],
@@ -224,7 +225,12 @@ def test_bad_arguments():
     [
         (lambda m, x: m.a(x), lambda m, x: m.a(x.T), "a"),
         (lambda m, x: m.a(x), lambda m, x: m.a(x).mean(0), "<output>"),
-        (lambda m, x: m.a(x).argmax(1), lambda m, x: m.a(x).argmin(1), "<output>"),
+        pytest.param(
+            lambda m, x: m.a(x).argmax(1),
+            lambda m, x: m.a(x).argmin(1),
+            "<output>",
+            marks=pytest.mark.on_cpu,  # On CUDA, integer outputs are not compared.
+        ),
         (lambda m, x: m.a(x), lambda m, x: m.a(F.dropout(x)), "a"),
         (lambda m, x: m.a(torch.randn_like(x)), lambda m, x: m.a(torch.rand_like(x)), "a"),
         (

@@ -67,13 +67,14 @@ def op(function):
 )
 def test_each_formula_against_torchs_counter(model, size, run):
     subject = answers.Subject(model.eval(), (torch.randn(size),), {})
-    counted, missed = answers.counted_macs(subject)
+    with torch.backends.cudnn.flags(enabled=False):  # The counter has no formula for cuDNN's RNN.
+        counted, missed = answers.counted_macs(subject)
     assert (subject.trace(run=run).graph["macs"], missed) == (counted, set())
 
 
 def test_packed_sequences_count_their_tokens():
     def body(self, x):
-        return self.lstm(rnn.pack_padded_sequence(x, torch.tensor([3, 1])))[0].data
+        return self.lstm(rnn.pack_padded_sequence(x, torch.tensor([3, 1], device="cpu")))[0].data
 
     graph = modflow.layer_graph(Net(body, "", lstm=nn.LSTM(4, 5)), (3, 2, 4))
     assert graph.graph["macs"] == 4 * (20 * 4 + 20 * 5)

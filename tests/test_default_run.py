@@ -93,7 +93,9 @@ def test_flatten_copies_a_channels_last_tensor(between, size):
     layers = {name: nn.Conv2d(4, 4, 3, padding=1) for name in "abc"}
     layers["a"].to(memory_format=torch.channels_last)
     model = large(body, "", between=between, **layers)
-    assert "b" not in modflow.layer_graph(model, size).upstream("c")
+    # CUDA's group norm gives a contiguous result.
+    is_a_view = isinstance(between, nn.GroupNorm) and model.a.weight.is_cuda
+    assert ("b" in modflow.layer_graph(model, size).upstream("c")) == is_a_view
     layers["a"].to(memory_format=torch.contiguous_format)
     assert "b" in modflow.layer_graph(model, size).upstream("c")
 
@@ -122,6 +124,7 @@ def test_a_kernel_gets_true_pointers_and_a_note(device):
     assert "values left torch (data_ptr)" in graph.graph["notes"][0]
 
 
+@pytest.mark.on_cpu
 def test_a_kernel_inside_a_layer_keeps_its_edges():
     model = large(lambda m, x: m.c(m.kernel(x)), kernel=Net(copied_through_pointers, "ab"))
     graph = modflow.layer_graph(model, SIZE, layers=lambda path, _: path in ("kernel", "c"))
@@ -236,6 +239,7 @@ def add_quietly(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         lambda m, y: add_quietly(m.b.bias, y[0]),
     ],
 )
+@pytest.mark.on_cpu
 def test_writes_that_are_not_declared(write, run):
     model = large(lambda m, x: (write(m, m.a(x)), m.b(x))[1])
     model.register_buffer("mean", -torch.ones(4))
@@ -245,6 +249,7 @@ def test_writes_that_are_not_declared(write, run):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.on_cpu
 def test_an_undeclared_write_is_an_edge():
     def body(self, x):
         y = self.a(x)
@@ -263,6 +268,7 @@ def test_interrupts_at_random_moments_leave_nothing_changed():
 # What can be tested of other devices without one.
 
 
+@pytest.mark.on_cpu
 def test_a_skipped_tensor_reports_the_device_it_was_moved_to():
     def body(self, x):
         y = self.a(x)
@@ -327,7 +333,7 @@ def test_the_random_state_of_an_accelerator_is_restored(name, monkeypatch):
 
 def test_autocast_gives_true_dtypes_or_a_note():
     model = large(lambda m, x: m.a(x))
-    with torch.autocast("cpu"):
+    with torch.autocast(torch.get_default_device().type, torch.bfloat16):
         assert modflow.layer_graph(model, SIZE).nodes["a"]["out_dtypes"] == ["bfloat16"]
         (note,) = modflow.layer_graph(model.to("meta"), SIZE).graph["notes"]
     assert "autocast does not apply" in note

@@ -5,6 +5,7 @@ import gc
 import io
 import threading
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -277,13 +278,15 @@ def test_what_was_drawn_before_the_cut_is_not_drawn_again():
         modflow.trace(large(body), SIZE).extract("<output>", inputs="a")
 
 
-def test_a_check_before_the_cut_needs_no_values():
+@pytest.mark.parametrize("has_default_device", [False, True])
+def test_a_check_before_the_cut_needs_no_values(has_default_device):
     def body(m, x):
         assert x.isfinite().all()
         return m.b(m.a(x))
 
     model, x = large(body), torch.randn(SIZE)
-    assert_close(modflow.trace(model, SIZE).extract("b", inputs="a")(model.a(x)), model(x))
+    with x.device if has_default_device else nullcontext():
+        assert_close(modflow.trace(model, SIZE).extract("b", inputs="a")(model.a(x)), model(x))
 
 
 def test_a_skipped_write_never_reaches_a_result():
@@ -358,6 +361,53 @@ def test_a_transformer_without_a_mask_needs_no_keyword():
     assert_close(traced.extract("lm_head", inputs="model.layers.0")(features), model(ids).logits)
 
 
+def test_a_wrong_guess_of_a_size_gives_no_kernel_a_bad_index():
+    """On a GPU that would end the process's use of the device."""
+
+    class Masking(Net):
+        def forward(self, x, mask):
+            try:
+                picked = mask[torch.arange(len(x), device=mask.device)]
+            except IndexError as error:
+                errors.append(str(error))
+                raise
+            return self.b(self.a(x.sum(0)) * picked.sum())
+
+    model, errors = Masking(None), []
+    traced = modflow.trace(model, input_data=(torch.randn(5, 4), torch.ones(6)))
+    with pytest.raises(ModflowError, match="No size of the model's input was found"):
+        traced.extract("b", inputs="a")(torch.randn(4), mask=torch.ones(2))
+    assert errors and all(each.startswith("indices 0 to") for each in errors)
+
+
+def test_a_part_with_a_scripted_module_takes_a_weight_for_another_branch():
+    def body(m, x):
+        y = m.a(x)
+        return m.c(m.s(x + y if len(x) > 2 else x))
+
+    model, x = large(body, s=torch.jit.script(nn.Linear(4, 4))), torch.randn(3, 4)
+    assert_close(modflow.trace(model, SIZE).extract("c")(x), model(x))
+
+
+@pytest.mark.parametrize("standalone", [False, True])
+@pytest.mark.parametrize("flattens", [False, True])
+def test_an_rnn_on_either_side_of_the_cut(flattens, standalone):
+    """On CUDA, an RNN warns unless its weights lie in one block, and asks for their addresses."""
+
+    def body(m, x):
+        if flattens:
+            m.first.flatten_parameters(), m.second.flatten_parameters()
+        return m.c(m.second(m.b(m.first(x)[0]))[0])
+
+    model, x = large(body, first=nn.LSTM(4, 4), second=nn.GRU(4, 4)), torch.randn(3, 4)
+    traced = modflow.trace(model, SIZE)
+    head, tail = (traced.extract(*at, standalone=standalone) for at in (["b"], ["c", "b"]))
+    assert_close(tail(head(x)), model(x))
+    assert not any("first" in name for name in tail.state_dict())
+    assert_close(tail.double()(head.double()(x.double())).float(), model(x))
+    assert_close(tail.float()(head.float()(x)), model(x))
+
+
 def test_recurrent_scripted_and_symbolic_models():
     parts = {"a": nn.LSTM(4, 4), "b": torch.jit.script(nn.Linear(4, 4))}
     model, x = Net(lambda m, x: m.c(m.b(m.a(x)[0])), "c", **parts).eval(), torch.randn(3, 4)
@@ -427,6 +477,7 @@ def test_a_head_can_be_exported(resnet):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.on_cpu
 def test_a_quantized_model():
     from torch.ao import quantization
 

@@ -118,3 +118,71 @@ def test_a_later_change_is_handed_back_with_the_attributes_that_go_with_it():
     with torch.no_grad():
         for each in (part, part, model):
             assert_close(each(x), twin(x))
+
+
+class NotesLate(Net):
+    def __init__(self):
+        super().__init__(None, ballast=nn.Linear(600, 600))
+        self.is_done = False
+
+    def forward(self, x):
+        if not self.is_done:
+            self.a.weight.data.mul_(0.5)
+        y = self.c(self.b(self.a(x)))
+        self.is_done = True
+        return y
+
+
+class Halving(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.is_done = False
+
+    def forward(self, x):
+        if not self.is_done:
+            self.weight.data.mul_(0.5)
+        return super().forward(x)
+
+
+class NotesForItsChild(Net):
+    def __init__(self):
+        super().__init__(None, "bc", a=nn.Sequential(Halving()), ballast=nn.Linear(600, 600))
+
+    def forward(self, x):
+        y = self.c(self.b(self.a(x)))
+        self.a[0].is_done = True
+        return y
+
+
+@pytest.mark.parametrize("cls", [NotesLate, NotesForItsChild])
+def test_a_part_that_ends_before_the_flag_is_set_leaves_the_model_alone(cls):
+    model, x = cls().eval(), torch.randn(SIZE)
+    twin, head = copy.deepcopy(model), modflow.trace(model, SIZE).extract("b")
+    for _ in range(2):
+        with pytest.raises(ModflowError, match=r"is_done, but this part does not run the line"):
+            head(x)
+        assert_close(model.state_dict(), twin.state_dict())
+    assert_close(model(x), twin(x))
+    for _ in range(2):
+        assert_close(model.c(head(x)), twin(x))
+
+
+class Averaging(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.is_averaging, self.steps = True, 0
+
+    def forward(self, x):
+        if self.is_averaging:
+            self.weight.data.mul_(0.9)
+        self.steps += 1
+        if self.steps == 3:
+            self.is_averaging = False
+        return super().forward(x)
+
+
+def test_a_flag_may_let_several_calls_write():
+    model, x = large(lambda m, x: m.c(m.k(x)), k=Averaging()), torch.randn(SIZE)
+    twin, part = copy.deepcopy(model), modflow.trace(model, SIZE).extract("c")
+    for _ in range(5):
+        assert_close(part(x), twin(x))

@@ -162,6 +162,7 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.filterwarnings("ignore:RNN module weights")  # on CUDA, after the test's deepcopy
 def test_other_spellings(name):
     first = step(lambda m, x: x[0] if isinstance(x, tuple) else x)
     a, b = (nn.Sequential(copy.deepcopy(each), first) for each in SPELLINGS[name])

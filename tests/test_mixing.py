@@ -243,6 +243,7 @@ def test_language_models():
 
 @pytest.mark.parametrize("bidirectional", [False, True])
 @pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.filterwarnings("ignore:RNN module weights")  # on CUDA, after the test's deepcopy
 def test_recurrent_layers(bidirectional, is_packed):
     def body(m, x):
         if not is_packed:
@@ -372,7 +373,7 @@ def test_what_reaches_no_output_is_not_listed():
     ("function", "op"),
     [
         (lambda m, x: x / x.max().item(), "item"),
-        (lambda m, x: torch.from_numpy(x.detach().numpy().copy()), "numpy"),
+        (lambda m, x: torch.from_numpy(x.detach().cpu().numpy().copy()).to(x.device), "numpy"),
         (lambda m, x: x if x.sum() > 0 else -x, "bool"),
         (lambda m, x: x / len(x[x > 0]), "getitem"),
         (lambda m, x: x.index_fill(0, (x[:, 0, 0] < 9).nonzero()[:, 0][:1], 0), "getitem"),

@@ -47,7 +47,7 @@ def reason_for_fixing(function):
         ("argmax", lambda y: y.argmax()),
         ("chunk", lambda y: y.chunk(3, 1)[0]),
         ("split", lambda y: y.split(4, 1)[0]),
-        ("tensor_split", lambda y: y.tensor_split(torch.tensor([2, 5]), 1)[0]),
+        ("tensor_split", lambda y: y.tensor_split(torch.tensor([2, 5], device="cpu"), 1)[0]),
         ("view", lambda y: y.view(torch.int16)),
         ("linear", lambda y: functional.linear(y, y[0])),
         ("roll", lambda y: y.roll(1)),

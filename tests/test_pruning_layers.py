@@ -118,7 +118,8 @@ def test_a_state_that_the_caller_passes_is_fixed():
 
 
 def sorted_lengths(m, x):
-    packed = rnn.pack_padded_sequence(m.a(x), torch.tensor([5, 3, 2]), batch_first=True)
+    lengths = torch.tensor([5, 3, 2], device="cpu")
+    packed = rnn.pack_padded_sequence(m.a(x), lengths, batch_first=True)
     return m.b(rnn.pad_packed_sequence(m.rnn(packed)[0], batch_first=True)[0])
 
 

@@ -159,7 +159,7 @@ SCALES = [
     lambda y, n: y * math.log(n),
     lambda y, n: y / int(n),
     lambda y, n: y * torch.tensor(2.0 / n),
-    lambda y, n: y * torch.from_numpy(np.full(1, 1.0 / n, dtype="float32")),
+    lambda y, n: y * torch.from_numpy(np.full(1, 1.0 / n, dtype="float32")).to(y.device),
     lambda y, n: F.leaky_relu(y, 1.0 / n),
 ]
 

@@ -18,7 +18,7 @@ CHAIN = "x>a a>b b>out"
 def test_shapes_and_types_may_steer_without_a_note():
     def body(self, x):
         y = self.a(x)
-        assert isinstance(y, torch.Tensor) and y.device.type == "cpu" and not y.is_meta
+        assert isinstance(y, torch.Tensor) and y.device == self.a.weight.device and not y.is_meta
         if len(y) == 2 and int(y.shape[1]) == 4 and torch.arange(3).sum() == 3:
             return torch.stack([self.b(row) / math.sqrt(len(row)) for row in y])
         return self.c(y)
@@ -57,6 +57,7 @@ def test_a_check_of_values_is_no_note():
         lambda y: torch.full(SIZE, float(y.detach().sum())),
     ],
 )
+@pytest.mark.on_cpu
 def test_values_that_leave_torch_are_noted(leave):
     graph = check(Net(lambda m, x: m.b(leave(m.a(x)))), "x>a b>out", runs=["auto"], notes=1)
     assert "edges may be missing" in graph.graph["notes"][0]

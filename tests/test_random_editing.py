@@ -111,7 +111,8 @@ def behaviour(run, dtype=torch.float32):
     """The results with and without gradients, and the input's gradient, at two sizes."""
     found = []
     for size in (SIZE, (3, 4, WIDTH)):
-        x = torch.randn(size, generator=torch.Generator().manual_seed(0)).to(dtype)
+        generator = torch.Generator(torch.get_default_device()).manual_seed(0)
+        x = torch.randn(size, generator=generator).to(dtype)
         with torch.no_grad():
             found.append(run(x))
         y = run(x.requires_grad_())

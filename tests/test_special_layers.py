@@ -45,7 +45,7 @@ def test_recurrent_layers(cls, options):
 
 def test_an_rnn_with_packed_sequences():
     def body(self, x):
-        packed = rnn.pack_padded_sequence(self.a(x), torch.tensor([3, 2]))
+        packed = rnn.pack_padded_sequence(self.a(x), torch.tensor([3, 2], device="cpu"))
         output, (hidden, _) = self.lstm(packed)
         return self.b(rnn.pad_packed_sequence(output)[0]), self.c(hidden)
 
@@ -84,6 +84,7 @@ def test_reparametrized_layers_are_plain_layers(wrap, mode):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.on_cpu
 def test_quantized_layers():
     quantization = torch.ao.quantization
     check(quantization.quantize_dynamic(chain().eval()), CHAIN, runs=["auto"])

@@ -121,7 +121,7 @@ ALL = slice(None)
         (lambda y: y.sort(axis=1)[0], [0, 2]),
         (lambda y: y.cumsum(axis=np.int32(0)), [1, 2]),
         (lambda y: torch.addmm(y[0], y[1], y[2], beta=torch.tensor(2.0)), [1, 2]),
-        (lambda y: y.type(torch.float32).to("cpu", float), [0, 1, 2]),
+        (lambda y: y.type(torch.float32).to(y.device, float), [0, 1, 2]),
         (lambda y: functional.scaled_dot_product_attention(y, y, y), [0, 1]),
         (lambda y: functional.scaled_dot_product_attention(y, y, y, is_causal=True), [0]),
         (lambda y: y[:, [torch.tensor(0), torch.tensor(2)]], [0, 2]),

@@ -79,7 +79,7 @@ HOLDERS = {  # Each puts an item into a holder, and takes it out.
 }
 STATE = {  # Each makes some state, changes it, and reads it.
     "a module": (
-        lambda: nn.BatchNorm1d(4),
+        lambda: nn.BatchNorm1d(4, device="cpu"),
         lambda norm: norm(torch.ones(2, 4, device="cpu")),
         lambda norm: (norm.num_batches_tracked.item(), norm.running_mean.tolist()),
     ),

@@ -377,7 +377,9 @@ UNREPAIRABLE = {
     "too large": lambda: torch.ones(2**15, 2**15),
     "a parameter": lambda: nn.Parameter(torch.ones(2, 2)),
     "a seeded draw": lambda: torch.manual_seed(12345) and torch.randn(4),
-    "a draw from a generator": lambda: torch.randn(4, generator=torch.Generator()),
+    "a draw from a generator": lambda: torch.randn(
+        4, generator=torch.Generator(torch.get_default_device())
+    ),
 }
 
 

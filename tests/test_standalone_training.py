@@ -62,6 +62,58 @@ def test_an_update_of_a_weight_through_an_alias(update, gradients):
     assert_trains_like(saved_and_loaded(standalone(model, mode="train")), model)
 
 
+def averages(own, other):
+    if other.abs().max() < 1e9:
+        own.lerp_(other, 0.1)
+
+
+def averages_the_data(own, other):
+    if other.abs().max() < 1e9:
+        own.data.lerp_(other.data, 0.1)
+
+
+def averages_once_they_differ(own, other):
+    if not own.equal(other):
+        for row, source in zip(own.data, other.data, strict=True):
+            row.lerp_(source, 0.1)
+    return own.sum()
+
+
+@pytest.mark.parametrize("alias", [lambda x: x.data, torch.Tensor.detach])
+@pytest.mark.parametrize("helper", ["plain", "data", "later"])
+def test_a_helper_that_updates_a_weight_through_an_alias(helper, alias):
+    def body(m, x):  # A helper stays whole only if it is called by its global name.
+        own, other = alias(m.teacher.weight), alias(m.a.weight)
+        if helper == "plain":
+            averages(own, other)
+        elif helper == "data":
+            averages_the_data(own, other)
+        else:
+            _ = averages_once_they_differ(own, other)
+        return m.c(m.a(x) + m.teacher(x))
+
+    model = with_teacher(body)
+    assert_trains_like(saved_and_loaded(standalone(model, mode="train")), model)
+
+
+class Centring(Net):
+    def __init__(self):
+        super().__init__(None, "fg", mean=nn.Buffer(torch.zeros(())))
+
+    def forward(self, x):
+        y = self.f(x) - self.mean
+        if self.training:
+            self.mean = 0.9 * self.mean + 0.1 * y.detach().mean()
+        return self.g(y)
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+def test_a_buffer_that_the_code_around_the_cut_replaces_is_refused(calls):
+    model = large(lambda m, x: [m.e(x + n) for n in range(calls)], e=Centring())
+    with pytest.raises(ModflowError, match=r"e\.mean"):
+        modflow.trace(model, (2, 4), mode="train").extract("e.g", standalone=True)
+
+
 def test_set_on_a_weight_is_refused():
     def body(m, x):
         m.teacher.weight.set_(m.a.weight.detach().clone())

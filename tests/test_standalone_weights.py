@@ -56,6 +56,7 @@ WRITES = {
     "backward": backward_pass,
     "a hook": lambda w: w.register_hook(lambda gradient: 2 * gradient),
 }
+THROUGH_MEMORY = {"numpy", "asarray", "a pointer"}
 
 
 class Writer(nn.Module):
@@ -78,7 +79,13 @@ def state_of(weight):
 
 @pytest.mark.parametrize("only_in_training", [False, True])
 @pytest.mark.parametrize("cut", [None, "a"])
-@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+@pytest.mark.parametrize(
+    "write",
+    [
+        pytest.param(write, id=name, marks=[pytest.mark.on_cpu] * (name in THROUGH_MEMORY))
+        for name, write in WRITES.items()
+    ],
+)
 def test_a_write_to_a_weight_is_undone(write, cut, only_in_training):
     writer = Writer(write, only_in_training=only_in_training)
     before = state_of(writer.weight)
@@ -88,6 +95,7 @@ def test_a_write_to_a_weight_is_undone(write, cut, only_in_training):
 
 
 @pytest.mark.parametrize("written", [0, 11])
+@pytest.mark.on_cpu
 def test_a_write_through_the_pointer_of_a_large_weight_is_undone(written, monkeypatch):
     monkeypatch.setattr(snapshot, "_RECENT_BYTES", 0)
     weights = nn.ParameterList(torch.ones(600, 600) for _ in range(12))
@@ -148,6 +156,7 @@ def test_a_write_to_a_tensor_subclass_is_undone(kind):
     assert writer.weight.tolist() == torch.ones(4, 4).tolist()
 
 
+@pytest.mark.on_cpu
 def test_pruning_gives_no_kernel_the_originals_address():
     writer = Writer(WRITES["a pointer"])
     model = nn.Sequential(nn.Linear(4, 4), writer, nn.Linear(4, 4), nn.Linear(4, 2))

@@ -188,6 +188,7 @@ def offloaded(way, model, folder):
         ("map", tied_llama),
     ],
 )
+@pytest.mark.on_cpu
 def test_an_offloaded_model_gives_the_same_graph(way, build, tmp_path):
     plain = build().eval()
     model = offloaded(way, copy.deepcopy(plain), tmp_path)

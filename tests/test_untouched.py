@@ -53,7 +53,7 @@ def meddlesome(ending=lambda: None):
         options=SimpleNamespace(step=0),
         array=np.zeros(2),
         plain=torch.zeros(2),
-        generator=torch.Generator(),
+        generator=torch.Generator(torch.get_default_device()),
         ending=ending,
     )
     model.register_buffer("counter", torch.zeros(()))
@@ -192,6 +192,7 @@ def test_two_threads_trace_while_a_third_trains():
     assert process_state() == before
 
 
+@pytest.mark.on_cpu
 def test_threads_that_trace_one_model_take_turns():
     model, x = meddlesome(), torch.randn(SIZE)
     before = state(model, x)

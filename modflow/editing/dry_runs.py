@@ -50,7 +50,7 @@ def dry_run(
         held = (*(each for _, _, each in models.slots(model)), *more_weights)
         # A default part's absent tensors have their own dispatch, and no values to save.
         weights = [x for x in held if isinstance(x, nn.Parameter) or not has_own_dispatch(x)]
-        with _IndexGuard(), WriteGuard(keep_state(model, stores, log), weights):
+        with IndexGuard(), WriteGuard(keep_state(model, stores, log), weights):
             # Leaving inference mode resets torch's dispatch state to what it was on entering. So
             # `work` gets a log of its own, which runs while the guards are still in force.
             return undoing(work)
@@ -72,7 +72,7 @@ def keep_state(model: nn.Module, stores: Sequence[Any], log: UndoLog) -> Snapsho
     return snapshot
 
 
-class _IndexGuard(TorchFunctionMode):
+class IndexGuard(TorchFunctionMode):
     """Raises before an op gets an index that is out of range, after which a GPU would be unusable.
 
     modflow tries sizes that a model may not take, such as a length past its table of positions.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -60,6 +60,16 @@ def slots(root: nn.Module) -> Iterator[tuple[Any, str, Tensor]]:
     """
     for module in walk(root):
         yield from torch_compat.own_slots(module)
+
+
+def flatten_rnns(root: nn.Module, shared: Container[Tensor] = ()) -> None:
+    """Put the weights of each RNN into one block of memory, without which cuDNN warns at each call.
+
+    An RNN with a weight among `shared` is left alone.
+    """
+    for module in walk(root):
+        if isinstance(module, nn.RNNBase) and not any(x in shared for _, _, x in slots(module)):
+            module.flatten_parameters()
 
 
 def tensor_paths(model: nn.Module) -> dict[int, str]:

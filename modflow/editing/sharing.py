@@ -29,7 +29,7 @@ from torch.nn.utils import parametrize, prune
 from torch.utils.weak import WeakIdKeyDictionary
 
 from modflow.editing.copying import refill
-from modflow.editing.models import slots
+from modflow.editing.models import flatten_rnns, slots
 from modflow.tracing import nested, torch_compat
 from modflow.tracing.modules import intercept
 from modflow.tracing.modules.layers import walk
@@ -124,6 +124,11 @@ class _UnshareAndRemoveMask:
 def unshare(roots: Sequence[nn.Module], fn: Convert, *, recurse: bool = True) -> None:
     """Replace each shared tensor that `fn` would change with a converted one."""
     swap_tensors(roots, lambda x: converted(x, fn) if x in _lent else x, recurse=recurse)
+
+
+def flatten_own_rnns(root: nn.Module) -> None:
+    """Do for a result's converted RNNs what torch's own `to` does."""
+    flatten_rnns(root, shared=_lent)
 
 
 def converted(tensor: Tensor, fn: Convert) -> Tensor:

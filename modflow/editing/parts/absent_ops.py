@@ -133,6 +133,8 @@ class AbsentExecutor:
             sources = self.sources_of_all([tensors[at] for at in used])
             if op.values.asserts:
                 return None
+            if _is_asked_for_flattening(op):
+                return 0
             if op.is_value_read:
                 return self._answer_value_read(op, func, args, kwargs, sources)
             if sources:
@@ -225,7 +227,8 @@ class _OutsideARun(AbsentExecutor):
 
     def apply(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = nested.tensors_in((args, kwargs), objects=False)
-        is_allowed = torch_compat.is_in_backward() or ops.lookup(func).is_metadata
+        op = ops.lookup(func)
+        is_allowed = torch_compat.is_in_backward() or op.is_metadata or _is_asked_for_flattening(op)
         with suppress(ValuesNeeded):
             if is_allowed or not self.sources_of_all(tensors):
                 return super().apply(func, args, kwargs)
@@ -270,6 +273,14 @@ def answer_key(line: str, op: ops.Op) -> str:
 def verdict_key(key: str) -> Hashable:
     """Return the key among a part's verdicts that tells whether a value read is a mere check."""
     return "is a check", key
+
+
+def _is_asked_for_flattening(op: ops.Op) -> bool:
+    """Tell whether an RNN on CUDA asks for a weight's address, in `flatten_parameters`.
+
+    That method leaves the weights alone if two of them have the same address.
+    """
+    return op.kind is ops.Kind.POINTER and call_site.is_in_an_rnn()
 
 
 def _is_sized_by_values(signature: ops.Signature, tensors: Sequence[Tensor]) -> bool:

@@ -22,7 +22,7 @@ from modflow.editing.parts.extraction import Extraction
 from modflow.editing.parts.flags import link_flags
 from modflow.editing.parts.hooks import CallHook, HookedForward, Point
 from modflow.editing.parts.module import Extracted
-from modflow.editing.parts.needs import Needs
+from modflow.editing.parts.needs import Needs, written_by
 from modflow.editing.parts.places import Place, Places
 from modflow.editing.parts.weights import WeightChoice, missed_updates, warn_of_missed_updates
 from modflow.editing.stores import outside_stores
@@ -89,8 +89,10 @@ def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | Non
     """Return the part that computes `outputs`, from `inputs` or else from the model's arguments."""
     request = resolve(traced, record, outputs, inputs)
     part = unlinked_part(request)
-    extraction, run = part._extraction, request.run
-    warn_of_missed_updates(missed_updates(run, request.needs, request.ends, request.starts))
+    extraction, run, needs = part._extraction, request.run, request.needs
+    # The part makes every call of a batch norm that it needs, and so misses no statistics there.
+    skipped_writes = written_by(node for node in run.nodes[needs.span] if node not in needs.nodes)
+    warn_of_missed_updates(missed_updates(run, needs, skipped_writes))
     extraction.buffers = sharing.BufferLinks(run.model, [extraction.model])
     extraction.flags = link_flags(request.traced, extraction.model)
     return part

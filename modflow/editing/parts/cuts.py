@@ -16,14 +16,13 @@ from functools import cached_property
 
 from torch import fx
 
-from modflow.editing.parts.needs import Needs, is_data_input
+from modflow.editing.parts.needs import Needs, is_a_draw, is_data_input
 from modflow.editing.parts.places import Place, Places
 from modflow.errors import ModflowError
 from modflow.tracing.dependencies import downstream, upstream
 from modflow.tracing.facts import (
     CustomFunctionFacts,
     ModuleCall,
-    OpFacts,
     RunFacts,
     WeightFacts,
     facts_of,
@@ -119,9 +118,7 @@ class Cuts:
         nodes = self._run.nodes
         from_data = downstream(nodes, is_data_input)
         from_weights = downstream(nodes, lambda facts: type(facts) is WeightFacts)
-        from_randomness = downstream(
-            nodes, lambda facts: isinstance(facts, OpFacts) and facts.signature.draws
-        )
+        from_randomness = downstream(nodes, is_a_draw)
         return (from_data & from_weights) | from_randomness
 
     def _skip_connections(self, inputs: Sequence[Place], needs: Needs) -> set[fx.Node]:

@@ -11,7 +11,7 @@ again, with other seeds up to the cut and the same seed from there on.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -58,9 +58,15 @@ def replace_zero_parameters(model: nn.Module) -> None:
             table[name] = not_zero(each)
 
 
-def generators_of(model: nn.Module) -> list[Any]:
-    """Return the random generators that a model holds or names, apart from the global ones."""
-    held = filter(random_state.rewinder, Reach(model).found.values())
+def generators_of(model: nn.Module, objects: Iterable[Any] | None = None) -> list[Any]:
+    """Return the random generators that a model holds or names, apart from the global ones.
+
+    Args:
+        objects: Those that the model leads to, if they are known already.
+    """
+    held = filter(
+        random_state.rewinder, Reach(model).found.values() if objects is None else objects
+    )
     return [*held, *random_state.generators_in_reach(walk(model))]
 
 

@@ -8,6 +8,9 @@ A part shares `weight` with the model, but has its own `merged`. Left alone, eac
 merge once. So the part takes the model's flag before each call, and hands back one that it changes.
 That is done only for a flag that decides whether weights are written: `link_flags` runs the model
 with each value of the flag to find out.
+
+A call of the part is undone if it would leave the flag and the weights out of step. That happens if
+the part holds only some of the weights, or ends before the line that sets the flag.
 """
 
 from __future__ import annotations
@@ -17,10 +20,11 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import starmap
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +40,8 @@ from modflow.tracing.attempts import Outcome
 from modflow.tracing.facts import run_facts
 from modflow.tracing.modules import intercept, prepare
 from modflow.tracing.modules.layers import walk
-from modflow.tracing.modules.snapshot import Snapshot
+from modflow.tracing.modules.snapshot import Snapshot, same_bytes
+from modflow.tracing.observer import Observer
 from modflow.tracing.recording.call_site import warn
 from modflow.tracing.start import repeat
 from modflow.tracing.torch_compat import storage_of
@@ -54,7 +59,8 @@ class _Flag:
     weights: list[str]  # their paths within the module
     companions: set[str]  # the attributes that the same code may assign, which go with the flag
     is_set_by_train: bool  # and not by `forward`
-    quiet: set[Any] = field(default_factory=set)  # the conditions in which a call has not set it
+    passing: set[tuple[bool, bool]]  # each `training` and value with which the model's call sets it
+    quiet: set[Any] = field(default_factory=set)  # the conditions in which a call changed nothing
 
     def tensors(self, module: nn.Module) -> list[Tensor]:
         held = _weights_of(module)
@@ -88,10 +94,9 @@ class FlagLinks:
             _warn_if_modes_differ(flag, original)
             if intercept.is_tracing():  # A trace changes nothing.
                 continue
-            if Absent in map(type, own):
-                finishers.append(_prepare_undo(flag, original, theirs))
-            else:
-                finishers.append(partial(_hand_back, flag, original))
+            finishers.append(
+                _prepare_finish(flag, original, holds_all=Absent not in map(type, own))
+            )
         try:
             yield
         finally:
@@ -110,58 +115,83 @@ def _warn_if_modes_differ(flag: _Flag, original: nn.Module) -> None:
         )
 
 
-def _hand_back(flag: _Flag, original: nn.Module) -> None:
-    if flag.differs(original):
-        flag.pass_on(flag.copied, original)
-
-
-def _prepare_undo(
-    flag: _Flag, original: nn.Module, weights: list[Tensor]
+def _prepare_finish(
+    flag: _Flag, original: nn.Module, *, holds_all: bool
 ) -> Callable[[], str | None]:
-    """Save the weights of a flag, of which the part holds only some, and return what to run later.
+    """Return what to run after a call: it hands the flag back, or undoes the call and says why.
 
-    If the call has changed the flag, that function restores them and returns an error message.
-    Saving takes time, so it is left out in conditions in which an earlier call changed nothing.
+    Saving the weights for that takes time, so it is left out if no undo can be needed, and in
+    conditions in which an earlier call changed nothing.
     """
-    conditions = flag.copied.training, torch.is_grad_enabled(), getattr(original, flag.name, None)
-    saved = [] if conditions in flag.quiet else [(x, x.detach().clone()) for x in weights]
+    state = flag.copied.training, getattr(original, flag.name, None)
+    conditions, must_be_set = (*state, torch.is_grad_enabled()), state in flag.passing
+    is_saved = (must_be_set or not holds_all) and conditions not in flag.quiet
+    saved = [(x, x.detach().clone()) for x in flag.tensors(original) if is_saved]
 
     def finish() -> str | None:
-        if not flag.differs(original):
-            flag.quiet.add(conditions)
+        if flag.differs(original):
+            if holds_all:
+                flag.pass_on(flag.copied, original)
+                return None
+            problem = "holds only some of those weights"
+        elif must_be_set and not all(starmap(same_bytes, saved)):
+            problem = "does not run the line that sets it"
+        else:
+            if not must_be_set:
+                flag.quiet.add(conditions)
             return None
         for weight, values in saved:
             weight.data.copy_(values)
         outcome = "The change was undone" if saved else "Reload the model's weights"
         return (
             f"In this call, {flag.path or 'the model'} changes its weights in place and notes that "
-            f"in {flag.name}, but this part holds only some of those weights. {outcome}. Call the "
-            "model once in this mode, and then the part."
+            f"in {flag.name}, but this part {problem}. {outcome}. Call the model once in this "
+            "mode, and then the part."
         )
 
     return finish
 
 
+class _Effects(NamedTuple):
+    """What a method does with the bools of one name."""
+
+    decided: set[Any]  # the storages that it writes to for only one of their values
+    passing: dict[int, set[tuple[bool, bool]]]  # `_Flag.passing`, by the module's id
+
+
 def link_flags(traced: Outcome, copied: nn.Module) -> FlagLinks:
-    """Find the bools that a module's `train` or `forward` assigns, and that decide its writes."""
+    """Find the bools that `train` or `forward` assigns, and that decide its writes."""
     model, found = run_facts(traced.graph).model, []
     copies = dict(nn.Module.named_modules(copied))
-    for method, find_writes in (("train", _written_by_train), ("forward", _written_by_forward)):
-        holders = defaultdict(list)  # by the name of a bool
-        for path, module in nn.Module.named_modules(model):
-            assigned = _assigned_by(module, method)
-            for name in (x for x in assigned if type(vars(module).get(x)) is bool):
-                holders[name].append((path, module, assigned))
-        for name, places in holders.items():
-            search = partial(find_writes, traced, name, [module for _, module, _ in places])
-            decided = sparing_stores(model, search)
+    for method, find_effects in (("train", _effects_of_train), ("forward", _effects_of_forward)):
+        for name, places in _assigned_bools(model, method).items():
+            search = partial(find_effects, traced, name, [module for _, module, _ in places])
+            decided, passing = sparing_stores(model, search)
             for path, module, assigned in places:
-                if weights := [
-                    k for k, x in _weights_of(module).items() if storage_of(x) in decided
-                ]:
+                weights = [k for k, x in _weights_of(module).items() if storage_of(x) in decided]
+                if weights:
                     modules = weakref.ref(module), copies[path]
-                    found.append(_Flag(path, name, *modules, weights, assigned, method == "train"))
+                    own = passing.get(id(module), set())
+                    found.append(
+                        _Flag(path, name, *modules, weights, assigned, method == "train", own)
+                    )
     return FlagLinks(found)
+
+
+def _assigned_bools(
+    model: nn.Module, method: str
+) -> dict[str, list[tuple[str, nn.Module, set[str]]]]:
+    """Return the bools that a method of their module, or of one around it, may assign.
+
+    Each name has the path of each such module, the module, and the flag's companions.
+    """
+    holders, from_around = defaultdict(list), dict[str, set[str]]()
+    for path, module in nn.Module.named_modules(model):
+        own = _assigned_by(module, method)
+        from_around[path] = own | from_around.get(path.rpartition(".")[0], set())
+        for name in sorted(x for x in from_around[path] if type(vars(module).get(x)) is bool):
+            holders[name].append((path, module, own | {name}))
+    return holders
 
 
 def _weights_of(module: nn.Module) -> dict[str, Tensor]:
@@ -183,32 +213,54 @@ def _assigned_by(module: nn.Module, method: str) -> set[str]:
     return assigned - {"training"}
 
 
-def _written_by_train(traced: Outcome, name: str, modules: list[nn.Module]) -> set[Any]:
-    """Return the storages to which `train()` writes for only one value of these modules' flag."""
+def _effects_of_train(traced: Outcome, name: str, modules: list[nn.Module]) -> _Effects:
+    """Switch the model to train mode with each value of these modules' flag."""
     model = run_facts(traced.graph).model
 
     def written(value: bool, log: UndoLog) -> set[Any]:
         _set_flags(name, modules, value, log)
         return prepare.set_mode(list(walk(model)), "train", Snapshot(log))
 
-    return dry_run(model, partial(written, False)) ^ dry_run(model, partial(written, True))
+    first, second = (dry_run(model, partial(written, value)) for value in (False, True))
+    return _Effects(first ^ second, {})
 
 
-def _written_by_forward(traced: Outcome, name: str, modules: list[nn.Module]) -> set[Any]:
-    """Return the same for a call of the model, in either mode."""
+class _FlagWatch(Observer):
+    """Notes the modules whose flag no longer has `value` when the model returns."""
+
+    def __init__(self, name: str, modules: list[nn.Module], value: bool) -> None:
+        self._name, self._modules, self._value = name, modules, value
+        self.changed: dict[int, bool] = {}  # each one's `training`, by its id
+
+    def stop(self) -> None:
+        changed = (x for x in self._modules if vars(x).get(self._name) != self._value)
+        self.changed = {id(each): each.training for each in changed}
+
+
+def _effects_of_forward(traced: Outcome, name: str, modules: list[nn.Module]) -> _Effects:
+    """Trace the model in both modes with each value of these modules' flag."""
+    effects = _Effects(set(), defaultdict(set))
 
     def trace(mode: str, value: bool, log: UndoLog) -> Outcome:
         _set_flags(name, modules, value, log)
-        return repeat(traced, mode=mode)
+        watch = _FlagWatch(name, modules, value)
+        outcome = repeat(
+            replace(traced, options=replace(traced.options, observer=watch)), mode=mode
+        )
+        for key, is_training in watch.changed.items():
+            effects.passing[key].add((is_training, value))
+        return outcome
 
-    decided = set[Any]()
     for mode in ("train", "eval"):
         outcomes = [undoing(partial(trace, mode, value)) for value in (False, True)]
         # A run that fails for only one value would lack all later writes.
         if len({bool(each.error) for each in outcomes}) == 1:
-            first, second = (written_by(run_facts(each.graph).nodes) for each in outcomes)
-            decided |= {storage_of(x.value) for x in first} ^ {storage_of(x.value) for x in second}
-    return decided
+            first, second = (
+                {storage_of(x.value) for x in written_by(run_facts(each.graph).nodes)}
+                for each in outcomes
+            )
+            effects.decided.update(first ^ second)
+    return effects
 
 
 def _set_flags(name: str, modules: list[nn.Module], value: bool, log: UndoLog) -> None:

@@ -54,7 +54,7 @@ def listed_in(part: nn.Module, listings: Listings) -> Listed:
         (id(getattr(module, kind)), name)
         for module, shown in (*listings, *whole)
         for kind in _TABLES
-        for name in getattr(shown, kind)
+        for name, _ in getattr(shown, kind).items()  # A scripted module's table is no dict.
     }
 
 

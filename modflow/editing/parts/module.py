@@ -115,6 +115,7 @@ class Extracted(bases.RunsAnother):
 
         listing.sync_to_model(extraction.listings)
         sharing.swap_tensors([extraction.model], convert, recurse=recurse)
+        sharing.flatten_own_rnns(extraction.model)
         extraction.arguments = models.map_tensors(extraction.arguments, convert)
         extraction.cache.clear()
         listing.sync_from_model(extraction.listings)

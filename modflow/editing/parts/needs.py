@@ -43,6 +43,7 @@ class Needs:
         calls: The calls that must run for real, because a needed node, an output or an input lies
             inside them.
         used_inputs: The names of the inputs from which a needed node is computed.
+        span: The positions in the run's nodes from the last input to the last output.
         python_reads: The nodes that may control a branch of a needed call, each with that call.
     """
 
@@ -51,6 +52,8 @@ class Needs:
         self.calls: set[ModuleCall] = set()
         self.used_inputs: set[str] = set()
         self.python_reads: list[tuple[fx.Node, ModuleCall]] = []
+        start = max((place.end for place in inputs), default=0)
+        self.span = slice(start, max(place.end for place in outputs))
         self._positions = run.positions
         self._given = {node: place for place in inputs for node in place.nodes}
         for place in inputs:
@@ -59,14 +62,13 @@ class Needs:
             self.calls.update(enclosing(place.call))
             self._add_with_sources(place.nodes, read_at=place.end)
         # Each read that is added may make more calls needed, and with them more reads.
-        reads = _python_reads(run, end=max(place.end for place in outputs))
+        reads = _python_reads(run, end=self.span.stop)
         while due := [read for read in reads if read.call in self.calls]:
             reads = [read for read in reads if read.call not in self.calls]
             for read in due:
                 self.python_reads.append((read.node, read.call))
                 self._add_with_sources((read.node,), read_at=read.position)
-        start = max((place.end for place in inputs), default=0)
-        self._add_updates(run.nodes[start : max(place.end for place in outputs)])
+        self._add_updates(run.nodes[self.span])
 
     def _add_updates(self, nodes: Sequence[fx.Node]) -> None:
         """Add the writes to weights and buffers that the needed calls can make on their own.
@@ -136,6 +138,10 @@ def is_data_input(facts: Facts) -> bool:
     if not isinstance(facts, InputFacts):
         return False
     return facts.results[0].dtype is not torch.bool and not is_named_as_mask(facts.name)
+
+
+def is_a_draw(facts: Facts) -> bool:
+    return isinstance(facts, OpFacts) and facts.signature.draws
 
 
 def _writes(node: fx.Node) -> bool:

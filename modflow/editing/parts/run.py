@@ -16,7 +16,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from torch.overrides import TorchFunctionMode
 from ubelt import group_items
 
 from modflow.editing import models
+from modflow.editing.dry_runs import IndexGuard
 from modflow.editing.parts import absent, checkpoints, hooks
 from modflow.editing.parts.absent import Absent, ValuesNeeded, WrongPlaceholderSize
 from modflow.editing.parts.absent_ops import AbsentExecutor, ResultCache
@@ -78,21 +79,31 @@ class Run:
         self._awaiting_user_hooks: dict[CallHook, list[Point]] = {}
         self._call_counts: Counter[CallHook] = Counter()
         self._stack: list[CallHook] = []  # the hooked calls that are running
+        self._stop_guarding: Callable[[], None] = lambda: None
         self._has_gradients = torch.is_grad_enabled()
         self._without_gradient: dict[str, bool] = {}  # whether each such point is an input
 
-    def start(self, call: Call, callers: CallersArguments | None = None) -> None:
+    def start(
+        self, call: Call, callers: CallersArguments | None = None, *, guards_indices: bool = False
+    ) -> None:
         """Call the model, until it returns or `results` has every output.
 
-        `callers` has those arguments that the caller will go on using. If the run fails, or leaves
-        an absent tensor in one of them, they are put back as they were.
+        Args:
+            callers: Those arguments that the caller will go on using. If the run fails, or leaves
+                an absent tensor in one of them, they are put back as they were.
+            guards_indices: Whether to check each index up to the cut, because the placeholders
+                may have sizes that do not fit the other arguments.
         """
         self._given, self._callers = call.given, callers
         outer = hooks.active.run, absent.active.executor
         hiding = _HideFromTracer(self.executor) if intercept.is_tracing() else nullcontext()
         try:
             hooks.active.run, absent.active.executor = self, self.executor
-            with suppress(EarlyExit), hiding, closing(self.executor):
+            with suppress(EarlyExit), hiding, closing(self.executor), ExitStack() as guarding:
+                if guards_indices:
+                    self._stop_guarding = guarding.close
+                    guard = IndexGuard().__enter__()  # type: ignore[no-untyped-call]
+                    guarding.callback(torch_compat.remove_function_mode, guard)
                 call_site.call_model(self._entry, call.args, call.kwargs)
             if callers:
                 callers.check(self.executor.sources_of)
@@ -169,8 +180,10 @@ class Run:
             if type(old) is Absent and old.value is None:
                 old.value = new  # The model may have stored `old` somewhere, as in a list.
         self.supplied.add(point.name)
-        if self.at_cut and len(self.supplied) == len(self._given):
-            self.at_cut()
+        if len(self.supplied) == len(self._given):
+            self._stop_guarding()
+            if self.at_cut:
+                self.at_cut()
         return given
 
     def _collect(self, point: Point, result: Any) -> None:

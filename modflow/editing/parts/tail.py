@@ -65,9 +65,10 @@ class TailCall:
             draws = DrawWatch(self._extraction, run)
             heads_own = self._head.others.values() if self._head else ()
             callers = CallersArguments(self._model_kwargs, heads_own)
+            is_untried = guess is not None and guess != self._extraction.cache.get(self._guess_key)
             try:
                 with trials.undone_if_repeated(self._extraction):
-                    run.start(call, callers)
+                    run.start(call, callers, guards_indices=is_untried and trials.are_possible())
                     trials.verify_checks(self._extraction, call, run)
             except WrongPlaceholderSize:
                 continue

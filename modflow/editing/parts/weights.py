@@ -13,7 +13,7 @@ to `b` lists the weights of `b`, keeps those of `aux`, and leaves out those of `
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,13 +21,12 @@ from torch import Tensor, fx
 
 from modflow.editing import copying
 from modflow.editing.parts.listing import Listed
-from modflow.editing.parts.needs import Needs, is_data_input, written_by
+from modflow.editing.parts.needs import Needs, is_a_draw, is_data_input, written_by
 from modflow.editing.parts.places import Place
 from modflow.tracing import torch_compat
-from modflow.tracing.dependencies import enclosing, upstream
+from modflow.tracing.dependencies import upstream
 from modflow.tracing.facts import (
     AttributeFacts,
-    OpFacts,
     RunFacts,
     StateFacts,
     WeightFacts,
@@ -63,7 +62,9 @@ class WeightChoice:
             call.site for node, call in needs.python_reads if _depends_on_data_or_weights(node)
         }
         self._random_sites = {  # as with LayerDrop
-            call.site for node, call in needs.python_reads if any(map(_draws, upstream([node])))
+            call.site
+            for node, call in needs.python_reads
+            if any(is_a_draw(facts_of(x)) for x in upstream([node]))
         }
         # A weight that needed code overwrites is needed too, although its old values are not.
         needed = (*map(facts_of, needs.nodes), *written_by(needs.nodes))
@@ -128,30 +129,13 @@ class WeightChoice:
         return around.nearest_called in self._needed_sites and id(tensor) not in self._used
 
 
-def missed_updates(
-    run: RunFacts,
-    needs: Needs,
-    outputs: Sequence[Place],
-    inputs: Sequence[Place],
-    opened: Container[str | None] | None = None,
-) -> list[str]:
+def missed_updates(run: RunFacts, needs: Needs, skipped_writes: Iterable[StateFacts]) -> list[str]:
     """Return the tensors that a part reads, and that the model updates where the part does not.
 
     Args:
-        opened: For a standalone part, the paths of the modules whose code is in its graph. It makes
-            every update in that code and in the calls that it keeps, and none in the other calls.
+        skipped_writes: What the code that the part skips before its last output writes to.
     """
-    start, end = (max((place.end for place in each), default=0) for each in (inputs, outputs))
-
-    def is_skipped(node: fx.Node) -> bool:
-        if opened is None or not isinstance(facts_of(node), OpFacts):
-            return node not in needs.nodes
-        whole = [x for x in enclosing(facts_of(node).call) if x.site.path not in opened]
-        return bool(whole) and whole[-1] not in needs.calls
-
-    # A default part makes every call of a batch norm that it needs, and so updates its statistics.
-    skipped = written_by(filter(is_skipped, run.nodes[start:end]), with_statistics=bool(opened))
-    written = (*skipped, *written_by(run.nodes[end:], with_statistics=True))
+    written = (*skipped_writes, *written_by(run.nodes[needs.span.stop :], with_statistics=True))
     read = _attribute_ids(needs.nodes)
     missed = (each.holder for each in written if id(each.value) in read)
     return list(dict.fromkeys(str(site.join(name)) for site, name in filter(None, missed)))
@@ -177,7 +161,3 @@ def _depends_on_data_or_weights(node: fx.Node) -> bool:
         is_data_input(facts) or type(facts) is WeightFacts
         for facts in map(facts_of, upstream([node]))
     )
-
-
-def _draws(node: fx.Node) -> bool:
-    return isinstance(facts := facts_of(node), OpFacts) and facts.signature.draws

@@ -140,6 +140,10 @@ class Access:
         names = self._effects.written_in_place.union(self._parameters if takes_any else ())
         return [each for each in self._tensors if each.name in names]
 
+    def has_any_write(self) -> bool:
+        """Tell whether the code has an in-place write, which may go to an alias of any tensor."""
+        return any(bytecode_of(each.__code__).has_any_write() for each in self.functions)
+
     def uses_own_container(self, found: Found) -> bool:
         """Tell whether a running module names this list or dict of its own.
 

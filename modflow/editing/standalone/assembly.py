@@ -18,6 +18,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from modflow.editing.copying import ModelCopier
+from modflow.editing.models import flatten_rnns
 from modflow.editing.standalone.graph import PartGraph, origin_of
 from modflow.editing.targets import safe_name
 from modflow.tracing import torch_compat
@@ -49,6 +50,7 @@ class Assembly:
     def module(self) -> fx.GraphModule:
         """Return the graph module, with copies of its own of all that it holds."""
         root = ModelCopier().copy(self.root)
+        flatten_rnns(root)
         _tie_like(self.root, root)
         module = fx.GraphModule(root, self.graph)
         for name, child in torch_compat.children(root):  # fx has made containers of its own.
@@ -125,11 +127,9 @@ def _tie_like(original: nn.Module, copied: nn.Module) -> None:
             continue
         extent = 1 + sum((n - 1) * step for n, step in zip(old.shape, old.stride(), strict=True))
         for base, own in bases[storage, old.dtype]:
-            if (
-                0
-                <= (start := old.storage_offset() - base.storage_offset())
-                <= base.numel() - extent
-            ):
+            start = old.storage_offset() - base.storage_offset()
+            if 0 <= start <= base.numel() - extent:
+                start += own.storage_offset()
                 new.data = own.data.as_strided(old.shape, old.stride(), start)
                 break
         else:

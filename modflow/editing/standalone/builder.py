@@ -15,10 +15,11 @@ from torch import fx, nn
 from modflow.editing import models
 from modflow.editing.copying import ModelCopier
 from modflow.editing.parts import build as parts
+from modflow.editing.parts.draws import generators_of
 from modflow.editing.reach import Reach
 from modflow.editing.standalone import draws, modes, tails
 from modflow.editing.standalone.assembly import Assembly
-from modflow.editing.standalone.cautions import Built
+from modflow.editing.standalone.cautions import Built, left_out_calls
 from modflow.editing.standalone.checks import Expected, Reference
 from modflow.editing.standalone.following import (
     DOES_NOT_RUN,
@@ -42,7 +43,6 @@ from modflow.errors import ModflowError
 from modflow.tracing.dependencies import enclosing
 from modflow.tracing.facts import InputFacts, facts_of
 from modflow.tracing.modules.layers import walk
-from modflow.tracing.modules.random_state import generators_in_reach, rewinder
 from modflow.tracing.torch_compat import storage_of
 from modflow.wording import some
 
@@ -100,11 +100,10 @@ class Builder:
         head = parts.unlinked_part(parts.resolve(request.traced, request.record, names, None))
         opened = sorted(subject.known.paths[key] for key in subject.plan.opened)
         gradients, weights = subject.needs_gradients, subject.known.storages
-        needs = request.needs
-        sites = {x.site for x in needs.calls} & {
-            x.site for x in request.run.calls if x not in needs.calls
-        }
-        skipped = tuple(f"{site.path}." for site in sites)
+        needed = {call.site for call in request.needs.calls}
+        skipped = tuple(
+            f"{x.site.path}." for x in left_out_calls(request, opened) if x.site in needed
+        )
         return Reference(
             head, head._extraction, opened, inputs, subject.outputs, gradients, weights, skipped
         )
@@ -253,12 +252,12 @@ class Builder:
     def _assemble(self, graph: PartGraph) -> fx.GraphModule:
         assembly = Assembly(graph, self._model)
         module, self._twins = assembly.module(), assembly.twins
-        modes.keep_frozen(
-            module,
-            *(modes.read_in_mode(self._model, x, modes.training_flags) for x in ("train", "eval")),
-        )
         # The model's own `train` may freeze a stem.
-        trainable = modes.read_in_mode(self._model, "train", modes.trainable_flags)
+        in_train, trainable = modes.read_in_mode(
+            self._model, "train", lambda x: (modes.training_flags(x), modes.trainable_flags(x))
+        )
+        in_eval = modes.read_in_mode(self._model, "eval", modes.training_flags)
+        modes.keep_frozen(module, in_train, in_eval)
         for path, parameter in module.named_parameters():
             parameter.requires_grad_(trainable.get(path, parameter.requires_grad))
         return module
@@ -289,7 +288,7 @@ def _known(model: nn.Module, original: nn.Module, arguments: dict[str, object]) 
     )
     others = (*reach.uncopied, *stored, *arguments.values())
     objects = reach.found | {id(each): each for each in others}
-    generators = [*filter(rewinder, objects.values()), *generators_in_reach(walk(model))]
+    generators = generators_of(model, objects.values())
     weights = (each for _, _, each in models.slots(model))
     storages = {key: paths[id(x)] for x in weights if (key := storage_of(x)) is not None}
     leading_to_model, users_modules = reach.with_holders(paths), set(map(id, walk(original)))

@@ -149,9 +149,17 @@ class Bytecode:
 
     def written_in_place(self) -> set[str]:
         """Return the names in the `a.b` of `a.b[c] = d` or `a.b.add_(c)`, unless rebound."""
-        methods = (name for name in self._uses if name.endswith("_") and not name.endswith("__"))
         rebound = {step.argval for step in self._steps if step.opname == "STORE_FAST"}
-        return (self._stored_into | self.objects_of(methods)) - rebound
+        return (self._stored_into | self.objects_of(self._in_place_methods())) - rebound
+
+    def has_any_write(self) -> bool:
+        """Tell whether it may write in place to any object, under whatever name."""
+        passes_out = any(type(x.argval) is tuple and "out" in x.argval for x in self._steps)
+        is_augmented = any(map(_is_in_place, self._steps))
+        return bool(self._stored_into or self._in_place_methods() or is_augmented or passes_out)
+
+    def _in_place_methods(self) -> list[str]:
+        return [name for name in self._uses if name.endswith("_") and not name.endswith("__")]
 
     def may_write_an_argument(self) -> bool:
         """Tell whether it has an `a[b] = c`, `a.add_(b)` or `a += b` for a parameter `a`."""

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
 from torch import fx, nn
 
 from modflow.editing.parts import build as parts
+from modflow.editing.parts.needs import written_by
 from modflow.editing.parts.weights import missed_updates, warn_of_missed_updates
 from modflow.editing.sparing import OutsideState
 from modflow.errors import ModflowError
 from modflow.tracing import torch_compat
+from modflow.tracing.dependencies import enclosing
+from modflow.tracing.facts import ModuleCall, OpFacts, facts_of
 from modflow.tracing.lowering import lower
 from modflow.tracing.recording.call_site import warn
 from modflow.tracing.start import repeat
@@ -26,6 +29,19 @@ class Built(NamedTuple):
     opened: list[str]  # the paths of the modules whose code is in its graph
     links: Mapping[str, str]  # those that were opened for a link; see `links.py`
     other_mode: str | None  # the mode that was not traced, if the part runs in it
+
+
+def left_out_calls(request: parts.Request, opened: Container[str | None]) -> set[ModuleCall]:
+    """Return the calls before the last output that a standalone part does not make.
+
+    Those are the whole calls that its outputs do not need, and all calls inside them.
+    """
+    left_out = set()
+    for call in (each for each in request.run.calls if each.end <= request.needs.span.stop):
+        whole = [each for each in enclosing(call) if each.site.path not in opened]
+        if whole and whole[-1] not in request.needs.calls:
+            left_out.add(call)
+    return left_out
 
 
 def warn_of_differences(request: parts.Request, built: Built, outside: OutsideState) -> None:
@@ -61,7 +77,10 @@ def warn_of_differences(request: parts.Request, built: Built, outside: OutsideSt
 
 
 def _missed_by(request: parts.Request, built: Built) -> list[str]:
-    return missed_updates(request.run, request.needs, request.ends, request.starts, built.opened)
+    run, needs, left_out = request.run, request.needs, left_out_calls(request, built.opened)
+    ops = (node for node in run.nodes[needs.span] if isinstance(facts_of(node), OpFacts))
+    skipped = (node for node in ops if facts_of(node).call in left_out)
+    return missed_updates(run, needs, written_by(skipped, with_statistics=True))
 
 
 def _missed_in_other_mode(request: parts.Request, built: Built) -> list[str]:

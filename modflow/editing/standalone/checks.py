@@ -68,8 +68,8 @@ class Reference:
     Attributes:
         opened: The paths of the modules whose code is in the standalone part's graph.
         weights: The paths of the original model's parameters and buffers, by storage.
-        also_skipped: The paths, each with a final dot, of the modules with a call that the
-            standalone part leaves out. Their buffers may differ, of which `cautions.py` warns.
+        also_skipped: The paths, each with a final dot, of the whole modules of which the standalone
+            part leaves a call out. Their buffers may differ, of which `cautions.py` warns.
         to_the_end: A reference that also runs the code after the last output.
     """
 
@@ -142,13 +142,12 @@ class Reference:
         self, module: fx.GraphModule, arguments: Arguments, mode: str | None
     ) -> bool:
         """Raise if other parameters get gradients than in the model. Returns whether both ran."""
-        if (expected := self.run(mode, arguments)) is None:
-            return False
-        model = self.extraction.model
+        model, expected = self.extraction.model, Expected([arguments], [], {}, [])
 
         def in_model(log: UndoLog) -> tuple[set[str], set[str]]:
             self._prepare(mode, log)
             results = run_for_autograd_graph(partial(self._call_model, arguments))
+            expected.results.append(models.map_tensors(results, Tensor.detach))
             outputs, inputs = ([results[x] for x in names] for names in (self.outputs, self.inputs))
             return reached_parameters(model, outputs), reached_parameters(model, inputs)
 

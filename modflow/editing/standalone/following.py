@@ -316,7 +316,7 @@ def _settings(subject: Subject) -> Iterator[tuple[Setup, Any, bool, str]]:
     is_on = torch.is_autocast_enabled(device)
 
     def switch_autocast(log: UndoLog) -> None:
-        for each in {device, "cuda"}:  # `is_autocast_enabled()` asks about CUDA.
+        for each in {device, "cpu", "cuda"}:  # The code may ask about another than its own.
             torch.set_autocast_enabled(each, not is_on)
 
     yield switch_autocast, (torch.is_autocast_enabled, device), is_on, "autocast"

@@ -89,6 +89,11 @@ class PartGraph:
         node.meta[_KEY] = origin
         return node
 
+    def first_step(self) -> fx.Node:
+        """Return the first node after the placeholders."""
+        nodes: Iterable[fx.Node] = self.graph.nodes
+        return next(node for node in nodes if node.op != "placeholder")
+
     def call(self, origin: Origin, function: Callable[..., Any], *args: Any) -> fx.Node:
         """Add a call of a function, with a fresh origin at the same place as `origin`."""
         return self.add(Origin(origin.scope, origin.place), "call_function", function, args)

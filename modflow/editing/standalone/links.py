@@ -58,12 +58,10 @@ def _link_in(path: str, module: nn.Module, leading: Container[int]) -> str:
 
 
 def _refuse_views(values: list[Any], known: Known, unlisted: Container[int]) -> None:
-    weights = [each for _, _, each in models.slots(known.model)]
-    paths = {storage_of(x): known.paths[id(x)] for x in weights if id(x) in unlisted}
-    listed = {None, *(storage_of(x) for x in weights if id(x) not in unlisted)}
+    listed = {storage_of(x) for _, _, x in models.slots(known.model) if id(x) not in unlisted}
     for storage in (storage_of(x) for x in values if issubclass(type(x), Tensor)):
-        if storage in paths and storage not in listed:
+        if storage in known.storages and storage not in listed:
             raise Unfollowable(
-                f"the model keeps a view of {paths[storage]} in an attribute, and a copy of that "
-                "view would not follow the weight"
+                f"the model keeps a view of {known.storages[storage]} in an attribute, and a copy "
+                "of that view would not follow the weight"
             )

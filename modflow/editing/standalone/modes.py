@@ -71,7 +71,7 @@ def require_mode(graph: PartGraph, reason: str, traced: ModesByPath) -> None:
     Args:
         reason: A clause that says why.
     """
-    with graph.graph.inserting_before(_first_step(graph)):
+    with graph.graph.inserting_before(graph.first_step()):
         for path, is_training in traced.items():
             origin = _in_other_mode(is_training)
             flag = graph.flag(origin, path, is_training=is_training)
@@ -84,17 +84,12 @@ def require_submodule_modes(graph: PartGraph, reason: str, paths: Iterable[str])
     A user may switch such a module alone, as for Monte Carlo dropout.
     """
     inside = [x for path in paths for x in nn.Module.named_modules(graph.held[path], prefix=path)]
-    with graph.graph.inserting_before(_first_step(graph)):
+    with graph.graph.inserting_before(graph.first_step()):
         for path, module in dict(inside).items():
             origin, graph.held[path] = _in_other_mode(module.training), module
             flag = graph.call(origin, getattr, graph.add(origin, "get_attr", path), "training")
             origin_of(flag).is_helper = True
             graph.require_equal(origin, flag, module.training, reason)
-
-
-def _first_step(graph: PartGraph) -> fx.Node:
-    nodes: Iterable[fx.Node] = graph.graph.nodes
-    return next(node for node in nodes if node.op != "placeholder")
 
 
 def _in_other_mode(is_training: bool) -> Origin:

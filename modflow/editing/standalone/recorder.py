@@ -323,12 +323,14 @@ class Recorder(TorchFunctionMode):
             changed = self._shared.after_call(call, node)
             for tensor, version in zip(tensors, versions, strict=True):
                 if torch_compat.version(tensor) != version:
-                    recording.writers[torch_compat.storage_of(tensor)].append(node)
-            for tensor, name, _ in call.access.tensors_it_may_write(
-                next(iter(users_frames()), None)
-            ):
+                    self._note_write(node, tensor)
+            caller = next(iter(users_frames()), None)
+            for tensor, name, _ in call.access.tensors_it_may_write(caller):
                 if node not in recording.writers[storage := torch_compat.storage_of(tensor)]:
                     recording.possible_writers[storage][node] = f"the tensor {name}"
+            if op != "call_module" and call.access.has_any_write():
+                for tensor in tensors:  # A helper that is passed a weight may update it.
+                    origin_of(node).is_kept |= self._tampering.accept_write(tensor)
             made = self._results.track(made, node)
             with self._shared.own_changes():
                 passed.follow_changes(node, changed)
@@ -337,6 +339,11 @@ class Recorder(TorchFunctionMode):
             is_custom = isinstance(getattr(target, "__self__", None), type)
             is_detached = self._executor.are_gradients_turned_off() and not is_custom
             return node, self._detached(made, is_detached=is_detached)
+
+    def _note_write(self, node: fx.Node, tensor: Tensor) -> None:
+        """Note a node's write. One to a weight is kept, even if only a later call reads it."""
+        self.recording.writers[torch_compat.storage_of(tensor)].append(node)
+        origin_of(node).is_kept |= self._tampering.accept_write(tensor)
 
     def _check_shells(
         self, node: fx.Node, called: Any, values: list[Any], by_name: dict[str, Any]
@@ -443,8 +450,7 @@ class Recorder(TorchFunctionMode):
         elif not signature.reads_all:
             origin.reads = [recording.argument(tensors[at]) for at in signature.read]
         for at in (*signature.written, *signature.updated):
-            recording.writers[torch_compat.storage_of(tensors[at])].append(node)
-            origin.is_kept |= self._tampering.accept_write(tensors[at])
+            self._note_write(node, tensors[at])
         if op.is_value_read:
             recording.note_value_read(node)
         if op.name == "bool" and op.is_value_read:  # `x.bool()` has that name too.

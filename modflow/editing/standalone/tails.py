@@ -112,7 +112,7 @@ def _skipped_nodes(part: PartGraph, needed_inputs: Container[str]) -> set[fx.Nod
 
 def _take_cuts_as_arguments(part: PartGraph, samples: Samples) -> Samples:
     """Replace each cut with a placeholder. Returns the samples of the tensors in those."""
-    first = next(node for node in part.graph.nodes if node.op != "placeholder")
+    first = part.first_step()
     at_cut: Samples = {}
     for cut, placeholder in _add_placeholders(part).items():
         part.replace(cut, placeholder)
@@ -215,7 +215,7 @@ def accept_a_dict(part: PartGraph) -> None:
     """Let a tail also take its inputs as the dict that a head with several outputs returns."""
     origin, placeholders = Origin("", ""), list(part.cuts.values())
     users = {node: list(node.users) for node in placeholders}
-    with part.graph.inserting_before(next(x for x in part.graph.nodes if x.op != "placeholder")):
+    with part.graph.inserting_before(part.first_step()):
         is_dict = part.call(origin, hasattr, placeholders[0], "keys")
         by_name = part.call(origin, operator.getitem, (part.cuts, placeholders[0]), is_dict)
         for name, placeholder in part.cuts.items():

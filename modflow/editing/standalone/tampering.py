@@ -46,7 +46,7 @@ class Tampering:
             self._storages |= {id(each): torch_compat.storage_of(each) for each in own}
 
     def accept_write(self, tensor: Tensor) -> bool:
-        """Take an op's write to a tensor as seen, and tell whether that changes a weight."""
+        """Take a node's write to a tensor as seen, and tell whether that changes a weight."""
         storage, known = torch_compat.storage_of(tensor), self._recording.known
         if id(tensor) in self._storages:
             self._storages[id(tensor)] = storage  # `weight.data = ...` gives it another.

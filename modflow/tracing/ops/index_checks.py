@@ -53,6 +53,12 @@ def along_dim(values: Values, input: Any, dim: Any, index: Any, **_: Any) -> Non
         _check_range(values(index), input.shape[dim], "entries")
 
 
+def flat(values: Values, input: Any, index: Any, **_: Any) -> None:
+    """Check the index of `take` or `put` against the number of elements."""
+    if isinstance(input, Tensor):
+        _check_range(values(index), input.numel(), "entries", from_the_end=True)
+
+
 def subscript(values: Values, /, **arguments: Any) -> None:
     """Check each index tensor in `x[index]` against the dimension that it applies to."""
     tensor, index, *_ = arguments.values()

@@ -27,7 +27,8 @@ import torch
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _MODFLOW = str(Path(__file__).parents[2]) + os.sep
-_PLUMBING = (_MODFLOW, *(_TORCH + name for name in ("overrides.py", "_tensor.py")))
+_FORWARDERS = ("overrides.py", "_tensor.py", os.path.join("utils", "_device.py"))
+_PLUMBING = (_MODFLOW, *(_TORCH + name for name in _FORWARDERS))
 # These parts of torch read values only to check arguments and pick kernels, which changes no edge.
 _TORCH_CHECKS = tuple(_TORCH + name for name in ("nn" + os.sep, "distributions", "ao", "__init__"))
 _TAKE_A_MESSAGE = (
@@ -133,6 +134,12 @@ def comes_from_a_raise(error: BaseException) -> bool:
     if entry is None:
         return False
     return dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
+
+
+def is_in_an_rnn() -> bool:
+    """Tell whether the running code is that of torch's recurrent layers."""
+    frame = next(filterfalse(is_plumbing, _model_frames()), None)
+    return frame is not None and frame.f_globals is vars(torch.nn.modules.rnn)
 
 
 def is_in_torch_internals() -> bool:

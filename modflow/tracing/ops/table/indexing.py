@@ -56,6 +56,7 @@ define(
     channels=slicing.setitem,
 )
 define("index_put", values=ValueUse(check_indices=index_checks.subscript))
+define("take put", values=ValueUse(check_indices=index_checks.flat))
 define("select", channels=slicing.unbind)
 define("narrow", channels=slicing.narrow)
 
