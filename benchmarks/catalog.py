@@ -1,13 +1,16 @@
 """The zoo: public architectures, built from configs with random weights.
 
 `build(name)` gives the model in eval mode with the arguments and keywords of an example call.
+They are on the CPU, or on the device that the environment variable ZOO_DEVICE names.
 """
 
 import inspect
+import os
 import re
 from fnmatch import fnmatch
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from benchmarks import networks
 
@@ -138,6 +141,9 @@ def build(name):
     torch.manual_seed(0)
     library, _, name = name.partition(":")
     model, args, kwargs = _BUILDERS[library](name)
+    if device := os.environ.get("ZOO_DEVICE"):
+        model.to(device)
+        args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(device), (args, kwargs))
     return model.eval(), args, kwargs
 
 
