@@ -89,6 +89,12 @@ def check(model, expected, x=None, *, runs=("real", "shapes"), notes=0, replay=T
     return graphs[0]
 
 
+def cases(by_name, on_cpu):
+    """Return a dict's values as test parameters. Those named in `on_cpu` ignore `--device`."""
+    marks = dict.fromkeys(on_cpu, pytest.mark.on_cpu)
+    return [pytest.param(x, id=name, marks=marks.get(name, ())) for name, x in by_name.items()]
+
+
 def python(*arguments, **options):
     options = {"capture_output": True, "text": True, "timeout": 240, "cwd": ROOT, **options}
     return subprocess.run([sys.executable, *map(str, arguments)], **options)

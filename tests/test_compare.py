@@ -48,13 +48,14 @@ def test_a_right_port_has_no_divergence(style):
         *(("separate", fault, "attn.out") for fault in ("scale", "mask", "reshape", "softmax")),
         ("fused", "scrambled", "attn.out"),
         ("fused", "scale", "attn.out"),
-        # On CUDA this fault lies within the tolerance.
-        pytest.param("separate", "epsilon", "norm2", marks=pytest.mark.on_cpu),
+        ("separate", "epsilon", "norm2"),
         ("separate", "skip", "norm2"),
         ("by head", "activation", "down"),
     ],
 )
 def test_a_fault_is_found_at_the_first_layer_that_it_affects(style, target, fault, layer):
+    if fault == "epsilon" and IDS.is_cuda:
+        pytest.skip("on CUDA this fault lies within the tolerance")
     source = GPT(style)
     assert compare(source, port(source, target, fault), IDS).first.b == f"blocks.1.{layer}"
 

@@ -202,3 +202,48 @@ def test_autocast_is_seen_and_restored(device):
         modflow.layer_graph(Net(body), SIZE)
     assert torch.bfloat16 in seen[0]
     assert not torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == dtype
+
+
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a real GPU")
+
+
+@needs_a_gpu
+def test_a_standalone_part_refuses_code_that_seeds_only_the_gpu():
+    def body(m, x):
+        torch.cuda.manual_seed(0)
+        return m.b(m.a(x) + torch.randn_like(x))
+
+    with pytest.raises(modflow.ModflowError, match="sets torch's random state"):
+        modflow.trace(on("cuda", body), SIZE).extract("b", standalone=True)
+
+
+@needs_a_gpu
+def test_sums_in_a_varying_order_do_not_make_a_check_count_as_a_branch():
+    def body(m, x):
+        assert x.isfinite().all()
+        y = m.a(x)
+        return m.b(y.new_zeros(1, 4).index_add(0, y.new_zeros(len(y), dtype=torch.long), y))
+
+    model, x = on("cuda", body), torch.randn(50_000, 4, device="cuda")
+    tail = modflow.trace(model, input_data=x).extract("b", inputs="a")
+    assert len({model(x).sum().item() for _ in range(10)}) > 1
+    torch.testing.assert_close(tail(model.a(x)), model(x), rtol=1e-3, atol=1)
+
+
+@needs_a_gpu
+@pytest.mark.on_cpu
+@pytest.mark.parametrize("standalone", [False, True])
+@pytest.mark.parametrize("start", ["cpu", "cuda"])
+def test_parts_move_between_the_cpu_and_a_gpu(start, standalone):
+    def body(m, x):
+        y = m.second(m.b(m.first(x)[0]))[0]
+        return m.c(y + torch.arange(4, device=y.device))
+
+    model = Net(body, first=nn.LSTM(4, 4), second=nn.GRU(4, 4)).to(start)
+    traced, x = modflow.trace(model, SIZE), torch.randn(3, 4, device=start)
+    head, tail = (traced.extract(*at, standalone=standalone) for at in (["b"], ["c", "b"]))
+    expected = model(x).cpu()
+    for device in ("cuda", "cpu", "cuda"):
+        result = tail.to(device)(head.to(device)(x.to(device)))
+        torch.testing.assert_close(result.cpu(), expected, rtol=1e-2, atol=1e-2)
+    torch.testing.assert_close(model(x).cpu(), expected)

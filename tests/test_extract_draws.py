@@ -1,7 +1,9 @@
 """A tail does not silently draw again the random numbers that its head has drawn."""
 
+import itertools
 import queue
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -215,3 +217,21 @@ def test_the_search_is_not_repeated_in_each_epoch():
 def test_the_first_call_of_a_tail_may_be_under_a_transform():
     model = large(lambda m, x: m.c(m.b(x)))
     assert_close(torch.func.jacrev(halves(model, (4,))[1])(torch.randn(4)), model.c.weight)
+
+
+def test_another_threads_draws_cause_no_warning():
+    def body(m, x):
+        if m.training:
+            draw_in_another_thread()
+        y = m.a(x)
+        if m.training:
+            draw_in_another_thread()
+        return m.b(m.drop(y))
+
+    def draw_in_another_thread():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(torch.rand, 4 * next(counts), device=x.device).result()
+
+    model, x, counts = large(body, drop=nn.Dropout()), torch.randn(2, 4), itertools.count(1)
+    tail = modflow.trace(model, (2, 4)).extract("b", inputs="a").train()
+    assert tail(x).shape == (2, 4)

@@ -262,6 +262,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.filterwarnings("ignore:RNN module weights")  # on CUDA, after the test's deepcopy
 def test_each_kind_of_connection(case):
     model, size, expected = case()
     assert prove(model, torch.randn(size)) == expected

@@ -42,7 +42,7 @@ def prove(model, x):
     groups = list(free(traced).values())
     assert_close(traced.prune(keep=pruning.shuffles(groups))(x), model(x))
 
-    quiet = copy.deepcopy(model)
+    quiet = copy.deepcopy(model).to(x.device)  # On CUDA, this flattens an RNN's weights.
     for group in groups:
         readers = [m for m in group.members if m.dim == 1]
         assert readers
@@ -131,7 +131,9 @@ def unsorted_lengths(m, x):
 
 
 def listed_sequences(m, x):
-    packed = rnn.pack_sequence([m.a(x[0, :2]), m.a(x[1]), m.a(x[2, :4])], enforce_sorted=False)
+    sequences = [m.a(x[0, :2]), m.a(x[1]), m.a(x[2, :4])]
+    with torch.device("cpu"):  # for the lengths
+        packed = rnn.pack_sequence(sequences, enforce_sorted=False)
     return m.b(m.rnn(packed)[0].data)
 
 

@@ -178,6 +178,16 @@ def test_another_branch_fails_an_assertion(op, other_call):
             other_call(each)
 
 
+def test_autocast_is_asserted_for_the_device_that_the_code_asks_about():
+    part = standalone(between(lambda m, y: -y if torch.is_autocast_enabled("cuda") else y))
+    torch.set_autocast_enabled("cuda", True)  # `torch.autocast` would need a GPU.
+    try:
+        with pytest.raises(AssertionError, match="depends on autocast"):
+            part(torch.ones(TOKENS))
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+
+
 def counting(m, y):
     m.counts["steps"] += 1
     return -y if m.counts["steps"] > 1000 else y
@@ -196,7 +206,10 @@ REFUSED = {
     ),
     "numpy": (lambda m, y: y / np.sqrt(y.shape[1]), r"\.py:\d+ depends on a size"),
     "table": (lambda m, y: y * {6: 2}.get(y.shape[1], 3), r"\.py:\d+ depends on a size"),
-    "memory": (lambda m, y: y * y.detach().numpy().max(), r"\.py:\d+ hands a tensor's memory"),
+    "memory": (
+        lambda m, y: y * y.detach().cpu().numpy().max(),
+        r"\.py:\d+ hands a tensor's memory",
+    ),
     "random": (lambda m, y: y * random.choice([1, 1]), "a random draw outside torch"),
     "generator": (lambda m, y: y * (m.draws.random() < 2), "a random draw outside torch"),
     "counter": (counting, "changes its attribute counts"),
@@ -433,6 +446,7 @@ def test_a_resnet_backbone_ships(resnet, tmp_path):
     torch.save((part, x, expected), tmp_path / "part.pt")
     code = f"""import sys, torch
 sys.modules["modflow"] = None
+torch.backends.cudnn.allow_tf32 = False
 part, x, expected = torch.load({str(tmp_path / "part.pt")!r}, weights_only=False)
 torch.testing.assert_close(part(x), expected)"""
     assert (done := python("-c", code)).returncode == 0, done.stderr

@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import modflow
 from benchmarks.extraction import hooked
-from tests.helpers import Net, large
+from tests.helpers import Net, cases, large
 from tests.test_standalone import TOKENS, standalone
 
 
@@ -100,7 +100,7 @@ OBSTACLES = {  # to a run on `meta` at a large size
 }
 
 
-@pytest.mark.parametrize("obstacle", OBSTACLES.values(), ids=OBSTACLES)
+@pytest.mark.parametrize("obstacle", cases(OBSTACLES, on_cpu=["a mask on another device"]))
 def test_a_tail_does_not_take_a_cropped_length_for_the_inputs(obstacle):
     model = large(lambda m, x: m.c(m.b(m.k(x)[:, -2900:]) * x.size(1)), k=Whole(obstacle))
     x = torch.randn(1, 2950, 4)

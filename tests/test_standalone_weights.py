@@ -19,7 +19,7 @@ from torch.testing import assert_close
 import modflow
 from modflow import ModflowError
 from modflow.tracing.modules import snapshot
-from tests.helpers import Net, large
+from tests.helpers import Net, cases, large
 from tests.test_standalone import TOKENS, between, standalone
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
@@ -56,7 +56,6 @@ WRITES = {
     "backward": backward_pass,
     "a hook": lambda w: w.register_hook(lambda gradient: 2 * gradient),
 }
-THROUGH_MEMORY = {"numpy", "asarray", "a pointer"}
 
 
 class Writer(nn.Module):
@@ -79,13 +78,7 @@ def state_of(weight):
 
 @pytest.mark.parametrize("only_in_training", [False, True])
 @pytest.mark.parametrize("cut", [None, "a"])
-@pytest.mark.parametrize(
-    "write",
-    [
-        pytest.param(write, id=name, marks=[pytest.mark.on_cpu] * (name in THROUGH_MEMORY))
-        for name, write in WRITES.items()
-    ],
-)
+@pytest.mark.parametrize("write", cases(WRITES, on_cpu=["numpy", "asarray", "a pointer"]))
 def test_a_write_to_a_weight_is_undone(write, cut, only_in_training):
     writer = Writer(write, only_in_training=only_in_training)
     before = state_of(writer.weight)
@@ -233,7 +226,7 @@ torch.jit.script(module).save(sys.argv[1])
 def test_a_loaded_module_whose_script_class_is_not_defined(tmp_path):
     (script := tmp_path / "save.py").write_text(SAVES_A_SCRIPT_CLASS)
     subprocess.run([sys.executable, script, tmp_path / "module.pt"], check=True)
-    loaded = torch.jit.load(tmp_path / "module.pt")
+    loaded = torch.jit.load(tmp_path / "module.pt", torch.get_default_device())
     model, x = between(lambda m, y: m.loaded(y), loaded=loaded).train(), torch.randn(3, 5, 4)
     part = standalone(model)
     assert loaded.training and not part.loaded.training

@@ -86,7 +86,13 @@ class DrawWatch:
         """After the run, repeat it with other seeds if it has drawn before the cut."""
         verdicts = self._extraction.redraws
         if self._is_first:
-            verdicts[self._key] = self._has_drawn and varies_with_seed(partial(self._trial, call))
+            trial = partial(self._trial, call)
+            # If even one seed gives different outputs, another thread is using the generators.
+            verdicts[self._key] = (
+                self._has_drawn
+                and varies_with_seed(trial)
+                and not varies_with_seed(lambda _: trial(1))
+            )
         if verdicts.get(self._key):
             warn(
                 "This tail's result depends on random numbers that the model draws before the cut "

@@ -113,10 +113,27 @@ def trial(
 
 
 def are_same(first: Outcome, second: Outcome) -> bool:
-    """Tell whether two runs both finished, and with the same outputs."""
+    """Tell whether two runs both finished, and with the same outputs.
+
+    On a GPU, rounding may differ: a kernel such as `index_add` sums in another order in each run.
+    """
     if isinstance(first, BaseException) or isinstance(second, BaseException):
         return False
-    return len(first) == len(second) and all(map(same_bytes, first, second))
+    return len(first) == len(second) and all(
+        same_bytes(x, y) or (not x.is_cpu and is_close(x, y))
+        for x, y in zip(first, second, strict=True)
+    )
+
+
+def is_close(first: Tensor, second: Tensor) -> bool:
+    """Tell whether two tensors are equal but for rounding."""
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    if not (first.is_floating_point() and first.numel()):
+        return first.equal(second)
+    tolerance = max(1e-4, 4 * torch.finfo(first.dtype).eps)
+    scale = float(second.detach().nan_to_num(0, 0, 0).abs().mean())
+    return first.allclose(second, tolerance, tolerance * scale, equal_nan=True)
 
 
 def is_telling(outcome: Outcome) -> bool:

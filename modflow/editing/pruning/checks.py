@@ -37,7 +37,6 @@ def check_pruned_model(
         new_size: Returns the size of an axis after pruning.
     """
     run_axes = analysis.run_axes
-    _check_inequalities(analysis, new_size)
     outcome, found = compare_with_copy(analysis, pruned, new_size)
     _check_is_independent(run_facts(outcome.graph), analysis.model)
     if outcome.error:
@@ -65,7 +64,7 @@ def lasting_changes(analysis: ChannelAnalysis, found: Comparison) -> dict[fx.Nod
     return {node: change for node, change in found.changed.items() if node not in rerun.changed}
 
 
-def _check_inequalities(analysis: ChannelAnalysis, new_size: Callable[[Axis], int]) -> None:
+def check_inequalities(analysis: ChannelAnalysis, new_size: Callable[[Axis], int]) -> None:
     """Raise if an axis that an op needs to be shorter than another would no longer be."""
     names = {group.number: repr(group.name) for group in analysis.groups}
     for (short, long), requirement in analysis.run_axes.system.inequalities.items():

@@ -6,8 +6,13 @@ from functools import partial
 
 from torch import nn
 
+from modflow.editing.models import flatten_rnns
 from modflow.editing.pruning.budgets import unit_counts
-from modflow.editing.pruning.checks import check_pruned_model, warn_of_unused_tensors
+from modflow.editing.pruning.checks import (
+    check_inequalities,
+    check_pruned_model,
+    warn_of_unused_tensors,
+)
 from modflow.editing.pruning.configs import update_configs
 from modflow.editing.pruning.groups import ChannelAnalysis
 from modflow.editing.pruning.plans import Plan, PlanOptions, best_units
@@ -50,9 +55,10 @@ def make_plan(
 
 def prune(analysis: ChannelAnalysis, plan: Plan) -> nn.Module:
     """Return a checked copy of the model in which the plan's groups have only the listed units."""
-    pruned = pruned_copy(analysis, plan)
-    check = partial(check_pruned_model, pruned, analysis, new_sizes(analysis, plan))
-    sparing_stores(analysis.model, check)
+    pruned, new_size = pruned_copy(analysis, plan), new_sizes(analysis, plan)
+    check_inequalities(analysis, new_size)
+    flatten_rnns(pruned)
+    sparing_stores(analysis.model, partial(check_pruned_model, pruned, analysis, new_size))
     warn_of_unused_tensors(analysis, plan)
     update_configs(pruned, analysis, plan)
     return pruned

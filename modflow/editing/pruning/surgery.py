@@ -62,8 +62,6 @@ def pruned_copy(analysis: ChannelAnalysis, plan: Plan, *, only_shapes: bool = Fa
     new_size = new_sizes(analysis, plan)
     update_descriptive_attributes(pruned, analysis.numbers, solved, run_axes, new_size)
     _keep_differences(pruned, analysis.numbers.differences, solved)
-    if not only_shapes:
-        models.flatten_rnns(pruned)
     return pruned
 
 

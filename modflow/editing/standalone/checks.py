@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from modflow.editing import models
 from modflow.editing.dry_runs import dry_run
 from modflow.editing.parts.extraction import Extraction
+from modflow.editing.parts.trials import is_close
 from modflow.editing.standalone.gradients import reached_parameters, run_for_autograd_graph
 from modflow.editing.standalone.graph import ASSERTION_ADVICE, Unfollowable, placeholder_name
 from modflow.editing.standalone.recording import ON_VALUES
@@ -335,14 +336,4 @@ def _buffers(module: nn.Module) -> dict[str, Tensor]:
 def _are_close(actual: Any, expected: Any) -> bool:
     """Tell whether two results hold the same tensors, but for rounding."""
     firsts, seconds = nested.tensors_in(actual), nested.tensors_in(expected)
-    if [(x.shape, x.dtype) for x in firsts] != [(x.shape, x.dtype) for x in seconds]:
-        return False
-    for first, second in zip(firsts, seconds, strict=True):
-        if first.is_floating_point() and first.numel():
-            tolerance = max(1e-4, 4 * torch.finfo(first.dtype).eps)
-            scale = float(second.detach().nan_to_num(0, 0, 0).abs().mean())
-            if not first.allclose(second, tolerance, tolerance * scale, equal_nan=True):
-                return False
-        elif not first.equal(second):
-            return False
-    return True
+    return len(firsts) == len(seconds) and all(map(is_close, firsts, seconds))

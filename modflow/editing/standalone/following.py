@@ -312,14 +312,15 @@ def _settings(subject: Subject) -> Iterator[tuple[Setup, Any, bool, str]]:
     if not was_on:
         enter = partial(torch_compat.set_inference_mode, True)
         yield enter, (torch.is_inference_mode_enabled,), False, "inference mode"
-    device = subject.example.device.type
-    is_on = torch.is_autocast_enabled(device)
+    # The code may ask about any device: a bare `is_autocast_enabled()` means CUDA.
+    for device in dict.fromkeys((subject.example.device.type, "cpu", "cuda")):
+        is_on = torch.is_autocast_enabled(device)
+        switch = partial(_set_autocast, device, not is_on)
+        yield switch, (torch.is_autocast_enabled, device), is_on, "autocast"
 
-    def switch_autocast(log: UndoLog) -> None:
-        for each in {device, "cpu", "cuda"}:  # The code may ask about another than its own.
-            torch.set_autocast_enabled(each, not is_on)
 
-    yield switch_autocast, (torch.is_autocast_enabled, device), is_on, "autocast"
+def _set_autocast(device: str, is_on: bool, log: UndoLog) -> None:
+    torch.set_autocast_enabled(device, is_on)
 
 
 def _require_setting(graph: PartGraph, first: fx.Node, query: Any, traced: bool, what: str) -> None:

@@ -12,7 +12,6 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from modflow.editing.standalone.recording import Recording
@@ -28,13 +27,13 @@ class Tampering:
 
     def __init__(self, recording: Recording) -> None:
         self._recording, self._generators = recording, recording.known.generators
-        torch.default_generator.manual_seed(_UNUSUAL_SEED)
+        random_state.seed_torch(_UNUSUAL_SEED)
         self._parameters: dict[int, list[Tensor]] = {}  # by the module's id
         self._storages: dict[int, Any] = {}  # by the parameter's id
         self.accept_call(recording.known.model)
 
     def accept_op(self) -> None:
-        """Take the state of torch's generator as it is, since an op may have drawn from it."""
+        """Take torch's random state as it is, since an op may have drawn numbers."""
         self._torch_state = _torch_state()
 
     def accept_call(self, called: object) -> None:
@@ -86,6 +85,6 @@ def _own_parameters(module: nn.Module) -> list[Tensor]:
     return [tensor for _, tensor in torch_compat.parameters(module)]
 
 
-def _torch_state() -> bytes:
+def _torch_state() -> list[bytes]:
     with torch_compat.no_transforms():
-        return torch.get_rng_state().numpy().tobytes()
+        return random_state.torch_states()

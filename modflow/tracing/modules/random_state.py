@@ -76,11 +76,16 @@ def positions(generators: Iterable[Any]) -> list[Any]:
 
 def all_states(generators: Sequence[Any]) -> list[Any]:
     """Return `positions`, and the states of torch's generators too."""
+    return [*positions(generators), *torch_states(generators)]
+
+
+def torch_states(generators: Iterable[Any] = ()) -> list[bytes]:
+    """Return the states of torch's generators on the devices in use, and of the given ones."""
     states = [torch.get_rng_state()]
     states += (each.get_state() for each in generators if isinstance(each, torch.Generator))
     for backend in torch_compat.accelerators_in_use():
         states += map(backend.get_rng_state, range(backend.device_count()))
-    return [*positions(generators), *(each.numpy().tobytes() for each in states)]
+    return [each.numpy().tobytes() for each in states]
 
 
 def seed_torch(number: int) -> None:

@@ -56,7 +56,7 @@ class MetaRunner(Runner):
 
     def __init__(self, home: torch.device, *, could_be_real: bool, assume_routing: bool) -> None:
         self.saw_routing = False
-        self._home, self._device_type = home, home.type
+        self._home = home
         self._could_be_real, self._assume_routing = could_be_real, assume_routing
         self._inference = inference.ResultInference(home, could_be_real=could_be_real)
         self._recipes: dict[Hashable, Recipe] = {}
@@ -105,7 +105,7 @@ class MetaRunner(Runner):
         A real tensor that the op would have written to is marked as stale.
         """
         op = call.op
-        autocast = torch.is_autocast_enabled(self._device_type)
+        autocast = torch_compat.autocast_state()  # on any device, since `meta` may stand for any
         is_transformed = torch_compat.is_any_transform_active()
         if (autocast or is_transformed or op.autograd.needs_autograd) and self._could_be_real:
             raise NeedsValues("autocast and autograd do not apply to shape-only tensors")
@@ -151,7 +151,7 @@ class MetaRunner(Runner):
         self, signature: ops.Signature, tensors: list[Tensor], specs: tuple[TensorSpec, ...]
     ) -> Tensor | None:
         is_usual = not (self._has_other_devices or torch_compat.is_any_transform_active())
-        if not (is_usual and tensors[0].is_meta) or torch.is_autocast_enabled(self._device_type):
+        if not (is_usual and tensors[0].is_meta) or torch_compat.autocast_state():
             return None
         if layout := self._layer_results.get((signature, specs)):
             return torch.empty_strided(layout[0], layout[1], dtype=layout[2], device=META)
