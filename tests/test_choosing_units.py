@@ -69,6 +69,15 @@ def test_scoring_in_train_mode_leaves_statistics_and_gradients():
     assert fingerprint(model) == before and torch.equal(model[2].weight.grad, gradient)
 
 
+def test_an_rnn_in_eval_mode_is_scored_by_a_loss_without_its_dropout():
+    model = Net(lambda m, x: m.b(m.rnn(m.a(x))[0]), "ab", rnn=nn.LSTM(4, 4, 2, dropout=0.5)).eval()
+    traced, batches = modflow.trace(model, SIZE), [torch.randn(SIZE)]
+    scores = traced.unit_scores(batches, lambda model, x: model(x).square().sum())
+    assert not model.rnn.training and model.rnn.dropout == 0.5 and min(scores["a"]) > 0
+    model.rnn.dropout = 0.0
+    assert traced.unit_scores(batches, lambda model, x: model(x).square().sum()) == scores
+
+
 def test_the_users_own_scores_choose_the_units():
     traced = modflow.trace(mlp(4, 4, 2), SIZE)
     assert traced.pruning_plan(0.5, scores={"0": torch.tensor([3, -1, 0, 7])}) == {"0": [0, 3]}

@@ -54,7 +54,8 @@ def prove(model, x):
     assert_close(smaller(x), quiet(x))
 
     for pruned in (smaller, traced.prune(0.5)):
-        pruned(x).sum().backward()
+        with torch.backends.cudnn.flags(enabled=False):  # Its RNN has no backward in eval mode.
+            pruned(x).sum().backward()
         for layer in pruned.modules():
             if (fresh := rebuilt(layer)) is not None:
                 fresh.load_state_dict(layer.state_dict())

@@ -114,6 +114,35 @@ def test_a_buffer_that_the_code_around_the_cut_replaces_is_refused(calls):
         modflow.trace(model, (2, 4), mode="train").extract("e.g", standalone=True)
 
 
+class Codebook(nn.Module):
+    """Updates its codes by assigning new tensors, as a VQ-VAE with moving averages may."""
+
+    def __init__(self, wrap):
+        super().__init__()
+        self.wrap, self.counts = wrap, nn.Buffer(torch.ones(6))
+        self.sums, self.codes = (wrap(torch.randn(6, 4)) for _ in range(2))
+
+    def forward(self, x):
+        chosen = F.one_hot(torch.cdist(x, self.codes).argmin(1), 6).to(x.dtype)
+        quantized = chosen @ self.codes
+        if self.training:
+            self.counts = 0.9 * self.counts + 0.1 * chosen.sum(0)
+            self.sums = self.wrap(0.9 * self.sums + 0.1 * chosen.T @ x.detach())
+            self.codes = self.wrap(self.sums / self.counts[:, None])
+        return x + (quantized - x).detach()
+
+
+@pytest.mark.parametrize("is_standalone", [False, True])
+@pytest.mark.parametrize("wrap", [nn.Parameter, nn.Buffer])
+def test_state_that_forward_assigns_anew_is_kept_up(wrap, is_standalone):
+    model = large(lambda m, x: m.c(m.book(m.a(x))), book=Codebook(wrap)).train()
+    twin, traced = copy.deepcopy(model), modflow.trace(model, (2, 4), mode="train")
+    part = traced.extract("c", standalone=is_standalone)
+    for x in torch.randn(3, 5, 4):
+        assert_close(part(x), twin(x))
+    assert_close(part.book.state_dict(), twin.book.state_dict())
+
+
 def test_set_on_a_weight_is_refused():
     def body(m, x):
         m.teacher.weight.set_(m.a.weight.detach().clone())

@@ -31,6 +31,7 @@ from modflow.tracing.modules.sites import Site, Sites
 from modflow.tracing.modules.snapshot import Snapshot
 from modflow.tracing.observer import LiveRun, Observer
 from modflow.tracing.recording import call_site, notes
+from modflow.tracing.recording.assignments import assigned_nodes
 from modflow.tracing.recording.boundary import Boundary
 from modflow.tracing.recording.builder import GraphBuilder
 from modflow.tracing.recording.dataflow import Dataflow
@@ -392,9 +393,10 @@ class Tracer(fx.Tracer):
         if drawn != random_state.positions(self._snapshot.generators)[: len(drawn)]:
             self._notes.add_for_model(notes.RANDOM_OUTSIDE_TORCH)
             unrecorded.has_state = True
+        attributes = self._builder.attribute_nodes
         if self.options.for_editing and self._snapshot.has_changed():
             unrecorded.has_state = True
-        attributes = self._builder.attribute_nodes
+            unrecorded.assigned = assigned_nodes(attributes, self._dataflow)
         for scope in scopes_with_outside_writes(attributes, self._dataflow, self._sites):
             self._notes.add(scope, notes.UNDONE_WRITE)
 

@@ -15,7 +15,7 @@ next call reads.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -68,13 +68,14 @@ class Needs:
             for read in due:
                 self.python_reads.append((read.node, read.call))
                 self._add_with_sources((read.node,), read_at=read.position)
-        self._add_updates(run.nodes[self.span])
+        self._add_updates(run.nodes[self.span], run.unrecorded.assigned)
 
-    def _add_updates(self, nodes: Sequence[fx.Node]) -> None:
-        """Add the writes to weights and buffers that the needed calls can make on their own.
+    def _add_updates(self, nodes: Sequence[fx.Node], assigned: Container[fx.Node]) -> None:
+        """Add the updates of weights and buffers that the needed calls can make on their own.
 
-        `nodes` are those between the inputs and the last output. A write is left out if it would
-        need a further call or input, and `weights.py` warns if the part reads its target.
+        `nodes` are those between the inputs and the last output. An update is a write in place, or
+        a node in `assigned`. It is left out if it would need a further call or input. For a write,
+        `weights.py` then warns if the part reads its target.
         """
         between = set(nodes)
 
@@ -86,7 +87,8 @@ class Needs:
         def is_at_hand(node: fx.Node) -> bool:
             return node in self.nodes or node in self._given or node.op == "get_attr"
 
-        for node in (x for x in filter(_writes, nodes) if is_run(x) and any(written_by([x]))):
+        updates = (x for x in nodes if x in assigned or (_writes(x) and any(written_by([x]))))
+        for node in filter(is_run, updates):
             more = upstream([node], lambda each: () if is_at_hand(each) else sources(each))
             if all(is_run(each) or is_at_hand(each) for each in more):
                 self._add_with_sources((node,), read_at=self._positions[node])

@@ -132,6 +132,8 @@ def _loss_changes(
     model = ModelCopier(twins, share_weights=True).copy(analysis.model)
     if mode := analysis.run_axes.run.mode:
         models.set_training(model, mode == "train")
+    for rnn in (each for each in walk(model) if isinstance(each, nn.RNNBase) and not each.training):
+        rnn.training, rnn.dropout = True, 0.0  # cuDNN has no backward pass in eval mode.
     scores, count = {group: _zeros(group) for group in groups}, 0
     reached = set[Group]()
 

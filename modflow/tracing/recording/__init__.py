@@ -16,5 +16,5 @@ The other files add to that:
 - `limits.py` ends a run that would not end by itself.
 - `notes.py` collects what the tracer could not see, and `outside_writes.py` finds writes to tensors
   that the model does not own.
-- `for_editing.py` and `observing.py` serve only `modflow.trace` and observers, respectively.
+- `for_editing.py` and `assignments.py` serve only `modflow.trace`, and `observing.py` observers.
 """

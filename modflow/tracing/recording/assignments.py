@@ -1,0 +1,29 @@
+"""Finds the results that a run has put in the place of a parameter or a buffer.
+
+    self.mean = 0.9 * self.mean + 0.1 * x.mean()
+
+No op shows that assignment, but a part must compute the new mean for its next call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from torch import fx
+
+from modflow.tracing import torch_compat
+from modflow.tracing.facts import StateFacts, facts_of
+from modflow.tracing.recording.dataflow import Dataflow
+
+
+def assigned_nodes(attribute_nodes: Iterable[fx.Node], dataflow: Dataflow) -> set[fx.Node]:
+    """Return the nodes of those results. Call this before the model is restored."""
+    found = set()
+    for facts in map(facts_of, attribute_nodes):
+        if isinstance(facts, StateFacts) and facts.holder:
+            site, name = facts.holder
+            for _, own_name, tensor in torch_compat.own_slots(site.module):
+                if own_name == name and tensor is not facts.value:
+                    value = dataflow.value(tensor)
+                    found.add(value.node or value.memory.creator)
+    return {node for node in found if node is not None}
