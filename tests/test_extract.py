@@ -380,6 +380,14 @@ def test_a_wrong_guess_of_a_size_gives_no_kernel_a_bad_index():
     assert errors and all(each.startswith("indices 0 to") for each in errors)
 
 
+@pytest.mark.parametrize(
+    "crop", [lambda x: x[:, 1:], lambda x: x[:, ::2], lambda x: x[:, torch.arange(3)]]
+)
+def test_checking_indices_does_not_count_as_reading_a_size(crop):
+    model, y = large(lambda m, x: m.c(m.b(m.a(crop(x))))), torch.randn(3, 6, 4)
+    assert_close(modflow.trace(model, (2, 5, 4)).extract("c", inputs="b")(y), model.c(y))
+
+
 def test_a_part_with_a_scripted_module_takes_a_weight_for_another_branch():
     def body(m, x):
         y = m.a(x)

@@ -219,7 +219,7 @@ def test_the_first_call_of_a_tail_may_be_under_a_transform():
     assert_close(torch.func.jacrev(halves(model, (4,))[1])(torch.randn(4)), model.c.weight)
 
 
-def test_another_threads_draws_cause_no_warning():
+def test_a_warning_that_another_thread_may_have_caused_says_so():
     def body(m, x):
         if m.training:
             draw_in_another_thread()
@@ -229,9 +229,10 @@ def test_another_threads_draws_cause_no_warning():
         return m.b(m.drop(y))
 
     def draw_in_another_thread():
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(torch.rand, 4 * next(counts), device=x.device).result()
+        pool.submit(torch.rand, 4 * next(counts), device=x.device).result()
 
     model, x, counts = large(body, drop=nn.Dropout()), torch.randn(2, 4), itertools.count(1)
-    tail = modflow.trace(model, (2, 4)).extract("b", inputs="a").train()
-    assert tail(x).shape == (2, 4)
+    with ThreadPoolExecutor(1) as pool:
+        tail = modflow.trace(model, (2, 4)).extract("b", inputs="a").train()
+        with pytest.warns(UserWarning, match="as under DataParallel, this may be a false alarm"):
+            tail(x)

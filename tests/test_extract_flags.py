@@ -154,17 +154,18 @@ class NotesForItsChild(Net):
         return y
 
 
+@pytest.mark.parametrize("output", ["b", "c"])
 @pytest.mark.parametrize("cls", [NotesLate, NotesForItsChild])
-def test_a_part_that_ends_before_the_flag_is_set_leaves_the_model_alone(cls):
+def test_a_part_that_ends_before_the_flag_is_set_leaves_the_model_alone(cls, output):
     model, x = cls().eval(), torch.randn(SIZE)
-    twin, head = copy.deepcopy(model), modflow.trace(model, SIZE).extract("b")
+    twin, head = copy.deepcopy(model), modflow.trace(model, SIZE).extract(output)
     for _ in range(2):
         with pytest.raises(ModflowError, match=r"is_done, but this part does not run the line"):
             head(x)
         assert_close(model.state_dict(), twin.state_dict())
     assert_close(model(x), twin(x))
     for _ in range(2):
-        assert_close(model.c(head(x)), twin(x))
+        assert_close(model.c(head(x)) if output == "b" else head(x), twin(x))
 
 
 class Averaging(nn.Linear):
@@ -186,3 +187,57 @@ def test_a_flag_may_let_several_calls_write():
     twin, part = copy.deepcopy(model), modflow.trace(model, SIZE).extract("c")
     for _ in range(5):
         assert_close(part(x), twin(x))
+
+
+class WarmsUp(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.is_warm, self.steps = False, 0
+
+    def forward(self, x):
+        if self.is_warm:
+            self.weight.data.mul_(0.9)
+        self.steps += 1
+        self.is_warm = self.steps >= 3
+        return super().forward(x)
+
+
+class Calibrates(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.is_calibrating = True
+
+    def forward(self, x):
+        if self.is_calibrating:
+            self.weight.data.mul_(0.9)
+            if len(x) == 2:
+                self.is_calibrating = False
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("output", ["k", "c", "<output>"])
+@pytest.mark.parametrize("cls", [WarmsUp, Calibrates])
+def test_a_flag_that_the_part_itself_may_set_causes_no_refusal(cls, output):
+    model, x = large(lambda m, x: m.c(m.k(x)), k=cls()), torch.randn(3, 4)
+    twin, part = copy.deepcopy(model), modflow.trace(model, SIZE).extract(output)
+    for _ in range(5):
+        assert_close(part(x), twin.k(x) if output == "k" else twin(x))
+
+
+class PreparesItsChild(Net):
+    def __init__(self):
+        super().__init__(None, ballast=nn.Linear(600, 600))
+        self.a.is_done, self.a.gain = False, 1.0
+
+    def forward(self, x):
+        if not self.a.is_done:
+            self.a.weight.data.mul_(0.5)
+            self.a.gain, self.a.is_done = 2.0, True
+        return self.c(self.a(x) * self.a.gain)
+
+
+def test_a_childs_flag_is_handed_back_with_what_the_parent_sets_beside_it():
+    model, x = PreparesItsChild().eval(), torch.randn(SIZE)
+    twin, part = copy.deepcopy(model), modflow.trace(model, SIZE).extract("c")
+    for each in (part, model, part):
+        assert_close(each(x), twin(x))

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import modflow
 from modflow import ModflowError
+from modflow.editing.parts import trials
 from tests.helpers import SIZE, Net, Residual, edges, large, replicated, tiny_llama
 
 
@@ -185,6 +186,18 @@ def test_a_checked_value_that_comes_from_skipped_weights():
     head = modflow.trace(model, SIZE).extract("<output>")
     for x in torch.randn(4, *SIZE):
         assert_close(head(x), model(x))
+
+
+def test_the_allowance_for_a_gpus_rounding_hides_no_branch(monkeypatch):
+    def body(m, x):
+        if (largest := int(x.abs().max())) > 100:
+            raise ValueError
+        return (m.b(m.a(x)) + largest).masked_fill(torch.arange(4) == 0, -1e12)
+
+    monkeypatch.setattr(trials, "_may_vary", torch.is_floating_point)
+    tail = modflow.trace(large(body), SIZE).extract("<output>", inputs="a")
+    with pytest.raises(ModflowError, match="needs the model's input 'x'"):
+        tail(torch.randn(SIZE))
 
 
 def test_a_true_check_needs_no_values_and_its_trial_leaves_no_trace():

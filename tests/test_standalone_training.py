@@ -72,6 +72,13 @@ def averages_the_data(own, other):
         own.data.lerp_(other.data, 0.1)
 
 
+def averages_a_view(own, other):
+    if other.abs().max() < 1e9:
+        flat = own.data.view(-1)
+        flat.lerp_(other.view(-1), 0.1)
+    return own.sum()
+
+
 def averages_once_they_differ(own, other):
     if not own.equal(other):
         for row, source in zip(own.data, other.data, strict=True):
@@ -80,7 +87,7 @@ def averages_once_they_differ(own, other):
 
 
 @pytest.mark.parametrize("alias", [lambda x: x.data, torch.Tensor.detach])
-@pytest.mark.parametrize("helper", ["plain", "data", "later"])
+@pytest.mark.parametrize("helper", ["plain", "data", "later", "view"])
 def test_a_helper_that_updates_a_weight_through_an_alias(helper, alias):
     def body(m, x):  # A helper stays whole only if it is called by its global name.
         own, other = alias(m.teacher.weight), alias(m.a.weight)
@@ -88,6 +95,8 @@ def test_a_helper_that_updates_a_weight_through_an_alias(helper, alias):
             averages(own, other)
         elif helper == "data":
             averages_the_data(own, other)
+        elif helper == "view":
+            _ = averages_a_view(own, other)
         else:
             _ = averages_once_they_differ(own, other)
         return m.c(m.a(x) + m.teacher(x))
@@ -143,10 +152,30 @@ def test_state_that_forward_assigns_anew_is_kept_up(wrap, is_standalone):
     assert_close(part.book.state_dict(), twin.book.state_dict())
 
 
-def test_set_on_a_weight_is_refused():
+def penalty(x, weight):
+    total = 0
+    if x.abs().max() < 1e9:
+        total += (x @ weight).square().mean()
+    return total
+
+
+def test_a_helper_that_only_reads_a_weight_is_left_out():
+    def body(m, x):
+        y = m.b(m.a(x))
+        _ = penalty(x, m.teacher.weight)
+        return m.c(y)
+
+    model, y = with_teacher(body), torch.randn(TOKENS)
+    assert not hasattr(standalone(model), "teacher")
+    assert_close(standalone(model, "c", "b")(y), model.c(y))
+
+
+@pytest.mark.parametrize("has_helper", [False, True])
+def test_set_on_a_weight_is_refused(has_helper):
     def body(m, x):
         m.teacher.weight.set_(m.a.weight.detach().clone())
-        return m.c(m.a(x) + m.teacher(x))
+        extra = penalty(x, m.teacher.weight) if has_helper else 0
+        return m.c(m.a(x) + m.teacher(x) + extra)
 
     with pytest.raises(ModflowError, match=r"gives teacher\.weight other memory"):
         standalone(with_teacher(body))

@@ -48,8 +48,7 @@ def dry_run(
         log.add(partial(logging.disable, logging.root.manager.disable))
         logging.disable(logging.WARNING)
         held = (*(each for _, _, each in models.slots(model)), *more_weights)
-        # A default part's absent tensors have their own dispatch, and no values to save.
-        weights = [x for x in held if isinstance(x, nn.Parameter) or not has_own_dispatch(x)]
+        weights = [each for each in held if not _is_absent(each)]
         with IndexGuard(), WriteGuard(keep_state(model, stores, log), weights):
             # Leaving inference mode resets torch's dispatch state to what it was on entering. So
             # `work` gets a log of its own, which runs while the guards are still in force.
@@ -79,12 +78,22 @@ class IndexGuard(TorchFunctionMode):
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op = ops.lookup(func)
-        if op.values.check_indices:
-            signature, tensors = ops.signature_of(op, args, kwargs or {})
-            if signature.is_bound:
-                op.values.check_indices(_with_values, **signature.named(tensors))
+        check_indices(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
+
+
+def check_indices(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Raise if an op is about to give a kernel an index that is out of range."""
+    op = ops.lookup(func)
+    if op.values.check_indices:
+        signature, tensors = ops.signature_of(op, args, kwargs)
+        if signature.is_bound and not any(map(_is_absent, tensors)):
+            op.values.check_indices(_with_values, **signature.named(tensors))
+
+
+def _is_absent(tensor: Tensor) -> bool:
+    """Tell whether this is a default part's stand-in for a tensor, which has no values."""
+    return has_own_dispatch(tensor) and not isinstance(tensor, nn.Parameter)
 
 
 def _with_values(value: Any) -> Tensor | None:

@@ -127,7 +127,7 @@ def unshare(roots: Sequence[nn.Module], fn: Convert, *, recurse: bool = True) ->
 
 
 def flatten_own_rnns(root: nn.Module) -> None:
-    """Do for a result's converted RNNs what torch's own `to` does."""
+    """Flatten the RNNs that no longer share the model's weights, as torch does after `to`."""
     flatten_rnns(root, shared=_lent)
 
 

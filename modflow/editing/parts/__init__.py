@@ -51,7 +51,8 @@ Calling a part:
 - `tail.py` calls a tail, with placeholders whose sizes come from `heads.py` or `sizes.py`.
 - `trials.py` tests what a run has assumed, by running the part again.
 - `draws.py` warns if a tail draws its head's random numbers again.
-- `flags.py` keeps a flag such as `merged` in step with the shared weights that it describes.
+- `flags.py` keeps a flag such as `merged` in step with the shared weights that it describes,
+  and `flag_search.py` finds such flags.
 - `hooks.py` intercepts the module calls, and `run.py` decides what happens at each.
 - `absent.py` has the absent tensor, and `absent_ops.py` carries out the ops on it.
 - `arguments.py` and `cleanup.py` keep absent tensors from the caller.

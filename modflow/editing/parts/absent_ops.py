@@ -27,6 +27,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from modflow.editing.dry_runs import check_indices
 from modflow.editing.parts.absent import (
     QUANTIZED,
     UNKNOWN_SHAPE,
@@ -134,7 +135,7 @@ class AbsentExecutor:
             if op.values.asserts:
                 return None
             if _is_asked_for_flattening(op):
-                return 0
+                return 0  # That method leaves weights alone if two have the same address.
             if op.is_value_read:
                 return self._answer_value_read(op, func, args, kwargs, sources)
             if sources:
@@ -276,10 +277,7 @@ def verdict_key(key: str) -> Hashable:
 
 
 def _is_asked_for_flattening(op: ops.Op) -> bool:
-    """Tell whether an RNN on CUDA asks for a weight's address, in `flatten_parameters`.
-
-    That method leaves the weights alone if two of them have the same address.
-    """
+    """Tell whether an RNN on CUDA asks for a weight's address, in `flatten_parameters`."""
     return op.kind is ops.Kind.POINTER and call_site.is_in_an_rnn()
 
 
@@ -333,4 +331,5 @@ def _run_on_zeros(func: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = nested.map_operands(
         (args, kwargs), lambda tensor: _zeros_if_absent(tensor).detach().clone()
     )
+    check_indices(func, args, kwargs)
     return func(*args, **kwargs)

@@ -19,7 +19,7 @@ from modflow.editing.parts.absent import UNKNOWN_SHAPE, Absent, spec_of
 from modflow.editing.parts.absent_ops import answer_key
 from modflow.editing.parts.cuts import Cuts
 from modflow.editing.parts.extraction import Extraction
-from modflow.editing.parts.flags import link_flags
+from modflow.editing.parts.flag_search import link_flags
 from modflow.editing.parts.hooks import CallHook, HookedForward, Point
 from modflow.editing.parts.module import Extracted
 from modflow.editing.parts.needs import Needs, written_by
@@ -90,11 +90,11 @@ def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | Non
     request = resolve(traced, record, outputs, inputs)
     part = unlinked_part(request)
     extraction, run, needs = part._extraction, request.run, request.needs
-    # The part makes every call of a batch norm that it needs, and so misses no statistics there.
+    # Statistics do not count here, since a default part makes every call of a norm that it needs.
     skipped_writes = written_by(node for node in run.nodes[needs.span] if node not in needs.nodes)
     warn_of_missed_updates(missed_updates(run, needs, skipped_writes))
     extraction.buffers = sharing.BufferLinks(run.model, [extraction.model])
-    extraction.flags = link_flags(request.traced, extraction.model)
+    extraction.flags = link_flags(request.traced, extraction.model, request.ends)
     return part
 
 

@@ -11,6 +11,7 @@ again, with other seeds up to the cut and the same seed from there on.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -29,13 +30,18 @@ from modflow.tracing.modules.layers import walk
 from modflow.tracing.recording.call_site import warn
 
 _SEEDS = range(1, 17)  # Noise may be applied only in some calls.
+_OTHER_THREADS = (
+    " If another thread drew numbers during the tail's first call in this mode, as under "
+    "DataParallel, this may be a false alarm. To find out, make that call in one thread alone."
+)
 
 
 def varies_with_seed(run: Callable[[int], trials.Outcome]) -> bool:
     """Tell whether any two seeds give different outputs. Runs that fail do not count."""
-    finished = (each for each in map(run, _SEEDS) if not isinstance(each, BaseException))
-    first = next(finished, [])
-    return not all(trials.are_same(first, each) for each in finished)
+    baselines = (trials.Baseline(partial(run, seed)) for seed in _SEEDS)
+    finished = (each for each in baselines if not isinstance(each.outcome, BaseException))
+    first = next(finished, None)
+    return first is not None and not all(first.matches(each.outcome) for each in finished)
 
 
 def not_zero(tensor: Tensor) -> Tensor:
@@ -62,11 +68,10 @@ def generators_of(model: nn.Module, objects: Iterable[Any] | None = None) -> lis
     """Return the random generators that a model holds or names, apart from the global ones.
 
     Args:
-        objects: Those that the model leads to, if they are known already.
+        objects: The objects that are reachable from the model, if they were collected already.
     """
-    held = filter(
-        random_state.rewinder, Reach(model).found.values() if objects is None else objects
-    )
+    objects = Reach(model).found.values() if objects is None else objects
+    held = filter(random_state.rewinder, objects)
     return [*held, *random_state.generators_in_reach(walk(model))]
 
 
@@ -86,19 +91,15 @@ class DrawWatch:
         """After the run, repeat it with other seeds if it has drawn before the cut."""
         verdicts = self._extraction.redraws
         if self._is_first:
-            trial = partial(self._trial, call)
-            # If even one seed gives different outputs, another thread is using the generators.
-            verdicts[self._key] = (
-                self._has_drawn
-                and varies_with_seed(trial)
-                and not varies_with_seed(lambda _: trial(1))
-            )
+            verdicts[self._key] = self._has_drawn and varies_with_seed(partial(self._trial, call))
         if verdicts.get(self._key):
             warn(
                 "This tail's result depends on random numbers that the model draws before the cut "
                 f"at {', '.join(call.given)}. If the head uses them too, the two halves draw "
                 "different ones, and their result is not the model's. Cut before the draw or after "
                 "its last use, or run the tail in a mode in which nothing is drawn."
+                + _OTHER_THREADS
+                * (threading.active_count() > 1)
             )
 
     def _compare_with(self, at_start: list[Any]) -> None:

@@ -43,7 +43,7 @@ class Needs:
         calls: The calls that must run for real, because a needed node, an output or an input lies
             inside them.
         used_inputs: The names of the inputs from which a needed node is computed.
-        span: The positions in the run's nodes from the last input to the last output.
+        span: The slice of the run's nodes after the last input, through the last output.
         python_reads: The nodes that may control a branch of a needed call, each with that call.
     """
 

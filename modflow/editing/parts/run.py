@@ -100,7 +100,7 @@ class Run:
         try:
             hooks.active.run, absent.active.executor = self, self.executor
             with suppress(EarlyExit), hiding, closing(self.executor), ExitStack() as guarding:
-                if guards_indices:
+                if guards_indices:  # Left on, the mode would keep the tail from fused kernels.
                     self._stop_guarding = guarding.close
                     guard = IndexGuard().__enter__()  # type: ignore[no-untyped-call]
                     guarding.callback(torch_compat.remove_function_mode, guard)

@@ -13,7 +13,6 @@ guess do, as behind a stride, it warns.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from functools import cache
 from itertools import takewhile
 from typing import Any
 
@@ -146,7 +145,7 @@ class TailCall:
         key = "guesses are unambiguous", tuple(self._model_kwargs)
         if key in extraction.verdicts:
             return
-        own = cache(lambda: trials.trial(extraction, self._call(placeholders)))
+        own = trials.Baseline(lambda: trials.trial(extraction, self._call(placeholders)))
         is_conclusive = True
 
         def gives_another_result(other: dict[str, Any]) -> bool:
@@ -155,7 +154,7 @@ class TailCall:
             if isinstance(outcome, BaseException):
                 return False
             is_conclusive &= trials.is_telling(outcome)
-            return not trials.are_same(own(), outcome)
+            return not own.matches(outcome)
 
         problem = (
             "The result depends on the size of the model's input, which cannot be inferred from "

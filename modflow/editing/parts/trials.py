@@ -16,6 +16,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -29,12 +30,13 @@ from modflow.editing.parts.extraction import Extraction
 from modflow.editing.parts.run import Call, Run
 from modflow.tracing import nested
 from modflow.tracing.modules import intercept
-from modflow.tracing.modules.snapshot import same_bytes
+from modflow.tracing.modules.snapshot import is_close, same_bytes
 from modflow.tracing.recording.call_site import comes_from_a_raise
 from modflow.undo import UndoLog
 
 Outcome = list[Tensor] | BaseException  # a run's output tensors, or what ended it
 _HAS_RUN = "has run"  # a key among a part's verdicts
+_REPEATS, _NOISE_MARGIN = 3, 10
 _FAR = 2**20  # a change of a number that is meant to cross any threshold
 
 
@@ -45,16 +47,16 @@ def are_possible() -> bool:
 
 def verify_checks(extraction: Extraction, call: Call, run: Run) -> None:
     """Raise `ValuesNeeded` if a value that a finished run assumed has an effect on its outputs."""
-    expected: Outcome | None = None
+    baseline, was_compared = Baseline(partial(trial, extraction, call)), False
     for key, needed in run.executor.assumed_checks.items() if are_possible() else ():
         is_harmless = True
         for answer in _other_answers(extraction.answers[key]):
             outcome = trial(extraction, call, extraction.answers | {key: answer})
             if not (isinstance(outcome, Exception) and comes_from_a_raise(outcome)):
-                expected = trial(extraction, call) if expected is None else expected
-                if not (is_harmless := are_same(outcome, expected)):
+                was_compared = True
+                if not (is_harmless := baseline.matches(outcome)):
                     break
-        if not is_harmless or expected is None or is_telling(expected):
+        if not is_harmless or not was_compared or is_telling(baseline.outcome):
             extraction.verdicts[verdict_key(key)] = is_harmless
         if not is_harmless:
             extraction.cache.clear()  # Some of its results may rest on the assumption.
@@ -112,28 +114,46 @@ def trial(
     return dry_run(extraction.model, attempt, (*extraction.outside, *stores))
 
 
-def are_same(first: Outcome, second: Outcome) -> bool:
-    """Tell whether two runs both finished, and with the same outputs.
+class Baseline:
+    """The outcome of a run, with which other runs are compared.
 
-    On a GPU, rounding may differ: a kernel such as `index_add` sums in another order in each run.
+    Outputs must be equal bit for bit. But a GPU kernel such as `index_add` sums in another order in
+    each run, so there they may differ about as much as repeats of this run do.
     """
-    if isinstance(first, BaseException) or isinstance(second, BaseException):
-        return False
-    return len(first) == len(second) and all(
-        same_bytes(x, y) or (not x.is_cpu and is_close(x, y))
-        for x, y in zip(first, second, strict=True)
-    )
+
+    def __init__(self, run: Callable[[], Outcome]) -> None:
+        self._run = run
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        return self._run()
+
+    @cached_property
+    def _repeats(self) -> list[Outcome]:
+        return [self._run() for _ in range(_REPEATS)]
+
+    def matches(self, other: Outcome) -> bool:
+        """Tell whether both runs finished, and with the same outputs."""
+        if isinstance(other, BaseException) or isinstance(own := self.outcome, BaseException):
+            return False
+        return len(own) == len(other) and all(
+            same_bytes(x, y) or (_may_vary(x) and self._is_noise(at, x, y))
+            for at, (x, y) in enumerate(zip(own, other, strict=True))
+        )
+
+    def _is_noise(self, at: int, own: Tensor, other: Tensor) -> bool:
+        def distance(tensor: Tensor) -> float:
+            return float((tensor - own).detach().nan_to_num(0).abs().max())
+
+        if not is_close(other, own):
+            return False
+        repeats = (x[at] for x in self._repeats if isinstance(x, list) and len(x) > at)
+        noise = max((distance(x) for x in repeats if is_close(x, own)), default=0)
+        return distance(other) <= _NOISE_MARGIN * noise
 
 
-def is_close(first: Tensor, second: Tensor) -> bool:
-    """Tell whether two tensors are equal but for rounding."""
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
-        return False
-    if not (first.is_floating_point() and first.numel()):
-        return first.equal(second)
-    tolerance = max(1e-4, 4 * torch.finfo(first.dtype).eps)
-    scale = float(second.detach().nan_to_num(0, 0, 0).abs().mean())
-    return first.allclose(second, tolerance, tolerance * scale, equal_nan=True)
+def _may_vary(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and not tensor.is_cpu
 
 
 def is_telling(outcome: Outcome) -> bool:

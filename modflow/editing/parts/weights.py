@@ -133,7 +133,7 @@ def missed_updates(run: RunFacts, needs: Needs, skipped_writes: Iterable[StateFa
     """Return the tensors that a part reads, and that the model updates where the part does not.
 
     Args:
-        skipped_writes: What the code that the part skips before its last output writes to.
+        skipped_writes: The weights and buffers that skipped code writes to within `needs.span`.
     """
     written = (*skipped_writes, *written_by(run.nodes[needs.span.stop :], with_statistics=True))
     read = _attribute_ids(needs.nodes)

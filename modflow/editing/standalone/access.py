@@ -140,9 +140,11 @@ class Access:
         names = self._effects.written_in_place.union(self._parameters if takes_any else ())
         return [each for each in self._tensors if each.name in names]
 
-    def has_any_write(self) -> bool:
-        """Tell whether the code has an in-place write, which may go to an alias of any tensor."""
-        return any(bytecode_of(each.__code__).has_any_write() for each in self.functions)
+    def tensors_it_may_write_through_variables(self) -> list[Found]:
+        """Return the tensors from which the code takes a variable that it writes to in place."""
+        codes = (bytecode_of(each.__code__) for each in self.functions)
+        names = set[str]().union(*(code.written_through_variables() for code in codes))
+        return [each for each in self._tensors if each.name in names]
 
     def uses_own_container(self, found: Found) -> bool:
         """Tell whether a running module names this list or dict of its own.

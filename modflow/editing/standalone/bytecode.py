@@ -152,19 +152,22 @@ class Bytecode:
         rebound = {step.argval for step in self._steps if step.opname == "STORE_FAST"}
         return (self._stored_into | self.objects_of(self._in_place_methods())) - rebound
 
-    def has_any_write(self) -> bool:
-        """Tell whether it may write in place to any object, under whatever name."""
-        passes_out = any(type(x.argval) is tuple and "out" in x.argval for x in self._steps)
-        is_augmented = any(map(_is_in_place, self._steps))
-        return bool(self._stored_into or self._in_place_methods() or is_augmented or passes_out)
+    def written_through_variables(self) -> set[str]:
+        """Return the names of what it may write to in place, also as in `a = b.data; a += c`."""
+        written = self._stored_into | self.objects_of(self._in_place_methods()) | self._augmented()
+        return self._with_sources(written)
+
+    def _augmented(self) -> set[str]:
+        """Return the `a` of each `a += b`."""
+        return {b.argval for a, b in pairwise(self._steps) if _is_in_place(a)}
 
     def _in_place_methods(self) -> list[str]:
         return [name for name in self._uses if name.endswith("_") and not name.endswith("__")]
 
     def may_write_an_argument(self) -> bool:
         """Tell whether it has an `a[b] = c`, `a.add_(b)` or `a += b` for a parameter `a`."""
-        augmented = {b.argval for a, b in pairwise(self._steps) if _is_in_place(a)}
-        return not (self.written_in_place() | augmented).isdisjoint({*self.parameters} - {"self"})
+        written = self.written_in_place() | self._augmented()
+        return not written.isdisjoint({*self.parameters} - {"self"})
 
     def gets_any_attribute(self) -> set[str]:
         """Return the names of the objects that get attributes in other ways than by `a.b = c`."""

@@ -34,7 +34,7 @@ class Built(NamedTuple):
 def left_out_calls(request: parts.Request, opened: Container[str | None]) -> set[ModuleCall]:
     """Return the calls before the last output that a standalone part does not make.
 
-    Those are the whole calls that its outputs do not need, and all calls inside them.
+    Those are the unneeded calls of modules that are not `opened`, and all calls inside them.
     """
     left_out = set()
     for call in (each for each in request.run.calls if each.end <= request.needs.span.stop):

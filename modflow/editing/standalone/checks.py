@@ -22,7 +22,6 @@ from torch.overrides import TorchFunctionMode
 from modflow.editing import models
 from modflow.editing.dry_runs import dry_run
 from modflow.editing.parts.extraction import Extraction
-from modflow.editing.parts.trials import is_close
 from modflow.editing.standalone.gradients import reached_parameters, run_for_autograd_graph
 from modflow.editing.standalone.graph import ASSERTION_ADVICE, Unfollowable, placeholder_name
 from modflow.editing.standalone.recording import ON_VALUES
@@ -30,7 +29,7 @@ from modflow.editing.standalone.samples import Arguments, with_other_values
 from modflow.tracing import nested, ops
 from modflow.tracing.modules import prepare, random_state
 from modflow.tracing.modules.layers import walk
-from modflow.tracing.modules.snapshot import Snapshot, stored_items
+from modflow.tracing.modules.snapshot import Snapshot, is_close, stored_items
 from modflow.tracing.modules.writes import WriteGuard
 from modflow.tracing.recording import call_site
 from modflow.tracing.torch_compat import storage_of
@@ -69,8 +68,8 @@ class Reference:
     Attributes:
         opened: The paths of the modules whose code is in the standalone part's graph.
         weights: The paths of the original model's parameters and buffers, by storage.
-        also_skipped: The paths, each with a final dot, of the whole modules of which the standalone
-            part leaves a call out. Their buffers may differ, of which `cautions.py` warns.
+        also_skipped: The paths, each with a final dot, of the submodules that the model calls more
+            often than the standalone part. Their buffers may differ, of which `cautions.py` warns.
         to_the_end: A reference that also runs the code after the last output.
     """
 
@@ -143,14 +142,14 @@ class Reference:
         self, module: fx.GraphModule, arguments: Arguments, mode: str | None
     ) -> bool:
         """Raise if other parameters get gradients than in the model. Returns whether both ran."""
-        model, expected = self.extraction.model, Expected([arguments], [], {}, [])
+        model = self.extraction.model
 
-        def in_model(log: UndoLog) -> tuple[set[str], set[str]]:
+        def in_model(log: UndoLog) -> tuple[Expected, set[str], set[str]]:
             self._prepare(mode, log)
             results = run_for_autograd_graph(partial(self._call_model, arguments))
-            expected.results.append(models.map_tensors(results, Tensor.detach))
+            expected = Expected([arguments], [models.map_tensors(results, Tensor.detach)], {}, [])
             outputs, inputs = ([results[x] for x in names] for names in (self.outputs, self.inputs))
-            return reached_parameters(model, outputs), reached_parameters(model, inputs)
+            return expected, reached_parameters(model, outputs), reached_parameters(model, inputs)
 
         def in_part(log: UndoLog) -> set[str]:
             if mode is not None:
@@ -161,7 +160,8 @@ class Reference:
             return reached_parameters(module, result)
 
         try:
-            (reached, before_cut), own = self._dry_run(in_model), dry_run(module, in_part)
+            expected, reached, before_cut = self._dry_run(in_model)
+            own = dry_run(module, in_part)
         except Exception:  # Some models cannot run with gradients, or take them in `forward`.
             return False
         held = {path for path, _ in nn.Module.named_parameters(module, remove_duplicate=False)}

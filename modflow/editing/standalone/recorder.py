@@ -27,6 +27,7 @@ from torch.overrides import TorchFunctionMode
 from modflow.editing import models
 from modflow.editing.parts.hooks import Point
 from modflow.editing.standalone import numbers
+from modflow.editing.standalone.access import Access
 from modflow.editing.standalone.arguments import Passed
 from modflow.editing.standalone.attributes import Attributes
 from modflow.editing.standalone.bytecode import bytecode_of
@@ -67,6 +68,7 @@ class Recorder(TorchFunctionMode):
         self._call_counts = Counter[int]()
         self._op_points: list[tuple[list[Point], Counter[str]]] = []  # of each running opened call
         self._at_points: list[tuple[str, Any, int]] = []  # a name, a storage and its writes so far
+        self._weights_written: list[Tensor] = []  # by the ops of the running whole helper
         self._tampering, self._class_count = Tampering(self.recording), len(plan.classes)
 
     def record(self, arguments: dict[str, Any], positional: int, method: Any, log: UndoLog) -> None:
@@ -309,6 +311,7 @@ class Recorder(TorchFunctionMode):
             call = self._shared.before_call(called, by_name)
             tensors = nested.tensors_in(passed.values)
             versions = list(map(torch_compat.version, tensors))
+            written = self._weights_written = []
             if function is not None:
                 run = partial(function, *plain(tuple(args)), **plain(dict(kwargs)))
                 made = self._run(target, run)
@@ -321,16 +324,9 @@ class Recorder(TorchFunctionMode):
                 if recording.is_bound(each) or id(each) in self._known.paths
             ]
             changed = self._shared.after_call(call, node)
-            for tensor, version in zip(tensors, versions, strict=True):
-                if torch_compat.version(tensor) != version:
-                    self._note_write(node, tensor)
-            caller = next(iter(users_frames()), None)
-            for tensor, name, _ in call.access.tensors_it_may_write(caller):
-                if node not in recording.writers[storage := torch_compat.storage_of(tensor)]:
-                    recording.possible_writers[storage][node] = f"the tensor {name}"
-            if op != "call_module" and call.access.has_any_write():
-                for tensor in tensors:  # A helper that is passed a weight may update it.
-                    origin_of(node).is_kept |= self._tampering.accept_write(tensor)
+            changed_versions = zip(tensors, versions, strict=True)
+            written += (x for x, version in changed_versions if torch_compat.version(x) != version)
+            self._note_writes_of_call(node, call.access, written)
             made = self._results.track(made, node)
             with self._shared.own_changes():
                 passed.follow_changes(node, changed)
@@ -340,10 +336,24 @@ class Recorder(TorchFunctionMode):
             is_detached = self._executor.are_gradients_turned_off() and not is_custom
             return node, self._detached(made, is_detached=is_detached)
 
+    def _note_writes_of_call(self, node: fx.Node, access: Access, written: list[Tensor]) -> None:
+        """Note what a whole call has written to, and what it may write to on another branch."""
+        recording = self.recording
+        for tensor in written:
+            self._note_write(node, tensor)
+        named = access.tensors_it_may_write(next(iter(users_frames()), None))
+        for tensor, name, _ in named:
+            if node not in recording.writers[storage := torch_compat.storage_of(tensor)]:
+                recording.possible_writers[storage][node] = f"the tensor {name}"
+        if node.op != "call_module":
+            suspects = (*named, *access.tensors_it_may_write_through_variables())
+            origin_of(node).is_kept |= any(self._tampering.is_a_weight(x.value) for x in suspects)
+
     def _note_write(self, node: fx.Node, tensor: Tensor) -> None:
         """Note a node's write. One to a weight is kept, even if only a later call reads it."""
         self.recording.writers[torch_compat.storage_of(tensor)].append(node)
-        origin_of(node).is_kept |= self._tampering.accept_write(tensor)
+        self._tampering.accept_write(tensor)
+        origin_of(node).is_kept |= self._tampering.is_a_weight(tensor)
 
     def _check_shells(
         self, node: fx.Node, called: Any, values: list[Any], by_name: dict[str, Any]
@@ -403,6 +413,10 @@ class Recorder(TorchFunctionMode):
             self._tampering.check_seed()
         if self.recording.is_paused:
             result = run()
+            if not op.is_metadata:
+                signature, operands = ops.signature_of(op, plain(tuple(args)), plain(kwargs or {}))
+                written = (operands[at] for at in (*signature.written, *signature.updated))
+                self._weights_written += filter(self._tampering.is_a_weight, written)
         else:
             with self.recording.paused():
                 result = self._record_op(op, run, args, kwargs or {})

@@ -44,11 +44,14 @@ class Tampering:
             own = self._parameters[id(module)] = _own_parameters(module)
             self._storages |= {id(each): torch_compat.storage_of(each) for each in own}
 
-    def accept_write(self, tensor: Tensor) -> bool:
-        """Take a node's write to a tensor as seen, and tell whether that changes a weight."""
-        storage, known = torch_compat.storage_of(tensor), self._recording.known
+    def accept_write(self, tensor: Tensor) -> None:
+        """Take a node's write as seen, since `weight.data = ...` gives a weight new memory."""
         if id(tensor) in self._storages:
-            self._storages[id(tensor)] = storage  # `weight.data = ...` gives it another.
+            self._storages[id(tensor)] = torch_compat.storage_of(tensor)
+
+    def is_a_weight(self, tensor: Tensor) -> bool:
+        """Tell whether a tensor is a parameter or a buffer, or shares the memory of one."""
+        storage, known = torch_compat.storage_of(tensor), self._recording.known
         is_an_alias = storage in known.storages or storage in self._storages.values()
         return id(tensor) in known.paths or (storage is not None and is_an_alias)
 

@@ -303,6 +303,17 @@ def same_bytes(first: Tensor, second: Tensor) -> bool:
     return torch.equal(*(each.view(torch.uint8) for each in flat))
 
 
+def is_close(first: Tensor, second: Tensor) -> bool:
+    """Tell whether two tensors are equal but for rounding."""
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    if not (first.is_floating_point() and first.numel()):
+        return first.equal(second)
+    tolerance = max(1e-4, 4 * torch.finfo(first.dtype).eps)
+    scale = float(second.detach().nan_to_num(0, 0, 0).abs().mean())
+    return first.allclose(second, tolerance, tolerance * scale, equal_nan=True)
+
+
 def is_plain_data(value: Any) -> bool:
     """Tell whether it is safe to restore an object's attributes.
 

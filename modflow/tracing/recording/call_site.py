@@ -137,14 +137,14 @@ def comes_from_a_raise(error: BaseException) -> bool:
 
 
 def is_in_an_rnn() -> bool:
-    """Tell whether the running code is that of torch's recurrent layers."""
-    frame = next(filterfalse(is_plumbing, _model_frames()), None)
+    """Tell whether the running code is in `torch.nn.modules.rnn`."""
+    frame = _running_frame()
     return frame is not None and frame.f_globals is vars(torch.nn.modules.rnn)
 
 
 def is_in_torch_internals() -> bool:
     """Tell whether the running code is torch's own, which tests sizes only to choose a kernel."""
-    frame = next((frame for frame in _model_frames() if not is_plumbing(frame)), None)
+    frame = _running_frame()
     return frame is not None and frame.f_code.co_filename.startswith(_TORCH_CHECKS)
 
 
@@ -160,6 +160,10 @@ def is_in_a_module() -> bool:
 def users_stack() -> tuple[tuple[CodeType, int], ...]:
     """Return the running instruction of each frame of the model's code, the innermost first."""
     return tuple((frame.f_code, frame.f_lasti) for frame in filter(is_users, _model_frames()))
+
+
+def _running_frame() -> FrameType | None:
+    return next(filterfalse(is_plumbing, _model_frames()), None)
 
 
 def _model_frames() -> Iterator[FrameType]:

@@ -105,7 +105,8 @@ class MetaRunner(Runner):
         A real tensor that the op would have written to is marked as stale.
         """
         op = call.op
-        autocast = torch_compat.autocast_state()  # on any device, since `meta` may stand for any
+        # Every device type counts, since a model on `meta` does not say where it will run.
+        autocast = torch_compat.autocast_state()
         is_transformed = torch_compat.is_any_transform_active()
         if (autocast or is_transformed or op.autograd.needs_autograd) and self._could_be_real:
             raise NeedsValues("autocast and autograd do not apply to shape-only tensors")

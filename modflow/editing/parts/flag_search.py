@@ -1,0 +1,192 @@
+"""Finds the flags that a part must share with its model, as `flags.py` describes them.
+
+The candidates are the bools whose names the model's code assigns. The model is run with each value
+of one, which shows whether it decides a write to weights, and when the model flips it.
+"""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from modflow.editing.dry_runs import dry_run
+from modflow.editing.parts.flags import Flag, FlagLinks, FlagState, weights_of
+from modflow.editing.parts.needs import written_by
+from modflow.editing.parts.places import Place
+from modflow.editing.reach import names_used
+from modflow.editing.sparing import sparing_stores
+from modflow.editing.stores import is_library
+from modflow.tracing.attempts import Outcome
+from modflow.tracing.dependencies import enclosing
+from modflow.tracing.facts import RunFacts, run_facts
+from modflow.tracing.modules import prepare
+from modflow.tracing.modules.layers import walk
+from modflow.tracing.modules.snapshot import Snapshot
+from modflow.tracing.observer import LiveRun, ModuleEvent, Observer
+from modflow.tracing.start import repeat
+from modflow.tracing.torch_compat import storage_of
+from modflow.undo import UndoLog, undoing
+
+
+class _Return(NamedTuple):
+    """A moment in a run: the end of a module's call with this number, or for 0 the run's start."""
+
+    path: str | None
+    number: int
+
+
+class _Effects(NamedTuple):
+    """What a method does with the bools of one name."""
+
+    decided: set[Any]  # the storages that it writes to for only one of their values
+    late_flips: dict[int, set[FlagState]]  # by the module's id
+
+
+def link_flags(traced: Outcome, copied: nn.Module, outputs: Sequence[Place]) -> FlagLinks:
+    """Find the bools that `train` or `forward` assigns, and that decide whether it writes weights."""
+    run, found = run_facts(traced.graph), []
+    model, stop = run.model, _last_return(run, outputs)
+    copies = dict(nn.Module.named_modules(copied))
+    searches: dict[str, Callable[..., _Effects]] = {
+        "train": _effects_of_train,
+        "forward": partial(_effects_of_forward, stop=stop),
+    }
+    for method, find_effects in searches.items():
+        for name, places in _assigned_bools(model, method).items():
+            search = partial(find_effects, traced, name, [module for _, module, _ in places])
+            decided, late_flips = sparing_stores(model, search)
+            for path, module, companions in places:
+                weights = [k for k, x in weights_of(module).items() if storage_of(x) in decided]
+                if weights:
+                    modules, late = (weakref.ref(module), copies[path]), late_flips[id(module)]
+                    found.append(
+                        Flag(path, name, *modules, weights, companions, method == "train", late)
+                    )
+    return FlagLinks(found)
+
+
+def _last_return(run: RunFacts, outputs: Sequence[Place]) -> _Return:
+    """Return the last return from a module's call that a part with these outputs gets to."""
+    last = max(outputs, key=lambda place: (place.end, -place.call.index))
+    running = set(enclosing(last.call if last.op else last.call.parent))
+    returned = [call for call in run.calls if call.end <= last.end and call not in running]
+    final = max(returned, key=lambda call: (call.end, -call.index), default=None)
+    path = final and final.site.path
+    return _Return(path, sum(call.site.path == path for call in returned))
+
+
+def _assigned_bools(
+    model: nn.Module, method: str
+) -> dict[str, list[tuple[str, nn.Module, set[str]]]]:
+    """Find the bool attributes that `method` of their module, or of an ancestor, may assign.
+
+    Returns a list of `(path, module, companions)` for the name of each.
+    """
+    holders, assigned = defaultdict(list), dict[str, set[str]]()
+    for path, module in nn.Module.named_modules(model):
+        assigned[path] = _assigned_by(module, method) | assigned.get(path.rpartition(".")[0], set())
+        for name in sorted(x for x in assigned[path] if type(vars(module).get(x)) is bool):
+            holders[name].append((path, module, assigned[path]))
+    return holders
+
+
+def _assigned_by(module: nn.Module, method: str) -> set[str]:
+    """Return the attributes that a module's method may assign, itself or through other methods."""
+    classes = [vars(cls) for cls in type(module).__mro__ if not is_library(cls)]
+    pending, met, assigned = [method], {method, "__init__"}, set[str]()
+    while pending:
+        name = pending.pop()
+        for member in (each[name] for each in classes if type(each.get(name)) is FunctionType):
+            if code := getattr(inspect.unwrap(member), "__code__", None):
+                assigned |= names_used(code, "STORE_ATTR")
+                pending += set(code.co_names) - met
+                met.update(code.co_names)
+    return assigned - {"training"}
+
+
+def _effects_of_train(traced: Outcome, name: str, modules: list[nn.Module]) -> _Effects:
+    """Return what `train()` does for each value of these modules' flag."""
+    model = run_facts(traced.graph).model
+
+    def written(value: bool, log: UndoLog) -> set[Any]:
+        _set_flags(name, modules, value, log)
+        return prepare.set_mode(list(walk(model)), "train", Snapshot(log))
+
+    first, second = (dry_run(model, partial(written, value)) for value in (False, True))
+    return _Effects(first ^ second, defaultdict(set))
+
+
+class _FlagWatch(Observer):
+    """Notes the modules whose flag loses `value` in a run, and when.
+
+    Attributes:
+        flipped: The `training` of each such module, by its id.
+        flipped_in_time: The same, at the moment `stop`, or None if the run has not come to that.
+    """
+
+    def __init__(self, name: str, modules: list[nn.Module], value: bool, stop: _Return) -> None:
+        self._name, self._modules, self._value, self._stop = name, modules, value, stop
+        self.flipped: dict[int, bool] = {}
+        self.flipped_in_time: dict[int, bool] | None = None
+
+    def start(self, run: LiveRun) -> None:
+        self._awaited = self._stop.number
+        self.flipped_in_time = None if self._awaited else {}
+
+    def after_module(self, event: ModuleEvent) -> None:
+        if self._awaited and event.call.site.path == self._stop.path:
+            self._awaited -= 1
+            self.flipped_in_time = None if self._awaited else self._flipped()
+
+    def stop(self) -> None:
+        self.flipped = self._flipped()
+
+    def _flipped(self) -> dict[int, bool]:
+        return {id(x): x.training for x in self._modules if vars(x).get(self._name) != self._value}
+
+
+def _effects_of_forward(
+    traced: Outcome, name: str, modules: list[nn.Module], stop: _Return
+) -> _Effects:
+    """Return what a call of the model does in both modes, for each value of these modules' flag."""
+    effects, flips = _Effects(set(), defaultdict(set)), defaultdict(set)
+
+    def trace(mode: str, value: bool, log: UndoLog) -> Outcome:
+        _set_flags(name, modules, value, log)
+        watch = _FlagWatch(name, modules, value, stop)
+        options = replace(traced.options, observer=watch)
+        outcome = repeat(replace(traced, options=options), mode=mode)
+        for key, is_training in watch.flipped.items():
+            flips[key].add(value)
+            if watch.flipped_in_time is not None and key not in watch.flipped_in_time:
+                effects.late_flips[key].add((is_training, value))
+        return outcome
+
+    for mode in ("train", "eval"):
+        outcomes = [undoing(partial(trace, mode, value)) for value in (False, True)]
+        # A run that fails for only one value would lack all later writes.
+        if len({bool(each.error) for each in outcomes}) == 1:
+            first, second = (
+                {storage_of(x.value) for x in written_by(run_facts(each.graph).nodes)}
+                for each in outcomes
+            )
+            effects.decided.update(first ^ second)
+    for module in modules:
+        # If the present value holds, a forced one was merely corrected, as by `warm = steps > 9`.
+        if vars(module)[name] not in flips[id(module)]:
+            effects.late_flips.pop(id(module), None)
+    return effects
+
+
+def _set_flags(name: str, modules: list[nn.Module], value: bool, log: UndoLog) -> None:
+    for state in map(vars, modules):
+        log.add(partial(state.__setitem__, name, state[name]))
+        state[name] = value
