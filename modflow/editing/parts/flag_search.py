@@ -51,7 +51,7 @@ class _Effects(NamedTuple):
 
 
 def link_flags(traced: Outcome, copied: nn.Module, outputs: Sequence[Place]) -> FlagLinks:
-    """Find the bools that `train` or `forward` assigns, and that decide whether it writes weights."""
+    """Find the bools that `train` or `forward` assigns, and that decide its writes to weights."""
     run, found = run_facts(traced.graph), []
     model, stop = run.model, _last_return(run, outputs)
     copies = dict(nn.Module.named_modules(copied))
@@ -79,7 +79,7 @@ def _last_return(run: RunFacts, outputs: Sequence[Place]) -> _Return:
     running = set(enclosing(last.call if last.op else last.call.parent))
     returned = [call for call in run.calls if call.end <= last.end and call not in running]
     final = max(returned, key=lambda call: (call.end, -call.index), default=None)
-    path = final and final.site.path
+    path = final.site.path if final else None
     return _Return(path, sum(call.site.path == path for call in returned))
 
 
