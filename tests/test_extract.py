@@ -388,6 +388,19 @@ def test_checking_indices_does_not_count_as_reading_a_size(crop):
     assert_close(modflow.trace(model, (2, 5, 4)).extract("c", inputs="b")(y), model.c(y))
 
 
+def test_a_part_lists_the_modules_that_act_only_in_another_mode():
+    class Noise(nn.Module):
+        def forward(self, x):
+            return x + torch.rand_like(x) if self.training else x
+
+    def body(m, x):
+        return m.late(m.c(m.b(m.noise(nn.functional.dropout(m.a(x), m.rate.p, m.training)))))
+
+    model = large(body, noise=Noise(), rate=nn.Dropout(), late=Noise())
+    part = modflow.trace(model, SIZE).extract("b")
+    assert [name for name, _ in part.named_children()] == ["a", "b", "noise", "rate"]
+
+
 def test_a_part_with_a_scripted_module_takes_a_weight_for_another_branch():
     def body(m, x):
         y = m.a(x)

@@ -241,3 +241,37 @@ def test_a_childs_flag_is_handed_back_with_what_the_parent_sets_beside_it():
     twin, part = copy.deepcopy(model), modflow.trace(model, SIZE).extract("c")
     for each in (part, model, part):
         assert_close(each(x), twin(x))
+
+
+@pytest.mark.parametrize("merges_the_part", [False, True])
+def test_an_adapter_that_is_merged_on_one_side_only_gives_a_warning(merges_the_part):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["a"], init_lora_weights=False)
+    model, x = (
+        peft.inject_adapter_in_model(config, large(lambda m, x: m.b(m.a(x)))),
+        torch.randn(SIZE),
+    )
+    part = modflow.trace(model, SIZE).extract("b")
+    layer, expected = (part if merges_the_part else model).a, part(x)
+    layer.merge()
+    with pytest.warns(UserWarning, match="merged_adapters of a differs"):
+        part(x)
+    layer.unmerge()
+    assert_close(part(x), expected)
+
+
+class Logs(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.seen = []
+
+    def forward(self, x):
+        self.seen.append(str(x.data.shape))
+        return super().forward(x)
+
+
+def test_a_list_that_forward_fills_gives_no_warning():
+    model, x = large(lambda m, x: m.k(x), k=Logs()), torch.randn(SIZE)
+    part = modflow.trace(model, SIZE).extract("k")
+    assert_close(part(x), part(x))
+    assert len(part.k.seen) == 2 and not model.k.seen

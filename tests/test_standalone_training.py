@@ -152,6 +152,86 @@ def test_state_that_forward_assigns_anew_is_kept_up(wrap, is_standalone):
     assert_close(part.book.state_dict(), twin.book.state_dict())
 
 
+class CachesItsBias(Net):
+    """In eval mode it looks its bias up only once, as the attention of LeViT does."""
+
+    def __init__(self):
+        super().__init__(None, "fg", table=nn.Parameter(torch.randn(9)), cache={})
+
+    def train(self, mode=True):
+        if mode:
+            self.cache = {}
+        return super().train(mode)
+
+    def forward(self, x):
+        if self.training:
+            return self.g(self.f(x) + self.table[2:6].exp())
+        if "bias" not in self.cache:
+            self.cache["bias"] = self.table[2:6].exp()
+        return self.g(self.f(x) + self.cache["bias"])
+
+
+def test_a_full_cache_does_not_become_a_constant_of_the_graph():
+    model = large(lambda m, x: m.e(x), e=CachesItsBias())
+    with torch.no_grad():
+        model(torch.randn(TOKENS))
+    with pytest.raises(ModflowError, match=r"a change to e\.cache.*Cut at 'e'"):
+        standalone(model, "e.g")
+
+
+@pytest.mark.parametrize(("output", "is_standalone"), [("e.g", False), ("e", False), ("e", True)])
+def test_a_weight_behind_a_full_cache_is_in_the_part(output, is_standalone):
+    model, tuned = (large(lambda m, x: m.e(x), e=CachesItsBias()) for _ in range(2))
+    with torch.no_grad():
+        model(x := torch.randn(TOKENS))
+    part = modflow.trace(model, TOKENS).extract(output, standalone=is_standalone)
+    assert list(model.e.cache) == ["bias"] and "e.table" in part.state_dict()
+    part.load_state_dict(tuned.state_dict(), strict=False)
+    assert_close(part.train().eval()(x), tuned(x))
+
+
+class Synchronises(Net):
+    def __init__(self, steps):
+        super().__init__(None, steps=steps, ballast=nn.Linear(600, 600))
+
+    def forward(self, x):
+        y = self.c(self.a(x) - self.b(x))
+        if self.training:
+            self.steps += 1
+            if self.steps % 10 == 0:
+                self.b.load_state_dict(self.a.state_dict())
+        return y
+
+
+@pytest.mark.parametrize(
+    ("is_a_buffer", "is_standalone", "mode"),
+    [(True, False, "train"), (True, True, "train"), (True, True, "eval"), (False, True, "eval")],
+)
+def test_a_counter_that_may_set_off_a_later_update_gives_a_warning(
+    is_a_buffer, is_standalone, mode
+):
+    model = Synchronises(nn.Buffer(torch.tensor(0)) if is_a_buffer else 0)
+    with pytest.warns(UserWarning, match="keeps a count in steps"):
+        modflow.trace(model, TOKENS, mode=mode).extract("c", standalone=is_standalone)
+
+
+def test_a_buffer_that_is_assigned_after_the_last_output_gives_a_warning():
+    def body(m, x):
+        y = m.b(m.a(x) - m.centre)
+        m.centre = 0.9 * m.centre + 0.1 * y.detach().mean()
+        return m.c(y)
+
+    with pytest.warns(UserWarning, match="updates centre after"):
+        modflow.trace(large(body, centre=nn.Buffer(torch.zeros(()))), TOKENS).extract("b")
+
+
+def test_a_generator_of_the_models_own_starts_where_the_models_does():
+    generator = torch.Generator(torch.get_default_device())
+    model = large(lambda m, x: m.b(m.a(x + torch.randn(x.shape, generator=m.g))), g=generator)
+    part, x = standalone(model, "a"), torch.randn(TOKENS)
+    assert_close(model.b(part(x)), model(x))
+
+
 def penalty(x, weight):
     total = 0
     if x.abs().max() < 1e9:

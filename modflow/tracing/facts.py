@@ -292,8 +292,8 @@ class Unrecorded:
     controls_gradients: bool = False  # with `no_grad`, a gradient hook or a custom backward
     has_state: bool = False  # It changed Python objects, or drew random numbers outside torch.
     sizes_from_values: list[SizeRead] = field(default_factory=list)  # inside layers too
-    # The nodes whose results it assigned to a parameter or a buffer, as in `self.mean = ...`.
-    assigned: set[fx.Node] = field(default_factory=set)
+    # For each node whose result it assigned as in `self.mean = ...`, the replaced weight or buffer.
+    assigned: dict[fx.Node, StateFacts] = field(default_factory=dict)
 
 
 @dataclass(eq=False, repr=False)

@@ -51,6 +51,7 @@ Calling a part:
 - `tail.py` calls a tail, with placeholders whose sizes come from `heads.py` or `sizes.py`.
 - `trials.py` tests what a run has assumed, by running the part again.
 - `draws.py` warns if a tail draws its head's random numbers again.
+- `missed.py` warns of the updates of state that a part does not make.
 - `flags.py` keeps a flag such as `merged` in step with the shared weights that it describes,
   and `flag_search.py` finds such flags.
 - `hooks.py` intercepts the module calls, and `run.py` decides what happens at each.

@@ -21,10 +21,11 @@ from modflow.editing.parts.cuts import Cuts
 from modflow.editing.parts.extraction import Extraction
 from modflow.editing.parts.flag_search import link_flags
 from modflow.editing.parts.hooks import CallHook, HookedForward, Point
+from modflow.editing.parts.missed import find_missed
 from modflow.editing.parts.module import Extracted
-from modflow.editing.parts.needs import Needs, written_by
+from modflow.editing.parts.needs import Needs
 from modflow.editing.parts.places import Place, Places
-from modflow.editing.parts.weights import WeightChoice, missed_updates, warn_of_missed_updates
+from modflow.editing.parts.weights import WeightChoice
 from modflow.editing.stores import outside_stores
 from modflow.errors import ModflowError
 from modflow.record import Record, Shape
@@ -90,9 +91,8 @@ def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | Non
     request = resolve(traced, record, outputs, inputs)
     part = unlinked_part(request)
     extraction, run, needs = part._extraction, request.run, request.needs
-    # Statistics do not count here, since a default part makes every call of a norm that it needs.
-    skipped_writes = written_by(node for node in run.nodes[needs.span] if node not in needs.nodes)
-    warn_of_missed_updates(missed_updates(run, needs, skipped_writes))
+    skipped = [node for node in run.nodes[needs.span] if node not in needs.nodes]
+    find_missed(run, needs, skipped, skips_statistics=False).warn()
     extraction.buffers = sharing.BufferLinks(run.model, [extraction.model])
     extraction.flags = link_flags(request.traced, extraction.model, request.ends)
     return part

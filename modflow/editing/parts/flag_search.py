@@ -9,16 +9,23 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from types import FunctionType
+from functools import cache, partial
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from modflow.editing.dry_runs import dry_run
-from modflow.editing.parts.flags import Flag, FlagLinks, FlagState, weights_of
+from modflow.editing.parts.flags import (
+    Flag,
+    FlagLinks,
+    FlagState,
+    Marker,
+    can_be_a_marker,
+    weights_of,
+)
 from modflow.editing.parts.needs import written_by
 from modflow.editing.parts.places import Place
 from modflow.editing.reach import names_used
@@ -34,6 +41,8 @@ from modflow.tracing.observer import LiveRun, ModuleEvent, Observer
 from modflow.tracing.start import repeat
 from modflow.tracing.torch_compat import storage_of
 from modflow.undo import UndoLog, undoing
+
+_WRITING = frozenset({"data", "add_", "sub_", "mul_", "copy_"})
 
 
 class _Return(NamedTuple):
@@ -70,7 +79,27 @@ def link_flags(traced: Outcome, copied: nn.Module, outputs: Sequence[Place]) -> 
                     found.append(
                         Flag(path, name, *modules, weights, companions, method == "train", late)
                     )
-    return FlagLinks(found)
+    return FlagLinks(found, list(_markers(model, copies)))
+
+
+def _markers(model: nn.Module, copies: dict[str, nn.Module]) -> Iterator[Marker]:
+    """Yield the bools and lists of names that a method such as `merge` may change."""
+    by_class: Callable[[type], set[str]] = cache(_changed_beside_weights)
+    for path, module in nn.Module.named_modules(model):
+        for name in sorted(by_class(type(module))):
+            if can_be_a_marker(vars(module).get(name)):
+                yield Marker(path, name, weakref.ref(module), copies[path])
+
+
+def _changed_beside_weights(cls: type) -> set[str]:
+    """Return what the methods may change that write in place, and that only the user calls."""
+    by_itself = _code_behind(cls, ["forward", "train"])
+    found = set[str]()
+    for code in _code_behind(cls, dir(cls)) - by_itself:
+        if not _WRITING.isdisjoint(code.co_names):
+            has_a_list = "append" in code.co_names
+            found.update(code.co_names if has_a_list else names_used(code, "STORE_ATTR"))
+    return found - _assigned_in(by_itself) - {"training"}
 
 
 def _last_return(run: RunFacts, outputs: Sequence[Place]) -> _Return:
@@ -92,24 +121,30 @@ def _assigned_bools(
     """
     holders, assigned = defaultdict(list), dict[str, set[str]]()
     for path, module in nn.Module.named_modules(model):
-        assigned[path] = _assigned_by(module, method) | assigned.get(path.rpartition(".")[0], set())
+        own = _assigned_in(_code_behind(type(module), [method]))
+        assigned[path] = own | assigned.get(path.rpartition(".")[0], set())
         for name in sorted(x for x in assigned[path] if type(vars(module).get(x)) is bool):
             holders[name].append((path, module, assigned[path]))
     return holders
 
 
-def _assigned_by(module: nn.Module, method: str) -> set[str]:
-    """Return the attributes that a module's method may assign, itself or through other methods."""
-    classes = [vars(cls) for cls in type(module).__mro__ if not is_library(cls)]
-    pending, met, assigned = [method], {method, "__init__"}, set[str]()
+def _code_behind(cls: type, methods: Iterable[str]) -> set[CodeType]:
+    """Return the code of these methods, and of the others that they may call, but `__init__`."""
+    classes = [vars(each) for each in cls.__mro__ if not is_library(each)]
+    met, found = {*methods, "__init__"}, set[CodeType]()
+    pending = list(met - {"__init__"})
     while pending:
         name = pending.pop()
         for member in (each[name] for each in classes if type(each.get(name)) is FunctionType):
             if code := getattr(inspect.unwrap(member), "__code__", None):
-                assigned |= names_used(code, "STORE_ATTR")
+                found.add(code)
                 pending += set(code.co_names) - met
                 met.update(code.co_names)
-    return assigned - {"training"}
+    return found
+
+
+def _assigned_in(codes: Iterable[CodeType]) -> set[str]:
+    return set[str]().union(*(names_used(code, "STORE_ATTR") for code in codes)) - {"training"}
 
 
 def _effects_of_train(traced: Outcome, name: str, modules: list[nn.Module]) -> _Effects:

@@ -59,14 +59,45 @@ class Flag:
 
 
 @dataclass(eq=False)
+class Marker:
+    """A bool or a list that a method such as `merge` may change, along with the module's weights.
+
+    Only the user calls that method, so modflow cannot try it, and merely warns of a difference.
+    """
+
+    path: str  # of the module
+    name: str
+    original: weakref.ref[nn.Module]
+    copied: nn.Module
+
+    def warn_if_out_of_step(self) -> bool:
+        """Warn if the model and the part disagree, and tell whether they do."""
+        original, own = self.original(), vars(self.copied).get(self.name)
+        theirs = getattr(original, self.name, None)
+        if original is None or not all(map(can_be_a_marker, (own, theirs))) or theirs == own:
+            return False
+        weights = set(map(id, weights_of(self.copied).values()))
+        if weights.isdisjoint(map(id, weights_of(original).values())):
+            return False
+        warn(
+            f"{self.name} of {self.path or 'the model'} differs between this part and the model, "
+            "which share its weights. If an adapter was merged in only one of the two, the other "
+            "now applies it twice. Undo that merge, or merge in the model and extract again."
+        )
+        return True
+
+
+@dataclass(eq=False)
 class FlagLinks:
     """The flags that one part shares. A copied or saved part shares no weights, and has none."""
 
     flags: list[Flag] = field(default_factory=list)
+    markers: list[Marker] = field(default_factory=list)
 
     @contextmanager
     def following(self) -> Iterator[None]:
         """Take the model's flags before a call, and give it those that the call changes."""
+        any(marker.warn_if_out_of_step() for marker in self.markers)  # One warning is enough.
         finishers = []
         for flag in self.flags:
             if (original := flag.original()) is None:
@@ -135,6 +166,10 @@ def _prepare_finish(
         )
 
     return finish
+
+
+def can_be_a_marker(value: Any) -> bool:
+    return type(value) is bool or (type(value) is list and all(type(x) is str for x in value))
 
 
 def weights_of(module: nn.Module) -> dict[str, Tensor]:

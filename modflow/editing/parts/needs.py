@@ -74,8 +74,8 @@ class Needs:
         """Add the updates of weights and buffers that the needed calls can make on their own.
 
         `nodes` are those between the inputs and the last output. An update is a write in place, or
-        a node in `assigned`. It is left out if it would need a further call or input. For a write,
-        `weights.py` then warns if the part reads its target.
+        a node in `assigned`. It is left out if it would need a further call or input, and
+        `missed.py` then warns if the part reads its target.
         """
         between = set(nodes)
 

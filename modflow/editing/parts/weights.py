@@ -20,21 +20,22 @@ import torch
 from torch import Tensor, fx
 
 from modflow.editing import copying
+from modflow.editing.caches import full_caches
+from modflow.editing.models import slots
 from modflow.editing.parts.listing import Listed
 from modflow.editing.parts.needs import Needs, is_a_draw, is_data_input, written_by
 from modflow.editing.parts.places import Place
 from modflow.tracing import torch_compat
-from modflow.tracing.dependencies import upstream
+from modflow.tracing.dependencies import enclosing, upstream
 from modflow.tracing.facts import (
     AttributeFacts,
+    OpFacts,
     RunFacts,
     StateFacts,
     WeightFacts,
     facts_of,
 )
 from modflow.tracing.modules.sites import Site
-from modflow.tracing.recording.call_site import warn
-from modflow.wording import some
 
 
 @dataclass(frozen=True)
@@ -66,16 +67,22 @@ class WeightChoice:
             for node, call in needs.python_reads
             if any(is_a_draw(facts_of(x)) for x in upstream([node]))
         }
+        caches = full_caches(copier.copy_of(run.model))
+        self._caching_sites = {
+            x for x in self._needed_sites if id(copier.copy_of(x.module)) in caches
+        }
+        self._reached_sites = {x for site in self._called_sites for x in _with_parents(site)}
+        self._idle_sites = _idle_sites(run, needs)
         # A weight that needed code overwrites is needed too, although its old values are not.
         needed = (*map(facts_of, needs.nodes), *written_by(needs.nodes))
         self._needed_slots = {facts.holder for facts in needed if isinstance(facts, StateFacts)}
-        self._used = _attribute_ids(run.nodes)
-        self._used_before_inputs = _attribute_ids(
+        self._used = attribute_ids(run.nodes)
+        self._used_before_inputs = attribute_ids(
             upstream(node for place in inputs for node in place.nodes)
         )
 
         self.listed: Listed = set()
-        held, dropped = _attribute_ids(needs.nodes), set[int]()
+        held, dropped = attribute_ids(needs.nodes), set[int]()
         for site, around in self._walk(run.calls[0].site):
             module = copier.copy_of(site.module)
             for table, name, tensor in torch_compat.own_slots(module):
@@ -88,7 +95,8 @@ class WeightChoice:
                     dropped.add(id(tensor))
             children = getattr(module, torch_compat.CHILDREN)
             for name, child in site.children.items():
-                if self._is_listed_whole(site) or child in self._needed_sites:
+                is_needed = self._is_listed_whole(site) or child in self._needed_sites
+                if is_needed or self._is_idle(child, around):
                     self.listed.add((id(children), name))
         self.left_out = dropped - held  # A tied weight stays if any of its names needs it.
 
@@ -108,14 +116,20 @@ class WeightChoice:
         """Tell whether a module belongs to a needed layer or is scripted. Neither is split up."""
         return site.layer in self._needed_sites or isinstance(site.module, torch.jit.ScriptModule)
 
+    def _is_idle(self, site: Site, around: _Surroundings) -> bool:
+        """Tell whether a module without weights did nothing in the trace, but may in the part."""
+        did_nothing = site in self._idle_sites or site not in self._reached_sites
+        is_at_hand = around.nearest_called in self._needed_sites
+        return is_at_hand and did_nothing and not any(slots(site.module))
+
     def _is_listed(self, site: Site, around: _Surroundings, name: str, tensor: Tensor) -> bool:
         """Tell whether the part shows the tensor that a module holds under this name."""
         if self._is_listed_whole(site) or (site, name) in self._needed_slots:
             return True
         # An expert that the router did not choose in the trace must still be trained, and so must
-        # a layer that was dropped.
-        parent = around.nearest_called
-        is_optional = parent in self._branching_sites or parent in self._random_sites
+        # a layer that was dropped, and a weight behind a full cache.
+        groups = self._branching_sites, self._random_sites, self._caching_sites
+        is_optional = any(around.nearest_called in sites for sites in groups)
         return self._is_spare(around, tensor) and is_optional
 
     def _is_kept(self, around: _Surroundings, tensor: Tensor) -> bool:
@@ -129,28 +143,21 @@ class WeightChoice:
         return around.nearest_called in self._needed_sites and id(tensor) not in self._used
 
 
-def missed_updates(run: RunFacts, needs: Needs, skipped_writes: Iterable[StateFacts]) -> list[str]:
-    """Return the tensors that a part reads, and that the model updates where the part does not.
-
-    Args:
-        skipped_writes: The weights and buffers that skipped code writes to within `needs.span`.
-    """
-    written = (*skipped_writes, *written_by(run.nodes[needs.span.stop :], with_statistics=True))
-    read = _attribute_ids(needs.nodes)
-    missed = (each.holder for each in written if id(each.value) in read)
-    return list(dict.fromkeys(str(site.join(name)) for site, name in filter(None, missed)))
+def _with_parents(site: Site | None) -> Iterator[Site]:
+    while site is not None:
+        yield site
+        site = site.parent
 
 
-def warn_of_missed_updates(paths: list[str]) -> None:
-    if paths:
-        warn(
-            f"The model updates {some(paths)} after this part's last output or in code that it "
-            "skips, so calls of the part will not make that update. To have it made, add "
-            "'<output>' to the outputs."
-        )
+def _idle_sites(run: RunFacts, needs: Needs) -> set[Site]:
+    """Return the modules that the part calls and that ran no op, as a drop path in eval mode."""
+    with_ops = {x.call for x in map(facts_of, run.nodes) if isinstance(x, OpFacts)}
+    busy = {each for call in with_ops for each in enclosing(call)}
+    start, stop = needs.span.start, needs.span.stop
+    return {call.site for call in run.calls if start <= call.end <= stop and call not in busy}
 
 
-def _attribute_ids(nodes: Iterable[fx.Node]) -> set[int]:
+def attribute_ids(nodes: Iterable[fx.Node]) -> set[int]:
     """Return the ids of the weights, buffers and constants among these nodes."""
     return {id(facts.value) for facts in map(facts_of, nodes) if isinstance(facts, AttributeFacts)}
 

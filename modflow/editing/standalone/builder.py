@@ -13,6 +13,7 @@ import torch
 from torch import fx, nn
 
 from modflow.editing import models
+from modflow.editing.caches import full_caches
 from modflow.editing.copying import ModelCopier
 from modflow.editing.parts import build as parts
 from modflow.editing.parts.draws import generators_of
@@ -78,9 +79,12 @@ class Builder:
         )
         unusual = {path for path, x in nn.Module.named_modules(model) if x.training != usual[path]}
         self._new_plan = partial(_plan, request, copier, links, unusual)
+        plan, caches = self._new_plan(), full_caches(model)
+        for module in (each for each in walk(model) if id(each) in plan.opened):
+            vars(module).update(caches.get(id(module), {}))  # Its items would become constants.
         self._subject = Subject(
             known=_known(model, run.model, example.named),
-            plan=self._new_plan(),
+            plan=plan,
             example=example,
             outputs=[place.name for place in request.ends],
             as_dict=request.as_dict,
@@ -161,7 +165,8 @@ class Builder:
                 f"after the part's last output, the model may change its attribute {min(late)}, "
                 "which its next call reads"
             )
-        return Built(module, reference.opened, self._links, None if reason else self._other_mode)
+        other_mode = None if reason else self._other_mode
+        return Built(module, reference.opened, self._links, other_mode, reference.late_counters)
 
     def _build_with(self, links: Mapping[str, str]) -> Built:
         """Start again with these modules opened too, and name their links if that fails."""

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from torch import fx, nn
 
 from modflow.editing.parts import build as parts
-from modflow.editing.parts.needs import written_by
-from modflow.editing.parts.weights import missed_updates, warn_of_missed_updates
+from modflow.editing.parts.missed import Missed, find_missed
 from modflow.editing.sparing import OutsideState
 from modflow.errors import ModflowError
 from modflow.tracing import torch_compat
@@ -29,6 +28,7 @@ class Built(NamedTuple):
     opened: list[str]  # the paths of the modules whose code is in its graph
     links: Mapping[str, str]  # those that were opened for a link; see `links.py`
     other_mode: str | None  # the mode that was not traced, if the part runs in it
+    counters: set[str]  # See `Reference.late_counters`.
 
 
 def left_out_calls(request: parts.Request, opened: Container[str | None]) -> set[ModuleCall]:
@@ -71,23 +71,24 @@ def warn_of_differences(request: parts.Request, built: Built, outside: OutsideSt
             "checkpoints into the model, and extract afterwards."
         )
     missed = _missed_by(request, built)
-    warn_of_missed_updates(
-        missed or outside.restoring(lambda: _missed_in_other_mode(request, built))
-    )
+    if not missed.updates:
+        other = outside.restoring(lambda: _missed_in_other_mode(request, built))
+        missed = Missed(other.updates, sorted({*missed.counters, *other.counters, *built.counters}))
+    missed.warn()
 
 
-def _missed_by(request: parts.Request, built: Built) -> list[str]:
+def _missed_by(request: parts.Request, built: Built) -> Missed:
     run, needs, left_out = request.run, request.needs, left_out_calls(request, built.opened)
     ops = (node for node in run.nodes[needs.span] if isinstance(facts_of(node), OpFacts))
-    skipped = (node for node in ops if facts_of(node).call in left_out)
-    return missed_updates(run, needs, written_by(skipped, with_statistics=True))
+    skipped = [node for node in ops if facts_of(node).call in left_out]
+    return find_missed(run, needs, skipped, skips_statistics=True)
 
 
-def _missed_in_other_mode(request: parts.Request, built: Built) -> list[str]:
+def _missed_in_other_mode(request: parts.Request, built: Built) -> Missed:
     if built.other_mode is not None:
         traced = repeat(request.traced, mode=built.other_mode)
         outputs, inputs = ([x.name for x in each] for each in (request.ends, request.starts))
         with suppress(ModflowError):  # The outputs may not run in that mode.
             other = parts.resolve(traced, lower(traced.graph), outputs, inputs or None)
             return _missed_by(other, built)
-    return []
+    return Missed([], [])

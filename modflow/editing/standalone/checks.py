@@ -11,7 +11,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from modflow.editing import models
 from modflow.editing.dry_runs import dry_run
+from modflow.editing.parts.draws import generators_of
 from modflow.editing.parts.extraction import Extraction
 from modflow.editing.standalone.gradients import reached_parameters, run_for_autograd_graph
 from modflow.editing.standalone.graph import ASSERTION_ADVICE, Unfollowable, placeholder_name
@@ -71,6 +72,7 @@ class Reference:
         also_skipped: The paths, each with a final dot, of the submodules that the model calls more
             often than the standalone part. Their buffers may differ, of which `cautions.py` warns.
         to_the_end: A reference that also runs the code after the last output.
+        late_counters: The paths of the ints that this code was seen to change in every call.
     """
 
     part: nn.Module
@@ -82,6 +84,7 @@ class Reference:
     weights: Mapping[Any, str]
     also_skipped: tuple[str, ...]
     to_the_end: Reference | None = None
+    late_counters: set[str] = field(default_factory=set)
 
     def run(self, mode: str | None, *calls: Arguments) -> Expected | None:
         """Return what the model does in these calls, or None if it does not take them."""
@@ -161,7 +164,7 @@ class Reference:
 
         try:
             expected, reached, before_cut = self._dry_run(in_model)
-            own = dry_run(module, in_part)
+            own = dry_run(module, in_part, generators_of(module))
         except Exception:  # Some models cannot run with gradients, or take them in `forward`.
             return False
         held = {path for path, _ in nn.Module.named_parameters(module, remove_duplicate=False)}
@@ -205,7 +208,7 @@ class Reference:
                     f"{sizes}, so the code in {self._scopes()} depends on something unseen"
                 )
 
-        dry_run(module, run)
+        dry_run(module, run, generators_of(module))
 
     def compare_unless_refused(self, module: fx.GraphModule, arguments: Arguments) -> None:
         """Compare on an input that the model may not take, and that the part may assert against."""
@@ -251,6 +254,9 @@ class Reference:
             for path in _changed_numbers(expected.numbers[0], ended.numbers[0]):
                 if path in read_early:
                     raise Unfollowable(f"{after} its attribute {path}, which its next call reads")
+                are_ints = all(each.isdigit() for each in ended.numbers[0][path])
+                if are_ints and path in _changed_numbers(*ended.numbers):
+                    self.late_counters.add(path)
             try:
                 self.compare(module, ended.without_buffers(), mode)
             except Unfollowable:

@@ -39,7 +39,7 @@ from modflow.tracing import nested, torch_compat
 from modflow.tracing.dependencies import upstream
 from modflow.tracing.recording import call_site
 
-ON_A_SIZE, ON_VALUES = "depends on a size", "depends on a tensor's values"
+ON_A_SIZE, ON_VALUES = "depends on a size or a count", "depends on a tensor's values"
 ALL_LINES = "*"  # in `Plan.fixed_lines`
 
 UNCHANGING = (type, enum.Enum, range, frozenset, bytes, torch.finfo, torch.iinfo)

@@ -53,7 +53,7 @@ def set_mode(modules: list[nn.Module], mode: str | None, snapshot: Snapshot) -> 
             module.training = training
         else:
             vars(module)["training"] = training
-            if _overrides_train(type(module)):
+            if overrides_train(type(module)):
                 overriding.append(module)
     # An override may keep a norm frozen or merge weights. The outermost module's runs last, so that
     # it has the final say.
@@ -66,7 +66,7 @@ def set_mode(modules: list[nn.Module], mode: str | None, snapshot: Snapshot) -> 
     return guard.written
 
 
-def _overrides_train(cls: type[nn.Module]) -> bool:
+def overrides_train(cls: type[nn.Module]) -> bool:
     """Tell whether a class overrides `train(mode)`.
 
     A method such as `train(self, loader)` is a training loop, and must not be called.

@@ -16,14 +16,16 @@ from modflow.tracing.facts import StateFacts, facts_of
 from modflow.tracing.recording.dataflow import Dataflow
 
 
-def assigned_nodes(attribute_nodes: Iterable[fx.Node], dataflow: Dataflow) -> set[fx.Node]:
-    """Return the nodes of those results. Call this before the model is restored."""
-    found = set()
+def assigned_nodes(
+    attribute_nodes: Iterable[fx.Node], dataflow: Dataflow
+) -> dict[fx.Node, StateFacts]:
+    """Return those results' nodes, with what they replace. The model must not be restored yet."""
+    found = {}
     for facts in map(facts_of, attribute_nodes):
         if isinstance(facts, StateFacts) and facts.holder:
             site, name = facts.holder
             for _, own_name, tensor in torch_compat.own_slots(site.module):
                 if own_name == name and tensor is not facts.value:
                     value = dataflow.value(tensor)
-                    found.add(value.node or value.memory.creator)
-    return {node for node in found if node is not None}
+                    found[value.node or value.memory.creator] = facts
+    return {node: facts for node, facts in found.items() if node is not None}
