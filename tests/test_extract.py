@@ -401,6 +401,15 @@ def test_a_part_lists_the_modules_that_act_only_in_another_mode():
     assert [name for name, _ in part.named_children()] == ["a", "b", "noise", "rate"]
 
 
+def test_a_part_lists_no_idle_module_from_outside_it():
+    model = nn.Sequential(*(nn.Identity() if at % 2 else nn.Linear(4, 4) for at in range(5)))
+    traced = modflow.trace(model, SIZE)
+    for names, expected in ((["0"], "0"), (["2", "1"], "2"), (["4", "0"], "1234")):
+        assert "".join(dict(traced.extract(*names).named_children())) == expected
+    model = large(lambda m, x: m.b(m.a(x)), loss=nn.MSELoss())
+    assert not hasattr(modflow.trace(model, SIZE).extract("a"), "loss")
+
+
 def test_a_part_with_a_scripted_module_takes_a_weight_for_another_branch():
     def body(m, x):
         y = m.a(x)

@@ -219,6 +219,7 @@ def test_the_first_call_of_a_tail_may_be_under_a_transform():
     assert_close(torch.func.jacrev(halves(model, (4,))[1])(torch.randn(4)), model.c.weight)
 
 
+@pytest.mark.on_cpu
 def test_a_warning_that_another_thread_may_have_caused_says_so():
     def body(m, x):
         if m.training:

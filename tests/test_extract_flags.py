@@ -1,6 +1,7 @@
 """A default part and its model agree on a flag that describes the weights which they share."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -258,6 +259,17 @@ def test_an_adapter_that_is_merged_on_one_side_only_gives_a_warning(merges_the_p
         part(x)
     layer.unmerge()
     assert_close(part(x), expected)
+
+
+def test_a_merge_that_unloads_the_adapter_gives_a_warning():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["a"], init_lora_weights=False)
+    model = peft.get_peft_model(large(lambda m, x: m.b(m.a(x))), config)
+    part = modflow.trace(model, SIZE).extract("base_model.model.b")
+    model = model.merge_and_unload()
+    gc.collect()
+    with pytest.warns(UserWarning, match="merged_adapters of .* differs"):
+        part(torch.randn(SIZE))
 
 
 class Logs(nn.Linear):

@@ -40,7 +40,8 @@ def prove(model, x):
         traced.pruning_plan(1),
         *({g.name: [0]} for g in groups[:4]),
     ):
-        assert pruning.trains(traced.prune(keep=plan), (x,), {}, expected) is None
+        with torch.backends.cudnn.flags(enabled=False):  # Its RNN has no backward in eval mode.
+            assert pruning.trains(traced.prune(keep=plan), (x,), {}, expected) is None
     assert fingerprint(model) == before and all(p.grad is None for p in model.parameters())
     return {group.name: group.size for group in groups}
 

@@ -190,6 +190,50 @@ def test_a_weight_behind_a_full_cache_is_in_the_part(output, is_standalone):
     assert_close(part.train().eval()(x), tuned(x))
 
 
+class FillsInEval(CachesItsBias):
+    def train(self, mode=True):
+        super().train(mode)
+        self.cache = {} if mode else {"bias": self.table[2:6].exp().detach()}
+        return self
+
+
+def test_a_cache_that_eval_fills():
+    model = large(lambda m, x: m.e(x), e=FillsInEval())
+    assert "e.table" in modflow.trace(model, TOKENS).extract("e.g").state_dict()
+    with pytest.raises(ModflowError, match=r"reads its cache, which its eval\(\) computes anew"):
+        standalone(model, "e.g")
+
+
+class ClearsGradients(Net):
+    def train(self, mode=True):
+        self.zero_grad()
+        return super().train(mode)
+
+
+@pytest.mark.parametrize("is_standalone", [False, True])
+def test_a_train_method_that_clears_gradients_leaves_the_models(is_standalone):
+    model = ClearsGradients(lambda m, x: m.c(m.a(x)))
+    model(torch.randn(TOKENS)).sum().backward()
+    gradient = model.a.weight.grad
+    modflow.trace(model, TOKENS).extract("c", standalone=is_standalone).train().eval()
+    assert model.a.weight.grad is gradient
+
+
+class TakesAPrompt(Net):
+    def train(self, mode=True):
+        self.prompt = None if mode else self.prompt
+        return super().train(mode)
+
+    def forward(self, x):
+        return self.c(x if self.prompt is None else x + self.prompt)
+
+
+def test_a_tensor_that_the_user_has_set_is_no_cache():
+    model, x = TakesAPrompt(None, prompt=torch.randn(4)).eval(), torch.randn(TOKENS)
+    assert_close(standalone(model)(x), model(x))
+    assert list(modflow.trace(model, TOKENS).extract("c").state_dict()) == ["c.weight", "c.bias"]
+
+
 class Synchronises(Net):
     def __init__(self, steps):
         super().__init__(None, steps=steps, ballast=nn.Linear(600, 600))
@@ -211,8 +255,25 @@ def test_a_counter_that_may_set_off_a_later_update_gives_a_warning(
     is_a_buffer, is_standalone, mode
 ):
     model = Synchronises(nn.Buffer(torch.tensor(0)) if is_a_buffer else 0)
-    with pytest.warns(UserWarning, match="keeps a count in steps"):
+    with pytest.warns(UserWarning, match="changes steps in every call"):
         modflow.trace(model, TOKENS, mode=mode).extract("c", standalone=is_standalone)
+
+
+class CountsFirst(Net):
+    def forward(self, x):
+        self.steps += 1
+        y = self.c(self.a(x) - self.b(x))
+        self.synchronise()
+        return y
+
+    def synchronise(self):
+        if self.steps % 10 == 0:
+            self.b.load_state_dict(self.a.state_dict())
+
+
+def test_a_counter_that_advances_first_and_is_read_by_a_method_gives_a_warning():
+    with pytest.warns(UserWarning, match="changes steps in every call"):
+        standalone(CountsFirst(None, steps=0))
 
 
 def test_a_buffer_that_is_assigned_after_the_last_output_gives_a_warning():

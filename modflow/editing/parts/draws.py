@@ -93,13 +93,12 @@ class DrawWatch:
         if self._is_first:
             verdicts[self._key] = self._has_drawn and varies_with_seed(partial(self._trial, call))
         if verdicts.get(self._key):
+            doubt = _OTHER_THREADS if threading.active_count() > 1 else ""
             warn(
                 "This tail's result depends on random numbers that the model draws before the cut "
                 f"at {', '.join(call.given)}. If the head uses them too, the two halves draw "
                 "different ones, and their result is not the model's. Cut before the draw or after "
-                "its last use, or run the tail in a mode in which nothing is drawn."
-                + _OTHER_THREADS
-                * (threading.active_count() > 1)
+                f"its last use, or run the tail in a mode in which nothing is drawn.{doubt}"
             )
 
     def _compare_with(self, at_start: list[Any]) -> None:

@@ -6,18 +6,17 @@ of one, which shows whether it decides a write to weights, and when the model fl
 
 from __future__ import annotations
 
-import inspect
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from modflow.editing.dry_runs import dry_run
+from modflow.editing.methods import assigned_in, code_behind
 from modflow.editing.parts.flags import (
     Flag,
     FlagLinks,
@@ -30,7 +29,6 @@ from modflow.editing.parts.needs import written_by
 from modflow.editing.parts.places import Place
 from modflow.editing.reach import names_used
 from modflow.editing.sparing import sparing_stores
-from modflow.editing.stores import is_library
 from modflow.tracing.attempts import Outcome
 from modflow.tracing.dependencies import enclosing
 from modflow.tracing.facts import RunFacts, run_facts
@@ -42,7 +40,7 @@ from modflow.tracing.start import repeat
 from modflow.tracing.torch_compat import storage_of
 from modflow.undo import UndoLog, undoing
 
-_WRITING = frozenset({"data", "add_", "sub_", "mul_", "copy_"})
+_WRITING = frozenset({"data", "add_", "sub_", "mul_"})
 
 
 class _Return(NamedTuple):
@@ -87,19 +85,23 @@ def _markers(model: nn.Module, copies: dict[str, nn.Module]) -> Iterator[Marker]
     by_class: Callable[[type], set[str]] = cache(_changed_beside_weights)
     for path, module in nn.Module.named_modules(model):
         for name in sorted(by_class(type(module))):
-            if can_be_a_marker(vars(module).get(name)):
-                yield Marker(path, name, weakref.ref(module), copies[path])
+            if can_be_a_marker(value := vars(module).get(name)):
+                weights = list(map(weakref.ref, weights_of(module).values()))
+                yield Marker(path, name, weakref.ref(module), copies[path], value, weights)
 
 
 def _changed_beside_weights(cls: type) -> set[str]:
-    """Return what the methods may change that write in place, and that only the user calls."""
-    by_itself = _code_behind(cls, ["forward", "train"])
+    """Return what is changed by methods that write to weights, and that only the user calls."""
+    by_itself = code_behind(cls, ["forward", "train"])
     found = set[str]()
-    for code in _code_behind(cls, dir(cls)) - by_itself:
-        if not _WRITING.isdisjoint(code.co_names):
-            has_a_list = "append" in code.co_names
-            found.update(code.co_names if has_a_list else names_used(code, "STORE_ATTR"))
-    return found - _assigned_in(by_itself) - {"training"}
+    for code in code_behind(cls, dir(cls)) - by_itself:
+        if _WRITING.isdisjoint(code.co_names):
+            continue
+        if "append" in code.co_names:
+            found.update(code.co_names)
+        elif "copy_" not in code.co_names:  # A loader overwrites, and so applies nothing twice.
+            found.update(names_used(code, "STORE_ATTR"))
+    return found - assigned_in(by_itself) - {"training"}
 
 
 def _last_return(run: RunFacts, outputs: Sequence[Place]) -> _Return:
@@ -121,30 +123,11 @@ def _assigned_bools(
     """
     holders, assigned = defaultdict(list), dict[str, set[str]]()
     for path, module in nn.Module.named_modules(model):
-        own = _assigned_in(_code_behind(type(module), [method]))
+        own = assigned_in(code_behind(type(module), [method]))
         assigned[path] = own | assigned.get(path.rpartition(".")[0], set())
         for name in sorted(x for x in assigned[path] if type(vars(module).get(x)) is bool):
             holders[name].append((path, module, assigned[path]))
     return holders
-
-
-def _code_behind(cls: type, methods: Iterable[str]) -> set[CodeType]:
-    """Return the code of these methods, and of the others that they may call, but `__init__`."""
-    classes = [vars(each) for each in cls.__mro__ if not is_library(each)]
-    met, found = {*methods, "__init__"}, set[CodeType]()
-    pending = list(met - {"__init__"})
-    while pending:
-        name = pending.pop()
-        for member in (each[name] for each in classes if type(each.get(name)) is FunctionType):
-            if code := getattr(inspect.unwrap(member), "__code__", None):
-                found.add(code)
-                pending += set(code.co_names) - met
-                met.update(code.co_names)
-    return found
-
-
-def _assigned_in(codes: Iterable[CodeType]) -> set[str]:
-    return set[str]().union(*(names_used(code, "STORE_ATTR") for code in codes)) - {"training"}
 
 
 def _effects_of_train(traced: Outcome, name: str, modules: list[nn.Module]) -> _Effects:
@@ -215,7 +198,7 @@ def _effects_of_forward(
             )
             effects.decided.update(first ^ second)
     for module in modules:
-        # If the present value holds, a forced one was merely corrected, as by `warm = steps > 9`.
+        # If the real value survives a run, the flag is only recomputed, as in `warm = steps > 9`.
         if vars(module)[name] not in flips[id(module)]:
             effects.late_flips.pop(id(module), None)
     return effects

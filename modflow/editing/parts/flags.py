@@ -69,22 +69,23 @@ class Marker:
     name: str
     original: weakref.ref[nn.Module]
     copied: nn.Module
+    models_value: Any  # A list still shows a merge once peft has unloaded the module.
+    weights: list[weakref.ref[Tensor]]  # the model's, at the time of extraction
 
-    def warn_if_out_of_step(self) -> bool:
-        """Warn if the model and the part disagree, and tell whether they do."""
-        original, own = self.original(), vars(self.copied).get(self.name)
-        theirs = getattr(original, self.name, None)
-        if original is None or not all(map(can_be_a_marker, (own, theirs))) or theirs == own:
+    def is_out_of_step(self) -> bool:
+        own = vars(self.copied).get(self.name)
+        theirs = getattr(self.original(), self.name, self.models_value)
+        if not all(map(can_be_a_marker, (own, theirs))) or theirs == own:
             return False
-        weights = set(map(id, weights_of(self.copied).values()))
-        if weights.isdisjoint(map(id, weights_of(original).values())):
-            return False
+        shared = {id(weight()) for weight in self.weights}
+        return not shared.isdisjoint(map(id, weights_of(self.copied).values()))
+
+    def warn(self) -> None:
         warn(
             f"{self.name} of {self.path or 'the model'} differs between this part and the model, "
             "which share its weights. If an adapter was merged in only one of the two, the other "
             "now applies it twice. Undo that merge, or merge in the model and extract again."
         )
-        return True
 
 
 @dataclass(eq=False)
@@ -97,7 +98,8 @@ class FlagLinks:
     @contextmanager
     def following(self) -> Iterator[None]:
         """Take the model's flags before a call, and give it those that the call changes."""
-        any(marker.warn_if_out_of_step() for marker in self.markers)  # One warning is enough.
+        if marker := next(filter(Marker.is_out_of_step, self.markers), None):
+            marker.warn()
         finishers = []
         for flag in self.flags:
             if (original := flag.original()) is None:

@@ -14,14 +14,14 @@ from modflow.tracing.facts import RunFacts, StateFacts, facts_of
 from modflow.tracing.recording.call_site import warn
 from modflow.wording import some
 
-_ADVICE = "To have it made, add '<output>' to the outputs."
+_ADVICE = "To keep that code, add '<output>' to the outputs."
 
 
 class Missed(NamedTuple):
     """The paths of the state that the model changes where the part does not."""
 
     updates: list[str]  # The part reads these.
-    counters: list[str]  # These may set off an update that the trace does not show.
+    counters: list[str]  # These may trigger an update that the trace does not show.
 
     def warn(self) -> None:
         if self.updates:
@@ -31,9 +31,9 @@ class Missed(NamedTuple):
             )
         elif self.counters:
             warn(
-                f"The model keeps a count in {some(self.counters)}. If that sets off an update "
-                "after this part's last output every so many calls, as of a target network, calls "
-                f"of the part will not make it. {_ADVICE}"
+                f"The model changes {some(self.counters)} in every call, and reads that after this "
+                "part's last output. If it triggers a periodic update there, as of a target "
+                f"network, the part skips that update. {_ADVICE}"
             )
 
 
@@ -49,11 +49,11 @@ def find_missed(
     late = run.nodes[needs.span.stop :]
     changed = _changed_by(run, skipped, with_statistics=skips_statistics)
     changed += _changed_by(run, late, with_statistics=True)
-    changed_anywhere = _changed_by(run, run.nodes, with_statistics=False)
     read = attribute_ids(needs.nodes)
     facts = ((node, facts_of(node)) for node in late)
     branches = (node for node, x in facts if controls_a_branch(x) and x.call in needs.calls)
     deciding = attribute_ids(upstream(branches))
+    changed_anywhere = _changed_by(run, run.nodes if deciding else (), with_statistics=False)
     return Missed(
         updates=_paths(each for each in changed if id(each.value) in read),
         counters=_paths(each for each in changed_anywhere if id(each.value) in deciding),

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from modflow.editing import copying
 from modflow.editing.caches import full_caches
@@ -67,12 +67,11 @@ class WeightChoice:
             for node, call in needs.python_reads
             if any(is_a_draw(facts_of(x)) for x in upstream([node]))
         }
-        caches = full_caches(copier.copy_of(run.model))
+        caching = {id(cache.module) for cache in full_caches(run.model, copier, needs)}
         self._caching_sites = {
-            x for x in self._needed_sites if id(copier.copy_of(x.module)) in caches
+            site for site in self._needed_sites if id(copier.copy_of(site.module)) in caching
         }
-        self._reached_sites = {x for site in self._called_sites for x in _with_parents(site)}
-        self._idle_sites = _idle_sites(run, needs)
+        self._idle_sites = _idle_sites(run, needs, inputs)
         # A weight that needed code overwrites is needed too, although its old values are not.
         needed = (*map(facts_of, needs.nodes), *written_by(needs.nodes))
         self._needed_slots = {facts.holder for facts in needed if isinstance(facts, StateFacts)}
@@ -117,10 +116,13 @@ class WeightChoice:
         return site.layer in self._needed_sites or isinstance(site.module, torch.jit.ScriptModule)
 
     def _is_idle(self, site: Site, around: _Surroundings) -> bool:
-        """Tell whether a module without weights did nothing in the trace, but may in the part."""
-        did_nothing = site in self._idle_sites or site not in self._reached_sites
-        is_at_hand = around.nearest_called in self._needed_sites
-        return is_at_hand and did_nothing and not any(slots(site.module))
+        """Tell whether a weightless module ran no op in the trace, but may in another mode."""
+        if around.nearest_called not in self._needed_sites or any(slots(site.module)):
+            return False
+        if site in self._called_sites or site.children:
+            return site in self._idle_sites
+        # What the model itself holds and never calls, such as a loss, has no place in a part.
+        return around.nearest_called.parent is not None or isinstance(site.module, nn.Dropout)
 
     def _is_listed(self, site: Site, around: _Surroundings, name: str, tensor: Tensor) -> bool:
         """Tell whether the part shows the tensor that a module holds under this name."""
@@ -143,18 +145,20 @@ class WeightChoice:
         return around.nearest_called in self._needed_sites and id(tensor) not in self._used
 
 
-def _with_parents(site: Site | None) -> Iterator[Site]:
-    while site is not None:
-        yield site
-        site = site.parent
-
-
-def _idle_sites(run: RunFacts, needs: Needs) -> set[Site]:
+def _idle_sites(run: RunFacts, needs: Needs, inputs: Sequence[Place]) -> set[Site]:
     """Return the modules that the part calls and that ran no op, as a drop path in eval mode."""
     with_ops = {x.call for x in map(facts_of, run.nodes) if isinstance(x, OpFacts)}
-    busy = {each for call in with_ops for each in enclosing(call)}
-    start, stop = needs.span.start, needs.span.stop
-    return {call.site for call in run.calls if start <= call.end <= stop and call not in busy}
+    left_out = {each for call in with_ops for each in enclosing(call)}
+    # Calls without ops end at the same position as their neighbours, so their order counts too.
+    first = max(((place.end, place.call.index) for place in inputs), default=(0, -1))
+    last = needs.span.stop, max(call.index for call in needs.calls)
+    given = {place.call for place in inputs if not place.op}
+    return {
+        call.site
+        for call in run.calls
+        if first < (call.end, call.index) <= last and call not in left_out
+        if given.isdisjoint(enclosing(call))
+    }
 
 
 def attribute_ids(nodes: Iterable[fx.Node]) -> set[int]:

@@ -13,7 +13,7 @@ import torch
 from torch import fx, nn
 
 from modflow.editing import models
-from modflow.editing.caches import full_caches
+from modflow.editing.caches import Cache, full_caches
 from modflow.editing.copying import ModelCopier
 from modflow.editing.parts import build as parts
 from modflow.editing.parts.draws import generators_of
@@ -79,9 +79,8 @@ class Builder:
         )
         unusual = {path for path, x in nn.Module.named_modules(model) if x.training != usual[path]}
         self._new_plan = partial(_plan, request, copier, links, unusual)
-        plan, caches = self._new_plan(), full_caches(model)
-        for module in (each for each in walk(model) if id(each) in plan.opened):
-            vars(module).update(caches.get(id(module), {}))  # Its items would become constants.
+        plan = self._new_plan()
+        _empty_caches(full_caches(run.model, copier, request.needs), plan)
         self._subject = Subject(
             known=_known(model, run.model, example.named),
             plan=plan,
@@ -166,7 +165,9 @@ class Builder:
                 "which its next call reads"
             )
         other_mode = None if reason else self._other_mode
-        return Built(module, reference.opened, self._links, other_mode, reference.late_counters)
+        read_late = self._subject.plan.read_late
+        counters = {path for path in reference.counters if path.rpartition(".")[2] in read_late}
+        return Built(module, reference.opened, self._links, other_mode, counters)
 
     def _build_with(self, links: Mapping[str, str]) -> Built:
         """Start again with these modules opened too, and name their links if that fails."""
@@ -281,6 +282,15 @@ class Builder:
         except Unfollowable as error:
             return None if ON_VALUES in str(error) else str(error)
         return "the model fails on the traced arguments"
+
+
+def _empty_caches(caches: list[Cache], plan: Plan) -> None:
+    """Empty the opened modules' caches, whose tensors would otherwise become constants."""
+    for cache in (each for each in caches if id(each.module) in plan.opened):
+        if cache.is_filled_by_eval:
+            owner = type(cache.module).__name__
+            raise Unfollowable(f"{owner} reads its {cache.name}, which its eval() computes anew")
+        vars(cache.module)[cache.name] = cache.emptied
 
 
 def _known(model: nn.Module, original: nn.Module, arguments: dict[str, object]) -> Known:

@@ -28,7 +28,7 @@ class Built(NamedTuple):
     opened: list[str]  # the paths of the modules whose code is in its graph
     links: Mapping[str, str]  # those that were opened for a link; see `links.py`
     other_mode: str | None  # the mode that was not traced, if the part runs in it
-    counters: set[str]  # See `Reference.late_counters`.
+    counters: set[str]  # the paths of the counting ints that code after the last output reads
 
 
 def left_out_calls(request: parts.Request, opened: Container[str | None]) -> set[ModuleCall]:

@@ -72,7 +72,7 @@ class Reference:
         also_skipped: The paths, each with a final dot, of the submodules that the model calls more
             often than the standalone part. Their buffers may differ, of which `cautions.py` warns.
         to_the_end: A reference that also runs the code after the last output.
-        late_counters: The paths of the ints that this code was seen to change in every call.
+        counters: The paths of the opened modules' ints that two calls were seen to leave unequal.
     """
 
     part: nn.Module
@@ -84,7 +84,7 @@ class Reference:
     weights: Mapping[Any, str]
     also_skipped: tuple[str, ...]
     to_the_end: Reference | None = None
-    late_counters: set[str] = field(default_factory=set)
+    counters: set[str] = field(default_factory=set)
 
     def run(self, mode: str | None, *calls: Arguments) -> Expected | None:
         """Return what the model does in these calls, or None if it does not take them."""
@@ -254,9 +254,9 @@ class Reference:
             for path in _changed_numbers(expected.numbers[0], ended.numbers[0]):
                 if path in read_early:
                     raise Unfollowable(f"{after} its attribute {path}, which its next call reads")
-                are_ints = all(each.isdigit() for each in ended.numbers[0][path])
-                if are_ints and path in _changed_numbers(*ended.numbers):
-                    self.late_counters.add(path)
+            for path in _changed_numbers(*ended.numbers):
+                if all(each.isdigit() for each in ended.numbers[1][path]):
+                    self.counters.add(path)
             try:
                 self.compare(module, ended.without_buffers(), mode)
             except Unfollowable:

@@ -67,7 +67,8 @@ class WriteGuard(TorchFunctionMode):
         tensors: Those to save, with their gradients and their views. By default it saves any.
 
     Attributes:
-        written: The storages of those tensors to whose values an op has written.
+        written: The storages of those tensors to whose values an op has written. If any tensor
+            is guarded, a new `grad` counts too.
     """
 
     def __init__(self, snapshot: Snapshot, tensors: Sequence[Tensor] | None = None) -> None:
@@ -121,6 +122,9 @@ class WriteGuard(TorchFunctionMode):
                 self._snapshot.keep_tensor(tensors[at])
                 self.written.add(storage_of(tensors[at]))
         if op.autograd.sets_gradients:
+            if self._storages is None and tensors:  # as `zero_grad` in a model's own `train`
+                self._snapshot.keep_gradient(tensors[0])
+                self.written.add(storage_of(tensors[0]))
             while self._leaves:
                 self._snapshot.keep_gradient(self._leaves.pop())
         elif op.autograd.adds_hook:
