@@ -169,6 +169,46 @@ def test_a_part_that_ends_before_the_flag_is_set_leaves_the_model_alone(cls, out
         assert_close(model.c(head(x)) if output == "b" else head(x), twin(x))
 
 
+@pytest.mark.parametrize("cls", [NotesLate, NotesForItsChild])
+def test_a_late_flag_that_is_reset_after_the_extraction(cls):
+    model, x = cls().eval(), torch.randn(SIZE)
+    model(x)
+    head = modflow.trace(model, SIZE).extract("b")
+    (model if cls is NotesLate else model.a[0]).is_done = False
+    twin = copy.deepcopy(model)
+    with pytest.raises(ModflowError, match=r"is_done, but this part does not run the line"):
+        head(x)
+    assert_close(model.state_dict(), twin.state_dict())
+    assert_close(model(x), twin(x))
+    assert_close(model.c(head(x)), twin(x))
+
+
+class WarmsUpLate(NotesLate):
+    steps = 0
+
+    def forward(self, x):
+        if self.is_done:
+            self.a.weight.data.mul_(0.9)
+        y = self.c(self.b(self.a(x)))
+        self.steps += 1
+        self.is_done = self.steps >= 2
+        return y
+
+
+@pytest.mark.parametrize("output", ["c", "<output>"])
+def test_a_late_flag_that_is_computed_anew_in_each_call(output):
+    model, x = WarmsUpLate().eval(), torch.randn(SIZE)
+    part = (traced := modflow.trace(model, SIZE)).extract(output)
+    for _ in range(2):
+        model(x)
+    twin = copy.deepcopy(model)
+    if output == "c":
+        with pytest.raises(ModflowError, match="leaves is_done as it is, extract again"):
+            part(x)
+        part = traced.extract(output)
+    assert_close(part(x), twin(x))
+
+
 class Averaging(nn.Linear):
     def __init__(self):
         super().__init__(4, 4)

@@ -152,58 +152,6 @@ def test_state_that_forward_assigns_anew_is_kept_up(wrap, is_standalone):
     assert_close(part.book.state_dict(), twin.book.state_dict())
 
 
-class CachesItsBias(Net):
-    """In eval mode it looks its bias up only once, as the attention of LeViT does."""
-
-    def __init__(self):
-        super().__init__(None, "fg", table=nn.Parameter(torch.randn(9)), cache={})
-
-    def train(self, mode=True):
-        if mode:
-            self.cache = {}
-        return super().train(mode)
-
-    def forward(self, x):
-        if self.training:
-            return self.g(self.f(x) + self.table[2:6].exp())
-        if "bias" not in self.cache:
-            self.cache["bias"] = self.table[2:6].exp()
-        return self.g(self.f(x) + self.cache["bias"])
-
-
-def test_a_full_cache_does_not_become_a_constant_of_the_graph():
-    model = large(lambda m, x: m.e(x), e=CachesItsBias())
-    with torch.no_grad():
-        model(torch.randn(TOKENS))
-    with pytest.raises(ModflowError, match=r"a change to e\.cache.*Cut at 'e'"):
-        standalone(model, "e.g")
-
-
-@pytest.mark.parametrize(("output", "is_standalone"), [("e.g", False), ("e", False), ("e", True)])
-def test_a_weight_behind_a_full_cache_is_in_the_part(output, is_standalone):
-    model, tuned = (large(lambda m, x: m.e(x), e=CachesItsBias()) for _ in range(2))
-    with torch.no_grad():
-        model(x := torch.randn(TOKENS))
-    part = modflow.trace(model, TOKENS).extract(output, standalone=is_standalone)
-    assert list(model.e.cache) == ["bias"] and "e.table" in part.state_dict()
-    part.load_state_dict(tuned.state_dict(), strict=False)
-    assert_close(part.train().eval()(x), tuned(x))
-
-
-class FillsInEval(CachesItsBias):
-    def train(self, mode=True):
-        super().train(mode)
-        self.cache = {} if mode else {"bias": self.table[2:6].exp().detach()}
-        return self
-
-
-def test_a_cache_that_eval_fills():
-    model = large(lambda m, x: m.e(x), e=FillsInEval())
-    assert "e.table" in modflow.trace(model, TOKENS).extract("e.g").state_dict()
-    with pytest.raises(ModflowError, match=r"reads its cache, which its eval\(\) computes anew"):
-        standalone(model, "e.g")
-
-
 class ClearsGradients(Net):
     def train(self, mode=True):
         self.zero_grad()
@@ -217,63 +165,6 @@ def test_a_train_method_that_clears_gradients_leaves_the_models(is_standalone):
     gradient = model.a.weight.grad
     modflow.trace(model, TOKENS).extract("c", standalone=is_standalone).train().eval()
     assert model.a.weight.grad is gradient
-
-
-class TakesAPrompt(Net):
-    def train(self, mode=True):
-        self.prompt = None if mode else self.prompt
-        return super().train(mode)
-
-    def forward(self, x):
-        return self.c(x if self.prompt is None else x + self.prompt)
-
-
-def test_a_tensor_that_the_user_has_set_is_no_cache():
-    model, x = TakesAPrompt(None, prompt=torch.randn(4)).eval(), torch.randn(TOKENS)
-    assert_close(standalone(model)(x), model(x))
-    assert list(modflow.trace(model, TOKENS).extract("c").state_dict()) == ["c.weight", "c.bias"]
-
-
-class Synchronises(Net):
-    def __init__(self, steps):
-        super().__init__(None, steps=steps, ballast=nn.Linear(600, 600))
-
-    def forward(self, x):
-        y = self.c(self.a(x) - self.b(x))
-        if self.training:
-            self.steps += 1
-            if self.steps % 10 == 0:
-                self.b.load_state_dict(self.a.state_dict())
-        return y
-
-
-@pytest.mark.parametrize(
-    ("is_a_buffer", "is_standalone", "mode"),
-    [(True, False, "train"), (True, True, "train"), (True, True, "eval"), (False, True, "eval")],
-)
-def test_a_counter_that_may_set_off_a_later_update_gives_a_warning(
-    is_a_buffer, is_standalone, mode
-):
-    model = Synchronises(nn.Buffer(torch.tensor(0)) if is_a_buffer else 0)
-    with pytest.warns(UserWarning, match="changes steps in every call"):
-        modflow.trace(model, TOKENS, mode=mode).extract("c", standalone=is_standalone)
-
-
-class CountsFirst(Net):
-    def forward(self, x):
-        self.steps += 1
-        y = self.c(self.a(x) - self.b(x))
-        self.synchronise()
-        return y
-
-    def synchronise(self):
-        if self.steps % 10 == 0:
-            self.b.load_state_dict(self.a.state_dict())
-
-
-def test_a_counter_that_advances_first_and_is_read_by_a_method_gives_a_warning():
-    with pytest.warns(UserWarning, match="changes steps in every call"):
-        standalone(CountsFirst(None, steps=0))
 
 
 def test_a_buffer_that_is_assigned_after_the_last_output_gives_a_warning():

@@ -59,7 +59,7 @@ _LIVE_PACKAGES = (
 
 
 class Reach:
-    """The objects that one model reaches.
+    """The objects that one model, or any other value, reaches.
 
     Args:
         state_of: Returns a module's attributes.
@@ -74,7 +74,7 @@ class Reach:
     """
 
     def __init__(
-        self, root: nn.Module, state_of: Callable[[nn.Module], Mapping[str, Any]] = vars
+        self, root: Any, state_of: Callable[[nn.Module], Mapping[str, Any]] = vars
     ) -> None:
         self.modules: list[nn.Module] = []
         self.uncopied: list[Any] = []
@@ -115,7 +115,7 @@ class Reach:
             pending += holders
         return found
 
-    def _search(self, root: nn.Module) -> None:
+    def _search(self, root: Any) -> None:
         pending: list[tuple[Any, bool]] = [(root, True)]
         while pending:
             value, is_owned = pending.pop()

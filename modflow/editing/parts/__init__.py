@@ -51,9 +51,11 @@ Calling a part:
 - `tail.py` calls a tail, with placeholders whose sizes come from `heads.py` or `sizes.py`.
 - `trials.py` tests what a run has assumed, by running the part again.
 - `draws.py` warns if a tail draws its head's random numbers again.
-- `missed.py` warns of the updates of state that a part does not make.
+- `missed.py` finds the updates of state that a part does not make. `triggers.py` looks for those
+  that only a later call would make, with the stand-ins for numbers in `counters.py`.
 - `flags.py` keeps a flag such as `merged` in step with the shared weights that it describes,
   and `flag_search.py` finds such flags.
+- `endings.py` tells `triggers.py` and `flag_search.py` when a run has passed the last output.
 - `hooks.py` intercepts the module calls, and `run.py` decides what happens at each.
 - `absent.py` has the absent tensor, and `absent_ops.py` carries out the ops on it.
 - `arguments.py` and `cleanup.py` keep absent tensors from the caller.

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from modflow.editing import bases, copying, models, sharing
+from modflow.editing import bases, caches, copying, models, sharing
 from modflow.editing.parts.absent import UNKNOWN_SHAPE, Absent, spec_of
 from modflow.editing.parts.absent_ops import answer_key
 from modflow.editing.parts.cuts import Cuts
@@ -45,6 +45,7 @@ from modflow.tracing.lowering import lower
 from modflow.tracing.modules.intercept import reroute_bound_forwards
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.nested import tensors_in
+from modflow.tracing.recording.call_site import warn
 from modflow.tracing.start import repeat
 
 Names = str | Sequence[str]
@@ -89,17 +90,21 @@ def resolve(traced: Outcome, record: Record, outputs: Names, inputs: Names | Non
 def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | None) -> Extracted:
     """Return the part that computes `outputs`, from `inputs` or else from the model's arguments."""
     request = resolve(traced, record, outputs, inputs)
-    part = unlinked_part(request)
-    extraction, run, needs = part._extraction, request.run, request.needs
-    skipped = [node for node in run.nodes[needs.span] if node not in needs.nodes]
-    find_missed(run, needs, skipped, skips_statistics=False).warn()
+    part = unlinked_part(request, caches.weights_behind(request.traced, request.needs))
+    extraction, run = part._extraction, request.run
+    if missed := find_missed(request.traced, request.record, request.needs):
+        warn(missed.text)
     extraction.buffers = sharing.BufferLinks(run.model, [extraction.model])
     extraction.flags = link_flags(request.traced, extraction.model, request.ends)
     return part
 
 
-def unlinked_part(request: Request) -> Extracted:
-    """Return a part that shares the model's weights, and passes no new buffer or flag on to it."""
+def unlinked_part(request: Request, behind_caches: Container[int]) -> Extracted:
+    """Return a part that shares the model's weights, and passes no new buffer or flag on to it.
+
+    Args:
+        behind_caches: What `caches.weights_behind` gives for the part.
+    """
     run, ends, starts, needs = request.run, request.ends, request.starts, request.needs
     example = request.traced.example
     copier = copying.ModelCopier(share_weights=True)
@@ -107,7 +112,7 @@ def unlinked_part(request: Request) -> Extracted:
     sharing.protect(map(copier.copy_of, copier.reach.modules), copier.weight_holders)
     if run.mode is not None:
         models.set_training(model, run.mode == "train")
-    weights = WeightChoice(run, needs, starts, copier)
+    weights = WeightChoice(run, needs, copier, behind_caches)
     source_names: dict[int, str] = {}
     originals = _make_weights_absent(run.model, model, weights.left_out, source_names)
     bits = {name: _add_source(source_names, name) for name in example.named}

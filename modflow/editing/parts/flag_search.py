@@ -17,6 +17,7 @@ from torch import nn
 
 from modflow.editing.dry_runs import dry_run
 from modflow.editing.methods import assigned_in, code_behind
+from modflow.editing.parts.endings import EndWatch
 from modflow.editing.parts.flags import (
     Flag,
     FlagLinks,
@@ -30,24 +31,15 @@ from modflow.editing.parts.places import Place
 from modflow.editing.reach import names_used
 from modflow.editing.sparing import sparing_stores
 from modflow.tracing.attempts import Outcome
-from modflow.tracing.dependencies import enclosing
 from modflow.tracing.facts import RunFacts, run_facts
 from modflow.tracing.modules import prepare
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.snapshot import Snapshot
-from modflow.tracing.observer import LiveRun, ModuleEvent, Observer
 from modflow.tracing.start import repeat
 from modflow.tracing.torch_compat import storage_of
 from modflow.undo import UndoLog, undoing
 
 _WRITING = frozenset({"data", "add_", "sub_", "mul_"})
-
-
-class _Return(NamedTuple):
-    """A moment in a run: the end of a module's call with this number, or for 0 the run's start."""
-
-    path: str | None
-    number: int
 
 
 class _Effects(NamedTuple):
@@ -60,11 +52,11 @@ class _Effects(NamedTuple):
 def link_flags(traced: Outcome, copied: nn.Module, outputs: Sequence[Place]) -> FlagLinks:
     """Find the bools that `train` or `forward` assigns, and that decide its writes to weights."""
     run, found = run_facts(traced.graph), []
-    model, stop = run.model, _last_return(run, outputs)
+    model = run.model
     copies = dict(nn.Module.named_modules(copied))
     searches: dict[str, Callable[..., _Effects]] = {
         "train": _effects_of_train,
-        "forward": partial(_effects_of_forward, stop=stop),
+        "forward": partial(_effects_of_forward, outputs=outputs),
     }
     for method, find_effects in searches.items():
         for name, places in _assigned_bools(model, method).items():
@@ -104,16 +96,6 @@ def _changed_beside_weights(cls: type) -> set[str]:
     return found - assigned_in(by_itself) - {"training"}
 
 
-def _last_return(run: RunFacts, outputs: Sequence[Place]) -> _Return:
-    """Return the last return from a module's call that a part with these outputs gets to."""
-    last = max(outputs, key=lambda place: (place.end, -place.call.index))
-    running = set(enclosing(last.call if last.op else last.call.parent))
-    returned = [call for call in run.calls if call.end <= last.end and call not in running]
-    final = max(returned, key=lambda call: (call.end, -call.index), default=None)
-    path = final.site.path if final else None
-    return _Return(path, sum(call.site.path == path for call in returned))
-
-
 def _assigned_bools(
     model: nn.Module, method: str
 ) -> dict[str, list[tuple[str, nn.Module, set[str]]]]:
@@ -122,9 +104,11 @@ def _assigned_bools(
     Returns a list of `(path, module, companions)` for the name of each.
     """
     holders, assigned = defaultdict(list), dict[str, set[str]]()
+    by_class: Callable[[type], set[str]] = cache(
+        lambda cls: assigned_in(code_behind(cls, [method]))
+    )
     for path, module in nn.Module.named_modules(model):
-        own = assigned_in(code_behind(type(module), [method]))
-        assigned[path] = own | assigned.get(path.rpartition(".")[0], set())
+        assigned[path] = by_class(type(module)) | assigned.get(path.rpartition(".")[0], set())
         for name in sorted(x for x in assigned[path] if type(vars(module).get(x)) is bool):
             holders[name].append((path, module, assigned[path]))
     return holders
@@ -142,27 +126,29 @@ def _effects_of_train(traced: Outcome, name: str, modules: list[nn.Module]) -> _
     return _Effects(first ^ second, defaultdict(set))
 
 
-class _FlagWatch(Observer):
+class _FlagWatch(EndWatch):
     """Notes the modules whose flag loses `value` in a run, and when.
 
     Attributes:
         flipped: The `training` of each such module, by its id.
-        flipped_in_time: The same, at the moment `stop`, or None if the run has not come to that.
+        flipped_in_time: The same, at the part's last output, if the run has come to that.
     """
 
-    def __init__(self, name: str, modules: list[nn.Module], value: bool, stop: _Return) -> None:
-        self._name, self._modules, self._value, self._stop = name, modules, value, stop
+    def __init__(
+        self,
+        run: RunFacts,
+        outputs: Sequence[Place],
+        name: str,
+        modules: list[nn.Module],
+        value: bool,
+    ) -> None:
+        super().__init__(run, outputs)
+        self._name, self._modules, self._value = name, modules, value
         self.flipped: dict[int, bool] = {}
-        self.flipped_in_time: dict[int, bool] | None = None
+        self.flipped_in_time: dict[int, bool] = {}
 
-    def start(self, run: LiveRun) -> None:
-        self._awaited = self._stop.number
-        self.flipped_in_time = None if self._awaited else {}
-
-    def after_module(self, event: ModuleEvent) -> None:
-        if self._awaited and event.call.site.path == self._stop.path:
-            self._awaited -= 1
-            self.flipped_in_time = None if self._awaited else self._flipped()
+    def at_end(self) -> None:
+        self.flipped_in_time = self._flipped()
 
     def stop(self) -> None:
         self.flipped = self._flipped()
@@ -172,19 +158,18 @@ class _FlagWatch(Observer):
 
 
 def _effects_of_forward(
-    traced: Outcome, name: str, modules: list[nn.Module], stop: _Return
+    traced: Outcome, name: str, modules: list[nn.Module], outputs: Sequence[Place]
 ) -> _Effects:
     """Return what a call of the model does in both modes, for each value of these modules' flag."""
-    effects, flips = _Effects(set(), defaultdict(set)), defaultdict(set)
+    effects = _Effects(set(), defaultdict(set))
 
     def trace(mode: str, value: bool, log: UndoLog) -> Outcome:
         _set_flags(name, modules, value, log)
-        watch = _FlagWatch(name, modules, value, stop)
+        watch = _FlagWatch(run_facts(traced.graph), outputs, name, modules, value)
         options = replace(traced.options, observer=watch)
         outcome = repeat(replace(traced, options=options), mode=mode)
         for key, is_training in watch.flipped.items():
-            flips[key].add(value)
-            if watch.flipped_in_time is not None and key not in watch.flipped_in_time:
+            if watch.has_ended and key not in watch.flipped_in_time:
                 effects.late_flips[key].add((is_training, value))
         return outcome
 
@@ -197,10 +182,6 @@ def _effects_of_forward(
                 for each in outcomes
             )
             effects.decided.update(first ^ second)
-    for module in modules:
-        # If the real value survives a run, the flag is only recomputed, as in `warm = steps > 9`.
-        if vars(module)[name] not in flips[id(module)]:
-            effects.late_flips.pop(id(module), None)
     return effects
 
 

@@ -164,7 +164,7 @@ def _prepare_finish(
         return (
             f"In this call, {flag.path or 'the model'} changes its weights in place and notes that "
             f"in {flag.name}, but this part {problem}. {outcome}. Call the model once in this "
-            "mode, and then the part."
+            f"mode, and then the part. If the model leaves {flag.name} as it is, extract again."
         )
 
     return finish

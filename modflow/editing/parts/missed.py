@@ -1,72 +1,66 @@
-"""Finds the updates of its state that the model makes and a part does not, and warns of them."""
+"""Finds the updates of its state that the model makes and a part does not."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
-from torch import fx
-
-from modflow.editing.parts.needs import Needs, written_by
+from modflow.editing.parts.needs import Needs, changed_by, paths_of
+from modflow.editing.parts.triggers import find_triggers
 from modflow.editing.parts.weights import attribute_ids
-from modflow.tracing.dependencies import controls_a_branch, upstream
-from modflow.tracing.facts import RunFacts, StateFacts, facts_of
-from modflow.tracing.recording.call_site import warn
+from modflow.record import Record
+from modflow.tracing.attempts import Outcome
+from modflow.tracing.facts import ModuleCall, OpFacts, facts_of, run_facts
 from modflow.wording import some
 
-_ADVICE = "To keep that code, add '<output>' to the outputs."
+_WHERE = "after this part's last output or in code that it skips"
 
 
 class Missed(NamedTuple):
-    """The paths of the state that the model changes where the part does not."""
+    """The warning for what the model changes, or may change, where the part does not."""
 
-    updates: list[str]  # The part reads these.
-    counters: list[str]  # These may trigger an update that the trace does not show.
-
-    def warn(self) -> None:
-        if self.updates:
-            warn(
-                f"The model updates {some(self.updates)} after this part's last output or in code "
-                f"that it skips, so calls of the part will not make that update. {_ADVICE}"
-            )
-        elif self.counters:
-            warn(
-                f"The model changes {some(self.counters)} in every call, and reads that after this "
-                "part's last output. If it triggers a periodic update there, as of a target "
-                f"network, the part skips that update. {_ADVICE}"
-            )
+    is_certain: bool  # The trace shows the update.
+    text: str
 
 
 def find_missed(
-    run: RunFacts, needs: Needs, skipped: Sequence[fx.Node], *, skips_statistics: bool
-) -> Missed:
-    """Return what the model changes after a part's last output, or in the nodes that it skips.
+    traced: Outcome, record: Record, needs: Needs, left_out: Collection[ModuleCall] | None = None
+) -> Missed | None:
+    """Return what the model changes after a part's last output, or in the code that it skips.
 
     Args:
-        skips_statistics: Whether a skipped batch norm leaves its statistics as they are. A default
-            part makes every call of one that it needs.
+        left_out: The calls before the last output that a standalone part does not make. A default
+            part makes them all. It skips only arithmetic, and no batch norm whose result it needs.
     """
-    late = run.nodes[needs.span.stop :]
-    changed = _changed_by(run, skipped, with_statistics=skips_statistics)
-    changed += _changed_by(run, late, with_statistics=True)
+    run = run_facts(traced.graph)
+    if left_out is None:
+        skipped = [node for node in run.nodes[needs.span] if node not in needs.nodes]
+    else:
+        ops = (node for node in run.nodes[needs.span] if isinstance(facts_of(node), OpFacts))
+        skipped = [node for node in ops if facts_of(node).call in left_out]
+    changed = changed_by(run, skipped, with_statistics=left_out is not None)
+    changed += changed_by(run, run.nodes[needs.span.stop :], with_statistics=True)
     read = attribute_ids(needs.nodes)
-    facts = ((node, facts_of(node)) for node in late)
-    branches = (node for node, x in facts if controls_a_branch(x) and x.call in needs.calls)
-    deciding = attribute_ids(upstream(branches))
-    changed_anywhere = _changed_by(run, run.nodes if deciding else (), with_statistics=False)
+    if updates := paths_of(each for each in changed if id(each.value) in read):
+        return Missed(
+            True,
+            f"The model updates {some(updates)} {_WHERE}, so calls of the part will not make that "
+            "update. To keep it, add '<output>' and any skipped module that it uses to the "
+            "outputs.",
+        )
+    counters, calls = find_triggers(traced, needs, left_out or ())
+    if not calls:
+        return None
+    names = [record.calls[call.index].id if call.index else "<output>" for call in calls]
+    if counters:
+        sign = f"The model changes {some(counters)} in every call, and branches on that {_WHERE}"
+    else:
+        sign = (
+            f"The model calls {some([x for x in names if x != '<output>'])} {_WHERE}. That call "
+            "returns no tensor, and can get at the part's weights"
+        )
     return Missed(
-        updates=_paths(each for each in changed if id(each.value) in read),
-        counters=_paths(each for each in changed_anywhere if id(each.value) in deciding),
+        False,
+        f"{sign}. If that code updates the weights now and then, as for a target network, the part "
+        f"will not. To keep the code, add {some(list(map(repr, names)))} to the outputs.",
     )
-
-
-def _changed_by(
-    run: RunFacts, nodes: Sequence[fx.Node], *, with_statistics: bool
-) -> list[StateFacts]:
-    assigned = filter(None, map(run.unrecorded.assigned.get, nodes))
-    return [*written_by(nodes, with_statistics=with_statistics), *assigned]
-
-
-def _paths(tensors: Iterable[StateFacts]) -> list[str]:
-    holders = filter(None, (each.holder for each in tensors))
-    return list(dict.fromkeys(str(site.join(name)) for site, name in holders))

@@ -48,6 +48,7 @@ class Needs:
     """
 
     def __init__(self, run: RunFacts, outputs: Sequence[Place], inputs: Sequence[Place]) -> None:
+        self.outputs, self.inputs = outputs, inputs
         self.nodes: set[fx.Node] = set()
         self.calls: set[ModuleCall] = set()
         self.used_inputs: set[str] = set()
@@ -69,6 +70,10 @@ class Needs:
                 self.python_reads.append((read.node, read.call))
                 self._add_with_sources((read.node,), read_at=read.position)
         self._add_updates(run.nodes[self.span], run.unrecorded.assigned)
+
+    def is_late(self, call: ModuleCall) -> bool:
+        """Tell whether a call starts after the last output."""
+        return call not in self.calls and not any(x.comes_after(call) for x in self.outputs)
 
     def _add_updates(self, nodes: Sequence[fx.Node], assigned: Container[fx.Node]) -> None:
         """Add the updates of weights and buffers that the needed calls can make on their own.
@@ -164,6 +169,19 @@ def written_by(nodes: Iterable[fx.Node], *, with_statistics: bool = False) -> It
                 facts = facts_of(base)
             if isinstance(facts, StateFacts):
                 yield facts
+
+
+def changed_by(
+    run: RunFacts, nodes: Sequence[fx.Node], *, with_statistics: bool
+) -> list[StateFacts]:
+    """Return what `written_by` does, and the state to which the nodes are assigned."""
+    assigned = filter(None, map(run.unrecorded.assigned.get, nodes))
+    return [*written_by(nodes, with_statistics=with_statistics), *assigned]
+
+
+def paths_of(tensors: Iterable[StateFacts]) -> list[str]:
+    holders = filter(None, (each.holder for each in tensors))
+    return list(dict.fromkeys(str(site.join(name)) for site, name in holders))
 
 
 def _viewed_by(facts: Facts) -> fx.Node | None:

@@ -22,6 +22,7 @@ from torch import fx
 from modflow.errors import ModflowError, suggestion
 from modflow.options import Limits, ViewOptions
 from modflow.record import Record
+from modflow.tracing.dependencies import enclosing
 from modflow.tracing.facts import ModuleCall, OpFacts, RunFacts, facts_of
 from modflow.tracing.lowering.steps import StepLowering
 from modflow.tracing.recording.call_site import warn
@@ -39,6 +40,14 @@ class Place:
     end: int  # how many of `RunFacts.nodes` had run when the result was ready
     op: tuple[str, int] | None = None  # ("cat", 2) is the second `cat` directly in the call.
     label: str | None = None  # for one of the model's several results: its key
+
+    def comes_after(self, call: ModuleCall) -> bool:
+        """Tell whether a call has returned by the time that this result is ready."""
+        if self.op or call.end != self.end:
+            return call.end < self.end
+        # Calls without ops end at the same position as their neighbours.
+        is_earlier = call.index < self.call.index and call not in enclosing(self.call)
+        return is_earlier or self.call in enclosing(call)
 
 
 class Places:

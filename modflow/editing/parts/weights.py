@@ -13,18 +13,16 @@ to `b` lists the weights of `b`, keeps those of `aux`, and leaves out those of `
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, fx, nn
 
 from modflow.editing import copying
-from modflow.editing.caches import full_caches
 from modflow.editing.models import slots
 from modflow.editing.parts.listing import Listed
 from modflow.editing.parts.needs import Needs, is_a_draw, is_data_input, written_by
-from modflow.editing.parts.places import Place
 from modflow.tracing import torch_compat
 from modflow.tracing.dependencies import enclosing, upstream
 from modflow.tracing.facts import (
@@ -49,13 +47,20 @@ class _Surroundings:
 class WeightChoice:
     """Sorts the weights of the model's copy, which `copier` has made.
 
+    Args:
+        behind_caches: The ids of the weights from which the caches that the part reads are filled.
+
     Attributes:
         listed: The submodules, parameters and buffers that the part shows.
         left_out: The ids of the tensors to make absent. All others are listed or kept.
     """
 
     def __init__(
-        self, run: RunFacts, needs: Needs, inputs: Sequence[Place], copier: copying.ModelCopier
+        self,
+        run: RunFacts,
+        needs: Needs,
+        copier: copying.ModelCopier,
+        behind_caches: Container[int],
     ) -> None:
         self._needed_sites = {call.site for call in needs.calls}
         self._called_sites = {call.site for call in run.calls}
@@ -67,17 +72,13 @@ class WeightChoice:
             for node, call in needs.python_reads
             if any(is_a_draw(facts_of(x)) for x in upstream([node]))
         }
-        caching = {id(cache.module) for cache in full_caches(run.model, copier, needs)}
-        self._caching_sites = {
-            site for site in self._needed_sites if id(copier.copy_of(site.module)) in caching
-        }
-        self._idle_sites = _idle_sites(run, needs, inputs)
+        self._idle_sites, self._behind_caches = _idle_sites(run, needs), behind_caches
         # A weight that needed code overwrites is needed too, although its old values are not.
         needed = (*map(facts_of, needs.nodes), *written_by(needs.nodes))
         self._needed_slots = {facts.holder for facts in needed if isinstance(facts, StateFacts)}
         self._used = attribute_ids(run.nodes)
         self._used_before_inputs = attribute_ids(
-            upstream(node for place in inputs for node in place.nodes)
+            upstream(node for place in needs.inputs for node in place.nodes)
         )
 
         self.listed: Listed = set()
@@ -126,11 +127,12 @@ class WeightChoice:
 
     def _is_listed(self, site: Site, around: _Surroundings, name: str, tensor: Tensor) -> bool:
         """Tell whether the part shows the tensor that a module holds under this name."""
-        if self._is_listed_whole(site) or (site, name) in self._needed_slots:
+        is_needed = (site, name) in self._needed_slots or id(tensor) in self._behind_caches
+        if is_needed or self._is_listed_whole(site):
             return True
         # An expert that the router did not choose in the trace must still be trained, and so must
-        # a layer that was dropped, and a weight behind a full cache.
-        groups = self._branching_sites, self._random_sites, self._caching_sites
+        # a layer that was dropped.
+        groups = self._branching_sites, self._random_sites
         is_optional = any(around.nearest_called in sites for sites in groups)
         return self._is_spare(around, tensor) and is_optional
 
@@ -145,19 +147,15 @@ class WeightChoice:
         return around.nearest_called in self._needed_sites and id(tensor) not in self._used
 
 
-def _idle_sites(run: RunFacts, needs: Needs, inputs: Sequence[Place]) -> set[Site]:
+def _idle_sites(run: RunFacts, needs: Needs) -> set[Site]:
     """Return the modules that the part calls and that ran no op, as a drop path in eval mode."""
     with_ops = {x.call for x in map(facts_of, run.nodes) if isinstance(x, OpFacts)}
-    left_out = {each for call in with_ops for each in enclosing(call)}
-    # Calls without ops end at the same position as their neighbours, so their order counts too.
-    first = max(((place.end, place.call.index) for place in inputs), default=(0, -1))
-    last = needs.span.stop, max(call.index for call in needs.calls)
-    given = {place.call for place in inputs if not place.op}
+    busy = {each for call in with_ops for each in enclosing(call)}
     return {
         call.site
         for call in run.calls
-        if first < (call.end, call.index) <= last and call not in left_out
-        if given.isdisjoint(enclosing(call))
+        if call not in busy and not needs.is_late(call)
+        if not any(place.comes_after(call) for place in needs.inputs)
     }
 
 

@@ -21,7 +21,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from modflow.editing.standalone.bytecode import assigned_later, read_later
+from modflow.editing.standalone.bytecode import assigned_later
 from modflow.editing.standalone.graph import origin_of
 from modflow.editing.standalone.holders import (
     CONTAINERS,
@@ -90,7 +90,6 @@ class Attributes:
         recording, shared = self._recording, self._shared
         shared.note_changed_holders()
         late = set[tuple[int, str]]().union(*map(assigned_later, users_frames()))
-        self._plan.read_late.update(*map(read_later, users_frames()))
         for owner, name, value, node in self._early_reads:
             # Of an opened module the part has a copy without tensors, which can keep a number.
             can_follow = not shared.is_opened(owner) or type(value) in (int, float)

@@ -12,13 +12,12 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from modflow.editing import models
-from modflow.editing.caches import Cache, full_caches
+from modflow.editing import caches, models
 from modflow.editing.copying import ModelCopier
 from modflow.editing.parts import build as parts
 from modflow.editing.parts.draws import generators_of
 from modflow.editing.reach import Reach
-from modflow.editing.standalone import draws, modes, tails
+from modflow.editing.standalone import draws, modes, retraining, tails
 from modflow.editing.standalone.assembly import Assembly
 from modflow.editing.standalone.cautions import Built, left_out_calls
 from modflow.editing.standalone.checks import Expected, Reference
@@ -80,7 +79,9 @@ class Builder:
         unusual = {path for path, x in nn.Module.named_modules(model) if x.training != usual[path]}
         self._new_plan = partial(_plan, request, copier, links, unusual)
         plan = self._new_plan()
-        _empty_caches(full_caches(run.model, copier, request.needs), plan)
+        if stuck := caches.empty_full_caches(run.model, copier, request.needs, plan.opened):
+            raise Unfollowable(f"the model reads {some(stuck)}, which its eval() computes anew")
+        self._behind_caches = caches.weights_behind(request.traced, request.needs)
         self._subject = Subject(
             known=_known(model, run.model, example.named),
             plan=plan,
@@ -100,7 +101,8 @@ class Builder:
         request, subject = self._request, self._subject
         inputs = [place.name for place in request.starts]
         names = list(dict.fromkeys([*inputs, *subject.outputs, *more_outputs]))
-        head = parts.unlinked_part(parts.resolve(request.traced, request.record, names, None))
+        resolved = parts.resolve(request.traced, request.record, names, None)
+        head = parts.unlinked_part(resolved, self._behind_caches)
         opened = sorted(subject.known.paths[key] for key in subject.plan.opened)
         gradients, weights = subject.needs_gradients, subject.known.storages
         needed = {call.site for call in request.needs.calls}
@@ -143,6 +145,9 @@ class Builder:
             return Builder(self._request, self._links, asserts_dtypes=True).build()
         reason = reason or self._difference_in_other_mode(module)
         reason = reason or self._lost_setting(module)
+        if not (reason and self._is_training):  # Otherwise the part does not run in eval mode.
+            lost_reset = retraining.compare(reference, module, self._arguments)
+            reason = reason or lost_reset
         if not reason:  # A mode of None is the traced one.
             self._compare_gradients(module, "train")
         elif self._is_training:
@@ -164,10 +169,7 @@ class Builder:
                 f"after the part's last output, the model may change its attribute {min(late)}, "
                 "which its next call reads"
             )
-        other_mode = None if reason else self._other_mode
-        read_late = self._subject.plan.read_late
-        counters = {path for path in reference.counters if path.rpartition(".")[2] in read_late}
-        return Built(module, reference.opened, self._links, other_mode, counters)
+        return Built(module, reference.opened, self._links, None if reason else self._other_mode)
 
     def _build_with(self, links: Mapping[str, str]) -> Built:
         """Start again with these modules opened too, and name their links if that fails."""
@@ -282,15 +284,6 @@ class Builder:
         except Unfollowable as error:
             return None if ON_VALUES in str(error) else str(error)
         return "the model fails on the traced arguments"
-
-
-def _empty_caches(caches: list[Cache], plan: Plan) -> None:
-    """Empty the opened modules' caches, whose tensors would otherwise become constants."""
-    for cache in (each for each in caches if id(each.module) in plan.opened):
-        if cache.is_filled_by_eval:
-            owner = type(cache.module).__name__
-            raise Unfollowable(f"{owner} reads its {cache.name}, which its eval() computes anew")
-        vars(cache.module)[cache.name] = cache.emptied
 
 
 def _known(model: nn.Module, original: nn.Module, arguments: dict[str, object]) -> Known:

@@ -16,7 +16,7 @@ from __future__ import annotations
 import dis
 import inspect
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, dropwhile, islice, pairwise, repeat, takewhile
@@ -261,20 +261,6 @@ def assigned_later(frame: FrameType) -> set[tuple[int, str]]:
     rest = (step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
     names = {step.argval for step in rest if step.opname == "STORE_ATTR"} - code.assigned_elsewhere
     return {(id(frame.f_locals.get(code.parameters[0])), name) for name in names}
-
-
-def read_later(frame: FrameType) -> set[str]:
-    """Return the attributes that the rest of a running method may read, other than to update them.
-
-    That includes the reads in the methods of its `self` that it names.
-    """
-    steps = [step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti]
-    owner = frame.f_locals.get(next(iter(bytecode_of(frame.f_code).parameters), ""))
-    for name in {step.argval for step in steps if step.opname in _ATTRIBUTE_READS}:
-        if inspect.isfunction(method := getattr(type(owner), name, None)):
-            steps += dis.get_instructions(getattr(inspect.unwrap(method), "__code__", method))
-    reads = Counter(step.argval for step in steps if step.opname in _ATTRIBUTE_READS)
-    return set(reads - Counter(step.argval for step in steps if step.opname == "STORE_ATTR"))
 
 
 def drops_result(frame: FrameType) -> bool:

@@ -14,7 +14,7 @@ from modflow.editing.sparing import OutsideState
 from modflow.errors import ModflowError
 from modflow.tracing import torch_compat
 from modflow.tracing.dependencies import enclosing
-from modflow.tracing.facts import ModuleCall, OpFacts, facts_of
+from modflow.tracing.facts import ModuleCall
 from modflow.tracing.lowering import lower
 from modflow.tracing.recording.call_site import warn
 from modflow.tracing.start import repeat
@@ -28,7 +28,6 @@ class Built(NamedTuple):
     opened: list[str]  # the paths of the modules whose code is in its graph
     links: Mapping[str, str]  # those that were opened for a link; see `links.py`
     other_mode: str | None  # the mode that was not traced, if the part runs in it
-    counters: set[str]  # the paths of the counting ints that code after the last output reads
 
 
 def left_out_calls(request: parts.Request, opened: Container[str | None]) -> set[ModuleCall]:
@@ -71,24 +70,23 @@ def warn_of_differences(request: parts.Request, built: Built, outside: OutsideSt
             "checkpoints into the model, and extract afterwards."
         )
     missed = _missed_by(request, built)
-    if not missed.updates:
+    if not (missed and missed.is_certain):
         other = outside.restoring(lambda: _missed_in_other_mode(request, built))
-        missed = Missed(other.updates, sorted({*missed.counters, *other.counters, *built.counters}))
-    missed.warn()
+        missed = other if other and (other.is_certain or not missed) else missed
+    if missed:
+        warn(missed.text)
 
 
-def _missed_by(request: parts.Request, built: Built) -> Missed:
-    run, needs, left_out = request.run, request.needs, left_out_calls(request, built.opened)
-    ops = (node for node in run.nodes[needs.span] if isinstance(facts_of(node), OpFacts))
-    skipped = [node for node in ops if facts_of(node).call in left_out]
-    return find_missed(run, needs, skipped, skips_statistics=True)
+def _missed_by(request: parts.Request, built: Built) -> Missed | None:
+    left_out = left_out_calls(request, built.opened)
+    return find_missed(request.traced, request.record, request.needs, left_out)
 
 
-def _missed_in_other_mode(request: parts.Request, built: Built) -> Missed:
+def _missed_in_other_mode(request: parts.Request, built: Built) -> Missed | None:
     if built.other_mode is not None:
         traced = repeat(request.traced, mode=built.other_mode)
         outputs, inputs = ([x.name for x in each] for each in (request.ends, request.starts))
         with suppress(ModflowError):  # The outputs may not run in that mode.
             other = parts.resolve(traced, lower(traced.graph), outputs, inputs or None)
             return _missed_by(other, built)
-    return Missed([], [])
+    return None

@@ -38,6 +38,7 @@ from modflow.undo import UndoLog
 from modflow.wording import shapes_text
 
 T = TypeVar("T")
+Interlude = Callable[[nn.Module, UndoLog], Any]  # what to do to a model or a part between two calls
 
 
 class AssertionFailed(Unfollowable):
@@ -72,7 +73,6 @@ class Reference:
         also_skipped: The paths, each with a final dot, of the submodules that the model calls more
             often than the standalone part. Their buffers may differ, of which `cautions.py` warns.
         to_the_end: A reference that also runs the code after the last output.
-        counters: The paths of the opened modules' ints that two calls were seen to leave unequal.
     """
 
     part: nn.Module
@@ -84,16 +84,20 @@ class Reference:
     weights: Mapping[Any, str]
     also_skipped: tuple[str, ...]
     to_the_end: Reference | None = None
-    counters: set[str] = field(default_factory=set)
+    _generators: dict[nn.Module, list[Any]] = field(default_factory=dict)  # of each standalone part
 
-    def run(self, mode: str | None, *calls: Arguments) -> Expected | None:
+    def run(
+        self, mode: str | None, *calls: Arguments, between: Interlude | None = None
+    ) -> Expected | None:
         """Return what the model does in these calls, or None if it does not take them."""
         inputs = list(calls)
 
         def run(log: UndoLog) -> Expected:
             self._prepare(mode, log)
-            results, numbers = [], []
+            results, numbers = list[Any](), []
             for each in inputs:
+                if results and between:
+                    between(self.extraction.model, log)
                 results.append(self._call_model(each))
                 numbers.append(self._numbers())
             return Expected(inputs, results, _buffers(self.part), numbers)
@@ -164,7 +168,7 @@ class Reference:
 
         try:
             expected, reached, before_cut = self._dry_run(in_model)
-            own = dry_run(module, in_part, generators_of(module))
+            own = dry_run(module, in_part, self._generators_of(module))
         except Exception:  # Some models cannot run with gradients, or take them in `forward`.
             return False
         held = {path for path, _ in nn.Module.named_parameters(module, remove_duplicate=False)}
@@ -180,7 +184,13 @@ class Reference:
                 )
         return True
 
-    def compare(self, module: fx.GraphModule, expected: Expected, mode: str | None) -> None:
+    def compare(
+        self,
+        module: fx.GraphModule,
+        expected: Expected,
+        mode: str | None,
+        between: Interlude | None = None,
+    ) -> None:
         """Raise `Unfollowable` unless a standalone part does as the model did."""
         sizes = shapes_text(x.shape for x in nested.tensors_in(expected.inputs[0], objects=False))
 
@@ -191,6 +201,8 @@ class Reference:
                     module.train(mode == "train")
             differs = False
             for call, results in enumerate(expected.results):
+                if call and between:
+                    between(module, log)
                 args = _cloned(self.arguments_for(module, expected, call))
                 with _SameRandomNumbers(), _WeightWatch(self.weights) as watch:
                     actual = _call(module, args, sizes)
@@ -208,7 +220,7 @@ class Reference:
                     f"{sizes}, so the code in {self._scopes()} depends on something unseen"
                 )
 
-        dry_run(module, run, generators_of(module))
+        dry_run(module, run, self._generators_of(module))
 
     def compare_unless_refused(self, module: fx.GraphModule, arguments: Arguments) -> None:
         """Compare on an input that the model may not take, and that the part may assert against."""
@@ -254,14 +266,16 @@ class Reference:
             for path in _changed_numbers(expected.numbers[0], ended.numbers[0]):
                 if path in read_early:
                     raise Unfollowable(f"{after} its attribute {path}, which its next call reads")
-            for path in _changed_numbers(*ended.numbers):
-                if all(each.isdigit() for each in ended.numbers[1][path]):
-                    self.counters.add(path)
             try:
                 self.compare(module, ended.without_buffers(), mode)
             except Unfollowable:
                 raise Unfollowable(f"{after} state on which its next call depends") from None
         return True
+
+    def _generators_of(self, module: fx.GraphModule) -> list[Any]:
+        if module not in self._generators:
+            self._generators[module] = generators_of(module)
+        return self._generators[module]
 
     def _scopes(self) -> str:
         return " or ".join(path or type(self.extraction.model).__name__ for path in self.opened)

@@ -49,7 +49,6 @@ class Plan:
         read_early: The paths of the attributes that the opened code reads before any write, and
             whether each is followed.
         assigned_late: Those paths that the opened code may assign after the last output.
-        read_late: The names of the attributes that the opened code may read after the last output.
         in_another_mode: The paths of the modules whose mode was set apart from the model's, as by
             `model.train(); model.block.eval()` before a trace with `mode=None`.
         read_their_mode: The paths of the opened modules whose code reads `self.training`.
@@ -67,7 +66,6 @@ class Plan:
     followed: set[tuple[int, str]] = field(default_factory=set)
     read_early: dict[str, bool] = field(default_factory=dict)
     assigned_late: set[str] = field(default_factory=set)
-    read_late: set[str] = field(default_factory=set)
     in_another_mode: set[str] = field(default_factory=set)
     read_their_mode: set[str] = field(default_factory=set)
 

@@ -1,0 +1,75 @@
+"""Check that a standalone part in eval mode uses the weights that it has learned or loaded.
+
+The model's own `train` may reset a cache of something that is computed from weights. A part lacks
+the `train` methods of its opened modules, and may hold a cached tensor as a constant. So both go
+through what a user would do: a call in eval mode, `train()`, new weights, `eval()`, and a call.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch import Tensor, fx, nn
+
+from modflow.editing import caches, models
+from modflow.editing.standalone.checks import AssertionFailed, Reference
+from modflow.editing.standalone.graph import Unfollowable
+from modflow.editing.standalone.samples import Arguments
+from modflow.undo import UndoLog
+
+
+def compare(reference: Reference, module: fx.GraphModule, arguments: Arguments) -> str | None:
+    """Raise `Unfollowable` if the part would go on using what its old weights gave.
+
+    If the two differ even with the same weights, then `train` resets a setting or a state, and no
+    cache. The part is right as long as it stays in its mode, and this returns the reason.
+    """
+    if not caches.has_own_train(reference.extraction.model):
+        return None
+    resets: list[str | None] = []
+
+    def switch(model: nn.Module, log: UndoLog, *, learns: bool) -> None:
+        learn = partial(_replace_parameters, model) if learns else lambda: None
+        resets.append(caches.train_and_eval(model, log, learn))
+
+    def differs(*, learns: bool) -> bool:
+        between = partial(switch, learns=learns)
+        expected = reference.run("eval", arguments, arguments, between=between)
+        if expected is None or resets[0] is None:
+            return False
+        try:
+            reference.compare(module, expected.without_buffers(), "eval", between)
+        except Unfollowable as error:  # New weights may rightly fail an assertion on values.
+            return not isinstance(error, AssertionFailed)
+        return False
+
+    if differs(learns=False):
+        return f"the model's own train() resets {resets[0]}"
+    if resets and resets[0] and differs(learns=True):
+        raise Unfollowable(
+            f"the model's own train() or eval() renews {resets[0]}, which depends on its weights. "
+            "The part would keep the old value after training or after loading a checkpoint"
+        )
+    return None
+
+
+def _replace_parameters(model: nn.Module) -> None:
+    """Give a model other parameters, and leave the old ones, which may be the user's, as they are.
+
+    Call this in a dry run, which puts them back.
+    """
+    replaced: dict[Tensor, Tensor] = {}
+    for table, name, old in list(models.slots(model)):
+        is_plain = type(old) is nn.Parameter and old.layout is torch.strided
+        if is_plain and old.is_floating_point() and old.itemsize > 1 and old.numel():
+            if old not in replaced:
+                replaced[old] = nn.Parameter(_shifted(old.detach()), old.requires_grad)
+            table[name] = replaced[old]
+
+
+def _shifted(values: Tensor) -> Tensor:
+    """Return other values of about the same size. Equal tensors give equal results."""
+    wave = torch.arange(1, values.numel() + 1, dtype=torch.float32, device=values.device).sin_()
+    size = float(values.nan_to_num(0, 0, 0).abs().mean(dtype=torch.float32)) or 1.0
+    return values + wave.mul_(size / 2).to(values.dtype).view(values.shape)

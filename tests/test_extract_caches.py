@@ -1,0 +1,211 @@
+"""A part uses its present weights, even if the model has cached what it computed from them."""
+
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import modflow
+from modflow import ModflowError
+from tests.helpers import Net, large
+from tests.test_standalone import TOKENS, standalone
+
+
+class CachesItsBias(Net):
+    """In eval mode it looks its bias up only once, as the attention of LeViT does."""
+
+    def __init__(self):
+        super().__init__(None, "fg", table=nn.Parameter(torch.randn(9)), cache={})
+
+    def train(self, mode=True):
+        if mode:
+            self.cache = {}
+        return super().train(mode)
+
+    def forward(self, x):
+        if self.training:
+            return self.g(self.f(x) + self.table[2:6].exp())
+        if "bias" not in self.cache:
+            self.cache["bias"] = self.table[2:6].exp()
+        return self.g(self.f(x) + self.cache["bias"])
+
+
+def test_a_full_cache_does_not_become_a_constant_of_the_graph():
+    model = large(lambda m, x: m.e(x), e=CachesItsBias())
+    with torch.no_grad():
+        model(torch.randn(TOKENS))
+    with pytest.raises(ModflowError, match=r"a change to e\.cache.*Cut at 'e'"):
+        standalone(model, "e.g")
+
+
+@pytest.mark.parametrize(("output", "is_standalone"), [("e.g", False), ("e", False), ("e", True)])
+def test_a_weight_behind_a_full_cache_is_in_the_part(output, is_standalone):
+    model, tuned = (large(lambda m, x: m.e(x), e=CachesItsBias()) for _ in range(2))
+    with torch.no_grad():
+        model(x := torch.randn(TOKENS))
+    part = modflow.trace(model, TOKENS).extract(output, standalone=is_standalone)
+    assert list(model.e.cache) == ["bias"] and "e.table" in part.state_dict()
+    part.load_state_dict(tuned.state_dict(), strict=False)
+    assert_close(part.train().eval()(x), tuned(x))
+
+
+class FillsInEval(CachesItsBias):
+    def train(self, mode=True):
+        super().train(mode)
+        self.cache = {} if mode else {"bias": self.table[2:6].exp().detach()}
+        return self
+
+
+def test_a_cache_that_eval_fills():
+    model = large(lambda m, x: m.e(x), e=FillsInEval())
+    assert "e.table" in modflow.trace(model, TOKENS).extract("e.g").state_dict()
+    with pytest.raises(ModflowError, match=r"reads e\.cache, which its eval\(\) computes anew"):
+        standalone(model, "e.g")
+
+
+class TakesAPrompt(Net):
+    def train(self, mode=True):
+        self.prompt = None if mode else self.prompt
+        return super().train(mode)
+
+    def forward(self, x):
+        return self.c(x if self.prompt is None else x + self.prompt)
+
+
+def test_a_tensor_that_the_user_has_set_is_no_cache():
+    model, x = TakesAPrompt(None, prompt=torch.randn(4)).eval(), torch.randn(TOKENS)
+    assert_close(standalone(model)(x), model(x))
+    assert list(modflow.trace(model, TOKENS).extract("c").state_dict()) == ["c.weight", "c.bias"]
+
+
+def bias_from(table):
+    return table[2:6].exp()
+
+
+class Positions(nn.Module):
+    """Gives a cached bias through a method, and is never called."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.cache = nn.Parameter(torch.randn(9)), {}
+
+    def train(self, mode=True):
+        if mode:
+            self.cache.clear()
+        return super().train(mode)
+
+    def bias(self):
+        if self.training:
+            return bias_from(self.table)
+        if "bias" not in self.cache:
+            self.cache["bias"] = bias_from(self.table)
+        return self.cache["bias"]
+
+
+def with_positions():
+    return large(lambda m, x: m.c(m.a(x) + m.positions.bias()), positions=Positions())
+
+
+class AddsItsCache(nn.Module):
+    """Has no `train` of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.cache = nn.Parameter(torch.randn(9)), None
+
+    def forward(self, x):
+        if self.training:
+            return x + bias_from(self.table)
+        if self.cache is None:
+            self.cache = bias_from(self.table)
+        return x + self.cache
+
+
+class ResetsItsChild(Net):
+    def __init__(self, renew=lambda model: None):
+        super().__init__(lambda m, x: m.c(m.e(m.a(x))), e=AddsItsCache(), renew=renew)
+        self.ballast, self.table = nn.Linear(600, 600), nn.Parameter(torch.randn(9))
+
+    def train(self, mode=True):
+        self.e.cache = None if mode else self.renew(self)
+        return super().train(mode)
+
+
+class RefillsInPlace(Net):
+    def __init__(self):
+        super().__init__(lambda m, x: m.c(m.a(x) + m.bias), ballast=nn.Linear(600, 600))
+        self.register_buffer("bias", torch.zeros(4), persistent=False)
+        self.table = nn.Parameter(torch.randn(9))
+
+    def train(self, mode=True):
+        if not mode:
+            self.bias.copy_(bias_from(self.table.detach()))
+        return super().train(mode)
+
+
+RENEWED_BY_THE_MODEL = {
+    "emptied": ResetsItsChild,
+    "from its own weight": lambda: ResetsItsChild(lambda m: bias_from(m.table).detach()),
+    "from a later layer": lambda: ResetsItsChild(lambda m: m.b.bias.detach() * 2),
+    "a number": lambda: ResetsItsChild(lambda m: m.table[0].item()),
+    "a buffer": RefillsInPlace,
+}
+
+
+def warm(make):
+    model = make().train().eval()
+    with torch.no_grad():
+        model(torch.randn(TOKENS))
+    return model
+
+
+def assert_follows_a_checkpoint(part, make):
+    tuned, x = warm(make), torch.randn(TOKENS)
+    part.train().load_state_dict(tuned.state_dict(), strict=False)
+    assert_close(part.eval()(x), tuned(x))
+
+
+@pytest.mark.parametrize("is_emptied_after_the_trace", [False, True])
+@pytest.mark.parametrize("is_standalone", [False, True])
+def test_a_full_cache_in_a_module_that_is_never_called(is_standalone, is_emptied_after_the_trace):
+    traced = modflow.trace(model := warm(with_positions), TOKENS)
+    if is_emptied_after_the_trace:
+        model.train().eval()
+    part = traced.extract("c", standalone=is_standalone)
+    assert list(model.positions.cache) == ([] if is_emptied_after_the_trace else ["bias"])
+    assert_follows_a_checkpoint(part, with_positions)
+
+
+@pytest.mark.parametrize("is_in_train_mode", [False, True])
+@pytest.mark.parametrize("kind", [x for x in RENEWED_BY_THE_MODEL if x != "a buffer"])
+def test_a_default_part_has_the_weights_from_which_the_model_renews_a_cache(kind, is_in_train_mode):
+    make = RENEWED_BY_THE_MODEL[kind]
+    model = warm(make).train(is_in_train_mode)
+    assert_follows_a_checkpoint(modflow.trace(model, TOKENS).extract("c"), make)
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+@pytest.mark.parametrize("make", RENEWED_BY_THE_MODEL.values(), ids=RENEWED_BY_THE_MODEL)
+def test_a_standalone_part_that_would_keep_a_stale_cache_is_refused(make, is_warm):
+    with pytest.raises(ModflowError, match=r"renews (e\.cache|bias), which depends on its weights"):
+        standalone(warm(make) if is_warm else make().eval())
+
+
+def test_a_default_part_shares_a_buffer_that_the_model_refills():
+    model, tuned, x = warm(RefillsInPlace), warm(RefillsInPlace), torch.randn(TOKENS)
+    part = modflow.trace(model, TOKENS).extract("c")
+    part.load_state_dict(tuned.state_dict(), strict=False)
+    model.train().eval()
+    assert_close(part(x), tuned(x))
+
+
+def test_a_cache_of_constants_that_the_model_renews_causes_no_refusal():
+    model, x = warm(lambda: ResetsItsChild(lambda m: torch.ones(4))), torch.randn(TOKENS)
+    assert_close(standalone(model).train().eval()(x), model(x))
+
+
+def test_the_weights_behind_the_cache_of_a_later_layer_are_left_out():
+    model = warm(lambda: large(lambda m, x: m.h(m.e(x)), e=FillsInEval(), h=FillsInEval()))
+    keys = modflow.trace(model, TOKENS).extract("e.g").state_dict()
+    assert "e.table" in keys and "h.table" not in keys
