@@ -1,6 +1,5 @@
 """A part uses its present weights, even if the model has cached what it computed from them."""
 
-
 import pytest
 import torch
 from torch import nn

@@ -188,10 +188,10 @@ def test_later_layers_that_cannot_get_at_the_weights_give_no_warning(is_standalo
 
 def test_a_branch_just_before_an_op_that_is_the_output_gives_no_warning():
     def body(m, x):
-        y, z = m.a(x), m.b(x)
+        y = m.a(x)
         m.steps += 1
-        return m.c(torch.cat([y, z] if m.steps < 3 else [z, y])), 2 * torch.cat([x, x])
+        return m.c(F.linear(y if m.steps < 3 else -y, m.b.weight))
 
     model, x = large(body, steps=0), torch.randn(TOKENS)
-    part = modflow.trace(model, TOKENS).extract("<op:cat>")
-    assert_close(part(x), torch.cat([model.a(x), model.b(x)]))
+    part = modflow.trace(model, TOKENS).extract("b")
+    assert_close(part(x), model.a(x) @ model.b.weight.T)

@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from modflow.editing import models
-from modflow.tracing import ops, torch_compat
+from modflow.editing.parts.absent import Absent
+from modflow.editing.parts.indices import IndexGuard
+from modflow.tracing import torch_compat
 from modflow.tracing.modules import intercept, random_state
 from modflow.tracing.modules.layers import walk
-from modflow.tracing.modules.snapshot import Snapshot, has_own_dispatch
+from modflow.tracing.modules.snapshot import Snapshot
 from modflow.tracing.modules.writes import WriteGuard
 from modflow.undo import UndoLog, undoing
 
@@ -48,7 +49,7 @@ def dry_run(
         log.add(partial(logging.disable, logging.root.manager.disable))
         logging.disable(logging.WARNING)
         held = (*(each for _, _, each in models.slots(model)), *more_weights)
-        weights = [each for each in held if not _is_absent(each)]
+        weights = [each for each in held if type(each) is not Absent]
         with IndexGuard(), WriteGuard(keep_state(model, stores, log), weights):
             # Leaving inference mode resets torch's dispatch state to what it was on entering. So
             # `work` gets a log of its own, which runs while the guards are still in force.
@@ -69,33 +70,3 @@ def keep_state(model: nn.Module, stores: Sequence[Any], log: UndoLog) -> Snapsho
         if type(tensor) is Tensor and not torch_compat.is_transformed(tensor):
             snapshot.keep_tensor(tensor)
     return snapshot
-
-
-class IndexGuard(TorchFunctionMode):
-    """Raises before an op gets an index that is out of range, after which a GPU would be unusable.
-
-    modflow tries sizes that a model may not take, such as a length past its table of positions.
-    """
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        check_indices(func, args, kwargs or {})
-        return func(*args, **(kwargs or {}))
-
-
-def check_indices(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    """Raise if an op is about to give a kernel an index that is out of range."""
-    op = ops.lookup(func)
-    if op.values.check_indices:
-        signature, tensors = ops.signature_of(op, args, kwargs)
-        if signature.is_bound and not any(map(_is_absent, tensors)):
-            op.values.check_indices(_with_values, **signature.named(tensors))
-
-
-def _is_absent(tensor: Tensor) -> bool:
-    """Tell whether this is a default part's stand-in for a tensor, which has no values."""
-    return has_own_dispatch(tensor) and not isinstance(tensor, nn.Parameter)
-
-
-def _with_values(value: Any) -> Tensor | None:
-    is_plain = type(value) in (Tensor, nn.Parameter) and not torch_compat.is_transformed(value)
-    return value if is_plain and not value.is_meta else None

@@ -58,6 +58,7 @@ Calling a part:
 - `endings.py` tells `triggers.py` and `flag_search.py` when a run has passed the last output.
 - `hooks.py` intercepts the module calls, and `run.py` decides what happens at each.
 - `absent.py` has the absent tensor, and `absent_ops.py` carries out the ops on it.
+- `indices.py` checks the indices of an op in a run at a size that the model may not take.
 - `arguments.py` and `cleanup.py` keep absent tensors from the caller.
 - `checkpoints.py` refuses wrong gradients.
 

@@ -27,7 +27,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from modflow.editing.dry_runs import check_indices
 from modflow.editing.parts.absent import (
     QUANTIZED,
     UNKNOWN_SHAPE,
@@ -38,6 +37,7 @@ from modflow.editing.parts.absent import (
     spec_of,
     with_sources,
 )
+from modflow.editing.parts.indices import check_indices
 from modflow.errors import ModflowError
 from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.recording import call_site

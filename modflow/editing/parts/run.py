@@ -26,12 +26,12 @@ from torch.overrides import TorchFunctionMode
 from ubelt import group_items
 
 from modflow.editing import models
-from modflow.editing.dry_runs import IndexGuard
 from modflow.editing.parts import absent, checkpoints, hooks
 from modflow.editing.parts.absent import Absent, ValuesNeeded, WrongPlaceholderSize
 from modflow.editing.parts.absent_ops import AbsentExecutor, ResultCache
 from modflow.editing.parts.arguments import CallersArguments
 from modflow.editing.parts.hooks import CallHook, Point
+from modflow.editing.parts.indices import IndexGuard
 from modflow.errors import ModflowError
 from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.modules import intercept

@@ -27,6 +27,7 @@ number of dimensions. The files, in the order of use:
     builder.py      takes one part through the steps below
     plan.py         which modules to open, and which helper functions to keep whole
     recorder.py     runs the model, and intercepts what the opened code calls
+    steps.py        adds the node for each op or whole call
     recording.py    finds the node of each value in that run
     tampering.py    notices what that code changes without an op, such as torch's seed
     results.py      ties what a call returns to its node

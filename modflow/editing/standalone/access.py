@@ -133,17 +133,20 @@ class Access:
         A call whose result is dropped is made for its effects, so any of its arguments may be the
         one that it writes to under another name.
         """
-        codes = (bytecode_of(each.__code__) for each in self.functions)
-        takes_any = (
-            caller and drops_result(caller) and any(x.may_write_an_argument() for x in codes)
-        )
-        names = self._effects.written_in_place.union(self._parameters if takes_any else ())
-        return [each for each in self._tensors if each.name in names]
+        takes_any = caller and drops_result(caller)
+        if takes_any and any(code.may_write_an_argument() for code in self._codes()):
+            return self._tensors_named(self._effects.written_in_place.union(self._parameters))
+        return self._tensors_named(self._effects.written_in_place)
 
     def tensors_it_may_write_through_variables(self) -> list[Found]:
         """Return the tensors from which the code takes a variable that it writes to in place."""
-        codes = (bytecode_of(each.__code__) for each in self.functions)
-        names = set[str]().union(*(code.written_through_variables() for code in codes))
+        names = (code.written_through_variables() for code in self._codes())
+        return self._tensors_named(set[str]().union(*names))
+
+    def _codes(self) -> list[Bytecode]:
+        return [bytecode_of(each.__code__) for each in self.functions]
+
+    def _tensors_named(self, names: Container[str]) -> list[Found]:
         return [each for each in self._tensors if each.name in names]
 
     def uses_own_container(self, found: Found) -> bool:
@@ -156,7 +159,7 @@ class Access:
 
     def _note_class_attributes(self) -> None:
         """Count the attributes of classes among the variables, as in `type(self).calls += 1`."""
-        stores = [code for x in self.functions if (code := bytecode_of(x.__code__)).assigned]
+        stores = [code for code in self._codes() if code.assigned]
         for cls, names in self._classes.items():
             self.variables |= {
                 (id(cls), name) for name in self._effects.read.intersection(vars(cls))

@@ -258,15 +258,19 @@ def assigned_later(frame: FrameType) -> set[tuple[int, str]]:
     Each is given as the id of that object and a name.
     """
     code = bytecode_of(frame.f_code)
-    rest = (step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
-    names = {step.argval for step in rest if step.opname == "STORE_ATTR"} - code.assigned_elsewhere
+    names = {
+        x.argval for x in _rest_of(frame) if x.opname == "STORE_ATTR"
+    } - code.assigned_elsewhere
     return {(id(frame.f_locals.get(code.parameters[0])), name) for name in names}
 
 
 def drops_result(frame: FrameType) -> bool:
     """Tell whether the call that a frame is making is a statement of its own."""
-    rest = (x.opname for x in dis.get_instructions(frame.f_code) if x.offset > frame.f_lasti)
-    return next((name for name in rest if "CALL" not in name), "") == "POP_TOP"
+    return next((x.opname for x in _rest_of(frame) if "CALL" not in x.opname), "") == "POP_TOP"
+
+
+def _rest_of(frame: FrameType) -> Iterator[dis.Instruction]:
+    return (step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:

@@ -9,7 +9,6 @@ helper functions only through their effects on ops.
 
 from __future__ import annotations
 
-import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -33,13 +32,14 @@ from modflow.editing.standalone.attributes import Attributes
 from modflow.editing.standalone.bytecode import bytecode_of
 from modflow.editing.standalone.graph import origin_of, passed_on, placeholder_name
 from modflow.editing.standalone.holders import DICTS
-from modflow.editing.standalone.numbers import is_symbolic, plain
+from modflow.editing.standalone.numbers import plain
 from modflow.editing.standalone.plan import Helper, Plan, has_a_module, users_frames
-from modflow.editing.standalone.recording import ON_VALUES, Known, Recording
+from modflow.editing.standalone.recording import Known, Recording
 from modflow.editing.standalone.rehearsals import Executor
 from modflow.editing.standalone.results import Results
 from modflow.editing.standalone.shared import SharedState
 from modflow.editing.standalone.shells import SettingsCheck
+from modflow.editing.standalone.steps import Steps
 from modflow.editing.standalone.tampering import Tampering
 from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.inputs.example import entry
@@ -47,7 +47,6 @@ from modflow.tracing.modules.layers import walk
 from modflow.tracing.recording import call_site
 from modflow.tracing.recording.limits import EarlyExit
 from modflow.undo import UndoLog
-from modflow.wording import plural
 
 
 class Recorder(TorchFunctionMode):
@@ -70,6 +69,7 @@ class Recorder(TorchFunctionMode):
         self._at_points: list[tuple[str, Any, int]] = []  # a name, a storage and its writes so far
         self._weights_written: list[Tensor] = []  # by the ops of the running whole helper
         self._tampering, self._class_count = Tampering(self.recording), len(plan.classes)
+        self._steps = Steps(self.recording, self._results, executor, self._tampering)
 
     def record(self, arguments: dict[str, Any], positional: int, method: Any, log: UndoLog) -> None:
         """Call the model with its arguments by name, until it has made the last output."""
@@ -139,17 +139,6 @@ class Recorder(TorchFunctionMode):
     def _is_recording(self) -> bool:
         return not self.recording.is_paused and threading.get_ident() == self._thread
 
-    def _run(self, target: Any, call: Callable[[], Any]) -> Any:
-        """Carry out a call. A failure is a problem, in case the opened code catches it."""
-        try:
-            return self._executor.run(target, call)
-        except Exception as error:
-            self.recording.problem(f"catches the {type(error).__name__} of a call", is_kept=True)
-            raise
-
-    def _answer(self, node: fx.Node, value: Any) -> Any:
-        return self._executor.answer(self.recording, node, value)
-
     # Modules
 
     def _module_wrapper(self, module: nn.Module, function: Any) -> Any:
@@ -186,14 +175,14 @@ class Recorder(TorchFunctionMode):
             node, result = self._call_whole("call_module", path, function, args, kwargs)
         finally:
             self._in_a_module = False
-        result = self._answer(node, None) if result is None else result
+        result = self._steps.answer(node, None) if result is None else result
         origin = origin_of(node)
         if is_swapped:
             origin.problem = f"calls {path} with other parameters than its own"
         origin.is_skipped = (id(module), number) not in plan.needed_calls
         origin.is_kept = not origin.is_skipped  # It may leave something behind for a later call.
         if origin.is_skipped and type(result) in (tuple, list, *DICTS):
-            result = self._answer(node, result)  # The code may only ask whether it is empty.
+            result = self._steps.answer(node, result)  # The code may only ask whether it is empty.
         points = self._points_in(module, number, at_ops=False)
         # The code may branch on what was asserted of the result. A tail asserts its cut anew.
         for each in takewhile(lambda each: each is not node, reversed(recording.graph.nodes)):
@@ -268,7 +257,7 @@ class Recorder(TorchFunctionMode):
         if will_lack_it or origin_of(node).problem:
             self._plan.inlined.add(helper.code)
         is_optional = result is None or isinstance(result, Tensor)
-        return self._answer(node, result) if is_optional else result
+        return self._steps.answer(node, result) if is_optional else result
 
     def _call_method(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
         """Record how an object of a tracked class is made, or a call of one of its methods."""
@@ -314,8 +303,8 @@ class Recorder(TorchFunctionMode):
             written = self._weights_written = []
             if function is not None:
                 run = partial(function, *plain(tuple(args)), **plain(dict(kwargs)))
-                made = self._run(target, run)
-            node = self._add_call(op, target, fx_args, fx_kwargs, tensors)
+                made = self._steps.run(target, run)
+            node = self._steps.add_call(op, target, fx_args, fx_kwargs, tensors)
             origin_of(node).is_helper = op == "call_function"
             self._check_shells(node, called, passed.values, by_name)
             origin_of(node).hands_back = [
@@ -334,13 +323,13 @@ class Recorder(TorchFunctionMode):
             # torch itself turns gradients off around the `forward` of a custom function.
             is_custom = isinstance(getattr(target, "__self__", None), type)
             is_detached = self._executor.are_gradients_turned_off() and not is_custom
-            return node, self._detached(made, is_detached=is_detached)
+            return node, self._steps.detached(made, is_detached=is_detached)
 
     def _note_writes_of_call(self, node: fx.Node, access: Access, written: list[Tensor]) -> None:
         """Note what a whole call has written to, and what it may write to on another branch."""
         recording = self.recording
         for tensor in written:
-            self._note_write(node, tensor)
+            self._steps.note_write(node, tensor)
         named = access.tensors_it_may_write(next(iter(users_frames()), None))
         for tensor, name, _ in named:
             if node not in recording.writers[storage := torch_compat.storage_of(tensor)]:
@@ -348,12 +337,6 @@ class Recorder(TorchFunctionMode):
         if node.op != "call_module":
             suspects = (*named, *access.tensors_it_may_write_through_variables())
             origin_of(node).is_kept |= any(self._tampering.is_a_weight(x.value) for x in suspects)
-
-    def _note_write(self, node: fx.Node, tensor: Tensor) -> None:
-        """Note a node's write. One to a weight is kept, even if only a later call reads it."""
-        self.recording.writers[torch_compat.storage_of(tensor)].append(node)
-        self._tampering.accept_write(tensor)
-        origin_of(node).is_kept |= self._tampering.is_a_weight(tensor)
 
     def _check_shells(
         self, node: fx.Node, called: Any, values: list[Any], by_name: dict[str, Any]
@@ -369,30 +352,6 @@ class Recorder(TorchFunctionMode):
                     f"passes the enclosing {type(module).__name__} to {callee}, which may use its "
                     "weights or submodules"
                 )
-
-    def _detached(self, value: Any, *, is_detached: bool) -> Any:
-        """Tie the tensors in a value to `detach` nodes. A graph cannot hold a `no_grad` block."""
-        recording = self.recording
-        for tensor in nested.tensors_in(value) if is_detached else ():
-            source = recording.argument(tensor)
-            recording.bind(
-                tensor, recording.add(recording.here(), "call_method", "detach", (source,))
-            )
-        return value
-
-    def _add_call(
-        self, op: str, target: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor]
-    ) -> fx.Node:
-        """Add the node for a call, to run after every write to the tensors that it is passed."""
-        recording, origin = self.recording, self.recording.here()
-        if self._executor.is_autocast_switched():
-            origin.problem = "switches autocast"
-            recording.note_trouble()
-        node = recording.add(origin, op, target, args, kwargs)
-        for storage in filter(None, map(torch_compat.storage_of, tensors)):
-            origin.after += recording.writers[storage]
-            recording.read_attributes(node, recording.possible_writers[storage])
-        return node
 
     # Ops
 
@@ -419,7 +378,7 @@ class Recorder(TorchFunctionMode):
                 self._weights_written += filter(self._tampering.is_a_weight, written)
         else:
             with self.recording.paused():
-                result = self._record_op(op, run, args, kwargs or {})
+                result = self._steps.record_op(op, run, args, kwargs or {})
         if not op.is_metadata:
             self._tampering.accept_op()
         points, counts = self._op_points[-1] if self._op_points else ((), Counter())
@@ -429,99 +388,3 @@ class Recorder(TorchFunctionMode):
                 due = [each for each in points if each.op == (op.name, counts[op.name])]
                 result = self._handle_points(due, result) if due else result
         return result
-
-    def _record_op(self, op: ops.Op, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        recording = self.recording
-        fx_args, fx_kwargs = recording.argument(tuple(args)), recording.argument(kwargs)
-        signature, tensors = ops.signature_of(op, plain(tuple(args)), plain(kwargs))
-        views = [_view_of(tensors[at]) for at in signature.written]
-        result = self._run(op.name, run)
-        if op.kind is ops.Kind.SIZE and isinstance(result, torch.Size):
-            return self._track_shape(fx_args[0], result)
-        if op.kind is ops.Kind.MEMORY or op.kind is ops.Kind.POINTER:
-            recording.problem("hands a tensor's memory to Python", is_kept=True)
-            return result
-        if op.autograd.adds_hook or op.autograd.sets_gradients:
-            recording.problem("works with gradients itself", is_kept=True)
-            return result
-        if is_detached := self._executor.are_gradients_turned_off() and not op.is_metadata:
-            # A change of `data`, of a shape or of `requires_grad` would reach only the alias.
-            pairs = zip(signature.written, views, strict=True)
-            altered = {at for at, view in pairs if _view_of(tensors[at]) != view}
-            altered.update(signature.written if op.spelling.attribute else ())
-            sources = {recording.argument(x) for at, x in enumerate(tensors) if at not in altered}
-            detach = partial(recording.add, recording.here(), "call_method", "detach")
-            fx_args, fx_kwargs = fx.node.map_arg(
-                (fx_args, fx_kwargs), lambda x: detach((x,)) if x in sources else x
-            )
-        node = self._add_call(*_spelling(op, fx_args), fx_kwargs, () if op.is_metadata else tensors)
-        if not self._executor.optional.isdisjoint(node.all_input_nodes):
-            recording.note_trouble()  # The code may have asked whether that tensor is None.
-        origin = origin_of(node)
-        origin.is_random, origin.is_kept = signature.draws, op.values.asserts
-        if op.is_metadata:  # No tensor at a tail's cut can tell another's strides or gradient flag.
-            origin.reads = None if op.kind is ops.Kind.LAYOUT else ()
-        elif not signature.reads_all:
-            origin.reads = [recording.argument(tensors[at]) for at in signature.read]
-        for at in (*signature.written, *signature.updated):
-            self._note_write(node, tensors[at])
-        if op.is_value_read:
-            recording.note_value_read(node)
-        if op.name == "bool" and op.is_value_read:  # `x.bool()` has that name too.
-            if not _is_always_false(fx_args[0]):
-                recording.decide(node, result, ON_VALUES)
-            return result
-        if op.is_metadata and op.kind is not ops.Kind.SIZE and not isinstance(result, tuple):
-            return self._answer(node, result)
-        if is_detached and signature.written:
-            return result  # The tensor keeps its node, and with that its gradient.
-        result = self._results.track(result, node, rebinds=bool(signature.written))
-        if type(result) in (tuple, list):
-            return self._answer(node, result)  # The code may count the items, and take none.
-        return result.fixed() if op.name in _GIVE_PLAIN_NUMBERS and is_symbolic(result) else result
-
-    def _track_shape(self, tensor: fx.Node, shape: torch.Size) -> torch.Size:
-        """Return a shape of symbolic numbers, and assert how many there are."""
-        recording, origin = self.recording, self.recording.here()
-        origin.reads = ()
-        rank = recording.add(origin, "call_method", "dim", (tensor,))
-        what = f"depends on a tensor having {plural(len(shape), 'dimension')}"
-        assertion = recording.require_equal(origin, rank, len(shape), what)
-        origin_of(assertion).is_kept, origin_of(assertion).goes_with = False, tensor
-        sizes = []
-        for dim, size in enumerate(shape):
-            own = replace(origin, after=[assertion])
-            node = recording.add(own, "call_method", "size", (tensor, dim))
-            sizes.append(self._results.track(size, node))
-        return torch.Size(sizes)
-
-
-_GIVE_PLAIN_NUMBERS = ("len", "int", "float", "index")  # Python accepts nothing else from these.
-_CONVERSIONS = {"__len__": len, "__bool__": bool, "__int__": int, "__float__": float}
-
-
-def _view_of(tensor: Tensor) -> Any:
-    """Return all that a tensor does not share with a detached alias."""
-    return torch_compat.storage_of(tensor), tensor.shape, tensor.requires_grad
-
-
-def _spelling(op: ops.Op, args: tuple[Any, ...]) -> tuple[str, Any, tuple[Any, ...]]:
-    """Return the kind, the target and the arguments of an op's node, with operators as such."""
-    spelling = op.spelling
-    target = spelling.fx_target
-    if spelling.attribute:
-        return "call_function", target, (args[0], spelling.attribute, *args[1:])
-    if isinstance(target, str) and target.endswith("__"):
-        if spelling.is_reflected:
-            target, args = f"__{target[3:]}".replace("__div__", "__truediv__"), args[::-1]
-        if function := _CONVERSIONS.get(target) or getattr(operator, target, None):
-            return "call_function", function, args
-    return spelling.fx_op, target, args
-
-
-def _is_always_false(node: fx.Node) -> bool:
-    """Tell whether a node is `torch.rand(...) < 0`, as LayerDrop is when its rate is zero."""
-    if node.target not in ("lt", operator.lt) or len(node.args) != 2:
-        return False
-    drawn, rate = node.args
-    return getattr(drawn, "target", None) is torch.rand and bool(rate == 0)
