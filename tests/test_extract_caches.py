@@ -1,5 +1,7 @@
 """A part uses its present weights, even if the model has cached what it computed from them."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -59,7 +61,9 @@ class FillsInEval(CachesItsBias):
 def test_a_cache_that_eval_fills():
     model = large(lambda m, x: m.e(x), e=FillsInEval())
     assert "e.table" in modflow.trace(model, TOKENS).extract("e.g").state_dict()
-    with pytest.raises(ModflowError, match=r"reads e\.cache, which its eval\(\) computes anew"):
+    with pytest.raises(
+        ModflowError, match=r"reads e\.cache, which its train\(\) or eval\(\) computes anew"
+    ):
         standalone(model, "e.g")
 
 
@@ -67,6 +71,9 @@ class TakesAPrompt(Net):
     def train(self, mode=True):
         self.prompt = None if mode else self.prompt
         return super().train(mode)
+
+    def set_prompt(self, prompt):
+        self.prompt = prompt
 
     def forward(self, x):
         return self.c(x if self.prompt is None else x + self.prompt)
@@ -187,7 +194,9 @@ def test_a_default_part_has_the_weights_from_which_the_model_renews_a_cache(kind
 @pytest.mark.parametrize("is_warm", [False, True])
 @pytest.mark.parametrize("make", RENEWED_BY_THE_MODEL.values(), ids=RENEWED_BY_THE_MODEL)
 def test_a_standalone_part_that_would_keep_a_stale_cache_is_refused(make, is_warm):
-    with pytest.raises(ModflowError, match=r"renews (e\.cache|bias), which depends on its weights"):
+    with pytest.raises(
+        ModflowError, match=r"renews e\.cache, which depends on|reads bias, which its"
+    ):
         standalone(warm(make) if is_warm else make().eval())
 
 
@@ -208,3 +217,44 @@ def test_the_weights_behind_the_cache_of_a_later_layer_are_left_out():
     model = warm(lambda: large(lambda m, x: m.h(m.e(x)), e=FillsInEval(), h=FillsInEval()))
     keys = modflow.trace(model, TOKENS).extract("e.g").state_dict()
     assert "e.table" in keys and "h.table" not in keys
+
+
+class Trains(Net):
+    """Its `train` runs `on_train(self, mode)`."""
+
+    def train(self, mode=True):
+        self.on_train(self, mode)
+        return super().train(mode)
+
+
+def test_a_train_method_that_seeds_torch_and_warns_has_no_effect():
+    def on_train(m, mode):
+        if mode:
+            torch.manual_seed(0)
+            warnings.warn("seeded", stacklevel=1)
+
+    model = Trains(lambda m, x: m.c(x + m.offset), offset=torch.ones(4), on_train=on_train).eval()
+    traced, state = modflow.trace(model, TOKENS), torch.get_rng_state()
+    traced.extract("c")
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_a_constant_that_train_swaps_is_no_cache(mode):
+    def on_train(m, mode):
+        m.temperature = torch.tensor(1.0 if mode else 0.5)
+
+    model = Trains(lambda m, x: m.c(x / m.temperature), on_train=on_train).train(mode == "train")
+    x = torch.randn(TOKENS)
+    assert_close(standalone(model, mode=mode)(x), model(x))
+
+
+def test_a_parameter_in_a_plain_list_is_no_cache():
+    def on_train(m, mode):
+        m.history = []
+
+    model = Trains(
+        lambda m, x: m.c(x + m.plain[0]), on_train=on_train, w=nn.Parameter(torch.ones(4))
+    )
+    model.plain, x = [model.w], torch.randn(TOKENS)
+    assert_close(standalone(model.eval())(x), model(x))

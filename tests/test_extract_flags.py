@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 
 import pytest
 import torch
@@ -198,12 +199,14 @@ class WarmsUpLate(NotesLate):
 @pytest.mark.parametrize("output", ["c", "<output>"])
 def test_a_late_flag_that_is_computed_anew_in_each_call(output):
     model, x = WarmsUpLate().eval(), torch.randn(SIZE)
-    part = (traced := modflow.trace(model, SIZE)).extract(output)
+    traced = modflow.trace(model, SIZE)
+    warnings.filterwarnings("ignore", "The model's call changes steps")
+    part = traced.extract(output)
     for _ in range(2):
         model(x)
     twin = copy.deepcopy(model)
     if output == "c":
-        with pytest.raises(ModflowError, match="leaves is_done as it is, extract again"):
+        with pytest.raises(ModflowError, match="leaves is_done as it is, the model has changed"):
             part(x)
         part = traced.extract(output)
     assert_close(part(x), twin(x))

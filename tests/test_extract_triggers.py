@@ -1,9 +1,9 @@
 """`extract` warns if code that a part does not run may update its weights in a later call."""
 
 import copy
-import pickle
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -42,7 +42,7 @@ def test_a_counter_that_may_set_off_a_later_update_gives_a_warning(
     is_a_buffer, is_standalone, mode
 ):
     model = Synchronises(nn.Buffer(torch.tensor(0)) if is_a_buffer else 0)
-    with pytest.warns(UserWarning, match="changes steps in every call"):
+    with pytest.warns(UserWarning, match="changes steps,"):
         modflow.trace(model, TOKENS, mode=mode).extract("c", standalone=is_standalone)
 
 
@@ -59,7 +59,7 @@ class CountsFirst(Net):
 
 
 def test_a_counter_that_advances_first_and_is_read_by_a_method_gives_a_warning():
-    with pytest.warns(UserWarning, match="changes steps in every call"):
+    with pytest.warns(UserWarning, match="changes steps,"):
         standalone(CountsFirst(None, steps=0))
 
 
@@ -73,24 +73,71 @@ def body_with_a_dict(m, x):
 
 def body_that_decides_first(m, x):
     m.clock.time += 0.5
-    is_due = int(m.clock.rate) * m.clock.time >= 100
+    is_due = m.clock.rate * m.clock.time >= 100
     y = m.c(m.a(F.dropout(x, 0.1, is_due)))
     if is_due:
         m.a.reset_parameters()
     return y
 
 
+def reset_if_due(m):
+    if m.steps == 100:
+        m.a.reset_parameters()
+        m.steps = 0
+
+
+def body_with_a_helper(m, x):
+    y = m.c(m.a(x))
+    m.steps += 1
+    reset_if_due(m)
+    return y
+
+
 @pytest.mark.parametrize(
-    ("body", "path"), [(body_with_a_dict, "state.steps"), (body_that_decides_first, "clock.time")]
+    ("body", "path"),
+    [
+        (body_with_a_dict, "state.steps"),
+        (body_that_decides_first, "clock.time"),
+        (body_with_a_helper, "steps"),
+    ],
 )
-def test_a_counter_in_a_container_or_an_object(body, path):
-    model = large(body, state={"steps": 0}, clock=SimpleNamespace(time=0.0, rate=2))
-    with pytest.warns(UserWarning, match=f"changes {path} in every call.*add '<output>' to"):
+def test_a_counter_wherever_it_is_held_and_read(body, path):
+    model = large(body, steps=0, state={"steps": 0}, clock=SimpleNamespace(time=0.0, rate=2))
+    with pytest.warns(UserWarning, match=f"changes {path},.*add '<output>' to"):
         modflow.trace(model, TOKENS).extract("c")
-    assert pickle.dumps((model.state, model.clock)) == pickle.dumps(
-        ({"steps": 0}, SimpleNamespace(time=0.0, rate=2))
-    )
-    assert (type(model.state["steps"]), type(model.clock.time)) == (int, float)
+    assert (model.state["steps"], model.clock.time) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "is_due",
+    [
+        lambda steps: steps % np.int64(10) == 0,
+        lambda steps: 0.01 * steps >= 1,
+        lambda steps: list(range(steps // 100)),
+    ],
+)
+def test_any_use_of_a_counter_after_the_last_output(is_due):
+    def body(m, x):
+        y = m.c(m.a(x))
+        m.steps = int(m.steps + 1)
+        if is_due(m.steps):
+            m.a.reset_parameters()
+        return y
+
+    with pytest.warns(UserWarning, match="changes steps,"):
+        standalone(large(body, steps=0))
+
+
+def test_numbers_that_decide_nothing_give_no_warning():
+    def body(m, x):
+        m.width, y = x.size(1), m.c(m.a(x))
+        m.steps += 1
+        if m.cached != m.width:
+            m.cached = m.width
+        return y if m.best != m.best else -y
+
+    model, x = large(body, steps=0, width=0, cached=0, best=float("nan")), torch.randn(TOKENS)
+    assert_close(modflow.trace(model, TOKENS).extract("c")(x), model(x))
 
 
 class Sync(nn.Module):
@@ -132,7 +179,7 @@ STEPS = {"int": lambda: 0, "buffer": lambda: nn.Buffer(torch.tensor(0)), "list":
 def test_a_child_that_updates_the_weights_and_the_advice_for_it(body, is_standalone, steps):
     model = large(body, sync=Sync(STEPS[steps]()))
     twin, traced, x = copy.deepcopy(model), modflow.trace(model, TOKENS), torch.randn(TOKENS)
-    sign = "calls sync after" if steps == "list" else r"changes sync\.steps in every call"
+    sign = "calls sync after" if steps == "list" else r"changes sync\.steps,"
     with pytest.warns(UserWarning, match=f"{sign}.* add 'sync'"):
         traced.extract("c", standalone=is_standalone)
     part = traced.extract(["c", "sync"], standalone=is_standalone)
@@ -143,7 +190,7 @@ def test_a_child_that_updates_the_weights_and_the_advice_for_it(body, is_standal
 
 @pytest.mark.parametrize("steps", ["int", "buffer"])
 def test_a_child_that_returns_a_tensor_and_is_passed_aliases_of_the_weights(steps):
-    with pytest.warns(UserWarning, match=r"changes sync\.steps in every call"):
+    with pytest.warns(UserWarning, match=r"changes sync\.steps,"):
         standalone(large(syncs_on_the_way, sync=Sync(STEPS[steps]())))
 
 

@@ -10,8 +10,7 @@ Unlike the questions in `analysis/`, these need the model itself.
   decides what that copy may share.
 - `sharing.py` keeps the model safe while a part or a replay shares its weights.
 - `dry_runs.py` runs such a copy as a test, and undoes the run.
-- `methods.py` finds what a module's methods may assign.
-- `caches.py` finds the caches that its `train` resets, and the weights behind them.
+- `methods.py` finds what a module's methods may assign or read.
 - `stores.py` finds the objects outside a model to which its code and its hooks may write.
 - `sparing.py` restores those objects, and all that they hold, after modflow's own runs.
 - `targets.py` makes a path safe for the code of a standalone part or a replay.

@@ -113,17 +113,25 @@ def trace_again(
     return _trace_example(model, example, "real" if earlier.runner == "real" else "auto", options)
 
 
-def repeat(earlier: Outcome, *, gradients: bool | None = None, mode: str | None = None) -> Outcome:
+def repeat(
+    earlier: Outcome,
+    *,
+    gradients: bool | None = None,
+    mode: str | None = None,
+    observer: Observer | None = None,
+) -> Outcome:
     """Trace the same model, as it is now, with the same input and options as before.
 
-    `gradients` says whether autograd is on, and `mode` is "train" or "eval". None leaves each as
-    it was.
+    `gradients` says whether autograd is on, `mode` is "train" or "eval", and `observer` is told of
+    the run. None leaves each as it was.
     """
     facts, options = run_facts(earlier.graph), earlier.options
     if gradients is not None:
         options = replace(options, gradients=gradients)
     if mode is not None:
         options = replace(options, mode=mode)
+    if observer is not None:
+        options = replace(options, observer=observer)
     run = "auto" if facts.runner == "shapes" else facts.runner
     return _trace_example(facts.model, earlier.example, run, options)
 

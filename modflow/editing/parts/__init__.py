@@ -41,6 +41,7 @@ Making a part:
 - `places.py` finds the call or op that a user's name stands for.
 - `needs.py` finds the nodes and calls that the outputs need.
 - `cuts.py` checks that no skip connection bypasses a tail's inputs.
+- `caches.py` finds the further weights that lie behind a cache which `train` resets.
 - `weights.py` decides which weights the part lists, keeps or leaves out.
 - `extraction.py` holds the outcome: the copy of the model, and the plan for running it.
 
@@ -52,7 +53,7 @@ Calling a part:
 - `trials.py` tests what a run has assumed, by running the part again.
 - `draws.py` warns if a tail draws its head's random numbers again.
 - `missed.py` finds the updates of state that a part does not make. `triggers.py` looks for those
-  that only a later call would make, with the stand-ins for numbers in `counters.py`.
+  that only a later call would make.
 - `flags.py` keeps a flag such as `merged` in step with the shared weights that it describes,
   and `flag_search.py` finds such flags.
 - `endings.py` tells `triggers.py` and `flag_search.py` when a run has passed the last output.

@@ -14,9 +14,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from modflow.editing import bases, caches, copying, models, sharing
+from modflow.editing import bases, copying, models, sharing
 from modflow.editing.parts.absent import UNKNOWN_SHAPE, Absent, spec_of
 from modflow.editing.parts.absent_ops import answer_key
+from modflow.editing.parts.caches import find_caches
 from modflow.editing.parts.cuts import Cuts
 from modflow.editing.parts.extraction import Extraction
 from modflow.editing.parts.flag_search import link_flags
@@ -90,7 +91,7 @@ def resolve(traced: Outcome, record: Record, outputs: Names, inputs: Names | Non
 def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | None) -> Extracted:
     """Return the part that computes `outputs`, from `inputs` or else from the model's arguments."""
     request = resolve(traced, record, outputs, inputs)
-    part = unlinked_part(request, caches.weights_behind(request.traced, request.needs))
+    part = unlinked_part(request, find_caches(request.traced, request.needs).weights)
     extraction, run = part._extraction, request.run
     if missed := find_missed(request.traced, request.record, request.needs):
         warn(missed.text)
@@ -103,7 +104,7 @@ def unlinked_part(request: Request, behind_caches: Container[int]) -> Extracted:
     """Return a part that shares the model's weights, and passes no new buffer or flag on to it.
 
     Args:
-        behind_caches: What `caches.weights_behind` gives for the part.
+        behind_caches: The ids of the weights from which the part's caches are filled.
     """
     run, ends, starts, needs = request.run, request.ends, request.starts, request.needs
     example = request.traced.example

@@ -9,7 +9,6 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -166,8 +165,7 @@ def _effects_of_forward(
     def trace(mode: str, value: bool, log: UndoLog) -> Outcome:
         _set_flags(name, modules, value, log)
         watch = _FlagWatch(run_facts(traced.graph), outputs, name, modules, value)
-        options = replace(traced.options, observer=watch)
-        outcome = repeat(replace(traced, options=options), mode=mode)
+        outcome = repeat(traced, mode=mode, observer=watch)
         for key, is_training in watch.flipped.items():
             if watch.has_ended and key not in watch.flipped_in_time:
                 effects.late_flips[key].add((is_training, value))

@@ -164,7 +164,8 @@ def _prepare_finish(
         return (
             f"In this call, {flag.path or 'the model'} changes its weights in place and notes that "
             f"in {flag.name}, but this part {problem}. {outcome}. Call the model once in this "
-            f"mode, and then the part. If the model leaves {flag.name} as it is, extract again."
+            f"mode, and then the part. If that call leaves {flag.name} as it is, the model has "
+            "changed since the extraction, so extract again."
         )
 
     return finish

@@ -48,19 +48,20 @@ def find_missed(
             "update. To keep it, add '<output>' and any skipped module that it uses to the "
             "outputs.",
         )
-    counters, calls = find_triggers(traced, needs, left_out or ())
-    if not calls:
-        return None
-    names = [record.calls[call.index].id if call.index else "<output>" for call in calls]
+    counters, calls, is_late = find_triggers(traced, needs, left_out or ())
+    names = [record.calls[call.index].id for call in calls]
     if counters:
-        sign = f"The model changes {some(counters)} in every call, and branches on that {_WHERE}"
-    else:
+        sign = f"The model's call changes {some(counters)}, and may branch on that {_WHERE}"
+    elif names:
         sign = (
-            f"The model calls {some([x for x in names if x != '<output>'])} {_WHERE}. That call "
-            "returns no tensor, and can get at the part's weights"
+            f"The model calls {some(names)} {_WHERE}. That call returns no tensor, and can get at "
+            "the part's weights"
         )
+    else:
+        return None
+    outputs = ", ".join(map(repr, [*names, "<output>"] if is_late else names))
     return Missed(
         False,
         f"{sign}. If that code updates the weights now and then, as for a target network, the part "
-        f"will not. To keep the code, add {some(list(map(repr, names)))} to the outputs.",
+        f"will not. To keep the code, add {outputs} to the outputs.",
     )

@@ -2,7 +2,7 @@
 
     "layer1.0.relu"      the result of that module's first call
     "layer1.0.relu:2"    the result of its second call
-    "<op:cat>"           the result of an op that is a node in the default view
+    "fc"                 if that layer is never called, the result of the op that uses its weights
     "<output>"           all that the model returns
     "<output:logits>"    one of the model's results
 

@@ -5,174 +5,166 @@
     if self.steps % 1000 == 0:
         self.target.load_state_dict(self.online.state_dict())
 
-The trace does not show that update. modflow does not force the branch either, since such a branch
-may as well overwrite a checkpoint. It looks for two signs:
+The trace does not show that update, and modflow does not force the branch, which might as well
+overwrite a checkpoint. It looks for the signs below, and they decide only a warning.
 
-- The code branches on a *counter*: a buffer or a Python number that the model's call changes.
-- The code calls a module that returns no tensor, and that holds or is passed the part's weights.
-
-Python numbers leave no nodes. To see a branch on one, the model is traced again with a stand-in
-from `counters.py` in its place.
+- The rest of a `forward` around the last output depends on a *counter*: a buffer or a Python number
+  that the model's call changes.
+- A module that the part does not call holds or is passed the part's weights. It has a counter, or
+  it returns no tensor and so is called for its effects.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
-from dataclasses import replace
-from functools import cache, partial
+from collections.abc import Collection, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+import numpy as np
+from torch import Tensor, fx, nn
 
-from modflow.editing.parts.counters import followed, numbers_in, plain
+from modflow.editing.methods import decisive_reads
+from modflow.editing.models import slots
 from modflow.editing.parts.endings import EndWatch
 from modflow.editing.parts.needs import Needs, changed_by, paths_of
 from modflow.editing.reach import Reach
 from modflow.editing.sparing import sparing_stores
-from modflow.tracing import nested, torch_compat
+from modflow.tracing import nested
 from modflow.tracing.attempts import Outcome
-from modflow.tracing.dependencies import controls_a_branch, enclosing, upstream
+from modflow.tracing.dependencies import controls_a_branch, enclosing, sources
 from modflow.tracing.facts import AttributeFacts, ModuleCall, RunFacts, facts_of, run_facts
-from modflow.tracing.observer import Arguments, LiveRun, ModuleEvent, Observer
-from modflow.tracing.ops import Op
+from modflow.tracing.modules.snapshot import is_plain_data, stored_items
+from modflow.tracing.observer import LiveRun, ModuleEvent
+from modflow.tracing.recording.call_site import users_frames
 from modflow.tracing.start import repeat
+from modflow.tracing.torch_compat import storage_of
 
-_Path = str | None  # of a module; None for one that is not registered
+_MAX_DEPTH, _MAX_ITEMS = 3, 100  # of the containers and objects that are searched for numbers
 
 
 class Triggers(NamedTuple):
     """The signs that were found."""
 
     counters: list[str]  # their paths
-    calls: list[ModuleCall]  # that a part must run in order to keep the code with any such sign
+    calls: list[ModuleCall]  # the suspect calls that the part does not make, without inner ones
+    is_late: bool  # Some of the suspect code comes after the last output.
 
 
 def find_triggers(traced: Outcome, needs: Needs, left_out: Collection[ModuleCall]) -> Triggers:
     """Search the code after a part's last output, and the earlier calls in `left_out`."""
     run = run_facts(traced.graph)
     not_run = [call for call in run.calls if call in left_out or needs.is_late(call)]
-    needed = {call.site.path for call in needs.calls}
-    without_result = {call.site.path for call in not_run if not call.results}
     branches = _branches_on_buffers(run, needs, left_out)
-    watch = _BranchWatch(run, needs, {call.site.path for call in left_out} - needed, branches)
-    watch.suspects |= without_result
-    if run.unrecorded.has_state or without_result or branches.keys() - needed:
-        sparing_stores(run.model, partial(_trace_again, traced, watch))
+    watch = _Watch(run, needs)
+    if run.unrecorded.has_state or any(call in branches or not call.results for call in not_run):
+        sparing_stores(run.model, partial(repeat, traced, observer=watch))
+
+    counters = set[str]().union(*(branches.get(call, ()) for call in needs.calls))
+    layers = {call.site.path for call in run.calls if call.results}
+    numbers = watch.changed_in.get("", ())
+    counters |= {x for x in numbers if not watch.reads.isdisjoint(_names_of(x, layers))}
+    is_in_enclosing_code, calls = bool(counters), list[ModuleCall]()
     read = (x.value for x in map(facts_of, needs.nodes) if isinstance(x, AttributeFacts))
-    storages = set(map(torch_compat.storage_of, read)) - {None}
-
-    def gets_at_weights(path: _Path) -> bool:
-        tensors = (
-            x for x in Reach(watch.given[path]).found.values() if issubclass(type(x), Tensor)
-        )
-        return not storages.isdisjoint(map(torch_compat.storage_of, tensors))
-
-    # A module without a result may hand its decision to its caller, as a bool.
-    deciding = {x for x in branches if x in needed or x in without_result or gets_at_weights(x)}
-    paths = deciding | set(filter(gets_at_weights, without_result - deciding))
-    suspects = (call for call in not_run if call.site.path in paths)
-    calls = [[x for x in enclosing(call) if x not in needs.calls][-1] for call in suspects]
-    calls += run.calls[:1] if deciding & needed or any(map(needs.is_late, calls)) else ()
-    counters = {counter for path in deciding for counter in branches[path]}
-    return Triggers(sorted(counters), list(dict.fromkeys(calls)))
+    storages = set(map(storage_of, read)) - {None}
+    for call in not_run:
+        own = branches.get(call, set()) | watch.changed_in.get(call.site.path, set())
+        if (own or not call.results) and _reaches(watch.given.get(call.site.path), storages):
+            counters |= own
+            calls.append([each for each in enclosing(call) if each not in needs.calls][-1])
+    is_late = is_in_enclosing_code or any(map(needs.is_late, calls))
+    return Triggers(sorted(counters), list(dict.fromkeys(calls)), is_late)
 
 
-def _trace_again(traced: Outcome, watch: _BranchWatch) -> None:
-    """Find the Python numbers that are counters, and trace the model for `watch`."""
+def _names_of(counter: str, layers: Collection[str | None]) -> list[str]:
+    """Return the names by which code gets a counter, as `clock` and `steps` for `a.clock.steps`.
 
-    def trace(observer: Observer) -> None:
-        repeat(replace(traced, options=replace(traced.options, observer=observer)))
+    The name of a module among `layers` is left out, since code reads that to call the module.
+    """
+    names = counter.split(".")
+    inside = (at for at in range(len(names)) if ".".join(names[:at]) in layers)
+    return names[max(inside, default=0) :]
 
-    if (run := run_facts(traced.graph)).unrecorded.has_state:
-        trace(changes := _ChangeWatch(run.model))
-        watch.counters = changes.changed
-    if watch.counters or watch.suspects:
-        trace(watch)
+
+def _reaches(value: Any, storages: set[Any]) -> bool:
+    tensors = (each for each in Reach(value).found.values() if issubclass(type(each), Tensor))
+    return not storages.isdisjoint(map(storage_of, tensors))
 
 
 def _branches_on_buffers(
     run: RunFacts, needs: Needs, left_out: Collection[ModuleCall]
-) -> defaultdict[_Path, set[str]]:
-    """Return the counters among the buffers, by the module whose code branches on them."""
-    found = defaultdict[_Path, set[str]](set)
-    changed = cache(partial(changed_by, run, run.nodes, with_statistics=False))
-    for position, node in enumerate(run.nodes):
-        facts = facts_of(node)
-        if controls_a_branch(facts) and (position >= needs.span.stop or facts.call in left_out):
-            sources = map(facts_of, upstream([node]) if changed() else ())
-            deciding = {id(each.value) for each in sources if isinstance(each, AttributeFacts)}
-            for path in paths_of(each for each in changed() if id(each.value) in deciding):
-                found[facts.call.site.path].add(path)
-    return found
+) -> dict[ModuleCall, set[str]]:
+    """Return the counters among the buffers, by the call whose code branches on them."""
+    changed = {id(each.value): each for each in changed_by(run, run.nodes, with_statistics=False)}
+    found, behind = defaultdict[ModuleCall, set[str]](set), dict[fx.Node, set[int]]()
+    for position, node in enumerate(run.nodes if changed else ()):
+        if isinstance(facts := facts_of(node), AttributeFacts):
+            keys = behind[node] = changed.keys() & {id(facts.value)}
+        else:
+            keys = behind[node] = set[int]().union(*(behind.get(x, ()) for x in sources(node)))
+        is_not_run = position >= needs.span.stop or facts.call in left_out
+        if keys and is_not_run and controls_a_branch(facts):
+            found[facts.call].update(paths_of(map(changed.__getitem__, keys)))
+    return dict(found)
 
 
-class _ChangeWatch(Observer):
-    """Finds the paths of the Python numbers that a run changes."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self.changed = model, set[str]()
-
-    def start(self, run: LiveRun) -> None:
-        self._before = self._values()
-
-    def stop(self) -> None:
-        now = self._values()
-        self.changed = {path for path, x in self._before.items() if now.get(path, x) != x}
-
-    def _values(self) -> dict[str, float]:
-        return {path: table[key] for path, table, key in numbers_in(self._model)}
-
-
-class _BranchWatch(EndWatch):
-    """Adds to `branches` those on Python numbers, and notes what the suspect modules are passed.
-
-    Args:
-        left_out: The paths of the modules that run before the last output, but not in the part.
+class _Watch(EndWatch):
+    """Collects what the nodes of a trace do not show. Modules go by their paths.
 
     Attributes:
-        counters: The paths of the numbers to follow.
-        suspects: The paths of the modules for which to fill `given`.
-        given: The module and the arguments of each of their calls.
+        changed_in: For each module, the paths of the Python numbers in it that the run changes.
+        reads: The attributes on which the rest of the code around the last output may depend.
+        given: For each module, itself and the arguments of its calls, without their activations.
     """
 
-    def __init__(
-        self,
-        run: RunFacts,
-        needs: Needs,
-        left_out: set[_Path],
-        branches: defaultdict[_Path, set[str]],
-    ) -> None:
+    def __init__(self, run: RunFacts, needs: Needs) -> None:
         super().__init__(run, needs.outputs)
-        self._model, self._left_out, self._branches = run.model, left_out, branches
-        self.counters, self.suspects = set[str](), set(branches)
-        self.given = defaultdict[_Path, list[Any]](list)
+        self._model = run.model
+        self.changed_in, self.reads = dict[str | None, set[str]](), set[str]()
+        self.given = defaultdict[str | None, list[Any]](list)
 
     def start(self, run: LiveRun) -> None:
         super().start(run)
-        self._current_call: Callable[[], ModuleCall] | None = run.current_call
-        for path, table, key in list(numbers_in(self._model)):
-            if path in self.counters:  # The tracer puts the plain number back.
-                table[key] = followed(table[key], frozenset({path}), self._note_branch)
-
-    def before_op(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        numbers: list[Any] = []
-        nested.map_operands((args, kwargs), lambda tensor: tensor, numbers.append)
-        if any(plain(each) is not each for each in numbers):  # torch takes no stand-in for a bool.
-            args, kwargs = nested.map_operands((args, kwargs), lambda tensor: tensor, plain)
-        return args, kwargs
+        self._before = dict(_numbers_in(self._model))
+        self._weights = {storage_of(each) for _, _, each in slots(self._model)}
 
     def after_module(self, event: ModuleEvent) -> None:
         super().after_module(event)
-        if (site := event.call.site).path in self.suspects:
-            self.given[site.path].append((site.module, event.args, event.kwargs))
+        given = self.given[event.call.site.path]
+        for value in (event.call.site.module, *event.args, *event.kwargs.values()):
+            if not issubclass(type(value), Tensor) or storage_of(value) in self._weights:
+                given.append(value)
+
+    def at_end(self) -> None:
+        self.reads.update(*map(decisive_reads, users_frames()))
 
     def stop(self) -> None:
-        self._current_call = None
+        for path, value in _numbers_in(self._model):
+            if repr(self._before.get(path, value)) != repr(value):  # NaN is unequal to itself.
+                names = path.split(".")
+                for at in range(len(names)):
+                    self.changed_in.setdefault(".".join(names[:at]), set()).add(path)
 
-    def _note_branch(self, counters: frozenset[str]) -> None:
-        if self._current_call is not None:
-            path = self._current_call().site.path
-            if self.has_ended or path in self._left_out:
-                self._branches[path] |= counters
-                self.suspects.add(path)
+
+def _numbers_in(model: nn.Module) -> Iterator[tuple[str, float]]:
+    """Yield the path and the value of each int and float in the modules' attributes."""
+
+    def search(prefix: str, items: Any, depth: int) -> Iterator[tuple[str, float]]:
+        for key, value in items:
+            if type(value) in (int, float) or issubclass(type(value), np.number):
+                yield f"{prefix}{key}", value
+            elif depth and 0 < len(inner := _items_of(value)) <= _MAX_ITEMS:
+                yield from search(f"{prefix}{key}.", inner, depth - 1)
+
+    for path, module in nn.Module.named_modules(model):
+        yield from search(f"{path}.".lstrip("."), vars(module).items(), _MAX_DEPTH)
+
+
+def _items_of(value: Any) -> list[tuple[Any, Any]]:
+    """Return the keys and the contents of a list, a dict or a plain object."""
+    if type(value) is list:
+        return list(enumerate(value[: _MAX_ITEMS + 1]))
+    if issubclass(type(value), dict):
+        return list(stored_items(value).items())
+    is_an_object = not issubclass(type(value), nn.Module) and not nested.is_dead_proxy(value)
+    return list(nested.attributes(value).items()) if is_an_object and is_plain_data(value) else []

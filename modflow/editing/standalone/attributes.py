@@ -34,10 +34,10 @@ from modflow.editing.standalone.holders import (
     holders_in,
     is_a_holder,
 )
-from modflow.editing.standalone.plan import users_frames
 from modflow.editing.standalone.shared import SharedState, Writers
 from modflow.tracing import torch_compat
 from modflow.tracing.modules.layers import walk
+from modflow.tracing.recording.call_site import users_frames
 from modflow.undo import UndoLog
 
 

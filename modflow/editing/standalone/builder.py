@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from modflow.editing import caches, models
+from modflow.editing import models
 from modflow.editing.copying import ModelCopier
 from modflow.editing.parts import build as parts
+from modflow.editing.parts.caches import DELETED, Caches, find_caches
 from modflow.editing.parts.draws import generators_of
 from modflow.editing.reach import Reach
 from modflow.editing.standalone import draws, modes, retraining, tails
@@ -43,6 +44,7 @@ from modflow.errors import ModflowError
 from modflow.tracing.dependencies import enclosing
 from modflow.tracing.facts import InputFacts, facts_of
 from modflow.tracing.modules.layers import walk
+from modflow.tracing.nested import tensors_in
 from modflow.tracing.torch_compat import storage_of
 from modflow.wording import some
 
@@ -79,9 +81,9 @@ class Builder:
         unusual = {path for path, x in nn.Module.named_modules(model) if x.training != usual[path]}
         self._new_plan = partial(_plan, request, copier, links, unusual)
         plan = self._new_plan()
-        if stuck := caches.empty_full_caches(run.model, copier, request.needs, plan.opened):
-            raise Unfollowable(f"the model reads {some(stuck)}, which its eval() computes anew")
-        self._behind_caches = caches.weights_behind(request.traced, request.needs)
+        self._caches = find_caches(request.traced, request.needs)
+        called = (copier.copy_of(call.site.module) for call in request.needs.calls)
+        _empty_caches(model, self._caches, [x for x in called if id(x) not in plan.opened])
         self._subject = Subject(
             known=_known(model, run.model, example.named),
             plan=plan,
@@ -102,7 +104,7 @@ class Builder:
         inputs = [place.name for place in request.starts]
         names = list(dict.fromkeys([*inputs, *subject.outputs, *more_outputs]))
         resolved = parts.resolve(request.traced, request.record, names, None)
-        head = parts.unlinked_part(resolved, self._behind_caches)
+        head = parts.unlinked_part(resolved, self._caches.weights)
         opened = sorted(subject.known.paths[key] for key in subject.plan.opened)
         gradients, weights = subject.needs_gradients, subject.known.storages
         needed = {call.site for call in request.needs.calls}
@@ -284,6 +286,24 @@ class Builder:
         except Unfollowable as error:
             return None if ON_VALUES in str(error) else str(error)
         return "the model fails on the traced arguments"
+
+
+def _empty_caches(model: nn.Module, caches: Caches, whole: list[nn.Module]) -> None:
+    """Empty the caches whose tensors would otherwise become constants of the graph.
+
+    The `whole` submodules bring their own code, and so keep theirs.
+    """
+    spared = {id(each) for module in whole for each in walk(module)}
+    for path in (*caches.computed, *caches.emptied):
+        owner, _, name = path.rpartition(".")
+        if id(module := model.get_submodule(owner)) in spared:
+            continue
+        if path in caches.computed:
+            raise Unfollowable(f"the model reads {path}, which its train() or eval() computes anew")
+        if tensors_in(vars(module).get(name), objects=False):
+            del vars(module)[name]
+            if caches.emptied[path] is not DELETED:
+                vars(module)[name] = caches.emptied[path]
 
 
 def _known(model: nn.Module, original: nn.Module, arguments: dict[str, object]) -> Known:

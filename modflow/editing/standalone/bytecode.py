@@ -22,6 +22,8 @@ from functools import lru_cache
 from itertools import chain, dropwhile, islice, pairwise, repeat, takewhile
 from types import CodeType, FrameType
 
+from modflow.editing.methods import rest_of
+
 SETTING_METHODS = frozenset({"__setattr__", "register_buffer", "register_parameter"})
 SETTING_FUNCTIONS = ("setattr", "delattr")
 
@@ -258,19 +260,13 @@ def assigned_later(frame: FrameType) -> set[tuple[int, str]]:
     Each is given as the id of that object and a name.
     """
     code = bytecode_of(frame.f_code)
-    names = {
-        x.argval for x in _rest_of(frame) if x.opname == "STORE_ATTR"
-    } - code.assigned_elsewhere
+    names = {x.argval for x in rest_of(frame) if x.opname == "STORE_ATTR"} - code.assigned_elsewhere
     return {(id(frame.f_locals.get(code.parameters[0])), name) for name in names}
 
 
 def drops_result(frame: FrameType) -> bool:
     """Tell whether the call that a frame is making is a statement of its own."""
-    return next((x.opname for x in _rest_of(frame) if "CALL" not in x.opname), "") == "POP_TOP"
-
-
-def _rest_of(frame: FrameType) -> Iterator[dis.Instruction]:
-    return (step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
+    return next((x.opname for x in rest_of(frame) if "CALL" not in x.opname), "") == "POP_TOP"
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:

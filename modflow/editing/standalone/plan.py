@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import gc
 import inspect
-import sys
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
@@ -18,7 +17,6 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from modflow.editing.parts.hooks import Point
-from modflow.tracing.recording import call_site
 
 
 class Helper(NamedTuple):
@@ -108,23 +106,8 @@ def trouble_in(
     return Trouble(helpers, frames[0].f_globals if frames and uses_a_number else None, lines)
 
 
-def users_frames() -> list[FrameType]:
-    """Return the running frames of the user's code, from the inside out to the model's call."""
-    return list(filter(call_site.is_users, _frames()))
-
-
 def has_a_module(frame: FrameType) -> bool:
     return any(isinstance(value, nn.Module) for value in frame.f_locals.values())
-
-
-def _frames() -> list[FrameType]:
-    """Return the frames inside the model's call. Before that call there are none."""
-    frames: list[FrameType] = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code is not call_site.MODEL_BOUNDARY:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames if frame else []
 
 
 def _helper_of(frame: FrameType) -> Helper | None:

@@ -33,7 +33,7 @@ from modflow.editing.standalone.bytecode import bytecode_of
 from modflow.editing.standalone.graph import origin_of, passed_on, placeholder_name
 from modflow.editing.standalone.holders import DICTS
 from modflow.editing.standalone.numbers import plain
-from modflow.editing.standalone.plan import Helper, Plan, has_a_module, users_frames
+from modflow.editing.standalone.plan import Helper, Plan, has_a_module
 from modflow.editing.standalone.recording import Known, Recording
 from modflow.editing.standalone.rehearsals import Executor
 from modflow.editing.standalone.results import Results
@@ -45,6 +45,7 @@ from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.inputs.example import entry
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.recording import call_site
+from modflow.tracing.recording.call_site import users_frames
 from modflow.tracing.recording.limits import EarlyExit
 from modflow.undo import UndoLog
 

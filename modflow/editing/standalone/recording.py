@@ -32,12 +32,13 @@ from modflow.editing.standalone.numbers import (
     is_symbolic,
     plain,
 )
-from modflow.editing.standalone.plan import Plan, Trouble, trouble_in, users_frames
+from modflow.editing.standalone.plan import Plan, Trouble, trouble_in
 from modflow.editing.standalone.shells import shell_of
 from modflow.editing.stores import is_library
 from modflow.tracing import nested, torch_compat
 from modflow.tracing.dependencies import upstream
 from modflow.tracing.recording import call_site
+from modflow.tracing.recording.call_site import users_frames
 
 ON_A_SIZE, ON_VALUES = "depends on a size or a count", "depends on a tensor's values"
 ALL_LINES = "*"  # in `Plan.fixed_lines`

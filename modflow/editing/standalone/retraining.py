@@ -12,8 +12,9 @@ from functools import partial
 import torch
 from torch import Tensor, fx, nn
 
-from modflow.editing import caches, models
-from modflow.editing.standalone.checks import AssertionFailed, Reference
+from modflow.editing import models
+from modflow.editing.parts import caches
+from modflow.editing.standalone.checks import AssertionFailed, Interlude, Reference
 from modflow.editing.standalone.graph import Unfollowable
 from modflow.editing.standalone.samples import Arguments
 from modflow.undo import UndoLog
@@ -25,31 +26,35 @@ def compare(reference: Reference, module: fx.GraphModule, arguments: Arguments) 
     If the two differ even with the same weights, then `train` resets a setting or a state, and no
     cache. The part is right as long as it stays in its mode, and this returns the reason.
     """
-    if not caches.has_own_train(reference.extraction.model):
+    if not caches.has_own_train(model := reference.extraction.model):
         return None
-    resets: list[str | None] = []
+    renewed: dict[nn.Module, str | None] = {}
 
-    def switch(model: nn.Module, log: UndoLog, *, learns: bool) -> None:
-        learn = partial(_replace_parameters, model) if learns else lambda: None
-        resets.append(caches.train_and_eval(model, log, learn))
+    def switch(each: nn.Module, log: UndoLog) -> None:
+        renewed[each] = caches.train_and_eval(each, log)
 
-    def differs(*, learns: bool) -> bool:
-        between = partial(switch, learns=learns)
-        expected = reference.run("eval", arguments, arguments, between=between)
-        if expected is None or resets[0] is None:
+    def retrain(each: nn.Module, log: UndoLog) -> None:
+        caches.train_and_eval(each, log, partial(_replace_parameters, each))
+
+    def differs_after(step: Interlude) -> bool:
+        expected = reference.run("eval", arguments, arguments, between=step)
+        if expected is None or not renewed.get(model):
             return False
         try:
-            reference.compare(module, expected.without_buffers(), "eval", between)
+            reference.compare(module, expected.without_buffers(), "eval", step)
         except Unfollowable as error:  # New weights may rightly fail an assertion on values.
             return not isinstance(error, AssertionFailed)
         return False
 
-    if differs(learns=False):
-        return f"the model's own train() resets {resets[0]}"
-    if resets and resets[0] and differs(learns=True):
+    if differs_after(switch):
+        return f"the model's own train() resets {renewed[model]}"
+    # Code that keeps a parameter in a plain list goes on using the old one. The two then differ
+    # without any switch of the mode, which says nothing about a cache.
+    is_stale = renewed.get(model) and differs_after(retrain)
+    if is_stale and not differs_after(lambda each, log: _replace_parameters(each)):
         raise Unfollowable(
-            f"the model's own train() or eval() renews {resets[0]}, which depends on its weights. "
-            "The part would keep the old value after training or after loading a checkpoint"
+            f"the model's own train() or eval() renews {renewed[model]}, which depends on its "
+            "weights. The part would keep the old value after training or loading a checkpoint"
         )
     return None
 

@@ -62,6 +62,15 @@ def is_plumbing(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_PLUMBING)
 
 
+def users_frames() -> list[FrameType]:
+    """Return the running frames of the user's code, from the inside out to the model's call.
+
+    Outside that call there are none.
+    """
+    frames = list(_model_frames())
+    return list(filter(is_users, frames)) if frames[-1].f_back else []
+
+
 def users_line() -> str:
     """Return the innermost running line of the user's code, such as "model.py:88".
 
