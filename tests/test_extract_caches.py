@@ -202,7 +202,8 @@ def test_a_standalone_part_that_would_keep_a_stale_cache_is_refused(make, is_war
 
 def test_a_default_part_shares_a_buffer_that_the_model_refills():
     model, tuned, x = warm(RefillsInPlace), warm(RefillsInPlace), torch.randn(TOKENS)
-    part = modflow.trace(model, TOKENS).extract("c")
+    with pytest.warns(UserWarning, match="writes to bias.*switch the model's mode too"):
+        part = modflow.trace(model, TOKENS).extract("c")
     part.load_state_dict(tuned.state_dict(), strict=False)
     model.train().eval()
     assert_close(part(x), tuned(x))
@@ -258,3 +259,67 @@ def test_a_parameter_in_a_plain_list_is_no_cache():
     )
     model.plain, x = [model.w], torch.randn(TOKENS)
     assert_close(standalone(model.eval())(x), model(x))
+
+
+def with_a_target_that_eval_syncs():
+    def on_train(m, mode):
+        if not mode:
+            m.b.load_state_dict(m.a.state_dict())
+
+    return Trains(lambda m, x: m.c(m.b(x) + m.a(x)), on_train=on_train).eval()
+
+
+@pytest.mark.parametrize("output", ["b", "c"])
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_a_target_network_that_eval_syncs(mode, output):
+    traced = modflow.trace(with_a_target_that_eval_syncs(), TOKENS, mode=mode)
+    with pytest.raises(ModflowError, match=r"renews b\.weight, which depends on its weights"):
+        traced.extract(output, standalone=True)
+    with pytest.warns(UserWarning, match=r"writes to b\.bias, b\.weight"):
+        traced.extract(output)
+
+
+class ResetsInEval(Net):
+    def eval(self):
+        self.e.cache = None
+        return super().eval()
+
+
+class SpellsOutEval(Net):
+    def eval(self):
+        return self.train(False)
+
+
+@pytest.mark.parametrize("is_standalone", [False, True])
+def test_a_models_own_eval_gives_a_warning_unless_it_only_calls_train(is_standalone):
+    def extract(cls):
+        model = cls(lambda m, x: m.c(m.e(x)), e=AddsItsCache())
+        return modflow.trace(model, TOKENS).extract("c", standalone=is_standalone)
+
+    extract(SpellsOutEval)
+    with pytest.warns(UserWarning, match=r"ResetsInEval has its own eval\(\)"):
+        extract(ResetsInEval)
+
+
+class ResetsAfterEachStep(Net):
+    def forward(self, x):
+        y = self.c(self.e(x))
+        if self.training:
+            self.e.cache = None
+        return y
+
+
+@pytest.mark.parametrize("is_standalone", [False, True])
+def test_a_cache_that_is_reset_after_the_last_output_in_the_other_mode(is_standalone):
+    traced = modflow.trace(warm(lambda: ResetsAfterEachStep(None, e=AddsItsCache())), TOKENS)
+    with pytest.warns(UserWarning, match=r"may assign e\.cache after this part's last output"):
+        traced.extract("c", standalone=is_standalone)
+
+
+def test_a_train_method_that_freezes_weights_gives_no_warning():
+    def on_train(m, mode):
+        m.a.requires_grad_(False)
+        m.c.bias.requires_grad = mode
+
+    model, x = Trains(lambda m, x: m.c(m.a(x)), on_train=on_train).eval(), torch.randn(TOKENS)
+    assert_close(modflow.trace(model, TOKENS).extract("c")(x), model(x))

@@ -160,7 +160,8 @@ class NotesForItsChild(Net):
 @pytest.mark.parametrize("cls", [NotesLate, NotesForItsChild])
 def test_a_part_that_ends_before_the_flag_is_set_leaves_the_model_alone(cls, output):
     model, x = cls().eval(), torch.randn(SIZE)
-    twin, head = copy.deepcopy(model), modflow.trace(model, SIZE).extract(output)
+    with pytest.warns(UserWarning, match=r"may assign .*is_done after"):
+        twin, head = copy.deepcopy(model), modflow.trace(model, SIZE).extract(output)
     for _ in range(2):
         with pytest.raises(ModflowError, match=r"is_done, but this part does not run the line"):
             head(x)
@@ -174,7 +175,8 @@ def test_a_part_that_ends_before_the_flag_is_set_leaves_the_model_alone(cls, out
 def test_a_late_flag_that_is_reset_after_the_extraction(cls):
     model, x = cls().eval(), torch.randn(SIZE)
     model(x)
-    head = modflow.trace(model, SIZE).extract("b")
+    with pytest.warns(UserWarning, match=r"may assign .*is_done after"):
+        head = modflow.trace(model, SIZE).extract("b")
     (model if cls is NotesLate else model.a[0]).is_done = False
     twin = copy.deepcopy(model)
     with pytest.raises(ModflowError, match=r"is_done, but this part does not run the line"):
@@ -200,7 +202,7 @@ class WarmsUpLate(NotesLate):
 def test_a_late_flag_that_is_computed_anew_in_each_call(output):
     model, x = WarmsUpLate().eval(), torch.randn(SIZE)
     traced = modflow.trace(model, SIZE)
-    warnings.filterwarnings("ignore", "The model's call changes steps")
+    warnings.filterwarnings("ignore", "The model may assign is_done")
     part = traced.extract(output)
     for _ in range(2):
         model(x)

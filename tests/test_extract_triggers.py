@@ -242,3 +242,28 @@ def test_a_branch_just_before_an_op_that_is_the_output_gives_no_warning():
     model, x = large(body, steps=0), torch.randn(TOKENS)
     part = modflow.trace(model, TOKENS).extract("b")
     assert_close(part(x), model.a(x) @ model.b.weight.T)
+
+
+def test_a_schedule_after_the_last_output_and_the_advice_for_it():
+    def body(m, x):
+        y = m.c(m.act(m.a(x)))
+        m.act.negative_slope *= 2
+        return y
+
+    model, x = large(body, act=nn.LeakyReLU()), torch.randn(TOKENS)
+    twin, traced = copy.deepcopy(model), modflow.trace(model, TOKENS)
+    with pytest.warns(UserWarning, match=r"may assign act\.negative_slope.*add '<output>'"):
+        traced.extract("c")
+    part = traced.extract(["c", "<output>"])
+    for _ in range(3):
+        assert_close(part(x)["c"], twin(x))
+
+
+def test_the_advice_for_a_periodic_branch_is_a_default_part():
+    model, x = Synchronises(0), torch.randn(TOKENS)
+    twin, traced = copy.deepcopy(model), modflow.trace(model, TOKENS, mode="train")
+    with pytest.warns(UserWarning, match="add '<output>' to the outputs, and leave out standalone"):
+        traced.extract("c", standalone=True)
+    part = traced.extract(["c", "<output>"])
+    for _ in range(12):
+        assert_close(part(x)["c"], twin(x))

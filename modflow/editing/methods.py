@@ -6,7 +6,7 @@ import dis
 import inspect
 from collections.abc import Iterable
 from types import CodeType, FrameType, FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from modflow.editing.reach import names_used
 from modflow.editing.stores import is_installed_function, is_library
@@ -51,14 +51,41 @@ def decisive_reads(frame: FrameType) -> set[str]:
     return reads - (assigned - updated)  # `self.width = x.size(1)` keeps nothing of the old value.
 
 
+def assigned_in_rest(frame: FrameType) -> set[str]:
+    """Return the attributes, of any object, that the rest of a running function may assign."""
+    return _accesses(_with_callees(frame, rest_of(frame))).assigned
+
+
+def read_before_assigned(frame: FrameType) -> set[str]:
+    """Return the attributes that a running function has so far read, and not first assigned."""
+    earlier = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
+    first_use = dict[str, str]()
+    for step in _with_callees(frame, earlier):
+        if step.opname in (*_READS, "STORE_ATTR"):
+            first_use.setdefault(step.argval, step.opname)
+    return {name for name, opname in first_use.items() if opname in _READS}
+
+
+def self_of(frame: FrameType) -> Any:
+    """Return a running function's first argument, or None."""
+    return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
+
+
+def has_own_eval(cls: type) -> bool:
+    """Tell whether a class overrides `eval()` with a method that does more than `train(False)`."""
+    method = getattr(cls, "eval", None)
+    if type(method) is not FunctionType or method.__code__.co_argcount > 1:
+        return False
+    return not {"super", "train", "eval", "nn", "Module"}.issuperset(method.__code__.co_names)
+
+
 def _with_callees(frame: FrameType, steps: list[dis.Instruction]) -> list[dis.Instruction]:
     """Return some of a frame's instructions, and those of the methods and functions they name."""
     code, variables = frame.f_code, {**frame.f_globals, **frame.f_locals}
     names = {step.argval for step in steps if type(step.argval) is str}
-    owner = variables.get(code.co_varnames[0]) if code.co_argcount else None
     functions = (x for name in names if type(x := variables.get(name)) is FunctionType)
     codes = {each.__code__ for each in functions if not is_installed_function(each)}
-    codes |= code_behind(type(owner), names)
+    codes |= code_behind(type(self_of(frame)), names)
     return [*steps, *(step for each in codes - {code} for step in dis.get_instructions(each))]
 
 

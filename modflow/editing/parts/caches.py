@@ -54,24 +54,24 @@ class Caches:
         weights: The ids of the weights that the part needs in order to fill them anew.
         emptied: For each one that `train()` empties and `forward` fills, its value in between.
         computed: Those that `train()` or `eval()` itself computes from parameters.
+        overwritten: The parameters and buffers of the part to which those methods write in place.
     """
 
     weights: set[int] = field(default_factory=set)
     emptied: dict[str, Any] = field(default_factory=dict)
     computed: list[str] = field(default_factory=list)
+    overwritten: list[str] = field(default_factory=list)
 
 
 def find_caches(traced: Outcome, needs: Needs) -> Caches:
     """Trace the model again after `train()` and `eval()`, unless those cannot affect a cache."""
     run = run_facts(traced.graph)
-    model, constants = (
-        run.model,
-        (x for x in map(facts_of, needs.nodes) if type(x) is ConstantFacts),
-    )
+    model = run.model
+    if not has_own_train(model):
+        return Caches()
     # Even if the two methods change nothing now, the trace may have read a cache that was full.
-    if not has_own_train(model) or not (
-        any(constants) or dry_run(model, partial(train_and_eval, model))
-    ):
+    reads_constants = any(type(facts_of(node)) is ConstantFacts for node in needs.nodes)
+    if not reads_constants and dry_run(model, partial(train_and_eval, model)) is None:
         return Caches()
     is_training = model.training if run.mode is None else run.mode == "train"
 
@@ -85,6 +85,8 @@ def find_caches(traced: Outcome, needs: Needs) -> Caches:
         found = Caches(weights=set[int]().union(origins.of_numbers, *map(origins.of, needed)))
         parameters = set(map(id, nn.Module.parameters(model)))
         derived = {id(x) for x in needed if (origins.of(x) - {id(x)}) & parameters} - parameters
+        paths, written = models.tensor_paths(model), filter(origins.was_written, needed)
+        found.overwritten = sorted({paths[id(each)] for each in written if id(each) in paths})
         for path, now in after.attributes.items():
             old = before.get(path, _Attribute(None, []))
             if not derived.isdisjoint(map(id, old.tensors)):
@@ -113,7 +115,8 @@ def train_and_eval(
         now = after.get(path, _Attribute(None, []))
         if now.value is not old.value or list(map(id, now.tensors)) != list(map(id, old.tensors)):
             return path
-        if not written.isdisjoint(map(torch_compat.storage_of, old.tensors)):
+    for path, weight in (*nn.Module.named_buffers(model), *nn.Module.named_parameters(model)):
+        if written and torch_compat.storage_of(weight) in written:
             return path
     return "a value that the model holds" if written or snapshot.has_changed() else None
 
@@ -165,21 +168,26 @@ class _Origins(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         self.of_numbers = set[int]()
         self._weights = {id(each) for _, _, each in models.slots(model)}
-        self._by_storage = defaultdict[Any, set[int]](set)
+        self._by_storage, self._written = defaultdict[Any, set[int]](set), set[Any]()
+
+    def was_written(self, value: Any) -> bool:
+        return torch_compat.storage_of(value) in self._written
 
     def of(self, value: Any) -> set[int]:
-        storage = torch_compat.storage_of(value) if isinstance(value, Tensor) else None
-        return self._by_storage.get(storage, set()) | (self._weights & {id(value)})
+        shared = self._by_storage.get(torch_compat.storage_of(value), set())
+        return shared | (self._weights & {id(value)})
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, op = func(*args, **(kwargs or {})), ops.lookup(func)
-        if not op.is_metadata:
+        sets_a_flag = op.memory.changes_only_metadata or op.spelling.attribute == "requires_grad"
+        if not (op.is_metadata or op.autograd.sets_gradients or sets_a_flag):
             signature, tensors = ops.signature_of(op, args, kwargs or {})
             origins = set[int]().union(*map(self.of, tensors))
             self.of_numbers |= origins if op.is_value_read else set()
-            for tensor in (*_tensors_in(result), *(tensors[at] for at in signature.written)):
-                if (storage := torch_compat.storage_of(tensor)) is not None:
-                    self._by_storage[storage] |= origins
+            written = {torch_compat.storage_of(tensors[at]) for at in signature.written} - {None}
+            self._written |= written
+            for storage in {*map(torch_compat.storage_of, _tensors_in(result)), *written} - {None}:
+                self._by_storage[storage] |= origins
         return result
 
 

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import NamedTuple
 
+from torch import nn
+
+from modflow.editing.methods import has_own_eval
 from modflow.editing.parts.needs import Needs, changed_by, paths_of
-from modflow.editing.parts.triggers import find_triggers
+from modflow.editing.parts.triggers import Triggers, find_triggers
 from modflow.editing.parts.weights import attribute_ids
 from modflow.record import Record
 from modflow.tracing.attempts import Outcome
 from modflow.tracing.facts import ModuleCall, OpFacts, facts_of, run_facts
+from modflow.tracing.recording.call_site import warn
 from modflow.wording import some
 
 _WHERE = "after this part's last output or in code that it skips"
@@ -48,20 +52,41 @@ def find_missed(
             "update. To keep it, add '<output>' and any skipped module that it uses to the "
             "outputs.",
         )
-    counters, calls, is_late = find_triggers(traced, needs, left_out or ())
-    names = [record.calls[call.index].id for call in calls]
-    if counters:
-        sign = f"The model's call changes {some(counters)}, and may branch on that {_WHERE}"
-    elif names:
-        sign = (
-            f"The model calls {some(names)} {_WHERE}. That call returns no tensor, and can get at "
-            "the part's weights"
-        )
-    else:
+    found = find_triggers(traced, needs, left_out or ())
+    names = [record.calls[call.index].id for call in found.calls]
+    if not (sign := _describe(found, names)):
         return None
-    outputs = ", ".join(map(repr, [*names, "<output>"] if is_late else names))
-    return Missed(
-        False,
-        f"{sign}. If that code updates the weights now and then, as for a target network, the part "
-        f"will not. To keep the code, add {outputs} to the outputs.",
-    )
+    if found.is_in_enclosing_code or any(map(needs.is_late, found.calls)):
+        names.append("<output>")
+    advice = f"To keep that code, add {', '.join(map(repr, names))} to the outputs"
+    if found.is_in_enclosing_code and left_out is not None:
+        advice += ", and leave out standalone=True, with which the traced branch would be asserted"
+    return Missed(False, f"{sign} {advice}.")
+
+
+def _describe(found: Triggers, calls: list[str]) -> str | None:
+    """Return the sentences for the strongest of the signs, or None if there is none."""
+    if found.attributes:
+        return (
+            f"The model may assign {some(found.attributes)} after this part's last output. Calls "
+            "of the part will not, and go on with the old value."
+        )
+    risk = "If that updates weights now and then, as for a target network, the part will not."
+    if found.counters:
+        changes = f"The model's call changes {some(found.counters)}"
+        return f"{changes}, and may branch on that {_WHERE}. {risk}"
+    if calls:
+        return (
+            f"The model calls {some(calls)} {_WHERE}. That call returns no tensor, and can get at "
+            f"the part's weights. {risk}"
+        )
+    return None
+
+
+def warn_of_own_eval(model: nn.Module) -> None:
+    """Warn if the model overrides `eval`. modflow never calls that: it may be a test loop."""
+    if has_own_eval(type(model)):
+        warn(
+            f"{type(model).__name__} has its own eval(), which a part's eval() does not run. If "
+            "that resets a cache or a setting, move the code to train(mode) and extract again."
+        )

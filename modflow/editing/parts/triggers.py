@@ -1,4 +1,4 @@
-"""Finds signs that code which a part does not run may update its weights in a later call.
+"""Finds signs that code which a part does not run may change what its later calls compute.
 
     y = self.head(self.online(x) - self.target(x))      # The part ends here.
     self.steps += 1
@@ -10,6 +10,7 @@ overwrite a checkpoint. It looks for the signs below, and they decide only a war
 
 - The rest of a `forward` around the last output depends on a *counter*: a buffer or a Python number
   that the model's call changes.
+- It may assign an attribute that the part's modules use, as a scheduler sets a temperature.
 - A module that the part does not call holds or is passed the part's weights. It has a counter, or
   it returns no tensor and so is called for its effects.
 """
@@ -24,7 +25,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, fx, nn
 
-from modflow.editing.methods import decisive_reads
+from modflow.editing.methods import (
+    assigned_in,
+    assigned_in_rest,
+    code_behind,
+    decisive_reads,
+    read_before_assigned,
+    self_of,
+)
 from modflow.editing.models import slots
 from modflow.editing.parts.endings import EndWatch
 from modflow.editing.parts.needs import Needs, changed_by, paths_of
@@ -47,8 +55,9 @@ class Triggers(NamedTuple):
     """The signs that were found."""
 
     counters: list[str]  # their paths
+    attributes: list[str]  # likewise
     calls: list[ModuleCall]  # the suspect calls that the part does not make, without inner ones
-    is_late: bool  # Some of the suspect code comes after the last output.
+    is_in_enclosing_code: bool  # A sign lies in the rest of a `forward` around the last output.
 
 
 def find_triggers(traced: Outcome, needs: Needs, left_out: Collection[ModuleCall]) -> Triggers:
@@ -57,14 +66,19 @@ def find_triggers(traced: Outcome, needs: Needs, left_out: Collection[ModuleCall
     not_run = [call for call in run.calls if call in left_out or needs.is_late(call)]
     branches = _branches_on_buffers(run, needs, left_out)
     watch = _Watch(run, needs)
-    if run.unrecorded.has_state or any(call in branches or not call.results for call in not_run):
+    around = {type(x.site.module) for end in needs.outputs for x in enclosing(end.call.parent)}
+    if (
+        run.unrecorded.has_state
+        or any(call in branches or not call.results for call in not_run)
+        or any(assigned_in(code_behind(cls, ["forward"])) for cls in around)
+    ):
         sparing_stores(run.model, partial(repeat, traced, observer=watch))
 
     counters = set[str]().union(*(branches.get(call, ()) for call in needs.calls))
     layers = {call.site.path for call in run.calls if call.results}
     numbers = watch.changed_in.get("", ())
     counters |= {x for x in numbers if not watch.reads.isdisjoint(_names_of(x, layers))}
-    is_in_enclosing_code, calls = bool(counters), list[ModuleCall]()
+    is_in_enclosing_code, calls = bool(counters or watch.assigned), list[ModuleCall]()
     read = (x.value for x in map(facts_of, needs.nodes) if isinstance(x, AttributeFacts))
     storages = set(map(storage_of, read)) - {None}
     for call in not_run:
@@ -72,8 +86,8 @@ def find_triggers(traced: Outcome, needs: Needs, left_out: Collection[ModuleCall
         if (own or not call.results) and _reaches(watch.given.get(call.site.path), storages):
             counters |= own
             calls.append([each for each in enclosing(call) if each not in needs.calls][-1])
-    is_late = is_in_enclosing_code or any(map(needs.is_late, calls))
-    return Triggers(sorted(counters), list(dict.fromkeys(calls)), is_late)
+    calls = list(dict.fromkeys(calls))
+    return Triggers(sorted(counters), sorted(watch.assigned), calls, is_in_enclosing_code)
 
 
 def _names_of(counter: str, layers: Collection[str | None]) -> list[str]:
@@ -114,12 +128,14 @@ class _Watch(EndWatch):
     Attributes:
         changed_in: For each module, the paths of the Python numbers in it that the run changes.
         reads: The attributes on which the rest of the code around the last output may depend.
+        assigned: The paths of the attributes in the part's modules that this code may assign.
         given: For each module, itself and the arguments of its calls, without their activations.
     """
 
     def __init__(self, run: RunFacts, needs: Needs) -> None:
         super().__init__(run, needs.outputs)
-        self._model = run.model
+        self._model, self.assigned = run.model, set[str]()
+        self._needed = {call.site.path: call.site.module for call in needs.calls}
         self.changed_in, self.reads = dict[str | None, set[str]](), set[str]()
         self.given = defaultdict[str | None, list[Any]](list)
 
@@ -136,7 +152,16 @@ class _Watch(EndWatch):
                 given.append(value)
 
     def at_end(self) -> None:
-        self.reads.update(*map(decisive_reads, users_frames()))
+        frames = users_frames()
+        running = {id(self_of(frame)) for frame in frames}
+        for frame in frames:
+            self.reads |= decisive_reads(frame)
+            names, owner = assigned_in_rest(frame) - {"training"}, self_of(frame)
+            # A name that the method's own `self` has is taken for that, and for no other module's.
+            own, others = names & read_before_assigned(frame), names - {*dir(owner)}
+            for path, module in self._needed.items():
+                used = own if module is owner else () if id(module) in running else others
+                self.assigned.update(f"{path}.{x}".lstrip(".") for x in used if x in vars(module))
 
     def stop(self) -> None:
         for path, value in _numbers_in(self._model):

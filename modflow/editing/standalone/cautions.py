@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import fx, nn
 
 from modflow.editing.parts import build as parts
-from modflow.editing.parts.missed import Missed, find_missed
+from modflow.editing.parts.missed import Missed, find_missed, warn_of_own_eval
 from modflow.editing.sparing import OutsideState
 from modflow.errors import ModflowError
 from modflow.tracing import torch_compat
@@ -69,6 +69,7 @@ def warn_of_differences(request: parts.Request, built: Built, outside: OutsideSt
             f"The part lacks the code that {some(names)} runs when a checkpoint is loaded. Load "
             "checkpoints into the model, and extract afterwards."
         )
+    warn_of_own_eval(model)
     missed = _missed_by(request, built)
     if not (missed and missed.is_certain):
         other = outside.restoring(lambda: _missed_in_other_mode(request, built))

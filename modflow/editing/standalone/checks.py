@@ -217,7 +217,8 @@ class Reference:
             if differs:
                 raise Unfollowable(
                     f"the recorded graph gives another result than the model on an input of "
-                    f"{sizes}, so the code in {self._scopes()} depends on something unseen"
+                    f"{sizes}, so the code in {self._scopes()} depends on something unseen. If the "
+                    "model changes itself in its first call, call it once and trace it again"
                 )
 
         dry_run(module, run, self._generators_of(module))

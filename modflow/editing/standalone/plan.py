@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from modflow.editing.methods import self_of
 from modflow.editing.parts.hooks import Point
 
 
@@ -113,7 +114,7 @@ def has_a_module(frame: FrameType) -> bool:
 def _helper_of(frame: FrameType) -> Helper | None:
     """Return the function that a frame runs, if it can be found under its name."""
     code = frame.f_code
-    first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+    first = self_of(frame)
     classes = type(first).__mro__ if isinstance(first, nn.Module) else ()
     for owner in (None, *classes) if code.co_name not in ("forward", "__call__") else ():
         function = (frame.f_globals if owner is None else vars(owner)).get(code.co_name)

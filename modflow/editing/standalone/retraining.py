@@ -7,6 +7,7 @@ through what a user would do: a call in eval mode, `train()`, new weights, `eval
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -29,12 +30,15 @@ def compare(reference: Reference, module: fx.GraphModule, arguments: Arguments) 
     if not caches.has_own_train(model := reference.extraction.model):
         return None
     renewed: dict[nn.Module, str | None] = {}
+    # Parameters that are equal for now, as a teacher's and its student's, must come to differ.
+    numbers, named = dict[int, int](), nn.Module.named_parameters(model, remove_duplicate=False)
+    phases = {path: numbers.setdefault(id(each), len(numbers)) for path, each in named}
 
     def switch(each: nn.Module, log: UndoLog) -> None:
         renewed[each] = caches.train_and_eval(each, log)
 
     def retrain(each: nn.Module, log: UndoLog) -> None:
-        caches.train_and_eval(each, log, partial(_replace_parameters, each))
+        caches.train_and_eval(each, log, partial(_replace_parameters, each, phases))
 
     def differs_after(step: Interlude) -> bool:
         expected = reference.run("eval", arguments, arguments, between=step)
@@ -51,7 +55,7 @@ def compare(reference: Reference, module: fx.GraphModule, arguments: Arguments) 
     # Code that keeps a parameter in a plain list goes on using the old one. The two then differ
     # without any switch of the mode, which says nothing about a cache.
     is_stale = renewed.get(model) and differs_after(retrain)
-    if is_stale and not differs_after(lambda each, log: _replace_parameters(each)):
+    if is_stale and not differs_after(lambda each, log: _replace_parameters(each, phases)):
         raise Unfollowable(
             f"the model's own train() or eval() renews {renewed[model]}, which depends on its "
             "weights. The part would keep the old value after training or loading a checkpoint"
@@ -59,22 +63,23 @@ def compare(reference: Reference, module: fx.GraphModule, arguments: Arguments) 
     return None
 
 
-def _replace_parameters(model: nn.Module) -> None:
+def _replace_parameters(model: nn.Module, phases: Mapping[str, int]) -> None:
     """Give a model other parameters, and leave the old ones, which may be the user's, as they are.
 
-    Call this in a dry run, which puts them back.
+    Call this in a dry run, which puts them back. `phases` has a number for each parameter's path.
     """
-    replaced: dict[Tensor, Tensor] = {}
+    paths, replaced = models.tensor_paths(model), dict[Tensor, Tensor]()
     for table, name, old in list(models.slots(model)):
         is_plain = type(old) is nn.Parameter and old.layout is torch.strided
         if is_plain and old.is_floating_point() and old.itemsize > 1 and old.numel():
             if old not in replaced:
-                replaced[old] = nn.Parameter(_shifted(old.detach()), old.requires_grad)
+                values = _shifted(old.detach(), phases.get(paths.get(id(old), ""), 0))
+                replaced[old] = nn.Parameter(values, old.requires_grad)
             table[name] = replaced[old]
 
 
-def _shifted(values: Tensor) -> Tensor:
-    """Return other values of about the same size. Equal tensors give equal results."""
-    wave = torch.arange(1, values.numel() + 1, dtype=torch.float32, device=values.device).sin_()
+def _shifted(values: Tensor, phase: int) -> Tensor:
+    """Return the values plus a sine wave of about half their size."""
+    wave = torch.arange(values.numel(), dtype=torch.float32, device=values.device).add_(phase + 1)
     size = float(values.nan_to_num(0, 0, 0).abs().mean(dtype=torch.float32)) or 1.0
-    return values + wave.mul_(size / 2).to(values.dtype).view(values.shape)
+    return values + wave.sin_().mul_(size / 2).to(values.dtype).view(values.shape)
