@@ -266,7 +266,7 @@ def with_a_target_that_eval_syncs():
         if not mode:
             m.b.load_state_dict(m.a.state_dict())
 
-    return Trains(lambda m, x: m.c(m.b(x) + m.a(x)), on_train=on_train).eval()
+    return Trains(lambda m, x: m.d(m.c(m.b(x) + m.a(x))), "dcab", on_train=on_train).eval()
 
 
 @pytest.mark.parametrize("output", ["b", "c"])

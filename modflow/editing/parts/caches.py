@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from modflow.editing import models
 from modflow.editing.dry_runs import dry_run
+from modflow.editing.parts.absent import Absent
 from modflow.editing.parts.needs import Needs
 from modflow.editing.parts.places import Places
 from modflow.editing.sparing import sparing_stores
@@ -116,7 +117,7 @@ def train_and_eval(
         if now.value is not old.value or list(map(id, now.tensors)) != list(map(id, old.tensors)):
             return path
     for path, weight in (*nn.Module.named_buffers(model), *nn.Module.named_parameters(model)):
-        if written and torch_compat.storage_of(weight) in written:
+        if written and type(weight) is not Absent and torch_compat.storage_of(weight) in written:
             return path
     return "a value that the model holds" if written or snapshot.has_changed() else None
 

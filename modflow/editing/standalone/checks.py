@@ -92,20 +92,20 @@ class Reference:
         """Return what the model does in these calls, or None if it does not take them."""
         inputs = list(calls)
 
-        def run(log: UndoLog) -> Expected:
+        def run(log: UndoLog) -> Expected | None:
             self._prepare(mode, log)
             results, numbers = list[Any](), []
             for each in inputs:
                 if results and between:
                     between(self.extraction.model, log)
-                results.append(self._call_model(each))
+                try:
+                    results.append(self._call_model(each))
+                except Exception:
+                    return None
                 numbers.append(self._numbers())
             return Expected(inputs, results, _buffers(self.part), numbers)
 
-        try:
-            return self._dry_run(run)
-        except Exception:
-            return None
+        return self._dry_run(run)
 
     def _dry_run(self, work: Callable[[UndoLog], T]) -> T:
         weights = [x for each in self.extraction.originals.values() if (x := each()) is not None]
