@@ -267,3 +267,14 @@ def test_the_advice_for_a_periodic_branch_is_a_default_part():
     part = traced.extract(["c", "<output>"])
     for _ in range(12):
         assert_close(part(x)["c"], twin(x))
+
+
+def test_a_setting_of_a_config_is_not_taken_for_a_modules():
+    def body(m, x):
+        y = m.act(m.a(x))
+        m.config.inplace = True
+        return y
+
+    model = large(body, act=nn.ReLU(), config=SimpleNamespace(inplace=False))
+    x = torch.randn(TOKENS)
+    assert_close(modflow.trace(model, TOKENS).extract("act")(x), model(x))

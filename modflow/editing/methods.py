@@ -5,11 +5,13 @@ from __future__ import annotations
 import dis
 import inspect
 from collections.abc import Iterable
+from itertools import pairwise
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from modflow.editing.reach import names_used
 from modflow.editing.stores import is_installed_function, is_library
+from modflow.tracing.modules.snapshot import is_plain_data
 
 _READS = ("LOAD_ATTR", "LOAD_METHOD")
 
@@ -52,8 +54,17 @@ def decisive_reads(frame: FrameType) -> set[str]:
 
 
 def assigned_in_rest(frame: FrameType) -> set[str]:
-    """Return the attributes, of any object, that the rest of a running function may assign."""
-    return _accesses(_with_callees(frame, rest_of(frame))).assigned
+    """Return the attributes of modules that the rest of a running function may assign.
+
+    That leaves out the `b` of `self.a.b = c` if `a` is known to be a config or the like.
+    """
+    held = getattr(self_of(frame), "__dict__", {})
+    others = {name for name, value in held.items() if is_plain_data(value)}
+    return {
+        step.argval
+        for before, step in pairwise(_with_callees(frame, rest_of(frame)))
+        if step.opname == "STORE_ATTR" and not (before.opname in _READS and before.argval in others)
+    }
 
 
 def read_before_assigned(frame: FrameType) -> set[str]:
