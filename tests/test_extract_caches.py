@@ -1,5 +1,6 @@
 """A part uses its present weights, even if the model has cached what it computed from them."""
 
+import threading
 import warnings
 
 import pytest
@@ -194,9 +195,7 @@ def test_a_default_part_has_the_weights_from_which_the_model_renews_a_cache(kind
 @pytest.mark.parametrize("is_warm", [False, True])
 @pytest.mark.parametrize("make", RENEWED_BY_THE_MODEL.values(), ids=RENEWED_BY_THE_MODEL)
 def test_a_standalone_part_that_would_keep_a_stale_cache_is_refused(make, is_warm):
-    with pytest.raises(
-        ModflowError, match=r"renews e\.cache, which depends on|reads bias, which its"
-    ):
+    with pytest.raises(ModflowError, match=r"renews e\.cache, which depends on|writes to bias"):
         standalone(warm(make) if is_warm else make().eval())
 
 
@@ -273,7 +272,7 @@ def with_a_target_that_eval_syncs():
 @pytest.mark.parametrize("mode", ["train", "eval"])
 def test_a_target_network_that_eval_syncs(mode, output):
     traced = modflow.trace(with_a_target_that_eval_syncs(), TOKENS, mode=mode)
-    with pytest.raises(ModflowError, match=r"renews b\.weight, which depends on its weights"):
+    with pytest.raises(ModflowError, match=r"writes to b\.bias, and the part would lack"):
         traced.extract(output, standalone=True)
     with pytest.warns(UserWarning, match=r"writes to b\.bias, b\.weight"):
         traced.extract(output)
@@ -323,3 +322,23 @@ def test_a_train_method_that_freezes_weights_gives_no_warning():
 
     model, x = Trains(lambda m, x: m.c(m.a(x)), on_train=on_train).eval(), torch.randn(TOKENS)
     assert_close(modflow.trace(model, TOKENS).extract("c")(x), model(x))
+
+
+def test_a_cache_that_is_stale_already_and_that_the_model_resets():
+    model = warm(ResetsItsChild)
+    nn.init.normal_(model.e.table)
+    with pytest.raises(ModflowError, match=r"resets e\.cache, and the part would lack"):
+        standalone(model)
+
+
+def test_a_cache_beside_an_object_that_cannot_be_copied():
+    def body(m, x):
+        if "bias" not in m.state:
+            m.state["bias"] = m.a.bias.exp()
+        return m.c(x + m.state["bias"])
+
+    def on_train(m, mode):
+        m.state.pop("bias", None)
+
+    model = warm(lambda: Trains(body, on_train=on_train, state={"lock": threading.Lock()}))
+    assert "a.bias" in modflow.trace(model, TOKENS).extract("c").state_dict()

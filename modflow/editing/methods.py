@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from modflow.editing.reach import names_used
 from modflow.editing.stores import is_installed_function, is_library
 from modflow.tracing.modules.snapshot import is_plain_data
+from modflow.tracing.nested import is_dead_proxy
 
 _READS = ("LOAD_ATTR", "LOAD_METHOD")
 
@@ -59,7 +60,9 @@ def assigned_in_rest(frame: FrameType) -> set[str]:
     That leaves out the `b` of `self.a.b = c` if `a` is known to be a config or the like.
     """
     held = getattr(self_of(frame), "__dict__", {})
-    others = {name for name, value in held.items() if is_plain_data(value)}
+    others = {
+        name for name, value in held.items() if not is_dead_proxy(value) and is_plain_data(value)
+    }
     return {
         step.argval
         for before, step in pairwise(_with_callees(frame, rest_of(frame)))

@@ -93,7 +93,8 @@ def find_caches(traced: Outcome, needs: Needs) -> Caches:
             if not derived.isdisjoint(map(id, old.tensors)):
                 found.computed.append(path)
             elif now.tensors and not old.tensors:
-                found.emptied[path] = copy.deepcopy(old.value) if path in before else DELETED
+                own = nested.replace(copy.copy(old.value), lambda tensor: tensor)
+                found.emptied[path] = own if path in before else DELETED
         return found
 
     return sparing_stores(model, lambda: dry_run(model, search))

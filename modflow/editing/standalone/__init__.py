@@ -51,7 +51,7 @@ number of dimensions. The files, in the order of use:
     assembly.py     makes the module, such that it can be saved and loaded
     checks.py       runs it beside the model, on the inputs from `samples.py`
     gradients.py    finds the parameters that a backward pass would reach in each of the two
-    retraining.py   compares the two again with other weights, to reveal a stale cache
+    retraining.py   empties caches, and compares the two again with other weights
     draws.py        finds the random numbers that a tail would draw again
     cautions.py     warns of what the finished part lacks
 

@@ -15,7 +15,7 @@ from torch import fx, nn
 from modflow.editing import models
 from modflow.editing.copying import ModelCopier
 from modflow.editing.parts import build as parts
-from modflow.editing.parts.caches import DELETED, Caches, find_caches
+from modflow.editing.parts.caches import find_caches
 from modflow.editing.parts.draws import generators_of
 from modflow.editing.reach import Reach
 from modflow.editing.standalone import draws, modes, retraining, tails
@@ -44,7 +44,6 @@ from modflow.errors import ModflowError
 from modflow.tracing.dependencies import enclosing
 from modflow.tracing.facts import InputFacts, facts_of
 from modflow.tracing.modules.layers import walk
-from modflow.tracing.nested import tensors_in
 from modflow.tracing.torch_compat import storage_of
 from modflow.wording import some
 
@@ -83,7 +82,9 @@ class Builder:
         plan = self._new_plan()
         self._caches = find_caches(request.traced, request.needs)
         called = (copier.copy_of(call.site.module) for call in request.needs.calls)
-        _empty_caches(model, self._caches, [x for x in called if id(x) not in plan.opened])
+        retraining.empty_caches(
+            model, self._caches, [x for x in called if id(x) not in plan.opened]
+        )
         self._subject = Subject(
             known=_known(model, run.model, example.named),
             plan=plan,
@@ -148,7 +149,7 @@ class Builder:
         reason = reason or self._difference_in_other_mode(module)
         reason = reason or self._lost_setting(module)
         if not (reason and self._is_training):  # Otherwise the part does not run in eval mode.
-            lost_reset = retraining.compare(reference, module, self._arguments)
+            lost_reset = retraining.compare(reference, module, self._arguments, self._caches)
             reason = reason or lost_reset
         if not reason:  # A mode of None is the traced one.
             self._compare_gradients(module, "train")
@@ -286,24 +287,6 @@ class Builder:
         except Unfollowable as error:
             return None if ON_VALUES in str(error) else str(error)
         return "the model fails on the traced arguments"
-
-
-def _empty_caches(model: nn.Module, caches: Caches, whole: list[nn.Module]) -> None:
-    """Empty the caches whose tensors would otherwise become constants of the graph.
-
-    The `whole` submodules bring their own code, and so keep theirs.
-    """
-    spared = {id(each) for module in whole for each in walk(module)}
-    for path in (*caches.computed, *caches.emptied):
-        owner, _, name = path.rpartition(".")
-        if id(module := model.get_submodule(owner)) in spared:
-            continue
-        if path in caches.computed:
-            raise Unfollowable(f"the model reads {path}, which its train() or eval() computes anew")
-        if tensors_in(vars(module).get(name), objects=False):
-            del vars(module)[name]
-            if caches.emptied[path] is not DELETED:
-                vars(module)[name] = caches.emptied[path]
 
 
 def _known(model: nn.Module, original: nn.Module, arguments: dict[str, object]) -> Known:

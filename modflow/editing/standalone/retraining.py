@@ -1,8 +1,9 @@
-"""Check that a standalone part in eval mode uses the weights that it has learned or loaded.
+"""Make sure that a standalone part uses the weights that it has learned or loaded.
 
 The model's own `train` may reset a cache of something that is computed from weights. A part lacks
-the `train` methods of its opened modules, and may hold a cached tensor as a constant. So both go
-through what a user would do: a call in eval mode, `train()`, new weights, `eval()`, and a call.
+the `train` methods of its opened modules, and may hold a cached tensor as a constant. So the caches
+are emptied before the recording. Afterwards, the part and the model go through what a user would
+do: a call in eval mode, `train()`, new weights, `eval()`, and another call.
 """
 
 from __future__ import annotations
@@ -14,20 +15,50 @@ import torch
 from torch import Tensor, fx, nn
 
 from modflow.editing import models
-from modflow.editing.parts import caches
+from modflow.editing.parts.caches import DELETED, Caches, has_own_train, train_and_eval
 from modflow.editing.standalone.checks import AssertionFailed, Interlude, Reference
 from modflow.editing.standalone.graph import Unfollowable
 from modflow.editing.standalone.samples import Arguments
+from modflow.tracing.modules.layers import walk
+from modflow.tracing.nested import tensors_in
 from modflow.undo import UndoLog
 
+_LACKING = "and the part would lack that method"
 
-def compare(reference: Reference, module: fx.GraphModule, arguments: Arguments) -> str | None:
+
+def empty_caches(model: nn.Module, caches: Caches, whole: list[nn.Module]) -> None:
+    """Empty the caches whose tensors would otherwise become constants of the graph.
+
+    The `whole` submodules bring their own code, and so keep theirs. Raises `Unfollowable` if the
+    part needs a `train` method that it will lack.
+    """
+    with_train = (module for module in whole if has_own_train(module))
+    looked_after = {id(each) for module in with_train for each in walk(module)}
+    for path in caches.overwritten:
+        if id(model.get_submodule(path.rpartition(".")[0])) not in looked_after:
+            raise Unfollowable(f"the model's own train() or eval() writes to {path}, {_LACKING}")
+    spared = {id(each) for module in whole for each in walk(module)}
+    for path in (*caches.computed, *caches.emptied):
+        owner, _, name = path.rpartition(".")
+        if id(module := model.get_submodule(owner)) in spared:
+            continue
+        if path in caches.computed:
+            raise Unfollowable(f"the model reads {path}, which its train() or eval() computes anew")
+        if tensors_in(vars(module).get(name), objects=False):
+            del vars(module)[name]
+            if caches.emptied[path] is not DELETED:
+                vars(module)[name] = caches.emptied[path]
+
+
+def compare(
+    reference: Reference, module: fx.GraphModule, arguments: Arguments, caches: Caches
+) -> str | None:
     """Raise `Unfollowable` if the part would go on using what its old weights gave.
 
-    If the two differ even with the same weights, then `train` resets a setting or a state, and no
-    cache. The part is right as long as it stays in its mode, and this returns the reason.
+    If `train` only resets a setting, the part is right for as long as it stays in its mode. Then
+    this returns the reason for asserting that mode.
     """
-    if not caches.has_own_train(model := reference.extraction.model):
+    if not has_own_train(model := reference.extraction.model):
         return None
     renewed: dict[nn.Module, str | None] = {}
     # Parameters that are equal for now, as a teacher's and its student's, must come to differ.
@@ -35,10 +66,10 @@ def compare(reference: Reference, module: fx.GraphModule, arguments: Arguments) 
     phases = {path: numbers.setdefault(id(each), len(numbers)) for path, each in named}
 
     def switch(each: nn.Module, log: UndoLog) -> None:
-        renewed[each] = caches.train_and_eval(each, log)
+        renewed[each] = train_and_eval(each, log)
 
     def retrain(each: nn.Module, log: UndoLog) -> None:
-        caches.train_and_eval(each, log, partial(_replace_parameters, each, phases))
+        train_and_eval(each, log, partial(_replace_parameters, each, phases))
 
     def differs_after(step: Interlude) -> bool:
         expected = reference.run("eval", arguments, arguments, between=step)
@@ -51,7 +82,10 @@ def compare(reference: Reference, module: fx.GraphModule, arguments: Arguments) 
         return False
 
     if differs_after(switch):
-        return f"the model's own train() resets {renewed[model]}"
+        reason = f"the model's own train() resets {renewed[model]}"
+        if caches.computed or caches.emptied:  # The cache is stale already, or it is a state.
+            raise Unfollowable(f"{reason}, {_LACKING}")
+        return reason
     # Code that keeps a parameter in a plain list goes on using the old one. The two then differ
     # without any switch of the mode, which says nothing about a cache.
     is_stale = renewed.get(model) and differs_after(retrain)
