@@ -188,7 +188,9 @@ class Merging(nn.Linear):
 def test_a_train_that_merges_weights_does_not_reach_the_model():
     model, x = Net(chain, "bc", a=Merging(4, 4)), torch.randn(SIZE)
     before, traced = fingerprint(model), modflow.trace(model, SIZE)
-    for part in (traced.extract("c").train().eval(), traced.graph_module()):
+    with pytest.warns(UserWarning, match=r"writes to a\.weight"):
+        head = traced.extract("c")
+    for part in (head.train().eval(), traced.graph_module()):
         assert_close(part(x), model(x))
     assert fingerprint(model) == before
 

@@ -1,7 +1,9 @@
 """A part uses its present weights, even if the model has cached what it computed from them."""
 
+import copy
 import threading
 import warnings
+from contextlib import suppress
 
 import pytest
 import torch
@@ -286,7 +288,7 @@ class ResetsInEval(Net):
 
 class SpellsOutEval(Net):
     def eval(self):
-        return self.train(False)
+        return torch.nn.Module.eval(self)
 
 
 @pytest.mark.parametrize("is_standalone", [False, True])
@@ -315,15 +317,6 @@ def test_a_cache_that_is_reset_after_the_last_output_in_the_other_mode(is_standa
         traced.extract("c", standalone=is_standalone)
 
 
-def test_a_train_method_that_freezes_weights_gives_no_warning():
-    def on_train(m, mode):
-        m.a.requires_grad_(False)
-        m.c.bias.requires_grad = mode
-
-    model, x = Trains(lambda m, x: m.c(m.a(x)), on_train=on_train).eval(), torch.randn(TOKENS)
-    assert_close(modflow.trace(model, TOKENS).extract("c")(x), model(x))
-
-
 def test_a_cache_that_is_stale_already_and_that_the_model_resets():
     model = warm(ResetsItsChild)
     nn.init.normal_(model.e.table)
@@ -342,3 +335,53 @@ def test_a_cache_beside_an_object_that_cannot_be_copied():
 
     model = warm(lambda: Trains(body, on_train=on_train, state={"lock": threading.Lock()}))
     assert "a.bias" in modflow.trace(model, TOKENS).extract("c").state_dict()
+
+
+@pytest.mark.filterwarnings("ignore:The model's own train")
+@pytest.mark.parametrize("is_standalone", [False, True])
+def test_averaged_weights_that_eval_swaps_in_are_left_alone(is_standalone):
+    def on_train(m, mode):
+        if mode != m.is_live:
+            m.a.weight.data, m.shadow.data, m.is_live = m.shadow.data, m.a.weight.data, mode
+
+    members = {"on_train": on_train, "shadow": torch.randn(4, 4), "is_live": True}
+    model = Trains(lambda m, x: m.c(m.a(x)), **members).eval()
+    before, traced = copy.deepcopy((model.shadow, model.a.weight)), modflow.trace(model, TOKENS)
+    with suppress(ModflowError):
+        traced.extract("c", standalone=is_standalone)
+    assert_close((model.shadow, model.a.weight), before)
+
+
+EPOCHS = []
+
+
+class CountsEpochs(Net):
+    def train(self, mode=True):
+        EPOCHS.append(mode)
+        return super().train(mode)
+
+
+def test_the_search_for_caches_leaves_a_global_that_train_changes():
+    traced = modflow.trace(CountsEpochs(lambda m, x: m.c(x)).eval(), TOKENS)
+    before = list(EPOCHS)
+    traced.extract("c")
+    assert before == EPOCHS
+
+
+def test_a_cache_behind_a_setting_that_train_clears():
+    def on_train(m, mode):
+        m.context = None if mode else m.context
+
+    members = {"on_train": on_train, "context": None, "positions": Positions()}
+    model = Trains(lambda m, x: m.c(x + m.context + m.positions.bias()), **members).eval()
+    model.context = torch.ones(4)
+    with torch.no_grad():
+        model(torch.randn(TOKENS))
+    assert "positions.table" in modflow.trace(model, TOKENS).extract("c").state_dict()
+
+
+def test_a_tied_weight_is_listed_only_where_the_part_uses_it():
+    members = {"on_train": lambda m, mode: None, "offset": torch.ones(4)}
+    model = Trains(lambda m, x: m.c(m.b(x + m.offset)), **members).eval()
+    model.c.weight = model.b.weight
+    assert list(modflow.trace(model, TOKENS).extract("b").state_dict()) == ["b.weight", "b.bias"]

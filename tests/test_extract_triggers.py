@@ -1,6 +1,7 @@
 """`extract` warns if code that a part does not run may update its weights in a later call."""
 
 import copy
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -278,3 +279,33 @@ def test_a_setting_of_a_config_is_not_taken_for_a_modules():
     model = large(body, act=nn.ReLU(), config=SimpleNamespace(inplace=False))
     x = torch.randn(TOKENS)
     assert_close(modflow.trace(model, TOKENS).extract("act")(x), model(x))
+
+
+@pytest.mark.parametrize("is_standalone", [False, True])
+def test_a_counter_that_the_first_call_creates(is_standalone):
+    def body(m, x):
+        y = m.c(m.a(x))
+        m.steps = (getattr(m, "steps", None) or 0) + 1
+        if m.steps % 10 == 0:
+            m.a.reset_parameters()
+        return y
+
+    with pytest.warns(UserWarning, match="changes steps,"):
+        modflow.trace(large(body), TOKENS).extract("c", standalone=is_standalone)
+
+
+def test_ordinary_code_after_the_last_output_gives_no_warning():
+    def body(m, x):
+        warnings.warn("the model's own", stacklevel=1)
+        m.steps += 1
+        y = m.drop(m.a(x if m.steps < 9 else -x))
+        for layer in (m.b, m.c):
+            y = layer(y)
+        result = SimpleNamespace()
+        result.p = y
+        return result.p
+
+    model = large(body, drop=nn.Dropout(), steps=0)
+    with pytest.warns(UserWarning, match="the model's own"):
+        traced = modflow.trace(model, TOKENS)
+    assert list(traced.extract("drop").state_dict()) == ["a.weight", "a.bias"]

@@ -9,6 +9,8 @@ from itertools import pairwise
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from modflow.editing.reach import names_used
 from modflow.editing.stores import is_installed_function, is_library
 from modflow.tracing.modules.snapshot import is_plain_data
@@ -48,7 +50,7 @@ def decisive_reads(frame: FrameType) -> set[str]:
     names. If it has a branch, earlier reads count too, as in `is_due = self.steps % 10 == 0`.
     """
     rest, everything = rest_of(frame), list(dis.get_instructions(frame.f_code))
-    has_a_branch = any(map(_is_a_branch, rest))
+    has_a_branch = any(map(_is_an_if, rest))
     reads = _accesses(_with_callees(frame, everything if has_a_branch else rest)).read
     _, updated, assigned = _accesses(_with_callees(frame, everything))
     return reads - (assigned - updated)  # `self.width = x.size(1)` keeps nothing of the old value.
@@ -57,17 +59,23 @@ def decisive_reads(frame: FrameType) -> set[str]:
 def assigned_in_rest(frame: FrameType) -> set[str]:
     """Return the attributes of modules that the rest of a running function may assign.
 
-    That leaves out the `b` of `self.a.b = c` if `a` is known to be a config or the like.
+    That leaves out the `b` of `a.b = c` if `a` is a config or the like, or the result of a call.
     """
-    held = getattr(self_of(frame), "__dict__", {})
-    others = {
-        name for name, value in held.items() if not is_dead_proxy(value) and is_plain_data(value)
-    }
-    return {
-        step.argval
-        for before, step in pairwise(_with_callees(frame, rest_of(frame)))
-        if step.opname == "STORE_ATTR" and not (before.opname in _READS and before.argval in others)
-    }
+    known = {**getattr(self_of(frame), "__dict__", {}), **frame.f_locals}
+    objects = {name: x for name, x in known.items() if not is_dead_proxy(x) and is_plain_data(x)}
+    others = {name for name, each in objects.items() if not isinstance(each, nn.Module)}
+    found = set[str]()
+    for before, step in pairwise(_with_callees(frame, rest_of(frame))):
+        if step.opname.startswith("STORE_FAST") and "CALL" in before.opname:
+            others.add(_names_of(step)[0])
+        elif step.opname == "STORE_ATTR" and _names_of(before)[-1] not in others:
+            found.add(step.argval)
+    return found
+
+
+def _names_of(step: dis.Instruction) -> tuple[Any, ...]:
+    """Return what an instruction names. Python 3.13 can store or load two variables in one."""
+    return step.argval if step.opname.count("_FAST") == 2 else (step.argval,)
 
 
 def read_before_assigned(frame: FrameType) -> set[str]:
@@ -90,7 +98,8 @@ def has_own_eval(cls: type) -> bool:
     method = getattr(cls, "eval", None)
     if type(method) is not FunctionType or method.__code__.co_argcount > 1:
         return False
-    return not {"super", "train", "eval", "nn", "Module"}.issuperset(method.__code__.co_names)
+    delegating = {"super", "train", "eval", "torch", "nn", *(each.__name__ for each in cls.__mro__)}
+    return not delegating.issuperset(method.__code__.co_names)
 
 
 def _with_callees(frame: FrameType, steps: list[dis.Instruction]) -> list[dis.Instruction]:
@@ -108,25 +117,29 @@ class _Accesses(NamedTuple):
 
     read: set[str]  # other than to update them
     updated: set[str]  # as in `a.b += 1` and `a.b = a.b + 1`
-    assigned: set[str]  # those included
+    assigned: set[str]  # whether updated or not
 
 
 def _accesses(steps: Iterable[dis.Instruction]) -> _Accesses:
     found, loaded = _Accesses(set(), set(), set()), list[str]()  # since the last branch
+    strings = set[str]()  # Each may be a name for `getattr`.
     for step in steps:
-        if step.opname in _READS:
+        if step.opname == "LOAD_CONST" and type(step.argval) is str:
+            strings.add(step.argval)
+        elif step.opname in _READS:
             loaded.append(step.argval)
         elif step.opname == "STORE_ATTR":
             found.assigned.add(step.argval)
-            if step.argval in loaded:
+            if step.argval in loaded or step.argval in strings:
                 found.updated.add(step.argval)
+            if step.argval in loaded:
                 loaded.remove(step.argval)
-        elif _is_a_branch(step) or step.opname.startswith("RETURN"):
+        elif _is_an_if(step) or step.opname.startswith(("FOR_ITER", "RETURN")):
             found.read.update(loaded)
             loaded.clear()
     found.read.update(loaded)
     return found
 
 
-def _is_a_branch(step: dis.Instruction) -> bool:
-    return step.opname == "FOR_ITER" or ("JUMP" in step.opname and "_IF_" in step.opname)
+def _is_an_if(step: dis.Instruction) -> bool:
+    return "JUMP" in step.opname and "_IF_" in step.opname

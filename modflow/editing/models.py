@@ -78,6 +78,11 @@ def tensor_paths(model: nn.Module) -> dict[int, str]:
     return {id(tensor): path for path, tensor in named}
 
 
+def path_of(owner: str | None, name: str) -> str:
+    """Return the path of a module's attribute, given the module's. The model's own is empty."""
+    return f"{owner}.{name}" if owner else name
+
+
 def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
     """Return a copy of a value with `change(tensor)` in the place of each tensor in it.
 
@@ -91,19 +96,23 @@ def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
     return rebuild(Template(value, tensors), *map(change, tensors))
 
 
-def set_training(root: nn.Module, training: bool) -> None:
-    """Set a copy's mode as `train` does, but never write to the weights that it shares.
+def set_training(
+    root: nn.Module,
+    training: bool,
+    on_failure: Callable[[nn.Module, Exception], None] = lambda module, error: None,
+) -> None:
+    """Set a copy's mode as `train` does, but never change the weights that it shares.
 
     A model's own `train` may write to weights, as when a LoRA layer merges them. In that case all
-    its changes are rolled back, and only the `training` flags are set.
+    its changes are rolled back, and only the `training` flags are set. If it only freezes weights
+    or clears their gradients, just that is rolled back.
     """
-    modules = list(walk(root))
+    modules, mode = list(walk(root)), "train" if training else "eval"
 
     def attempt(log: UndoLog) -> list[bool]:
-        (snapshot := Snapshot(log)).keep_modules(modules)
-        wrote_to_tensors = prepare.set_mode(modules, "train" if training else "eval", snapshot)
-        if not wrote_to_tensors:
-            log.forget()  # The changes stay.
+        Snapshot(log).keep_modules(modules)
+        if not undoing(lambda inner: prepare.set_mode(modules, mode, Snapshot(inner), on_failure)):
+            log.forget()  # The changes to the attributes stay.
         return [module.training for module in modules]
 
     for module, flag in zip(modules, keeping_thread_state(lambda: undoing(attempt)), strict=True):

@@ -40,6 +40,7 @@ from modflow.editing.parts.absent import (
 from modflow.editing.parts.indices import check_indices
 from modflow.errors import ModflowError
 from modflow.tracing import nested, ops, torch_compat
+from modflow.tracing.modules.writes import is_about_gradients
 from modflow.tracing.recording import call_site
 from modflow.tracing.runners import meta_kernels
 
@@ -229,6 +230,8 @@ class _OutsideARun(AbsentExecutor):
     def apply(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = nested.tensors_in((args, kwargs), objects=False)
         op = ops.lookup(func)
+        if is_about_gradients(op):  # A model's own `train` may freeze all of its weights.
+            return None if op.spelling.attribute else tensors[0]
         is_allowed = torch_compat.is_in_backward() or op.is_metadata or _is_asked_for_flattening(op)
         with suppress(ValuesNeeded):
             if is_allowed or not self.sources_of_all(tensors):

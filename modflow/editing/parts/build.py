@@ -22,7 +22,7 @@ from modflow.editing.parts.cuts import Cuts
 from modflow.editing.parts.extraction import Extraction
 from modflow.editing.parts.flag_search import link_flags
 from modflow.editing.parts.hooks import CallHook, HookedForward, Point
-from modflow.editing.parts.missed import find_missed, warn_of_own_eval
+from modflow.editing.parts.missed import find_missed, warn_of_mode_switches
 from modflow.editing.parts.module import Extracted
 from modflow.editing.parts.needs import Needs
 from modflow.editing.parts.places import Place, Places
@@ -48,7 +48,6 @@ from modflow.tracing.modules.layers import walk
 from modflow.tracing.nested import tensors_in
 from modflow.tracing.recording.call_site import warn
 from modflow.tracing.start import repeat
-from modflow.wording import some
 
 Names = str | Sequence[str]
 
@@ -99,16 +98,7 @@ def extract(traced: Outcome, record: Record, outputs: Names, inputs: Names | Non
         warn(missed.text)
     extraction.buffers = sharing.BufferLinks(run.model, [extraction.model])
     extraction.flags = link_flags(request.traced, extraction.model, request.ends)
-    warn_of_own_eval(run.model)
-    # For the weights that a flag describes, a call of the part warns when there is cause.
-    described = {
-        f"{x.path}.{name}".lstrip(".") for x in extraction.flags.flags for name in x.weights
-    }
-    if overwritten := [path for path in caches.overwritten if path not in described]:
-        warn(
-            f"The model's own train() or eval() writes to {some(overwritten)}. A part's methods "
-            "never write to what it shares with the model, so switch the model's mode too."
-        )
+    warn_of_mode_switches(run.model, caches, extraction.flags)
     return part
 
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,9 +23,11 @@ from torch.overrides import TorchFunctionMode
 
 from modflow.editing import models
 from modflow.editing.dry_runs import dry_run
+from modflow.editing.methods import assigned_in, code_behind
 from modflow.editing.parts.absent import Absent
 from modflow.editing.parts.needs import Needs
 from modflow.editing.parts.places import Places
+from modflow.editing.parts.weights import attribute_ids
 from modflow.editing.sparing import sparing_stores
 from modflow.errors import ModflowError
 from modflow.tracing import nested, ops, torch_compat
@@ -35,6 +37,7 @@ from modflow.tracing.lowering import lower
 from modflow.tracing.modules import prepare
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.snapshot import Snapshot
+from modflow.tracing.modules.writes import is_about_gradients
 from modflow.tracing.observer import Observer
 from modflow.tracing.start import repeat
 from modflow.undo import UndoLog
@@ -43,8 +46,8 @@ DELETED = object()  # stands for the value of an attribute that `train` deletes
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
-def has_own_train(model: nn.Module) -> bool:
-    return any(map(prepare.overrides_train, {type(each) for each in walk(model)}))
+def any_own_train(model: nn.Module) -> bool:
+    return any(map(prepare.has_own_train, walk(model)))
 
 
 @dataclass
@@ -52,52 +55,83 @@ class Caches:
     """The caches of one part. Each goes by the path of its attribute.
 
     Attributes:
-        weights: The ids of the weights that the part needs in order to fill them anew.
-        emptied: For each one that `train()` empties and `forward` fills, its value in between.
+        weights: The ids of the further weights that the part needs in order to fill them anew.
+        emptied: For each full one that `train()` empties and `forward` fills, its empty value.
         computed: Those that `train()` or `eval()` itself computes from parameters.
         overwritten: The parameters and buffers of the part to which those methods write in place.
+        frozen: The parameters of the part whose `requires_grad` is not what `train()` makes it.
     """
 
     weights: set[int] = field(default_factory=set)
     emptied: dict[str, Any] = field(default_factory=dict)
     computed: list[str] = field(default_factory=list)
     overwritten: list[str] = field(default_factory=list)
+    frozen: list[str] = field(default_factory=list)
 
 
 def find_caches(traced: Outcome, needs: Needs) -> Caches:
     """Trace the model again after `train()` and `eval()`, unless those cannot affect a cache."""
+    model = run_facts(traced.graph).model
+    if not any_own_train(model):
+        return Caches()
+    return sparing_stores(model, lambda: dry_run(model, partial(_search, traced, needs)))
+
+
+def _search(traced: Outcome, needs: Needs, log: UndoLog) -> Caches:
     run = run_facts(traced.graph)
-    model = run.model
-    if not has_own_train(model):
-        return Caches()
-    # Even if the two methods change nothing now, the trace may have read a cache that was full.
-    reads_constants = any(type(facts_of(node)) is ConstantFacts for node in needs.nodes)
-    if not reads_constants and dry_run(model, partial(train_and_eval, model)) is None:
-        return Caches()
+    model, full = run.model, _attributes(run.model)
     is_training = model.training if run.mode is None else run.mode == "train"
+    read, frozen = attribute_ids(needs.nodes), list[str]()
+    flags = [(k, x, x.requires_grad) for k, x in nn.Module.named_parameters(model) if id(x) in read]
 
-    def search(log: UndoLog) -> Caches:
-        with _Origins(model) as origins:
-            train_and_eval(model, log)
-            prepare.set_mode(list(walk(model)), "train" if is_training else None, Snapshot(log))
-        before, after = _attributes(model), _AttributeWatch(model)
-        as_it_is = replace(traced, options=replace(traced.options, mode=None))
-        needed = _needed_in(repeat(as_it_is, observer=after), needs)
-        found = Caches(weights=set[int]().union(origins.of_numbers, *map(origins.of, needed)))
-        parameters = set(map(id, nn.Module.parameters(model)))
-        derived = {id(x) for x in needed if (origins.of(x) - {id(x)}) & parameters} - parameters
-        paths, written = models.tensor_paths(model), filter(origins.was_written, needed)
-        found.overwritten = sorted({paths[id(each)] for each in written if id(each) in paths})
-        for path, now in after.attributes.items():
-            old = before.get(path, _Attribute(None, []))
-            if not derived.isdisjoint(map(id, old.tensors)):
-                found.computed.append(path)
-            elif now.tensors and not old.tensors:
-                own = nested.replace(copy.copy(old.value), lambda tensor: tensor)
-                found.emptied[path] = own if path in before else DELETED
-        return found
+    def find_frozen() -> None:
+        frozen.extend(path for path, each, flag in flags if each.requires_grad != flag)
 
-    return sparing_stores(model, lambda: dry_run(model, search))
+    with _Origins(model) as origins:
+        renewed = train_and_eval(model, log, find_frozen)
+        prepare.set_mode(list(walk(model)), "train" if is_training else None, Snapshot(log))
+    # Even if the two methods change nothing now, the trace may have read a cache that was full.
+    if not (renewed or any(type(facts_of(node)) is ConstantFacts for node in needs.nodes)):
+        return Caches(frozen=frozen)
+
+    reset, watch = _attributes(model), _AttributeWatch(model)
+    as_it_is = replace(traced, options=replace(traced.options, mode=None, observer=watch))
+    needed = _needed_in(repeat(as_it_is), needs)
+    # Without a value that the user had set, such as a prompt, the run may not get to every cache.
+    if settings := _restore_settings(model, full, reset, watch.filled):
+        needed += _needed_in(repeat(as_it_is), needs)
+
+    weights = set[int]().union(origins.of_numbers, *map(origins.of, needed))
+    paths, parameters = models.tensor_paths(model), set(map(id, nn.Module.parameters(model)))
+    derived = {id(x) for x in needed if (origins.of(x) - {id(x)}) & parameters} - parameters
+    emptied = (x for x in watch.filled - settings if full[x].tensors and not reset[x].tensors)
+    return Caches(
+        weights=weights - read,
+        frozen=frozen,
+        emptied={path: _own_copy(reset[path].value) for path in emptied},
+        computed=[path for path, x in reset.items() if not derived.isdisjoint(map(id, x.tensors))],
+        overwritten=sorted({paths[id(x)] for x in needed if id(x) in paths and origins.wrote(x)}),
+    )
+
+
+def _restore_settings(
+    model: nn.Module, full: _Attributes, reset: _Attributes, filled: Container[str]
+) -> set[str]:
+    """Put back what `train()` has cleared and no `forward` assigns. Returns the paths."""
+    classes = {type(each) for each in walk(model)}
+    by_forward = set[str]().union(*(assigned_in(code_behind(x, ["forward"])) for x in classes))
+    restored = set[str]()
+    for path, old in full.items():
+        owner, _, name = path.rpartition(".")
+        is_cleared = reset[path].value is None and old.value is not None
+        if is_cleared and path not in filled and name not in by_forward:
+            setattr(model.get_submodule(owner), name, old.value)
+            restored.add(path)
+    return restored
+
+
+def _own_copy(empty: Any) -> Any:
+    return empty if empty is DELETED else nested.replace(copy.copy(empty), lambda tensor: tensor)
 
 
 def train_and_eval(
@@ -105,7 +139,8 @@ def train_and_eval(
 ) -> str | None:
     """Switch a model to train mode and then to eval mode. `log` undoes that.
 
-    Returns words for a message that say what this has reset or computed anew, or None if nothing.
+    Returns None if that has changed only the mode. Otherwise it returns the path of something that
+    was reset or computed anew, or a phrase if no path is known.
     """
     modules, before = list(walk(model)), _attributes(model)
     (snapshot := Snapshot(log)).keep_modules(modules)
@@ -114,7 +149,7 @@ def train_and_eval(
     written |= prepare.set_mode(modules, "eval", snapshot)
     after = _attributes(model)
     for path, old in before.items():
-        now = after.get(path, _Attribute(None, []))
+        now = after[path]
         if now.value is not old.value or list(map(id, now.tensors)) != list(map(id, old.tensors)):
             return path
     for path, weight in (*nn.Module.named_buffers(model), *nn.Module.named_parameters(model)):
@@ -128,24 +163,27 @@ class _Attribute(NamedTuple):
     tensors: list[Tensor]  # those that were in the value at the time
 
 
-def _attributes(model: nn.Module) -> dict[str, _Attribute]:
+_Attributes = defaultdict[str, _Attribute]
+
+
+def _attributes(model: nn.Module) -> _Attributes:
     """Return the modules' buffers and attributes by path, without those that every module has."""
-    return {
-        f"{path}.{name}".lstrip("."): _Attribute(value, _tensors_in(value))
-        for path, module in nn.Module.named_modules(model)
-        for name, value in (*vars(module).items(), *torch_compat.buffers(module))
-        if name not in _TORCHS_OWN
-    }
+    found: _Attributes = defaultdict(lambda: _Attribute(DELETED, []))
+    for path, module in nn.Module.named_modules(model):
+        for name, value in (*vars(module).items(), *torch_compat.buffers(module)):
+            if name not in _TORCHS_OWN:
+                found[models.path_of(path, name)] = _Attribute(value, _tensors_in(value))
+    return found
 
 
 class _AttributeWatch(Observer):
-    """Keeps the attributes as they are at the end of a run, before the tracer restores them."""
+    """Notes which attributes hold tensors at the end of a run, before the tracer restores them."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self.attributes = model, dict[str, _Attribute]()
+        self._model, self.filled = model, set[str]()
 
     def stop(self) -> None:
-        self.attributes = _attributes(self._model)
+        self.filled.update(path for path, x in _attributes(self._model).items() if x.tensors)
 
 
 def _needed_in(traced: Outcome, needs: Needs) -> list[Any]:
@@ -154,7 +192,7 @@ def _needed_in(traced: Outcome, needs: Needs) -> list[Any]:
     places = Places(run, lower(traced.graph))
     try:
         outputs, inputs = ([places.find(x.name) for x in y] for y in (needs.outputs, needs.inputs))
-    except ModflowError:  # The run has taken another branch.
+    except ModflowError:  # The run has failed, or has taken another branch.
         return []
     needed = map(facts_of, Needs(run, outputs, inputs).nodes)
     return [facts.value for facts in needed if isinstance(facts, AttributeFacts)]
@@ -172,7 +210,7 @@ class _Origins(TorchFunctionMode):
         self._weights = {id(each) for _, _, each in models.slots(model)}
         self._by_storage, self._written = defaultdict[Any, set[int]](set), set[Any]()
 
-    def was_written(self, value: Any) -> bool:
+    def wrote(self, value: Any) -> bool:
         return torch_compat.storage_of(value) in self._written
 
     def of(self, value: Any) -> set[int]:
@@ -181,8 +219,7 @@ class _Origins(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, op = func(*args, **(kwargs or {})), ops.lookup(func)
-        sets_a_flag = op.memory.changes_only_metadata or op.spelling.attribute == "requires_grad"
-        if not (op.is_metadata or op.autograd.sets_gradients or sets_a_flag):
+        if not (op.is_metadata or is_about_gradients(op)):
             signature, tensors = ops.signature_of(op, args, kwargs or {})
             origins = set[int]().union(*map(self.of, tensors))
             self.of_numbers |= origins if op.is_value_read else set()

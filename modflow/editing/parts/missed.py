@@ -8,6 +8,9 @@ from typing import NamedTuple
 from torch import nn
 
 from modflow.editing.methods import has_own_eval
+from modflow.editing.models import path_of
+from modflow.editing.parts.caches import Caches
+from modflow.editing.parts.flags import FlagLinks
 from modflow.editing.parts.needs import Needs, changed_by, paths_of
 from modflow.editing.parts.triggers import Triggers, find_triggers
 from modflow.editing.parts.weights import attribute_ids
@@ -81,6 +84,23 @@ def _describe(found: Triggers, calls: list[str]) -> str | None:
             f"the part's weights. {risk}"
         )
     return None
+
+
+def warn_of_mode_switches(model: nn.Module, caches: Caches, links: FlagLinks) -> None:
+    """Warn of what the model's `train()` and `eval()` do, and a default part's do not."""
+    warn_of_own_eval(model)
+    # For the weights that a flag describes, a call of the part warns when there is cause.
+    described = {path_of(x.path, name) for x in links.flags for name in x.weights}
+    if overwritten := [path for path in caches.overwritten if path not in described]:
+        warn(
+            f"The model's own train() or eval() writes to {some(overwritten)}. A part's methods "
+            "never write to what it shares with the model, so switch the model's mode too."
+        )
+    if caches.frozen:
+        warn(
+            f"The model's own train() sets requires_grad of {some(caches.frozen)}. A part's "
+            "train() leaves the weights that it shares alone, so call train() on the model too."
+        )
 
 
 def warn_of_own_eval(model: nn.Module) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from modflow.editing import bases, models, sharing
 from modflow.editing.parts import cleanup, heads, listing, trials
@@ -25,6 +25,7 @@ from modflow.errors import ModflowError
 from modflow.tracing import nested, torch_compat
 from modflow.tracing.inputs.example import positional_names
 from modflow.tracing.modules import intercept
+from modflow.tracing.recording.call_site import warn
 from modflow.wording import some
 
 _NEEDS_STANDALONE = (
@@ -88,7 +89,7 @@ class Extracted(bases.RunsAnother):
         listing.sync_to_model(extraction.listings)
         if mode != extraction.model.training:
             extraction.verdicts.clear()  # Other code may run in this mode.
-        models.set_training(extraction.model, mode)
+        models.set_training(extraction.model, mode, _warn_if_cut_short)
         listing.sync_from_model(extraction.listings)
         return self
 
@@ -221,3 +222,14 @@ def _convert_absent(tensor: Absent, fn: Callable[[Tensor], Tensor]) -> Absent:
 
 def _location(needed: ValuesNeeded) -> str:
     return f" at {needed.line}" if needed.line else ""
+
+
+def _warn_if_cut_short(module: nn.Module, error: Exception) -> None:
+    """Warn if a module that the part uses has stopped its own `train` at an absent weight."""
+    is_used = any(type(each) is not Absent for _, _, each in models.slots(module))
+    if is_used and isinstance(error, ModflowError):
+        warn(
+            f"{type(module).__name__}.train() uses the values of a weight that this part does not "
+            "hold, and has stopped there. If the rest of it keeps layers in eval mode, call eval() "
+            "on those layers of the part."
+        )

@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, fx, nn
 
+from modflow.editing.dry_runs import dry_run
 from modflow.editing.methods import (
     assigned_in,
     assigned_in_rest,
@@ -33,7 +34,7 @@ from modflow.editing.methods import (
     read_before_assigned,
     self_of,
 )
-from modflow.editing.models import slots
+from modflow.editing.models import path_of, slots
 from modflow.editing.parts.endings import EndWatch
 from modflow.editing.parts.needs import Needs, changed_by, paths_of
 from modflow.editing.reach import Reach
@@ -72,7 +73,9 @@ def find_triggers(traced: Outcome, needs: Needs, left_out: Collection[ModuleCall
         or any(call in branches or not call.results for call in not_run)
         or any(assigned_in(code_behind(cls, ["forward"])) for cls in around)
     ):
-        sparing_stores(run.model, partial(repeat, traced, observer=watch))
+        sparing_stores(
+            run.model, partial(dry_run, run.model, lambda _: repeat(traced, observer=watch))
+        )
 
     counters = set[str]().union(*(branches.get(call, ()) for call in needs.calls))
     layers = {call.site.path for call in run.calls if call.results}
@@ -160,13 +163,16 @@ class _Watch(EndWatch):
             # A name that the method's own `self` has is taken for that, and for no other module's.
             own, others = names & read_before_assigned(frame), names - {*dir(owner)}
             for path, module in self._needed.items():
-                used = own if module is owner else () if id(module) in running else others
-                self.assigned.update(f"{path}.{x}".lstrip(".") for x in used if x in vars(module))
+                if module is owner or id(module) not in running:
+                    held = vars(module).keys() & (own if module is owner else others)
+                    self.assigned.update(path_of(path, name) for name in held)
 
     def stop(self) -> None:
         for path, value in _numbers_in(self._model):
-            if repr(self._before.get(path, value)) != repr(value):  # NaN is unequal to itself.
-                names = path.split(".")
+            names = path.split(".")
+            # A new attribute may be a counter, but a new item of a list is none.
+            before = self._before.get(path, value if names[-1].isdigit() else None)
+            if repr(before) != repr(value):  # NaN is unequal to itself.
                 for at in range(len(names)):
                     self.changed_in.setdefault(".".join(names[:at]), set()).add(path)
 
@@ -182,7 +188,7 @@ def _numbers_in(model: nn.Module) -> Iterator[tuple[str, float]]:
                 yield from search(f"{prefix}{key}.", inner, depth - 1)
 
     for path, module in nn.Module.named_modules(model):
-        yield from search(f"{path}.".lstrip("."), vars(module).items(), _MAX_DEPTH)
+        yield from search(path_of(path, ""), vars(module).items(), _MAX_DEPTH)
 
 
 def _items_of(value: Any) -> list[tuple[Any, Any]]:

@@ -119,7 +119,8 @@ class Builder:
     def build(self) -> Built:
         """Return the part once it has matched the model, or raise `Unfollowable`."""
         own, other = self._takes()
-        graph, reason = self._graph_of(own), None
+        graph = self._graph_of(own)
+        reason = None  # why the part can run only in the traced mode
         if links := linked_modules(graph, self._subject.known):
             return self._build_with({**self._links, **links})
         asks_for_no_grad = not self._subject.needs_gradients and any(
@@ -148,8 +149,11 @@ class Builder:
             return Builder(self._request, self._links, asserts_dtypes=True).build()
         reason = reason or self._difference_in_other_mode(module)
         reason = reason or self._lost_setting(module)
-        if not (reason and self._is_training):  # Otherwise the part does not run in eval mode.
-            lost_reset = retraining.compare(reference, module, self._arguments, self._caches)
+        runs_in_eval_mode = not (reason and self._is_training)
+        if runs_in_eval_mode:
+            lost_reset = retraining.check_after_switch(
+                reference, module, self._arguments, self._caches
+            )
             reason = reason or lost_reset
         if not reason:  # A mode of None is the traced one.
             self._compare_gradients(module, "train")

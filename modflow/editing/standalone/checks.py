@@ -303,13 +303,13 @@ def _call(module: Callable[..., Any], args: list[Any], sizes: str) -> Any:
     try:
         return type(module).forward(module, *args)  # type: ignore[attr-defined]
     except Exception as error:
-        if isinstance(error, AssertionError) and str(error).endswith(ASSERTION_ADVICE):
-            raise AssertionFailed(str(error).removesuffix(ASSERTION_ADVICE)) from None
         raise failure_of(module, error, f"an input of {sizes}") from error
 
 
 def failure_of(module: Any, error: Exception, what: str) -> Unfollowable:
     """Return the refusal for a graph that has raised on some input, with the submodule's line."""
+    if isinstance(error, AssertionError) and str(error).endswith(ASSERTION_ADVICE):
+        return AssertionFailed(str(error).removesuffix(ASSERTION_ADVICE))
     steps = traceback.walk_tb(error.__traceback__)
     place = call_site.innermost(x for x in steps if x[0].f_locals.get("self") is not module)
     return Unfollowable(f"the recorded graph fails on {what}: {place or 'it'} raises {error!r}")

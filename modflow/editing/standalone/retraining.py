@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from modflow.editing import models
-from modflow.editing.parts.caches import DELETED, Caches, has_own_train, train_and_eval
+from modflow.editing.parts.caches import DELETED, Caches, any_own_train, train_and_eval
 from modflow.editing.standalone.checks import AssertionFailed, Interlude, Reference
 from modflow.editing.standalone.graph import Unfollowable
 from modflow.editing.standalone.samples import Arguments
@@ -32,15 +32,15 @@ def empty_caches(model: nn.Module, caches: Caches, whole: list[nn.Module]) -> No
     The `whole` submodules bring their own code, and so keep theirs. Raises `Unfollowable` if the
     part needs a `train` method that it will lack.
     """
-    with_train = (module for module in whole if has_own_train(module))
-    looked_after = {id(each) for module in with_train for each in walk(module)}
+    with_train = (module for module in whole if any_own_train(module))
+    switched_by_the_part = {id(each) for module in with_train for each in walk(module)}
     for path in caches.overwritten:
-        if id(model.get_submodule(path.rpartition(".")[0])) not in looked_after:
+        if id(model.get_submodule(path.rpartition(".")[0])) not in switched_by_the_part:
             raise Unfollowable(f"the model's own train() or eval() writes to {path}, {_LACKING}")
-    spared = {id(each) for module in whole for each in walk(module)}
+    in_whole_calls = {id(each) for module in whole for each in walk(module)}
     for path in (*caches.computed, *caches.emptied):
         owner, _, name = path.rpartition(".")
-        if id(module := model.get_submodule(owner)) in spared:
+        if id(module := model.get_submodule(owner)) in in_whole_calls:
             continue
         if path in caches.computed:
             raise Unfollowable(f"the model reads {path}, which its train() or eval() computes anew")
@@ -50,7 +50,7 @@ def empty_caches(model: nn.Module, caches: Caches, whole: list[nn.Module]) -> No
                 vars(module)[name] = caches.emptied[path]
 
 
-def compare(
+def check_after_switch(
     reference: Reference, module: fx.GraphModule, arguments: Arguments, caches: Caches
 ) -> str | None:
     """Raise `Unfollowable` if the part would go on using what its old weights gave.
@@ -58,9 +58,9 @@ def compare(
     If `train` only resets a setting, the part is right for as long as it stays in its mode. Then
     this returns the reason for asserting that mode.
     """
-    if not has_own_train(model := reference.extraction.model):
+    if not any_own_train(model := reference.extraction.model):
         return None
-    renewed: dict[nn.Module, str | None] = {}
+    renewed: dict[nn.Module, str | None] = {}  # what `switch` has changed in the model and the part
     # Parameters that are equal for now, as a teacher's and its student's, must come to differ.
     numbers, named = dict[int, int](), nn.Module.named_parameters(model, remove_duplicate=False)
     phases = {path: numbers.setdefault(id(each), len(numbers)) for path, each in named}
@@ -83,7 +83,7 @@ def compare(
 
     if differs_after(switch):
         reason = f"the model's own train() resets {renewed[model]}"
-        if caches.computed or caches.emptied:  # The cache is stale already, or it is a state.
+        if caches.computed or caches.emptied:  # It may be a cache that is stale already.
             raise Unfollowable(f"{reason}, {_LACKING}")
         return reason
     # Code that keeps a parameter in a plain list goes on using the old one. The two then differ
@@ -100,7 +100,7 @@ def compare(
 def _replace_parameters(model: nn.Module, phases: Mapping[str, int]) -> None:
     """Give a model other parameters, and leave the old ones, which may be the user's, as they are.
 
-    Call this in a dry run, which puts them back. `phases` has a number for each parameter's path.
+    Call this in a dry run, which puts them back. `phases` has the phase of `_shifted` by path.
     """
     paths, replaced = models.tensor_paths(model), dict[Tensor, Tensor]()
     for table, name, old in list(models.slots(model)):

@@ -20,9 +20,10 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from modflow.tracing import nested, torch_compat
+from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.snapshot import Snapshot
 from modflow.tracing.modules.writes import WriteGuard
-from modflow.undo import UndoLog
+from modflow.undo import UndoLog, undoing
 
 
 def finish_setup(modules: list[nn.Module]) -> None:
@@ -37,33 +38,84 @@ def _sharded(modules: list[nn.Module]) -> list[Any]:
     return [module for module in modules if isinstance(module, fsdp.FSDPModule)] if fsdp else []
 
 
-def set_mode(modules: list[nn.Module], mode: str | None, snapshot: Snapshot) -> set[Any]:
+def set_mode(
+    modules: list[nn.Module],
+    mode: str | None,
+    snapshot: Snapshot,
+    on_failure: Callable[[nn.Module, Exception], None] = lambda module, error: None,
+) -> set[Any]:
     """Put the modules into "train" or "eval" mode. None leaves them as they are.
 
-    Returns the storages to which an overridden `train` method wrote, as one that merges LoRA
-    weights does. The snapshot saves such tensors first.
+    Returns the storages to whose values a module's own `train` method wrote, as one that merges
+    LoRA weights does. The snapshot saves such tensors first.
+
+    Args:
+        on_failure: Is told of each module whose own `train` raises.
     """
     training = mode == "train"
     # A model is built with all flags set to train, before its own `train` has frozen anything.
     if mode is None or not (training or any(module.training for module in modules)):
         return set()
-    overriding = []
+    outermost, inside = [], set[int]()
+    for module in modules:
+        if id(module) not in inside and has_own_train(module):
+            outermost.append(module)
+            inside.update(map(id, walk(module)))
+    # An override may keep a submodule frozen by never passing the call on to it.
+    _set_flags([each for each in modules if not (training and id(each) in inside)], training)
+    with (guard := WriteGuard(snapshot)), torch.no_grad():
+        for module in outermost:
+            try:
+                module.train(training)
+            except Exception:  # It recurses endlessly if a module refers to its parent.
+                undoing(partial(_train_each, list(walk(module)), training, on_failure))
+    return guard.written
+
+
+def _set_flags(modules: list[nn.Module], training: bool) -> None:
     for module in modules:
         if isinstance(module, torch.jit.ScriptModule):  # Its flag is stored in C++.
             module.training = training
         else:
             vars(module)["training"] = training
-            if overrides_train(type(module)):
-                overriding.append(module)
-    # An override may keep a norm frozen or merge weights. The outermost module's runs last, so that
-    # it has the final say.
-    with (guard := WriteGuard(snapshot)), torch.no_grad():
-        for module in reversed(overriding):
-            # `train` recurses endlessly if a module refers to its parent. The flags are already
-            # set, so a failure can be ignored.
-            with suppress(Exception):
-                type(module).train(module, training)
-    return guard.written
+
+
+def _train_each(
+    modules: list[nn.Module], training: bool, on_failure: Callable[..., None], log: UndoLog
+) -> None:
+    """Set all flags, and call each module's own `train`. The outermost has the final say."""
+    _set_flags(modules, training)
+    for module in filter(has_own_train, reversed(modules)):
+        try:
+            module.train(training)
+        except Exception as error:
+            on_failure(module, error)
+            # The methods around this one are to get past it.
+            log.add(partial(_put_back, vars(module), dict(vars(module)), "train"))
+            vars(module)["train"] = partial(lambda module, mode=True: module, module)
+
+
+def _put_back(state: dict[str, Any], before: dict[str, Any], name: str) -> None:
+    state.pop(name, None)
+    if name in before:
+        state[name] = before[name]
+
+
+def has_own_train(module: nn.Module) -> bool:
+    """Tell whether a module overrides `train(mode)`, or was given a function in its place."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
+    if "train" not in vars(module):
+        return overrides_train(type(module))
+    function = vars(module)["train"]  # as in `encoder.train = disabled_train`
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
+        return isinstance(function, partial)
+    return any(map(_may_be_the_mode, list(inspect.signature(function).parameters.values())[:2]))
+
+
+def _may_be_the_mode(parameter: inspect.Parameter) -> bool:
+    is_variadic = parameter.kind is parameter.VAR_POSITIONAL
+    return parameter.name == "mode" or parameter.default is True or is_variadic
 
 
 def overrides_train(cls: type[nn.Module]) -> bool:
@@ -74,7 +126,7 @@ def overrides_train(cls: type[nn.Module]) -> bool:
     if cls.train is nn.Module.train or not inspect.isfunction(cls.train):
         return False
     first = list(inspect.signature(cls.train).parameters.values())[1:2]
-    return any(p.name == "mode" or p.default is True or p.kind is p.VAR_POSITIONAL for p in first)
+    return any(map(_may_be_the_mode, first))
 
 
 def replace_lazy_weights(modules: list[nn.Module]) -> None:

@@ -171,6 +171,9 @@ class Snapshot:
             if same_bytes(*oldest):
                 oldest.clear()  # This frees the copy, and cancels its undo.
 
+    def keep_requires_grad(self, tensor: Tensor) -> None:
+        self.on_restore(partial(_reset_requires_grad, tensor, tensor.requires_grad))
+
     def keep_version(self, tensor: Tensor) -> None:
         """Save a tensor's version counter, which TorchScript raises even for a skipped write."""
         if (version := torch_compat.version(tensor)) is not None:
@@ -425,10 +428,14 @@ def _reset_tensor(tensor: Tensor, data: Tensor, requires_grad: bool, version: in
     """Restore a tensor's shape, storage, `requires_grad` and version, but not its values."""
     if not has_own_dispatch(tensor) and tensor.layout is torch.strided:
         tensor.data = data
-    if tensor.is_leaf and tensor.requires_grad != requires_grad:
-        tensor.requires_grad = requires_grad
+    _reset_requires_grad(tensor, requires_grad)
     if version is not None:  # Otherwise a pending backward pass would refuse to run.
         torch_compat.set_version(tensor, version)
+
+
+def _reset_requires_grad(tensor: Tensor, requires_grad: bool) -> None:
+    if tensor.is_leaf and tensor.requires_grad != requires_grad:
+        tensor.requires_grad = requires_grad
 
 
 def _reset_values(tensor: Tensor, saved: Tensor) -> None:

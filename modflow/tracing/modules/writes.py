@@ -38,6 +38,15 @@ def declares_its_writes(op: ops.Op) -> bool:
     return op.is_vetted or op.shapes.broadcasts or (op.memory.is_view and op.is_builtin)
 
 
+def is_about_gradients(op: ops.Op) -> bool:
+    """Tell whether an op only gets or sets a tensor's gradient, or sets its `requires_grad`."""
+    return op.spelling.attribute == "grad" or _sets_requires_grad(op)
+
+
+def _sets_requires_grad(op: ops.Op) -> bool:
+    return op.memory.in_place and op.name in ("requires_grad", "set_requires_grad")
+
+
 class Operands:
     """Copies of an op's operands, by position, which reveal the writes that it does not declare.
 
@@ -67,8 +76,7 @@ class WriteGuard(TorchFunctionMode):
         tensors: Those to save, with their gradients and their views. By default it saves any.
 
     Attributes:
-        written: The storages of those tensors to whose values an op has written. If any tensor
-            is guarded, a new `grad` counts too.
+        written: The storages of those tensors to whose values an op has written.
     """
 
     def __init__(self, snapshot: Snapshot, tensors: Sequence[Tensor] | None = None) -> None:
@@ -117,14 +125,19 @@ class WriteGuard(TorchFunctionMode):
 
     def _save(self, op: ops.Op, signature: ops.Signature, tensors: list[Any]) -> Operands | None:
         """Save what an op is known to change, and return copies of what else it might."""
+        if _sets_requires_grad(op):
+            if self._guards(tensors[0]):
+                self._snapshot.keep_requires_grad(tensors[0])
+            return None
+        # After `a.data = weight.data`, `a` is guarded too, and must have been saved as it was.
+        gets_guarded = op.spelling.attribute == "data" and any(map(self._guards, tensors))
         for at in (*signature.written, *signature.updated):
-            if self._guards(tensors[at]):
+            if gets_guarded or self._guards(tensors[at]):
                 self._snapshot.keep_tensor(tensors[at])
                 self.written.add(storage_of(tensors[at]))
         if op.autograd.sets_gradients:
             if self._storages is None and tensors:  # as `zero_grad` in a model's own `train`
                 self._snapshot.keep_gradient(tensors[0])
-                self.written.add(storage_of(tensors[0]))
             while self._leaves:
                 self._snapshot.keep_gradient(self._leaves.pop())
         elif op.autograd.adds_hook:
