@@ -1,6 +1,7 @@
 """What the model's own `train` keeps frozen stays frozen in a part."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -101,7 +102,7 @@ def test_a_train_method_that_freezes_weights_still_empties_its_caches():
 
 def test_weights_that_train_has_yet_to_freeze_give_a_warning():
     model = Trains(lambda m, x: m.c(m.a(x)), on_train=lambda m, mode: freezes(m))
-    with pytest.warns(UserWarning, match=r"sets requires_grad of a\.weight, a\.bias"):
+    with pytest.warns(UserWarning, match=r"sets requires_grad of a\.bias, a\.weight"):
         modflow.trace(model, SIZE).extract("c").train()
     assert model.a.weight.requires_grad
 
@@ -120,3 +121,46 @@ def test_the_assertion_of_a_tails_mode_gives_its_advice_once():
     with pytest.raises(AssertionError, match=r"^With mode='train', Net at") as error:
         tail.train()(torch.randn(SIZE))
     assert str(error.value).count("Trace the model") == 1
+
+
+class AlwaysDrops(nn.Dropout):
+    def train(self, mode=True):
+        return self
+
+
+class ScalesInTrainMode(Net):
+    def train(self, mode=True):
+        if mode != self.training:
+            self.scale = 2.0 if mode else 1.0
+        return super().train(mode)
+
+
+def shares_a_dropout():
+    drop = nn.Dropout()
+    return large(lambda m, x: m.c(m.drop(m.a(x))), frozen=NeverTrains(drop), drop=drop)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: large(lambda m, x: m.c(m.drop(m.a(x))), drop=AlwaysDrops()),
+        lambda: ScalesInTrainMode(lambda m, x: m.c(x * m.scale), scale=2.0).eval(),
+        shares_a_dropout,
+    ],
+)
+def test_a_part_switches_its_mode_as_torch_does(make):
+    model, x = make(), torch.randn(SIZE)
+    part = modflow.trace(model, SIZE).extract("c")
+    for training in (True, False, True):
+        results = []
+        for each in (part, model):
+            torch.manual_seed(0)
+            results.append(each.train(training)(x))
+        assert_close(*results)
+
+
+def test_a_training_loop_in_the_place_of_train_is_never_called():
+    model, calls = Net(lambda m, x: m.c(x)), []
+    model.train = partial(lambda model, epochs=1: calls.append(epochs), model)
+    modflow.trace(model, SIZE).extract("c").train()
+    assert not calls

@@ -104,8 +104,8 @@ def set_training(
     """Set a copy's mode as `train` does, but never change the weights that it shares.
 
     A model's own `train` may write to weights, as when a LoRA layer merges them. In that case all
-    its changes are rolled back, and only the `training` flags are set. If it only freezes weights
-    or clears their gradients, just that is rolled back.
+    its changes are rolled back, apart from those to `training` flags. If it only freezes
+    weights or clears their gradients, just that is rolled back.
     """
     modules, mode = list(walk(root)), "train" if training else "eval"
 

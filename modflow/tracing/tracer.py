@@ -268,7 +268,7 @@ class Tracer(fx.Tracer):
         snapshot.keep((arguments, random_state.generators_in_reach(modules)))
         prepare.replace_lazy_weights(modules)
         prepare.replace_iterators(modules, snapshot.attribute_types)
-        prepare.set_mode(modules, options.mode, snapshot)
+        prepare.set_mode_for_trace(modules, options.mode, snapshot)
         is_inference = torch.is_inference_mode_enabled() and not options.gradients
         torch_compat.set_inference_mode(is_inference, log)
         torch.set_grad_enabled(options.gradients)

@@ -59,7 +59,7 @@ class Caches:
         emptied: For each full one that `train()` empties and `forward` fills, its empty value.
         computed: Those that `train()` or `eval()` itself computes from parameters.
         overwritten: The parameters and buffers of the part to which those methods write in place.
-        frozen: The parameters of the part whose `requires_grad` is not what `train()` makes it.
+        frozen: The parameters of the part that those methods freeze or unfreeze.
     """
 
     weights: set[int] = field(default_factory=set)
@@ -81,18 +81,19 @@ def _search(traced: Outcome, needs: Needs, log: UndoLog) -> Caches:
     run = run_facts(traced.graph)
     model, full = run.model, _attributes(run.model)
     is_training = model.training if run.mode is None else run.mode == "train"
-    read, frozen = attribute_ids(needs.nodes), list[str]()
+    read, frozen = attribute_ids(needs.nodes), set[str]()
     flags = [(k, x, x.requires_grad) for k, x in nn.Module.named_parameters(model) if id(x) in read]
 
     def find_frozen() -> None:
-        frozen.extend(path for path, each, flag in flags if each.requires_grad != flag)
+        frozen.update(path for path, each, flag in flags if each.requires_grad != flag)
 
     with _Origins(model) as origins:
         renewed = train_and_eval(model, log, find_frozen)
+        find_frozen()
         prepare.set_mode(list(walk(model)), "train" if is_training else None, Snapshot(log))
     # Even if the two methods change nothing now, the trace may have read a cache that was full.
     if not (renewed or any(type(facts_of(node)) is ConstantFacts for node in needs.nodes)):
-        return Caches(frozen=frozen)
+        return Caches(frozen=sorted(frozen))
 
     reset, watch = _attributes(model), _AttributeWatch(model)
     as_it_is = replace(traced, options=replace(traced.options, mode=None, observer=watch))
@@ -107,7 +108,7 @@ def _search(traced: Outcome, needs: Needs, log: UndoLog) -> Caches:
     emptied = (x for x in watch.filled - settings if full[x].tensors and not reset[x].tensors)
     return Caches(
         weights=weights - read,
-        frozen=frozen,
+        frozen=sorted(frozen),
         emptied={path: _own_copy(reset[path].value) for path in emptied},
         computed=[path for path, x in reset.items() if not derived.isdisjoint(map(id, x.tensors))],
         overwritten=sorted({paths[id(x)] for x in needed if id(x) in paths and origins.wrote(x)}),

@@ -98,8 +98,8 @@ def warn_of_mode_switches(model: nn.Module, caches: Caches, links: FlagLinks) ->
         )
     if caches.frozen:
         warn(
-            f"The model's own train() sets requires_grad of {some(caches.frozen)}. A part's "
-            "train() leaves the weights that it shares alone, so call train() on the model too."
+            f"The model's own train() or eval() sets requires_grad of {some(caches.frozen)}. A "
+            "part's methods leave shared weights alone, so switch the model's mode too."
         )
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -89,7 +90,7 @@ class Extracted(bases.RunsAnother):
         listing.sync_to_model(extraction.listings)
         if mode != extraction.model.training:
             extraction.verdicts.clear()  # Other code may run in this mode.
-        models.set_training(extraction.model, mode, _warn_if_cut_short)
+        models.set_training(extraction.model, mode, partial(_warn_if_cut_short, mode))
         listing.sync_from_model(extraction.listings)
         return self
 
@@ -224,10 +225,10 @@ def _location(needed: ValuesNeeded) -> str:
     return f" at {needed.line}" if needed.line else ""
 
 
-def _warn_if_cut_short(module: nn.Module, error: Exception) -> None:
+def _warn_if_cut_short(training: bool, module: nn.Module, error: Exception) -> None:
     """Warn if a module that the part uses has stopped its own `train` at an absent weight."""
     is_used = any(type(each) is not Absent for _, _, each in models.slots(module))
-    if is_used and isinstance(error, ModflowError):
+    if training and is_used and isinstance(error, ModflowError):
         warn(
             f"{type(module).__name__}.train() uses the values of a weight that this part does not "
             "hold, and has stopped there. If the rest of it keeps layers in eval mode, call eval() "

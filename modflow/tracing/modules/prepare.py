@@ -44,32 +44,57 @@ def set_mode(
     snapshot: Snapshot,
     on_failure: Callable[[nn.Module, Exception], None] = lambda module, error: None,
 ) -> set[Any]:
-    """Put the modules into "train" or "eval" mode. None leaves them as they are.
+    """Do what a model's `train()` or `eval()` does, for a `mode` of that name. None does nothing.
 
     Returns the storages to whose values a module's own `train` method wrote, as one that merges
     LoRA weights does. The snapshot saves such tensors first.
 
     Args:
-        on_failure: Is told of each module whose own `train` raises.
+        modules: All modules of the model, and the model itself first.
+        on_failure: If a module's own `train` raises, each such method in it is tried alone. This
+            is told of those that raise then.
     """
     training = mode == "train"
     # A model is built with all flags set to train, before its own `train` has frozen anything.
     if mode is None or not (training or any(module.training for module in modules)):
         return set()
-    outermost, inside = [], set[int]()
-    for module in modules:
-        if id(module) not in inside and has_own_train(module):
-            outermost.append(module)
-            inside.update(map(id, walk(module)))
-    # An override may keep a submodule frozen by never passing the call on to it.
-    _set_flags([each for each in modules if not (training and id(each) in inside)], training)
+    plain, overriding = _up_to_overrides(modules)
     with (guard := WriteGuard(snapshot)), torch.no_grad():
-        for module in outermost:
+        _set_flags(plain, training)
+        for module in overriding:
             try:
                 module.train(training)
             except Exception:  # It recurses endlessly if a module refers to its parent.
                 undoing(partial(_train_each, list(walk(module)), training, on_failure))
     return guard.written
+
+
+def set_mode_for_trace(modules: list[nn.Module], mode: str | None, snapshot: Snapshot) -> None:
+    """Call `set_mode`. In eval mode, also switch the modules that their own `train` leaves out."""
+    set_mode(modules, mode, snapshot)
+    if mode == "eval":
+        _set_flags([module for module in modules if module.training], False)
+
+
+def _up_to_overrides(modules: list[nn.Module]) -> tuple[list[nn.Module], list[nn.Module]]:
+    """Return the modules that torch's `train` gets to: the ordinary ones, and those with their own.
+
+    It is up to the latter whether they pass the call on, or keep their submodules frozen.
+    """
+    root = modules[0]
+    own = {id(each) for each in modules if has_own_train(each)}
+    if "train" in vars(root) and not _takes_a_mode(vars(root)["train"]):
+        own.discard(id(root))  # It may be a training loop. torch never calls the root's.
+    if not own:
+        return modules, []
+    met, pending = dict[int, nn.Module](), [root]
+    while pending:
+        if id(module := pending.pop()) not in met:
+            met[id(module)] = module
+            if id(module) not in own:
+                pending += [child for _, child in torch_compat.children(module)][::-1]
+    plain = [each for key, each in met.items() if key not in own]
+    return plain, [each for key, each in met.items() if key in own]
 
 
 def _set_flags(modules: list[nn.Module], training: bool) -> None:
@@ -105,17 +130,16 @@ def has_own_train(module: nn.Module) -> bool:
     """Tell whether a module overrides `train(mode)`, or was given a function in its place."""
     if isinstance(module, torch.jit.ScriptModule):
         return False
-    if "train" not in vars(module):
-        return overrides_train(type(module))
-    function = vars(module)["train"]  # as in `encoder.train = disabled_train`
-    if not (inspect.isfunction(function) or inspect.ismethod(function)):
-        return isinstance(function, partial)
-    return any(map(_may_be_the_mode, list(inspect.signature(function).parameters.values())[:2]))
+    if "train" in vars(module):  # as in `encoder.train = disabled_train`
+        return callable(vars(module)["train"])
+    return overrides_train(type(module))
 
 
-def _may_be_the_mode(parameter: inspect.Parameter) -> bool:
-    is_variadic = parameter.kind is parameter.VAR_POSITIONAL
-    return parameter.name == "mode" or parameter.default is True or is_variadic
+def _takes_a_mode(function: Any) -> bool:
+    """Tell whether a function's first parameter, or its first after `self`, is called `mode`."""
+    with suppress(TypeError, ValueError):  # It has no signature.
+        return "mode" in list(inspect.signature(function).parameters)[:2]
+    return False
 
 
 def overrides_train(cls: type[nn.Module]) -> bool:
@@ -126,7 +150,7 @@ def overrides_train(cls: type[nn.Module]) -> bool:
     if cls.train is nn.Module.train or not inspect.isfunction(cls.train):
         return False
     first = list(inspect.signature(cls.train).parameters.values())[1:2]
-    return any(map(_may_be_the_mode, first))
+    return any(p.name == "mode" or p.default is True or p.kind is p.VAR_POSITIONAL for p in first)
 
 
 def replace_lazy_weights(modules: list[nn.Module]) -> None:
