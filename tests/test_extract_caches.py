@@ -157,6 +157,7 @@ RENEWED_BY_THE_MODEL = {
     "emptied": ResetsItsChild,
     "from its own weight": lambda: ResetsItsChild(lambda m: bias_from(m.table).detach()),
     "from a later layer": lambda: ResetsItsChild(lambda m: m.b.bias.detach() * 2),
+    "with an in-place op": lambda: ResetsItsChild(lambda m: m.table.detach()[:4].exp().mul_(2)),
     "a number": lambda: ResetsItsChild(lambda m: m.table[0].item()),
     "a buffer": RefillsInPlace,
 }
