@@ -164,3 +164,25 @@ def test_a_training_loop_in_the_place_of_train_is_never_called():
     model.train = partial(lambda model, epochs=1: calls.append(epochs), model)
     modflow.trace(model, SIZE).extract("c").train()
     assert not calls
+
+
+OUTSIDE = {}
+CHANGES = {
+    "an unregistered module": lambda m: m.ema[0].load_state_dict(m.a.state_dict()),
+    "its requires_grad": lambda m: m.ema[0].requires_grad_(False),
+    "a gradient": lambda m: m.ema[0].bias.grad.mul_(2),
+    "a trainable attribute": lambda m: m.gain.data.mul_(0.5),
+    "a global": lambda m: OUTSIDE["scale"].contiguous().mul_(0.5),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_parts_train_leaves_shared_tensors_that_are_no_registered_weights(change):
+    members = {"ema": [ema := nn.Linear(4, 4)], "gain": torch.ones(4, requires_grad=True)}
+    model = Trains(lambda m, x: m.c(m.a(x)), on_train=lambda m, mode: change(m), **members)
+    ema.bias.grad, OUTSIDE["scale"] = torch.ones(4), torch.ones(4)
+    shared = ema.weight, ema.bias.grad, model.gain, OUTSIDE["scale"]
+    before = [each.detach().clone() for each in shared]
+    modflow.trace(model, SIZE, mode="train").extract("c").eval().train()
+    assert_close(list(shared), before)
+    assert ema.weight.requires_grad

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Container, Iterator
-from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -18,7 +17,6 @@ from modflow.tracing.modules import prepare
 from modflow.tracing.modules.layers import walk
 from modflow.tracing.modules.offload import is_offloaded
 from modflow.tracing.modules.snapshot import Snapshot
-from modflow.tracing.modules.writes import WriteGuard
 from modflow.tracing.nested import tensors_in
 from modflow.tracing.replay import Template, rebuild
 from modflow.undo import UndoLog, undoing, without_collections
@@ -110,18 +108,11 @@ def set_training(
     weights or clears their gradients, just that is rolled back.
     """
     modules, mode = list(walk(root)), "train" if training else "eval"
-    has_overrides = any(map(prepare.has_own_train, modules))
-    shared = [each for _, _, each in slots(root)] if has_overrides else []
-
-    def writes_to_weights(snapshot: Snapshot, log: UndoLog) -> bool:
-        with WriteGuard(Snapshot(log), shared) as guard:
-            prepare.set_mode(modules, mode, snapshot, on_failure)
-        return bool(guard.written)
 
     def attempt(log: UndoLog) -> list[bool]:
-        (snapshot := Snapshot(log)).keep_modules(modules)
-        if not undoing(partial(writes_to_weights, snapshot)):
-            log.forget()  # The changes to all but the weights stay.
+        Snapshot(log).keep_modules(modules)
+        if not undoing(lambda inner: prepare.set_mode(modules, mode, Snapshot(inner), on_failure)):
+            log.forget()  # The changes to the attributes stay.
         return [module.training for module in modules]
 
     for module, flag in zip(modules, keeping_thread_state(lambda: undoing(attempt)), strict=True):

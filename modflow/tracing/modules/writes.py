@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from modflow.tracing import ops, torch_compat
+from modflow.tracing import nested, ops, torch_compat
 from modflow.tracing.modules.snapshot import Snapshot, has_own_dispatch, same_bytes
 from modflow.tracing.torch_compat import storage_of
 
@@ -73,7 +74,8 @@ class WriteGuard(TorchFunctionMode):
     """A mode that saves a tensor's values, gradient or hooks just before an op changes them.
 
     Args:
-        tensors: Those to save, with their gradients and their views. By default it saves any.
+        tensors: Those to save, with their gradients and their views. By default it saves any,
+            apart from the results of its own ops, which have no earlier values to restore.
 
     Attributes:
         written: The storages of those tensors to whose values an op has written.
@@ -82,6 +84,7 @@ class WriteGuard(TorchFunctionMode):
     def __init__(self, snapshot: Snapshot, tensors: Sequence[Tensor] | None = None) -> None:
         self.written: set[Any] = set()
         self._snapshot = snapshot
+        self._made: set[Any] = set()  # the storages of those results
         self._kernels = torch_compat.KernelWatch(self._run)
         with torch_compat.no_function_modes():
             self._leaves = [each for each in tensors or () if each.is_leaf]
@@ -116,7 +119,10 @@ class WriteGuard(TorchFunctionMode):
         with torch_compat.no_function_modes():
             operands = self._save(op, signature, tensors)
         try:
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if self._storages is None and type(result) is Tensor:
+                self._note_if_new(op, result, args, kwargs)
+            return result
         finally:
             with torch_compat.no_function_modes():
                 for at, values, version in operands.changed() if operands else ():
@@ -155,8 +161,17 @@ class WriteGuard(TorchFunctionMode):
             return Operands(op, at_risk)
         return None
 
+    def _note_if_new(self, op: ops.Op, result: Tensor, args: Any, kwargs: dict[str, Any]) -> None:
+        """Note a result's storage, unless it may be an operand's, a gradient's or an array's."""
+        given = [*args, *kwargs.values()]
+        if op.is_builtin and not op.memory.is_view and np.ndarray not in map(type, given):
+            operands = nested.tensors_in(given, objects=False)
+            self._made |= {storage_of(result)} - {None, *map(storage_of, operands)}
+
     def _guards(self, tensor: Tensor) -> bool:
-        if self._storages is None or id(tensor) in self._wrappers:
+        if self._storages is None:
+            return type(tensor) is not Tensor or storage_of(tensor) not in self._made
+        if id(tensor) in self._wrappers:
             return True
         has_storage = isinstance(tensor, Tensor) and not has_own_dispatch(tensor)
         return has_storage and storage_of(tensor) in self._storages
